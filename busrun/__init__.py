@@ -1,0 +1,35 @@
+"""busrun: the remote control for PyTorch training. The names in `__all__` are public; every module is private."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from busrun.bus import Bus, connect
+    from busrun.protocol.errors import BusrunError
+    from busrun.protocol.records import Record
+    from busrun.protocol.snapshot import Snapshot
+    from busrun.worker.attach import attach
+    from busrun.worker.run import Run
+
+__all__ = ["Bus", "BusrunError", "Record", "Run", "Snapshot", "attach", "connect"]
+
+# Loaded on first use, so that a control script never pays for importing torch.
+_HOMES = {
+    "Bus": "busrun.bus",
+    "BusrunError": "busrun.protocol.errors",
+    "Record": "busrun.protocol.records",
+    "Run": "busrun.worker.run",
+    "Snapshot": "busrun.protocol.snapshot",
+    "attach": "busrun.worker.attach",
+    "connect": "busrun.bus",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'busrun' has no attribute {name!r}; it has {', '.join(__all__)}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

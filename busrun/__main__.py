@@ -1,0 +1,3 @@
+from busrun.cli.main import main
+
+main()

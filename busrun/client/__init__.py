@@ -1,0 +1,1 @@
+"""Commands and subscriptions, from the asking side."""

@@ -1,0 +1,1 @@
+"""The jobs that the configs in configs/ run."""

@@ -1,0 +1,1 @@
+"""Configs, and starting and reaping the processes that they describe."""

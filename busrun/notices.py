@@ -1,0 +1,22 @@
+"""How busrun speaks inside someone else's process. `busrun run` relays the lines that start with PREFIX."""
+
+import contextlib
+import sys
+import warnings
+
+PREFIX = "busrun:"
+
+
+class BusrunWarning(UserWarning):
+    """Something that the user should change, but that does not stop the run."""
+
+
+def say(text: str) -> None:
+    # After a hang-up the terminal is gone, and the checkpoint must still be written.
+    with contextlib.suppress(OSError, ValueError):
+        print(f"{PREFIX} {text}", file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    # The cause is the user's set-up, not a line of busrun, so no source line is quoted.
+    warnings.warn_explicit(text, BusrunWarning, filename="busrun", lineno=0)

@@ -1,0 +1,81 @@
+"""The arguments of each command. Clients check them before sending, and workers again before obeying."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, JsonValue, StrictInt, ValidationError
+
+from busrun.protocol.errors import UsageError
+from busrun.protocol.messages import Blob, Weights
+from busrun.protocol.model import Model, first_problem
+
+
+class Arguments(Model):
+    # An option that a worker does not know must be refused: ignoring it would acknowledge what did not happen.
+    model_config = ConfigDict(extra="forbid")
+
+
+class Interrupt(Arguments):
+    checkpoint: bool = False
+    offload: bool = False
+
+
+class Resume(Arguments):
+    pass
+
+
+class Step(Arguments):
+    n: Annotated[StrictInt, Field(ge=1, lt=2**63)] = 1
+
+
+class Terminate(Arguments):
+    checkpoint: bool = True
+
+
+class Abort(Arguments):
+    to: Annotated[StrictInt, Field(ge=0, lt=2**63)] | None = None
+
+
+class Checkpoint(Arguments):
+    pass
+
+
+class Set(Arguments):
+    values: Annotated[dict[str, JsonValue], Field(min_length=1)]
+
+
+class GetWeights(Arguments):
+    follower: str | None = None
+    """Send the modules that this evaluator scores, in place of the model."""
+
+
+class LoadWeights(Arguments):
+    blob: Blob
+
+
+class Evaluate(Arguments):
+    weights: Weights | None = None
+    """None has the evaluator score the weights that it holds."""
+
+
+BY_COMMAND: dict[str, type[Arguments]] = {
+    "interrupt": Interrupt,
+    "resume": Resume,
+    "step": Step,
+    "terminate": Terminate,
+    "abort": Abort,
+    "checkpoint": Checkpoint,
+    "set": Set,
+    "weights": GetWeights,
+    "load_weights": LoadWeights,
+    "evaluate": Evaluate,
+}
+
+
+def parse_arguments(command: str, args: Mapping[str, Any]) -> Arguments:
+    if command not in BY_COMMAND:
+        raise UsageError(f"there is no command {command!r}; there are {', '.join(BY_COMMAND)}")
+    try:
+        return BY_COMMAND[command].model_validate(args)
+    except ValidationError as error:
+        raise UsageError(f"cannot {command} with these arguments. {first_problem(error)}") from None

@@ -1,0 +1,89 @@
+"""Messages to frames and back. A message is one frame: a msgpack map that carries the protocol's version."""
+
+import re
+from typing import Any, TypeVar, get_args
+
+import msgpack
+from pydantic import ValidationError
+
+from busrun.protocol import messages
+from busrun.protocol.errors import BusrunError, Malformed, UsageError, WrongVersion
+from busrun.protocol.model import first_problem
+
+VERSION = 1
+MOST_REQUEST_BYTES = 1024 * 1024
+MOST_REPLY_BYTES = 256 * 1024 * 1024
+# A megabyte of empty maps would decode to 74 MB.
+MOST_REQUEST_CONTAINERS = 50_000
+
+_Container = TypeVar("_Container")
+
+
+def _by_type(union: Any) -> dict[str, type[messages.Message]]:
+    return {kind.model_fields["type"].default: kind for kind in get_args(union)}
+
+
+_REQUESTS = _by_type(messages.FromClient | messages.FromWorker)
+_ANSWERS = _by_type(messages.FromCoordinator)
+
+
+class Undecodable(Exception):
+    """A frame was refused. `id` is that of the request, as far as it could be read."""
+
+    def __init__(self, error: BusrunError, fields: object = None) -> None:
+        given = fields.get("id") if isinstance(fields, dict) else None
+        self.id = given if isinstance(given, str) and re.fullmatch(r"[0-9a-zA-Z_-]{1,64}", given) else "unknown"
+        self.error = error
+
+
+def encode(message: messages.Message) -> bytes:
+    try:
+        frame: bytes = msgpack.packb({"v": VERSION, **message.model_dump()})
+    except (OverflowError, ValueError) as error:
+        raise UsageError(f"a value cannot be sent over the bus: {error}") from None
+    return frame
+
+
+def decode_request(frame: bytes) -> messages.Message:
+    """Read what a peer sent to the coordinator, within bounded memory."""
+    containers = 0
+
+    def count(container: _Container) -> _Container:
+        nonlocal containers
+        containers += 1
+        if containers > MOST_REQUEST_CONTAINERS:
+            raise ValueError(f"more than {MOST_REQUEST_CONTAINERS} maps and arrays")
+        return container
+
+    return _decode(frame, _REQUESTS, "the coordinator", "the sender", list_hook=count, object_hook=count)
+
+
+def decode_answer(frame: bytes) -> messages.Message:
+    return _decode(frame, _ANSWERS, "this busrun", "the coordinator")
+
+
+def _decode(
+    frame: bytes, kinds: dict[str, type[messages.Message]], reader: str, writer: str, **hooks: Any
+) -> messages.Message:
+    try:
+        fields = msgpack.unpackb(frame, **hooks)
+    except (ValueError, TypeError) as error:
+        raise Undecodable(Malformed(f"the message is not acceptable msgpack: {error!r:.200}")) from None
+    if not isinstance(fields, dict):
+        raise Undecodable(Malformed("a message must be a map"))
+    version, name = fields.get("v"), fields.get("type")
+    if version != VERSION:
+        raise Undecodable(version_mismatch(reader, writer, version if isinstance(version, int) else None), fields)
+    if not isinstance(name, str) or name not in kinds:
+        raise Undecodable(Malformed(f"the message's type must be one of {', '.join(kinds)}"), fields)
+    try:
+        return kinds[name].model_validate(fields)
+    except ValidationError as error:
+        raise Undecodable(Malformed(f"a {name!r} message is malformed. {first_problem(error)}"), fields) from None
+
+
+def version_mismatch(reader: str, writer: str, version: int | None) -> WrongVersion:
+    return WrongVersion(
+        f"{writer} speaks protocol version {version}, and {reader} speaks version {VERSION}. "
+        "Install the same release of busrun on both sides."
+    )

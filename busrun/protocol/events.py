@@ -1,0 +1,77 @@
+"""What the journal keeps and the subscriber channel publishes, and how history is read from it."""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field, JsonValue
+
+from busrun.protocol.lifecycle import Fate
+from busrun.protocol.model import Model
+from busrun.protocol.records import Id, Mark, Record, merge_steps, unpack_rows
+from busrun.protocol.snapshot import Snapshot
+
+
+class _Event(Model):
+    seq: int = 0
+    """The place in the journal, from 1. The journal assigns it."""
+    time: float
+    worker: str
+
+
+class RecordsEvent(_Event):
+    kind: Literal["records"] = "records"
+    rank: int
+    basis: Mark | None
+    """Where in a trainer's history these records belong. None for records that no abort can undo."""
+    rows: bytes
+
+    def records(self) -> Iterator[Record]:
+        return (Record(self.worker, self.rank, *row) for row in unpack_rows(self.rows))
+
+
+class StateEvent(_Event):
+    kind: Literal["state"] = "state"
+    snapshot: Snapshot
+
+
+class CommandEvent(_Event):
+    kind: Literal["command"] = "command"
+    command: str
+    args: dict[str, JsonValue]
+    by: str
+    fate: Fate
+    message: str | None
+    snapshot: Snapshot
+
+
+class BranchEvent(_Event):
+    kind: Literal["branch"] = "branch"
+    branch: Id
+    ancestors: list[Mark]
+
+
+Event = Annotated[RecordsEvent | StateEvent | CommandEvent | BranchEvent, Field(discriminator="kind")]
+KINDS = ("records", "state", "command", "branch")
+
+
+def history(events: Iterable[Event], abandoned: bool = False) -> list[Record]:
+    """The records of each worker's current branch or, if `abandoned`, all the others. Both are in step order."""
+    batches: list[RecordsEvent] = []
+    heads: dict[str, BranchEvent] = {}
+    for event in events:
+        if isinstance(event, RecordsEvent):
+            batches.append(event)
+        elif isinstance(event, BranchEvent):
+            heads[event.worker] = event
+
+    last_kept: dict[str, float] = {}
+    for head in heads.values():
+        last_kept.update(head.ancestors)
+        last_kept[head.branch] = float("inf")
+
+    def counts(batch: RecordsEvent) -> bool:
+        return batch.basis is None or batch.basis.number <= last_kept.get(batch.basis.branch, -1)
+
+    records = (record for batch in batches if counts(batch) != abandoned for record in batch.records())
+    # Abandoned branches overlap, and merging them would hide what each one measured.
+    return sorted(records, key=lambda record: record.step) if abandoned else merge_steps(records)

@@ -1,0 +1,240 @@
+"""Every message of the wire protocol. docs/protocol.md describes them for authors of other clients."""
+
+import secrets
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, JsonValue
+
+from busrun.protocol.lifecycle import Fate, State
+from busrun.protocol.model import Model
+from busrun.protocol.records import MOST_BATCH_BYTES, Id, Mark
+from busrun.protocol.snapshot import Count, Name, Snapshot
+
+CHUNK_BYTES = 256 * 1024
+
+Target = Annotated[list[Annotated[str, Field(max_length=256)]], Field(min_length=1, max_length=10_000)]
+Seconds = Annotated[float, Field(ge=0)]
+
+
+def new_id() -> str:
+    # Not the `random` module: that would disturb the user's random state, and repeat under the user's seed.
+    return secrets.token_hex(12)
+
+
+class Blob(Model):
+    """One module's weights, stored by the coordinator."""
+
+    id: Id
+    size: Count
+    crc32: Count
+
+
+class Weights(Model):
+    """A worker's modules as they were at one safe point."""
+
+    step: Count
+    basis: Mark | None = None
+    modules: dict[str, Blob]
+    available: list[str] = []
+    """The keys of all the worker's modules, sent or not."""
+
+
+class Follower(Model):
+    name: Name
+    every: Annotated[int, Field(gt=0)] | None
+    modules: list[str]
+
+
+class Outcome(Model):
+    """What became of a command on one rank."""
+
+    fate: Fate
+    snapshot: Snapshot
+    message: str | None = None
+    weights: Weights | None = None
+
+
+class Message(Model):
+    id: Id = Field(default_factory=new_id)
+
+
+# From a client to the coordinator
+
+
+class Ping(Message):
+    type: Literal["ping"] = "ping"
+
+
+class Status(Message):
+    type: Literal["status"] = "status"
+    target: Target
+
+
+class Wait(Message):
+    type: Literal["wait"] = "wait"
+    target: Target
+    step: Count | None = None
+    state: State | None = None
+    timeout: Seconds | None = None
+
+
+class Command(Message):
+    type: Literal["command"] = "command"
+    name: Annotated[str, Field(max_length=64)]
+    target: Target
+    args: dict[str, JsonValue] = {}
+    timeout: Seconds | None = None
+    pinned: dict[str, str] | None = None
+    """When a command is sent again: the incarnation of each worker that it was first accepted for."""
+
+
+class Withdraw(Message):
+    """Takes back the command or wait with this id. The coordinator passes it on to workers as it is."""
+
+    type: Literal["withdraw"] = "withdraw"
+
+
+class Read(Message):
+    type: Literal["read"] = "read"
+    after: Count = 0
+    target: Target = ["*"]
+    kinds: list[str] | None = None
+    follow: bool = False
+    """With nothing new to read, answer when there is something."""
+
+
+class Put(Message):
+    type: Literal["put"] = "put"
+    blob: Id
+    offset: Count
+    data: Annotated[bytes, Field(max_length=CHUNK_BYTES)]
+
+
+class Get(Message):
+    type: Literal["get"] = "get"
+    blob: Id
+    offset: Count
+
+
+class Release(Message):
+    type: Literal["release"] = "release"
+    blobs: list[Id]
+
+
+class Launch(Message):
+    """A launcher's word on a process of its own: `starting` when it is spawned, and its ending when it exits."""
+
+    type: Literal["launch"] = "launch"
+    token: Id
+    snapshot: Snapshot
+
+
+# From a worker to the coordinator
+
+
+class Hello(Message):
+    type: Literal["hello"] = "hello"
+    incarnation: Id
+    snapshot: Snapshot
+    commands: list[str]
+    token: Id | None = None
+    follower: Follower | None = None
+    rescore: bool = False
+
+
+class Report(Message):
+    type: Literal["report"] = "report"
+    snapshot: Snapshot
+
+
+class Ack(Message):
+    """Answers the order with this id."""
+
+    type: Literal["ack"] = "ack"
+    outcome: Outcome
+
+
+class Records(Message):
+    type: Literal["records"] = "records"
+    mark: Mark
+    basis: Mark | None
+    rows: Annotated[bytes, Field(max_length=MOST_BATCH_BYTES)]
+
+
+class Branch(Message):
+    type: Literal["branch"] = "branch"
+    branch: Id
+    ancestors: list[Mark]
+
+
+class Offer(Message):
+    type: Literal["offer"] = "offer"
+    weights: Weights
+    followers: list[Name] = []
+    final: bool = False
+
+
+class Take(Message):
+    type: Literal["take"] = "take"
+
+
+class Scored(Message):
+    type: Literal["scored"] = "scored"
+    weights: Weights
+    aborted: bool = False
+
+
+class Bye(Message):
+    type: Literal["bye"] = "bye"
+    snapshot: Snapshot
+
+
+# From the coordinator
+
+
+class Reply(Message):
+    """The successful end of the request with this id. Which fields are set depends on the request."""
+
+    type: Literal["reply"] = "reply"
+    snapshots: list[Snapshot] = []
+    outcomes: list[Outcome] = []
+    timed_out: bool = False
+    events: list[dict[str, Any]] = []
+    cursor: int = 0
+    newest: int = 0
+    closed: bool = False
+    data: bytes = b""
+    weights: Weights | None = None
+
+
+class Error(Message):
+    type: Literal["error"] = "error"
+    code: str
+    message: str
+
+
+class Progress(Message):
+    """Says what the request with this id is waiting for."""
+
+    type: Literal["progress"] = "progress"
+    text: str
+    pinned: dict[str, str] | None = None
+
+
+class Order(Message):
+    """A command, as one worker gets it."""
+
+    type: Literal["order"] = "order"
+    name: str
+    args: dict[str, JsonValue]
+    by: str
+
+
+class Followers(Message):
+    type: Literal["followers"] = "followers"
+    followers: list[Follower]
+
+
+FromClient = Ping | Status | Wait | Command | Withdraw | Read | Put | Get | Release | Launch
+FromWorker = Hello | Report | Ack | Records | Branch | Offer | Take | Scored | Bye
+FromCoordinator = Reply | Error | Progress | Order | Withdraw | Followers | Ping

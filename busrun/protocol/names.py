@@ -1,0 +1,53 @@
+"""Workers' names, the targets that select them, and help for a name that was misspelt."""
+
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from busrun.protocol.errors import UsageError
+
+# A name becomes a file name and is matched by globs, so it holds no separator, wildcard or control character.
+NAME_PATTERN = r"^\w[\w.@+=-]{0,63}$"
+
+
+def check_name(name: str, what: str = "worker") -> str:
+    if not isinstance(name, str) or not re.fullmatch(NAME_PATTERN, name):
+        raise UsageError(
+            f"{name!r} cannot be a {what}'s name. Use up to 64 letters, digits and any of _ . @ + = -, "
+            "starting with a letter or a digit."
+        )
+    return name
+
+
+def is_glob(pattern: str) -> bool:
+    return any(character in pattern for character in "*?[")
+
+
+def matches(name: str, target: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in target)
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)), None)
+
+
+def listing(words: Iterable[str], most: int = 20) -> str:
+    ordered = sorted(words)
+    more = f" and {len(ordered) - most} more" if len(ordered) > most else ""
+    return ", ".join(ordered[:most]) + more
+
+
+def unknown_worker(pattern: str, known: Iterable[str]) -> str:
+    names = list(known)
+    problem = f"no worker {'matches' if is_glob(pattern) else 'is named'} {pattern!r}"
+    if not names:
+        return f"{problem}: no worker has joined this bus yet."
+    guess = nearest(pattern, names)
+    return f"{problem}. " + (f"Did you mean {guess!r}? " if guess else "") + f"The workers are: {listing(names)}."
+
+
+def check_known(target: Sequence[str], known: Sequence[str]) -> str | None:
+    """What is wrong with a target that spells out a name nobody has. A glob may match nobody."""
+    unknown = [pattern for pattern in target if not is_glob(pattern) and pattern not in known]
+    return unknown_worker(unknown[0], known) if unknown else None

@@ -1,0 +1,75 @@
+"""Metric records, the packed batches that they travel in, and the branches that they belong to.
+
+Every start of a trainer, and every abort, opens a new branch. Within a branch, batches of records and captured
+weights take consecutive marks. A lineage lists the branches behind the present state, each with the last mark that
+still counts; whatever lies beyond a lineage was abandoned.
+"""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+import msgpack
+from pydantic import Field, TypeAdapter, ValidationError
+
+from busrun.protocol.errors import Malformed
+from busrun.protocol.model import first_problem
+from busrun.protocol.snapshot import Count
+
+Id = Annotated[str, Field(pattern=r"^[0-9a-zA-Z_-]{1,64}$")]
+Row = tuple[int, float, dict[str, float]]
+MOST_BATCH_BYTES = 256 * 1024
+
+
+class Mark(NamedTuple):
+    branch: Id
+    number: Count
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """The values that one rank logged for one step."""
+
+    worker: str
+    rank: int
+    step: int
+    time: float
+    values: dict[str, float]
+
+
+def pack_rows(rows: Sequence[Row]) -> bytes:
+    packed: bytes = msgpack.packb(rows)
+    return packed
+
+
+def unpack_rows(packed: bytes) -> list[Row]:
+    rows: list[Row] = msgpack.unpackb(packed)
+    return rows
+
+
+def check_rows(packed: bytes) -> None:
+    """Refuse a batch that would fail in every subscriber that ever reads it."""
+    try:
+        _rows_validator().validate_python(msgpack.unpackb(packed, use_list=False), strict=True)
+    except ValidationError as error:
+        raise Malformed(f"a batch of records is malformed: {first_problem(error)}") from None
+    except (ValueError, TypeError) as error:
+        raise Malformed(f"a batch of records is not msgpack: {error}") from None
+
+
+@functools.cache
+def _rows_validator() -> TypeAdapter[tuple[Row, ...]]:
+    return TypeAdapter(tuple[tuple[Count, float, dict[str, float]], ...])
+
+
+def merge_steps(records: Iterable[Record]) -> list[Record]:
+    """One record per worker, rank and step, in step order. A later value of a key replaces an earlier one."""
+    merged: dict[tuple[int, str, int], Record] = {}
+    for record in records:
+        key = (record.step, record.worker, record.rank)
+        earlier = merged.get(key)
+        if earlier is not None:
+            record = Record(record.worker, record.rank, record.step, record.time, earlier.values | record.values)
+        merged[key] = record
+    return [merged[key] for key in sorted(merged)]

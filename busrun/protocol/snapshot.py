@@ -1,0 +1,49 @@
+"""Where a rank stands."""
+
+from typing import Annotated
+
+from pydantic import Field, JsonValue
+
+from busrun.protocol.lifecycle import Role, State
+from busrun.protocol.model import Model
+from busrun.protocol.names import NAME_PATTERN
+
+Name = Annotated[str, Field(pattern=NAME_PATTERN)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class Snapshot(Model):
+    """A small record of where one rank of a worker stands. Every acknowledgement carries one."""
+
+    worker: Name
+    role: Role
+    rank: Count = 0
+    world_size: Count = 1
+    state: State
+    epoch: Count = 0
+    """The epoch in progress, from 0. For an evaluator, the number of evaluations that it has finished."""
+    step: Count = 0
+    """Steps completed."""
+    batch: Count = 0
+    """Batches completed in this epoch."""
+    epoch_length: Count | None = None
+    total_steps: Count | None = None
+    """The step at which the present loop will end, if that is known."""
+    metrics: dict[str, float] = {}
+    params: dict[str, JsonValue] = {}
+    checkpoint: str | None = None
+    """The absolute path of the checkpoint that the worker would continue from."""
+    reason: str | None = None
+    """Why it holds, waits or has ended."""
+    traceback: str | None = None
+    follows: Name | None = None
+    weights_step: Count | None = None
+    """For an evaluator: the trainer's step of the weights that it is scoring, or scored last."""
+    memory: Count | None = None
+    """Resident bytes of the process."""
+    gpu_memory: Count | None = None
+    """Bytes that torch has reserved on GPUs."""
+    dropped_records: Count = 0
+    """Records that were given up because the coordinator was away for too long."""
+    host: str
+    pid: Count

@@ -1,0 +1,1 @@
+"""What a worker saves and restores: checkpoints, random state, the data position and weights."""

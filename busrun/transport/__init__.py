@@ -1,0 +1,1 @@
+"""Sockets, keys and the connection file. The only package that imports zmq."""

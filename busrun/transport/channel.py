@@ -1,0 +1,97 @@
+"""Blocking requests over a connection that may break."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+from busrun.protocol.errors import NoCoordinator, error_from_wire
+from busrun.protocol.messages import Error, Message, Progress, Reply
+from busrun.transport.dialer import Dialer, Line
+from busrun.transport.directory import BusLocation
+
+PATIENCE_SECONDS = 3.0
+_WRONG_KEY_SECONDS = 0.5
+
+
+class Broken(NoCoordinator):
+    """The connection broke with a request outstanding. Connecting again may well work."""
+
+
+class Channel:
+    """One connection, for one thread at a time."""
+
+    def __init__(self, bus: BusLocation, check: Callable[[], None] = lambda: None) -> None:
+        """`check` is called several times a second while waiting, and may raise to end the wait."""
+        self._dialer = Dialer(bus)
+        self._check = check
+
+    def connect(self, patience: float = PATIENCE_SECONDS) -> None:
+        start = time.monotonic()
+        # An idle connection may have broken unnoticed.
+        self._dialer.poll(0)
+        refused_since = None
+        while not self._dialer.connected:
+            self._check()
+            now = time.monotonic()
+            problem = self._dialer.problem
+            # A coordinator that dies in mid-handshake looks like a wrong key, but only once.
+            refused_since = None if isinstance(problem, NoCoordinator) else refused_since or now
+            if now - start > patience or (refused_since and now - refused_since > _WRONG_KEY_SECONDS):
+                raise problem
+            self._dialer.poll(0.1)
+
+    def send(self, message: Message) -> None:
+        self._dialer.send(message)
+
+    def ask(
+        self, request: Message, progress: Callable[[Progress], None] = lambda _: None, timeout: float | None = None
+    ) -> Reply:
+        self._dialer.send(request)
+        return self.answer(request.id, progress, timeout)
+
+    def answer(
+        self, request_id: str, progress: Callable[[Progress], None] = lambda _: None, timeout: float | None = None
+    ) -> Reply:
+        """Wait for the end of a request. Raises the coordinator's refusal, or `Broken`."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            for message in self._receive():
+                if message.id != request_id:
+                    continue
+                if isinstance(message, Progress):
+                    progress(message)
+                else:
+                    return _reply_or_raise(message)
+            if deadline is not None and time.monotonic() > deadline:
+                raise Broken(f"no coordinator for {self._dialer.bus}: it is connected, but does not answer.")
+
+    def ask_many(self, requests: Iterable[Message], window: int) -> Iterator[tuple[Message, Reply]]:
+        """Keep `window` requests outstanding, and yield each with its reply."""
+        remaining = iter(requests)
+        outstanding: dict[str, Message] = {}
+        while True:
+            while len(outstanding) < window and (request := next(remaining, None)):
+                outstanding[request.id] = request
+                self._dialer.send(request)
+            if not outstanding:
+                return
+            for message in self._receive():
+                if message.id in outstanding:
+                    yield outstanding.pop(message.id), _reply_or_raise(message)
+
+    def close(self) -> None:
+        self._dialer.close()
+
+    def _receive(self) -> Iterator[Message]:
+        self._check()
+        if self._dialer.connected:
+            yield from (item for item in self._dialer.poll(0.1) if not isinstance(item, Line))
+        if not self._dialer.connected:
+            problem = self._dialer.problem
+            raise Broken(str(problem)) if isinstance(problem, NoCoordinator) else problem
+
+
+def _reply_or_raise(message: Message) -> Reply:
+    if isinstance(message, Error):
+        raise error_from_wire(message.code, message.message)
+    assert isinstance(message, Reply), message
+    return message

@@ -1,0 +1,90 @@
+"""A bus's CURVE keys, and the connection file that hands one of them to peers."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Self, TypeVar
+
+import zmq
+from pydantic import Field, ValidationError
+
+from busrun.files import write_atomically
+from busrun.protocol import codec
+from busrun.protocol.errors import BusrunError, NoCoordinator
+from busrun.protocol.model import Model, first_problem
+
+FORMAT = 1
+OWNER = "owner"
+
+Key = Annotated[str, Field(pattern=r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}$", repr=False)]
+
+
+class _File(Model):
+    format: int = FORMAT
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json(indent=2).encode() + b"\n")
+
+
+_Stored = TypeVar("_Stored", bound=_File)
+
+
+class KeyPair(Model):
+    public: Key
+    secret: Key
+
+    @classmethod
+    def generate(cls) -> Self:
+        public, secret = zmq.curve_keypair()
+        return cls(public=public.decode(), secret=secret.decode())
+
+
+class Keys(_File):
+    """They outlive the coordinator, so that peers can reconnect to its successor."""
+
+    server: KeyPair
+    owner: KeyPair
+
+    @classmethod
+    def load_or_create(cls, path: Path) -> Self:
+        if not path.exists():
+            cls(server=KeyPair.generate(), owner=KeyPair.generate()).write(path)
+        return _read(cls, path, "key file", "Delete it to have new keys made; copies of bus.json then stop working.")
+
+    def user_of(self, public_key: str) -> str | None:
+        return OWNER if public_key == self.owner.public else None
+
+
+class ConnectionFile(_File):
+    protocol: int = codec.VERSION
+    address: Annotated[str, Field(pattern=r"^tcp://[^\s;]+:\d{1,5}$")]
+    server_key: Key
+    public_key: Key
+    secret_key: Key
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        if not path.exists():
+            raise NoCoordinator(
+                f"no coordinator: {path} does not exist. Check the path, or start one with `busrun run` or "
+                "`busrun coordinator`."
+            )
+        connection = _read(cls, path, "connection file", "Use the bus directory, or the bus.json in it.")
+        if connection.protocol != codec.VERSION:
+            raise codec.version_mismatch("this busrun", f"the coordinator of {path}", connection.protocol)
+        return connection
+
+
+def _read(kind: type[_Stored], path: Path, what: str, way_out: str) -> _Stored:
+    try:
+        fields = json.loads(path.read_bytes())
+        if isinstance(fields, dict) and fields.get("format", FORMAT) != FORMAT:
+            raise BusrunError(
+                f"{path} has format version {fields['format']!r}, and this busrun reads version {FORMAT}. "
+                "Upgrade busrun."
+            )
+        return kind.model_validate(fields)
+    except OSError as error:
+        raise BusrunError(f"cannot read the {what} {path}: {error.strerror}.") from None
+    except ValueError as error:
+        problem = first_problem(error) if isinstance(error, ValidationError) else "it is not JSON"
+        raise BusrunError(f"{path} is not a {what} of busrun ({problem}). {way_out}") from None

@@ -1,0 +1,188 @@
+"""A peer's end: one connection to the coordinator, made again whenever it breaks."""
+
+import contextlib
+import enum
+import os
+import struct
+import time
+
+import zmq
+
+from busrun.protocol import codec
+from busrun.protocol.errors import BusrunError, NoCoordinator, UsageError, WrongKey, WrongVersion
+from busrun.protocol.messages import Message
+from busrun.transport.credentials import ConnectionFile
+from busrun.transport.directory import BusLocation
+from busrun.transport.sockets import Doorbell, has_input, open_connections, set_heartbeat
+
+_RETRY_SECONDS = 0.1
+_HANDSHAKE_SECONDS = 5.0
+_BROKEN = (
+    zmq.EVENT_CONNECT_RETRIED
+    | zmq.EVENT_DISCONNECTED
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
+
+
+class Line(enum.Enum):
+    UP = enum.auto()
+    DOWN = enum.auto()
+
+
+class Dialer:
+    """Never blocks beyond the time-out it is given. Belongs to one thread at a time.
+
+    Each attempt reads the connection file again and uses a new socket. So a coordinator that came back on another
+    port is found, and nothing that was queued for the old one can reach the new.
+    """
+
+    def __init__(self, bus: BusLocation, doorbell: Doorbell | None = None) -> None:
+        self.bus = bus
+        self.connected = False
+        self.problem: BusrunError = NoCoordinator(f"no coordinator has answered at {bus} yet.")
+        """Why it is not connected."""
+        self._doorbell = doorbell
+        # A Context of its own is an I/O thread of its own: encrypting weights on one line never delays another.
+        self._context = zmq.Context()
+        self._sockets: tuple[zmq.Socket[bytes], zmq.Socket[bytes]] | None = None
+        self._descriptor: int | None = None
+        self._address = ""
+        self._next_attempt = 0.0
+        self._give_up_at = 0.0
+
+    def send(self, message: Message) -> None:
+        """Send if connected. Whoever needs an answer sends again after `Line.UP`."""
+        frame = codec.encode(message)
+        if len(frame) > codec.MOST_REQUEST_BYTES:
+            raise UsageError(f"a message of {len(frame):,} bytes is over the limit of {codec.MOST_REQUEST_BYTES:,}.")
+        if self.connected and self._sockets:
+            with contextlib.suppress(zmq.Again):
+                self._sockets[0].send(frame, zmq.NOBLOCK)
+
+    def poll(self, timeout: float) -> list[Message | Line]:
+        """What has happened, in order. Returns early, maybe with nothing, if the doorbell rings."""
+        if self._sockets is None and time.monotonic() >= self._next_attempt:
+            self._dial()
+        if not self.connected:
+            timeout = min(timeout, _RETRY_SECONDS)
+        poller = zmq.Poller()
+        for source in self._sockets or ():
+            poller.register(source, zmq.POLLIN)
+        if self._doorbell:
+            poller.register(self._doorbell.fileno(), zmq.POLLIN)
+        if not poller.sockets:
+            time.sleep(max(timeout, 0))
+            return []
+        ready = dict(poller.poll(max(timeout, 0) * 1000))
+        if self._doorbell and self._doorbell.fileno() in ready:
+            self._doorbell.silence()
+        return self._collect(ready)
+
+    def close(self) -> None:
+        self._hang_up()
+        self._context.destroy(linger=0)
+
+    def _dial(self) -> None:
+        try:
+            file = ConnectionFile.read(self.bus.connection_file)
+        except BusrunError as error:
+            self._fail(error)
+            return
+        self._address = file.address
+        dealer = self._context.socket(zmq.DEALER)
+        # Attached before connecting: a refused handshake is otherwise silence.
+        self._sockets = dealer, dealer.get_monitor_socket(zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | _BROKEN)
+        self._give_up_at = time.monotonic() + _HANDSHAKE_SECONDS
+        # libzmq must not reconnect by itself. Turning that off would discard unread replies, so it is put off.
+        dealer.reconnect_ivl = 3_600_000
+        # The protocol bounds what is sent to a peer. A full queue under heartbeats can abort inside libzmq.
+        dealer.rcvhwm = dealer.sndhwm = 0
+        dealer.maxmsgsize = codec.MOST_REPLY_BYTES
+        dealer.ipv6 = "[" in file.address
+        set_heartbeat(dealer)
+        try:
+            dealer.curve_serverkey = file.server_key.encode()
+            dealer.curve_publickey = file.public_key.encode()
+            dealer.curve_secretkey = file.secret_key.encode()
+        except zmq.ZMQError:
+            self._fail(self._wrong_key())
+            return
+        try:
+            dealer.connect(file.address)
+        except zmq.ZMQError:
+            self._fail(self._absent("is not an address"))
+
+    def _collect(self, ready: dict[object, int]) -> list[Message | Line]:
+        if self._sockets is None:
+            return []
+        dealer, monitor = self._sockets
+        happened: list[Message | Line] = []
+        problem = None
+        while monitor in ready and problem is None and has_input(monitor):
+            event, value = struct.unpack("=hi", monitor.recv_multipart()[0])
+            problem = self._observe(event, value, happened)
+        # Even on a broken line: the coordinator's last replies came before its exit.
+        while (dealer in ready or problem) and has_input(dealer):
+            try:
+                happened.append(codec.decode_answer(dealer.recv()))
+            except codec.Undecodable as refusal:
+                if isinstance(refusal.error, WrongVersion):
+                    problem = refusal.error
+                # Anything else is a kind of message from a later release, which this one has no use for.
+        if problem is None and not self.connected and time.monotonic() > self._give_up_at:
+            problem = self._absent("does not answer")
+        if problem:
+            if self.connected:
+                happened.append(Line.DOWN)
+            self._fail(problem)
+        return happened
+
+    def _observe(self, event: int, value: int, happened: list[Message | Line]) -> BusrunError | None:
+        if event == zmq.EVENT_CONNECTED:
+            self._descriptor = value
+            with contextlib.suppress(OSError):
+                open_connections[value] = os.fstat(value).st_ino
+            if isinstance(self.problem, NoCoordinator):
+                self.problem = self._absent("does not answer")
+        elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self.connected = True
+            happened.append(Line.UP)
+        elif self.connected:
+            return self._absent("has closed the connection")
+        elif self._descriptor is None:
+            return self._absent("refuses connections")
+        else:
+            # A server that cannot decrypt the greeting hangs up without a word, so any failed handshake counts.
+            return self._wrong_key()
+        return None
+
+    def _absent(self, symptom: str) -> NoCoordinator:
+        return NoCoordinator(
+            f"no coordinator for {self.bus}: {self._address} {symptom}. "
+            "Start one with `busrun run` or `busrun coordinator`."
+        )
+
+    def _wrong_key(self) -> WrongKey:
+        return WrongKey(
+            f"wrong key: the coordinator at {self._address} does not accept the keys in {self.bus.connection_file}. "
+            "That file is out of date or belongs to another bus; take the bus's present bus.json."
+        )
+
+    def _fail(self, problem: BusrunError) -> None:
+        self.problem = problem
+        self._hang_up()
+        self._next_attempt = time.monotonic() + _RETRY_SECONDS
+
+    def _hang_up(self) -> None:
+        self.connected = False
+        if self._descriptor is not None:
+            open_connections.pop(self._descriptor, None)
+            self._descriptor = None
+        if self._sockets:
+            dealer, monitor = self._sockets
+            dealer.disable_monitor()
+            monitor.close(linger=0)
+            dealer.close(linger=0)
+            self._sockets = None

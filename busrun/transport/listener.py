@@ -1,0 +1,121 @@
+"""The coordinator's end: one ROUTER on one port, which only holders of a known key can reach."""
+
+import contextlib
+import re
+import resource
+import socket
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import zmq
+import zmq.utils.z85
+
+from busrun.protocol import codec
+from busrun.protocol.errors import BusrunError, UsageError
+from busrun.transport.credentials import Keys
+from busrun.transport.sockets import Doorbell, has_input, set_heartbeat
+
+_EVERY_INTERFACE = {"*": "0.0.0.0", "0.0.0.0": "0.0.0.0", "[::]": "[::]"}
+_FRAMES_PER_TURN = 256
+
+
+class Incoming(NamedTuple):
+    route: bytes
+    user: str
+    frame: bytes
+
+
+class Listener:
+    def __init__(self, keys: Keys, bind: str, doorbell: Doorbell) -> None:
+        host, port = parse_bind(bind)
+        _allow_many_descriptors()
+        self._user_of: Callable[[str], str | None] = keys.user_of
+        self._doorbell = doorbell
+        self._context = zmq.Context()
+        self._authenticator = self._context.socket(zmq.REP)
+        self._authenticator.bind("inproc://zeromq.zap.01")
+
+        self._router = self._context.socket(zmq.ROUTER)
+        self._router.curve_server = True
+        self._router.curve_secretkey = keys.server.secret.encode()
+        # Without these two, CURVE encrypts for any key at all.
+        self._router.zap_domain = b"busrun"
+        self._router.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
+        self._router.router_mandatory = True
+        self._router.maxmsgsize = codec.MOST_REQUEST_BYTES + 1024
+        self._router.backlog = 4096
+        self._router.ipv6 = host.startswith("[")
+        set_heartbeat(self._router)
+        try:
+            # libzmq takes a name for a network interface's, so host names are resolved here.
+            interface = _EVERY_INTERFACE.get(host) or (host if host.startswith("[") else socket.gethostbyname(host))
+            self._router.bind(f"tcp://{interface}:{port or '*'}")
+        except (zmq.ZMQError, OSError) as error:
+            self._context.destroy(linger=0)
+            raise BusrunError(
+                f"cannot listen on {bind}: {error.strerror}. Give --bind an address of this machine and a free port."
+            ) from None
+        bound_port = self._router.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
+        self.address = f"tcp://{socket.gethostname() if host in _EVERY_INTERFACE else host}:{bound_port}"
+
+        self._poller = zmq.Poller()
+        for source in (self._router, self._authenticator, doorbell.fileno()):
+            self._poller.register(source, zmq.POLLIN)
+
+    def receive(self, timeout: float) -> Iterator[Incoming]:
+        ready = dict(self._poller.poll(max(timeout, 0) * 1000))
+        if self._doorbell.fileno() in ready:
+            self._doorbell.silence()
+        if self._authenticator in ready:
+            self._authenticate()
+        for _ in range(_FRAMES_PER_TURN):
+            if not has_input(self._router):
+                return
+            route = self._router.recv()
+            body = self._router.recv(copy=False)
+            several = body.more
+            while self._router.get(zmq.RCVMORE):
+                self._router.recv(copy=False)
+            # A message of several frames is passed on as an empty one, which the decoder refuses.
+            yield Incoming(route, str(body.get("User-Id")), b"" if several else body.bytes)
+
+    def send(self, route: bytes, frame: bytes) -> bool:
+        """Never blocks. False means that the peer is gone."""
+        try:
+            self._router.send(route, zmq.SNDMORE | zmq.NOBLOCK)
+        except zmq.Again:
+            # Connected, but a thousand messages behind. No peer that keeps to the protocol gets there.
+            return False
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            return False
+        self._router.send(frame, zmq.NOBLOCK)
+        return True
+
+    def close(self) -> None:
+        # Finite, so that last replies get out and a stopped peer cannot hold the exit up.
+        self._context.destroy(linger=1000)
+
+    def _authenticate(self) -> None:
+        while has_input(self._authenticator):
+            version, request, _domain, _address, _identity, mechanism, *credentials = self._authenticator.recv_multipart()
+            user = self._user_of(zmq.utils.z85.encode(credentials[0]).decode()) if mechanism == b"CURVE" else None
+            verdict = [b"200", b"OK", user.encode()] if user else [b"400", b"unknown key", b""]
+            self._authenticator.send_multipart([version, request, *verdict, b""])
+
+
+def parse_bind(bind: str) -> tuple[str, int]:
+    """A host and a port, where 0 stands for any free one."""
+    match = re.fullmatch(r"(?:tcp://)?(\[[0-9a-fA-F:]+\]|[\w.*-]+):(\d{1,5})", bind)
+    if not match or int(match[2]) > 65535:
+        raise UsageError(f"--bind takes HOST:PORT, such as 0.0.0.0:5555 (port 0 is any free one), not {bind!r}.")
+    return match[1], int(match[2])
+
+
+def _allow_many_descriptors() -> None:
+    # At the usual limit of 1,024, libzmq spins on connections that it cannot accept.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,0 +1,63 @@
+"""Socket plumbing that both ends share."""
+
+import contextlib
+import os
+import socket
+
+import zmq
+
+HEARTBEAT_MS = 1000
+SILENCE_MS = 5000
+
+
+def set_heartbeat(endpoint: "zmq.Socket[bytes]") -> None:
+    # libzmq's own thread answers these, so a peer that is deep in a call that holds the GIL stays connected, while
+    # one that was stopped or cut off is dropped.
+    endpoint.heartbeat_ivl = HEARTBEAT_MS
+    endpoint.heartbeat_timeout = SILENCE_MS
+
+
+def has_input(endpoint: "zmq.Socket[bytes]") -> bool:
+    return bool(int(endpoint.get(zmq.EVENTS)) & int(zmq.POLLIN))
+
+
+class Doorbell:
+    """Wakes a thread that waits on sockets. Safe to ring from any thread, and from a signal handler."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+
+    def fileno(self) -> int:
+        return self._reader.fileno()
+
+    def ring(self) -> None:
+        # Full means that it is ringing already; closed, that nobody waits any more.
+        with contextlib.suppress(OSError):
+            self._writer.send(b"!")
+
+    def silence(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._reader.recv(65536)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
+
+
+open_connections: dict[int, int] = {}
+"""This process's connections to coordinators: each one's descriptor, and its inode."""
+
+
+def _let_go_of_connections() -> None:
+    # A forked loader worker would otherwise keep the connection open, and hide the death of its parent.
+    for descriptor, inode in open_connections.items():
+        # libzmq may have closed it a moment before the fork, and the number may be another file's by now.
+        with contextlib.suppress(OSError):
+            if os.fstat(descriptor).st_ino == inode:
+                os.close(descriptor)
+    open_connections.clear()
+
+
+os.register_at_fork(after_in_child=_let_go_of_connections)
