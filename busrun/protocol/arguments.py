@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+import msgpack
 from pydantic import ConfigDict, Field, JsonValue, StrictInt, ValidationError
 
 from busrun.protocol.errors import UsageError
@@ -79,3 +80,12 @@ def parse_arguments(command: str, args: Mapping[str, Any]) -> Arguments:
         return BY_COMMAND[command].model_validate(args)
     except ValidationError as error:
         raise UsageError(f"cannot {command} with these arguments. {first_problem(error)}") from None
+
+
+def to_wire(arguments: Arguments) -> dict[str, JsonValue]:
+    # Through msgpack, because pydantic's own JSON mode would turn infinity into null.
+    try:
+        args: dict[str, JsonValue] = msgpack.unpackb(msgpack.packb(arguments.model_dump(exclude_defaults=True)))
+    except (OverflowError, ValueError) as error:
+        raise UsageError(f"a value cannot be sent over the bus: {error}") from None
+    return args

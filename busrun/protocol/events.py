@@ -1,9 +1,10 @@
 """What the journal keeps and the subscriber channel publishes, and how history is read from it."""
 
+import functools
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, TypeAdapter
 
 from busrun.protocol.lifecycle import Fate
 from busrun.protocol.model import Model
@@ -52,6 +53,15 @@ class BranchEvent(_Event):
 
 Event = Annotated[RecordsEvent | StateEvent | CommandEvent | BranchEvent, Field(discriminator="kind")]
 KINDS = ("records", "state", "command", "branch")
+
+
+def parse_events(events: list[dict[str, Any]]) -> list[Event]:
+    return _events_validator().validate_python(events)
+
+
+@functools.cache
+def _events_validator() -> TypeAdapter[list[Event]]:
+    return TypeAdapter(list[Event])
 
 
 def history(events: Iterable[Event], abandoned: bool = False) -> list[Record]:

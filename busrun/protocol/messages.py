@@ -187,6 +187,8 @@ class Scored(Message):
 class Bye(Message):
     type: Literal["bye"] = "bye"
     snapshot: Snapshot
+    outcomes: dict[Id, Outcome] = {}
+    """The answers to the orders that were open. They come with the ending, so that `status` never lags them."""
 
 
 # From the coordinator

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from busrun.protocol.errors import UsageError
+from busrun.protocol.errors import BusrunError, UsageError
 
 # A name becomes a file name and is matched by globs, so it holds no separator, wildcard or control character.
 NAME_PATTERN = r"^\w[\w.@+=-]{0,63}$"
@@ -51,3 +51,13 @@ def check_known(target: Sequence[str], known: Sequence[str]) -> str | None:
     """What is wrong with a target that spells out a name nobody has. A glob may match nobody."""
     unknown = [pattern for pattern in target if not is_glob(pattern) and pattern not in known]
     return unknown_worker(unknown[0], known) if unknown else None
+
+
+def model_key(modules: Sequence[str]) -> str:
+    """Which of a worker's modules "the weights" are."""
+    if "model" in modules:
+        return "model"
+    if len(modules) == 1:
+        return modules[0]
+    found = f"several modules ({listing(modules)}) and none of them" if modules else "no module that"
+    raise BusrunError(f"the state has {found} is called 'model'. Register the one that is meant under that key.")

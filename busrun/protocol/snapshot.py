@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, JsonValue
 
+from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import Role, State
 from busrun.protocol.model import Model
 from busrun.protocol.names import NAME_PATTERN
@@ -47,3 +48,10 @@ class Snapshot(Model):
     """Records that were given up because the coordinator was away for too long."""
     host: str
     pid: Count
+
+
+def name_taken(holder: Snapshot) -> BusrunError:
+    return BusrunError(
+        f"the name {holder.worker!r} is taken by a live worker on this bus (pid {holder.pid} on {holder.host}, "
+        f"{holder.state}). Choose another name, or end that one with `busrun terminate {holder.worker}`."
+    )

@@ -1,0 +1,203 @@
+"""What a control script holds: every command of a bus, as a method."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, Self, overload
+
+from busrun.client import commands
+from busrun.client.commands import Target, patterns
+from busrun.client.session import Deadline, Session
+from busrun.client.subscription import Subscription
+from busrun.protocol.arguments import parse_arguments
+from busrun.protocol.errors import BusrunError, UsageError
+from busrun.protocol.events import RecordsEvent, history
+from busrun.protocol.lifecycle import FINISHED, State
+from busrun.protocol.messages import Blob, Outcome, Ping, Release, Status, Weights
+from busrun.protocol.names import is_glob, listing, model_key
+from busrun.protocol.records import Record
+from busrun.protocol.snapshot import Snapshot
+from busrun.transport import bulk
+from busrun.transport.directory import BusLocation, choose_bus
+
+
+def connect(path: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> "Bus":
+    """Connect to a bus directory or connection file: by default $BUSRUN_BUS, or the only live bus under ./runs/.
+
+    Raises BusrunError if no coordinator answers within `timeout` seconds, by default 3.
+    """
+    return Bus(choose_bus(path), timeout=timeout)
+
+
+class Bus:
+    """A connection to a coordinator, for any number of threads. Get one from `busrun.connect`.
+
+    A target is a name, a glob, or a list of those. A command returns once it has been applied, with one snapshot per
+    rank. Otherwise it raises a BusrunError that says what became of it on each worker; a time-out is a TimeoutError too.
+    """
+
+    def __init__(
+        self, location: BusLocation, tell: Callable[[str], None] = lambda _: None, timeout: float | None = None
+    ) -> None:
+        self._session = Session(location, tell)
+        self._session.ask(Ping(), Deadline(timeout))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._session.close()
+
+    def status(self, target: Target = "*", *, timeout: float | None = None) -> list[Snapshot]:
+        """The latest snapshots, of ended workers too. No worker is asked, so a long step does not delay it."""
+        return self._session.ask(Status(target=patterns(target)), Deadline(timeout)).snapshots
+
+    def wait(
+        self, target: Target, step: int | None = None, state: State | None = None, *, timeout: float | None = None
+    ) -> list[Snapshot]:
+        """Wait for workers to join and reach a step, a state or both. Raises if one ends without getting there."""
+        return commands.wait(self._session, target, step, state, Deadline(timeout))
+
+    def interrupt(
+        self, target: Target, checkpoint: bool = False, offload: bool = False, *, timeout: float | None = None
+    ) -> list[Snapshot]:
+        """Hold at the next safe point. `offload` frees the GPU until the worker is resumed."""
+        return self._command("interrupt", target, timeout, checkpoint=checkpoint, offload=offload)
+
+    def resume(self, target: Target, *, timeout: float | None = None) -> list[Snapshot]:
+        """Go on with the next batch."""
+        return self._command("resume", target, timeout)
+
+    def step(self, target: Target, n: int = 1, *, timeout: float | None = None) -> list[Snapshot]:
+        """Make exactly `n` more steps, and return when the worker holds again."""
+        return self._command("step", target, timeout, n=n)
+
+    def terminate(self, target: Target, checkpoint: bool = True, *, timeout: float | None = None) -> list[Snapshot]:
+        """End the run. Returns once its checkpoint is on disk."""
+        return self._command("terminate", target, timeout, checkpoint=checkpoint)
+
+    def abort(self, target: Target, to: int | None = None, *, timeout: float | None = None) -> list[Snapshot]:
+        """Have a trainer go back to its last checkpoint, or the one at step `to`, and hold.
+
+        An evaluator drops the evaluation in progress.
+        """
+        return self._command("abort", target, timeout, to=to)
+
+    def checkpoint(self, target: Target, *, timeout: float | None = None) -> list[Snapshot]:
+        """Write a checkpoint. Returns once it is safe on disk; training goes on meanwhile."""
+        return self._command("checkpoint", target, timeout)
+
+    def set(self, target: Target, values: Mapping[str, Any], *, timeout: float | None = None) -> list[Snapshot]:
+        """Change params or the learning rate: all of the values, or none."""
+        return self._command("set", target, timeout, values=values)
+
+    def evaluate(self, target: Target, *, timeout: float | None = None) -> list[Snapshot]:
+        """Have evaluators score their trainers' present weights. Returns once the scores are published."""
+        deadline, names = Deadline(timeout), patterns(target)
+        selected = self.status(names, timeout=deadline.left())
+        evaluators = [
+            each
+            for each in selected
+            if each.worker in names or (each.role == "evaluator" and each.state not in FINISHED)
+        ]
+        if not evaluators:
+            known = [each.worker for each in self.status(timeout=deadline.left())]
+            raise BusrunError(f"no evaluator at work matches {listing(names)}. The workers are: {listing(known)}.")
+        scored: list[Snapshot] = []
+        for evaluator in evaluators:
+            try:
+                scored += self._evaluate(evaluator, deadline)
+            except BusrunError as error:
+                done = f" On {listing(each.worker for each in scored)}: applied." if scored else ""
+                raise type(error)(f"{error}{done}") from None
+        return scored
+
+    def weights(self, name: str, *, timeout: float | None = None) -> dict[str, Any]:
+        """The state dict of a worker's model, on the CPU. For a trainer that has finished, its final one."""
+        from busrun.state.weights import unpack_weights
+
+        if not isinstance(name, str) or is_glob(name):
+            raise UsageError(f"weights come from one worker, so give its name, not {name!r}.")
+        deadline = Deadline(timeout)
+        with self._borrow_weights(name, None, deadline) as weights:
+            blob = weights.modules[model_key(list(weights.modules))]
+            return unpack_weights(self._session.attempt(lambda channel: bulk.download(channel, blob), deadline))
+
+    def load_weights(self, target: Target, weights: Mapping[str, Any], *, timeout: float | None = None) -> list[Snapshot]:
+        """Replace the model's state dict, and nothing else."""
+        from busrun.state.weights import pack_weights
+
+        deadline, names, pieces = Deadline(timeout), patterns(target), pack_weights(weights)
+        blob = self._session.attempt(lambda channel: bulk.upload(channel, pieces), deadline)
+        with self._releasing([blob]):
+            outcomes = self._give("load_weights", names, deadline, blob=blob)
+        return [outcome.snapshot for outcome in outcomes]
+
+    @overload
+    def metrics(
+        self, target: Target = ..., follow: Literal[False] = ..., *, abandoned: bool = ..., timeout: float | None = ...
+    ) -> list[Record]: ...
+
+    @overload
+    def metrics(self, target: Target = ..., *, follow: Literal[True], timeout: float | None = ...) -> Iterator[Record]: ...
+
+    def metrics(
+        self, target: Target = "*", follow: bool = False, *, abandoned: bool = False, timeout: float | None = None
+    ) -> list[Record] | Iterator[Record]:
+        """The records of the current branch, in step order. `follow` gives an iterator that goes on with live ones.
+
+        `abandoned` gives the records that an abort or a restart has discarded, in place of the current ones.
+        """
+        if follow and abandoned:
+            raise UsageError("abandoned records cannot be followed: leave out one of `follow` and `abandoned`.")
+        deadline, names = Deadline(timeout), patterns(target)
+        if not follow:
+            self.status(names, timeout=deadline.left())  # Refuses a misspelt name.
+        subscription = Subscription(self._session, names, ("records", "branch"))
+        past = history(subscription.catch_up(deadline), abandoned)
+        return _followed(past, subscription) if follow else past
+
+    def _command(self, name: str, target: Target, timeout: float | None, **args: Any) -> list[Snapshot]:
+        return [outcome.snapshot for outcome in self._give(name, target, Deadline(timeout), **args)]
+
+    def _give(self, name: str, target: Target, deadline: Deadline, **args: Any) -> list[Outcome]:
+        return commands.give(self._session, name, target, parse_arguments(name, args), deadline)
+
+    def _evaluate(self, evaluator: Snapshot, deadline: Deadline) -> list[Snapshot]:
+        if evaluator.state == "starting":
+            # Only then does it say whom it follows.
+            [evaluator] = self.wait(evaluator.worker, timeout=deadline.left())
+        with contextlib.ExitStack() as borrowed:
+            weights = None
+            if evaluator.follows and evaluator.state not in FINISHED:
+                weights = borrowed.enter_context(self._borrow_weights(evaluator.follows, evaluator.worker, deadline))
+            outcomes = self._give("evaluate", evaluator.worker, deadline, weights=weights)
+        return [outcome.snapshot for outcome in outcomes]
+
+    @contextlib.contextmanager
+    def _borrow_weights(self, name: str, follower: str | None, deadline: Deadline) -> Iterator[Weights]:
+        weights = self._give("weights", name, deadline, follower=follower)[0].weights
+        if weights is None:
+            raise BusrunError(f"{name} acknowledged the request for its weights without sending any.")
+        with self._releasing(list(weights.modules.values())):
+            yield weights
+
+    @contextlib.contextmanager
+    def _releasing(self, blobs: list[Blob]) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            # If this fails, the coordinator sweeps them up later.
+            with contextlib.suppress(BusrunError):
+                self._session.ask(Release(blobs=[blob.id for blob in blobs]), Deadline(1.0))
+
+
+def _followed(past: list[Record], subscription: Subscription) -> Iterator[Record]:
+    yield from past
+    for page in subscription.follow():
+        for event in page:
+            if isinstance(event, RecordsEvent):
+                yield from event.records()

@@ -1,0 +1,222 @@
+"""Commands on their way: each is followed on every worker until its fate is known."""
+
+from dataclasses import dataclass, field
+
+from busrun.coordinator.effects import Publish, Route, Turn
+from busrun.coordinator.offers import Offers
+from busrun.coordinator.roster import Member, Roster
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.events import CommandEvent
+from busrun.protocol.lifecycle import FINISHED, Fate, cannot_obey, describe_ending, is_already_done
+from busrun.protocol.messages import Command, Order, Outcome, Progress, Reply, Withdraw
+from busrun.protocol.names import check_known, listing, unknown_worker
+from busrun.protocol.snapshot import Snapshot
+
+WITHDRAW_SECONDS = 1.0
+FIRST_PROGRESS_SECONDS = 1.0
+PROGRESS_SECONDS = 10.0
+
+# Their arguments are references to blobs, which mean nothing to a reader of the journal.
+_UNRECORDED_ARGUMENTS = ("load_weights", "evaluate")
+
+
+@dataclass
+class Delivery:
+    snapshot: Snapshot
+    incarnation: str | None
+    sent_on: Route | None = None
+    outcome: Outcome | None = None
+    """Final."""
+    under_way: Outcome | None = None
+    """The worker's answer to a withdrawal that came too late."""
+
+
+@dataclass
+class Pending:
+    request: Command
+    by: str
+    client: Route | None
+    """None once nobody waits for the reply. What is still open is followed for the journal's sake."""
+    deadline: float | None
+    next_progress: float
+    deliveries: dict[str, Delivery] = field(default_factory=dict)
+    unsettled: set[str] = field(default_factory=set)
+    withdrawing: bool = False
+
+
+class Commands:
+    def __init__(self, roster: Roster, offers: Offers) -> None:
+        self._roster = roster
+        self._offers = offers
+        self._pending: dict[str, Pending] = {}
+
+    def routes(self) -> set[Route]:
+        return {pending.client for pending in self._pending.values() if pending.client}
+
+    def next_deadline(self) -> float | None:
+        return min((each.deadline for each in self._pending.values() if each.deadline is not None), default=None)
+
+    def submit(self, turn: Turn, client: Route, by: str, request: Command) -> None:
+        if pending := self._pending.get(request.id):
+            pending.client = client
+            return
+        deadline = None if request.timeout is None else turn.now + request.timeout
+        pending = Pending(request, by, client, deadline, turn.now + FIRST_PROGRESS_SECONDS)
+        for member in self._resolve(request):
+            pinned = (request.pinned or {}).get(member.name)
+            pending.deliveries[member.name] = Delivery(member.snapshot, pinned or member.incarnation)
+        pending.unsettled = set(pending.deliveries)
+        self._pending[request.id] = pending
+        for name in pending.deliveries:
+            self._advance(turn, pending, name)
+        if pending.unsettled:
+            self._report_progress(turn, pending, "")
+        self._reply_if_settled(turn, pending)
+
+    def acknowledged(self, turn: Turn, member: Member, command_id: str, outcome: Outcome) -> None:
+        pending = self._pending.get(command_id)
+        if pending is None or member.name not in pending.unsettled:
+            return
+        delivery = pending.deliveries[member.name]
+        if delivery.incarnation != member.incarnation:
+            return
+        if outcome.fate == "pending":
+            delivery.under_way = outcome
+        else:
+            self._settle(turn, pending, member.name, outcome)
+        self._reply_if_settled(turn, pending)
+
+    def members_changed(self, turn: Turn, names: set[str]) -> None:
+        for pending in list(self._pending.values()):
+            if affected := pending.unsettled & names:
+                for name in sorted(affected):
+                    self._advance(turn, pending, name)
+                self._reply_if_settled(turn, pending)
+
+    def withdraw(self, turn: Turn, command_id: str) -> None:
+        pending = self._pending.get(command_id)
+        if pending is None or pending.withdrawing:
+            return
+        pending.withdrawing, pending.deadline = True, turn.now + WITHDRAW_SECONDS
+        for name in sorted(pending.unsettled):
+            delivery = pending.deliveries[name]
+            if delivery.sent_on:
+                turn.send(delivery.sent_on, Withdraw(id=command_id))
+            else:
+                fate: Fate = "unknown" if pending.request.pinned else "withdrawn"
+                self._conclude(turn, pending, name, fate, "it had not joined the bus")
+        self._reply_if_settled(turn, pending)
+
+    def disconnected(self, turn: Turn, route: Route) -> None:
+        for pending in list(self._pending.values()):
+            if pending.client == route:
+                pending.client = None
+                self.withdraw(turn, pending.request.id)
+
+    def tick(self, turn: Turn) -> None:
+        for pending in list(self._pending.values()):
+            if pending.deadline is not None and turn.now >= pending.deadline:
+                if pending.withdrawing:
+                    self._reply(turn, pending)
+                else:
+                    self.withdraw(turn, pending.request.id)
+            elif turn.now >= pending.next_progress:
+                pending.next_progress = turn.now + PROGRESS_SECONDS
+                self._report_progress(turn, pending, _waiting_for(pending))
+
+    def _resolve(self, request: Command) -> list[Member]:
+        known = list(self._roster.members)
+        target = list(request.pinned or request.target)
+        if problem := check_known(target, known):
+            raise BusrunError(problem)
+        selected = self._roster.select(target)
+        if not selected:
+            raise BusrunError(unknown_worker(target[0], known))
+        # A glob means those who are still at work; one that finished last week should not make it fail.
+        return [each for each in selected if each.snapshot.state not in FINISHED or each.name in target] or selected
+
+    def _advance(self, turn: Turn, pending: Pending, name: str) -> None:
+        """Send the order, or settle it, if the member's present state allows either."""
+        delivery, request = pending.deliveries[name], pending.request
+        member = self._roster.members.get(name)
+        maybe_applied = delivery.sent_on is not None or request.pinned is not None
+        if member is None or delivery.incarnation not in (None, member.incarnation):
+            self._conclude(turn, pending, name, "unknown" if maybe_applied else "refused", "its process is gone")
+            return
+        delivery.snapshot, delivery.incarnation = member.snapshot, member.incarnation
+        if not member.live:
+            self._settle(turn, pending, name, self._outcome_without(member, request, maybe_applied))
+        elif member.route is None or member.route == delivery.sent_on:
+            return
+        elif problem := cannot_obey(request.name, member.snapshot.role, member.commands):
+            self._conclude(turn, pending, name, "refused", problem)
+        else:
+            # After a reconnection the order goes out again. The worker knows its id, and applies it once.
+            delivery.sent_on = member.route
+            turn.send(member.route, Order(id=request.id, name=request.name, args=request.args, by=pending.by))
+            if pending.withdrawing:
+                turn.send(member.route, Withdraw(id=request.id))
+
+    def _outcome_without(self, member: Member, request: Command, maybe_applied: bool) -> Outcome:
+        snapshot = member.snapshot
+        if is_already_done(request.name, snapshot.state):
+            return Outcome(fate="applied", snapshot=snapshot)
+        if request.name == "weights" and (final := self._offers.final_of(member)):
+            return Outcome(fate="applied", snapshot=snapshot, weights=final)
+        # A worker that ends in good order has answered all that it applied, but only to the coordinator of that time.
+        unknown = maybe_applied and (snapshot.state == "lost" or request.pinned is not None)
+        message = f"it {describe_ending(snapshot.state, snapshot.step, snapshot.reason)}"
+        return Outcome(fate="unknown" if unknown else "refused", snapshot=snapshot, message=message)
+
+    def _conclude(self, turn: Turn, pending: Pending, name: str, fate: Fate, message: str) -> None:
+        self._settle(turn, pending, name, Outcome(fate=fate, snapshot=pending.deliveries[name].snapshot, message=message))
+
+    def _settle(self, turn: Turn, pending: Pending, name: str, outcome: Outcome) -> None:
+        pending.deliveries[name].outcome = outcome
+        pending.unsettled.discard(name)
+        request = pending.request
+        event = CommandEvent(
+            time=turn.wall_time,
+            worker=name,
+            command=request.name,
+            args={} if request.name in _UNRECORDED_ARGUMENTS else request.args,
+            by=pending.by,
+            fate=outcome.fate,
+            message=outcome.message,
+            snapshot=outcome.snapshot,
+        )
+        turn.do(Publish(event, once=f"{request.id}/{name}/{outcome.fate}"))
+
+    def _reply_if_settled(self, turn: Turn, pending: Pending) -> None:
+        if not pending.unsettled:
+            del self._pending[pending.request.id]
+            self._reply(turn, pending)
+        elif pending.withdrawing and all(pending.deliveries[name].under_way for name in pending.unsettled):
+            self._reply(turn, pending)
+
+    def _reply(self, turn: Turn, pending: Pending) -> None:
+        if pending.client:
+            silent = "it has not answered"
+            outcomes = [
+                each.outcome or each.under_way or Outcome(fate="pending", snapshot=each.snapshot, message=silent)
+                for each in pending.deliveries.values()
+            ]
+            turn.send(pending.client, Reply(id=pending.request.id, outcomes=outcomes, timed_out=pending.withdrawing))
+        pending.client = pending.deadline = None
+
+    def _report_progress(self, turn: Turn, pending: Pending, text: str) -> None:
+        if pending.client:
+            pinned = {name: each.incarnation or "" for name, each in pending.deliveries.items()}
+            turn.send(pending.client, Progress(id=pending.request.id, text=text, pinned=pinned))
+
+
+def _waiting_for(pending: Pending) -> str:
+    def describe(name: str) -> str:
+        delivery = pending.deliveries[name]
+        snapshot = delivery.snapshot
+        if delivery.sent_on is None:
+            return f"{name} to join the bus"
+        reason = f": {snapshot.reason}" if snapshot.reason else ""
+        return f"{name} to apply {pending.request.name} ({snapshot.state} at step {snapshot.step}{reason})"
+
+    return f"waiting for {listing(map(describe, pending.unsettled), most=5)}"

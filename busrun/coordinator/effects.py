@@ -1,0 +1,62 @@
+"""What the pure state asks the server to do."""
+
+from dataclasses import dataclass
+
+from busrun.protocol.events import Event
+from busrun.protocol.messages import Message
+from busrun.protocol.model import Model
+
+Route = bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    route: Route
+    message: Message
+
+
+@dataclass(frozen=True, slots=True)
+class SendWhenStored:
+    """Send once everything that was asked for before this is in the journal."""
+
+    send: Send
+
+
+@dataclass(frozen=True, slots=True)
+class Publish:
+    event: Event
+    once: str | None = None
+    """An event with the same key that is in the journal already makes this one a repeat, to be left out."""
+
+
+@dataclass(frozen=True, slots=True)
+class Remember:
+    """Keep a value for the next coordinator of this bus."""
+
+    topic: str
+    name: str
+    value: Model
+
+
+@dataclass(frozen=True, slots=True)
+class DropBlobs:
+    ids: frozenset[str]
+
+
+Effect = Send | SendWhenStored | Publish | Remember | DropBlobs
+
+
+class Turn:
+    """The time of one input, and the effects that it has had so far."""
+
+    def __init__(self, now: float, wall_time: float) -> None:
+        self.now = now
+        """Monotonic, for deadlines."""
+        self.wall_time = wall_time
+        self.effects: list[Effect] = []
+
+    def do(self, effect: Effect) -> None:
+        self.effects.append(effect)
+
+    def send(self, route: Route, message: Message) -> None:
+        self.effects.append(Send(route, message))

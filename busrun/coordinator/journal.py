@@ -1,0 +1,102 @@
+"""The SQLite file that keeps a bus's events, and what a coordinator needs from its predecessor."""
+
+import sqlite3
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgpack
+
+from busrun.coordinator.effects import Publish, Remember
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.names import matches
+
+FORMAT = 1
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE events (
+    seq INTEGER PRIMARY KEY,
+    kind TEXT NOT NULL,
+    worker TEXT NOT NULL,
+    once TEXT UNIQUE,
+    body BLOB NOT NULL
+);
+CREATE TABLE memory (topic TEXT NOT NULL, name TEXT NOT NULL, value BLOB NOT NULL, PRIMARY KEY (topic, name));
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+_PAGE_EVENTS = 2000
+_PAGE_BYTES = 256 * 1024
+
+
+class Page(NamedTuple):
+    events: list[dict[str, Any]]
+    cursor: int
+    """The last event that was looked at, chosen or not."""
+    newest: int
+
+
+class Journal:
+    def __init__(self, path: Path, writable: bool) -> None:
+        try:
+            uri = f"{path.absolute().as_uri()}?mode={'rwc' if writable else 'ro'}"
+            # Opened by one thread and then handed to another for good.
+            self._database = sqlite3.connect(uri, uri=True, check_same_thread=False)
+            (found,) = self._database.execute("PRAGMA user_version").fetchone()
+            if writable and found in (0, FORMAT):
+                self._database.execute("PRAGMA journal_mode = WAL")
+                # A commit then survives a kill without waiting for the disk.
+                self._database.execute("PRAGMA synchronous = NORMAL")
+                if found == 0:
+                    self._database.executescript(_SCHEMA)
+                return
+        except sqlite3.Error as error:
+            raise BusrunError(f"cannot open the journal {path}: {error}. Move it aside to start an empty one.") from None
+        if found != FORMAT:
+            self._database.close()
+            raise BusrunError(
+                f"the journal {path} has format version {found}, and this busrun reads version {FORMAT}. Upgrade busrun."
+            )
+
+    def write(self, entries: Iterable[Publish | Remember]) -> None:
+        """All of them or none."""
+        with self._database:
+            for entry in entries:
+                if isinstance(entry, Publish):
+                    event = entry.event
+                    self._database.execute(
+                        "INSERT OR IGNORE INTO events (kind, worker, once, body) VALUES (?, ?, ?, ?)",
+                        (event.kind, event.worker, entry.once, msgpack.packb(event.model_dump(exclude={"seq"}))),
+                    )
+                else:
+                    self._database.execute(
+                        "INSERT OR REPLACE INTO memory VALUES (?, ?, ?)",
+                        (entry.topic, entry.name, msgpack.packb(entry.value.model_dump())),
+                    )
+
+    def memory(self) -> dict[str, dict[str, Any]]:
+        topics: dict[str, dict[str, Any]] = {}
+        for topic, name, value in self._database.execute("SELECT topic, name, value FROM memory"):
+            topics.setdefault(topic, {})[name] = msgpack.unpackb(value)
+        return topics
+
+    def read(self, after: int, target: Sequence[str], kinds: Sequence[str] | None) -> Page:
+        (newest,) = self._database.execute("SELECT coalesce(max(seq), 0) FROM events").fetchone()
+        events, size, cursor = [], 0, min(after, newest)
+        rows = self._database.execute(
+            "SELECT seq, kind, worker, body FROM events WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT ?",
+            (after, newest, _PAGE_EVENTS),
+        )
+        for cursor, kind, worker, body in rows:
+            # Everyone's branches are sent, since an evaluator's scores stand or fall with its trainer's.
+            if (kinds is None or kind in kinds) and (kind == "branch" or matches(worker, target)):
+                events.append({**msgpack.unpackb(body), "seq": cursor})
+                size += len(body)
+                if size >= _PAGE_BYTES:
+                    break
+        rows.close()
+        return Page(events, cursor, newest)
+
+    def close(self) -> None:
+        self._database.close()

@@ -1,0 +1,82 @@
+"""The subscriber channel. Subscribers read the journal from a cursor of their own, so none can miss or repeat."""
+
+import sqlite3
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from busrun.coordinator.desk import Desk
+from busrun.coordinator.effects import Publish, Remember, Route, Send, SendWhenStored
+from busrun.coordinator.journal import Journal
+from busrun.notices import say
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.messages import Error, Read, Reply
+
+
+@dataclass(frozen=True)
+class Reading:
+    route: Route
+    request: Read
+
+
+class Closing:
+    """The bus's work is over: subscribers are to be told so when they have read everything."""
+
+
+Job = Publish | Remember | SendWhenStored | Reading | Closing
+
+
+class Publisher(Desk[Job]):
+    def __init__(self, journal: Journal, answer: Callable[[Send], None]) -> None:
+        super().__init__("busrun-journal", answer)
+        self._journal = journal
+        self._events: list[Publish] = []
+        self._memories: dict[tuple[str, str], Remember] = {}
+        self._promises: list[Send] = []
+        self._readers: dict[Route, Read] = {}
+        self._failing = False
+        self._closed = False
+
+    def work(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            match job:
+                case Publish():
+                    self._events.append(job)
+                case Remember():
+                    self._memories[job.topic, job.name] = job
+                case SendWhenStored():
+                    self._promises.append(job.send)
+                case Reading():
+                    self._readers[job.route] = job.request
+                case Closing():
+                    self._closed = True
+        self._store()
+        for route, request in list(self._readers.items()):
+            self._read(route, request)
+
+    def _store(self) -> None:
+        try:
+            self._journal.write([*self._events, *self._memories.values()])
+        except sqlite3.Error as error:
+            # Workers hear nothing meanwhile, so they keep their records and send no more than a window of them.
+            if not self._failing:
+                say(f"cannot write the journal: {error}. Commands still work, and writing is tried every second.")
+            self._failing = True
+            return
+        if self._failing:
+            say("the journal is being written again.")
+        for promise in self._promises:
+            self._answer(promise)
+        self._events, self._memories, self._promises, self._failing = [], {}, [], False
+
+    def _read(self, route: Route, request: Read) -> None:
+        del self._readers[route]
+        try:
+            events, cursor, newest = self._journal.read(request.after, request.target, request.kinds)
+        except sqlite3.Error as error:
+            self._answer(Send(route, Error(id=request.id, code=BusrunError.code, message=f"the journal failed: {error}")))
+            return
+        if request.follow and not events and cursor == newest and not self._closed:
+            self._readers[route] = request.model_copy(update={"after": cursor})
+            return
+        closed = self._closed and cursor == newest
+        self._answer(Send(route, Reply(id=request.id, events=events, cursor=cursor, newest=newest, closed=closed)))

@@ -1,0 +1,187 @@
+"""The coordinator's loop: it feeds the pure state from the socket, and carries out the effects."""
+
+import collections
+import contextlib
+import time
+from collections.abc import Iterable
+
+from filelock import FileLock, Timeout
+
+from busrun.coordinator.effects import DropBlobs, Route, Send, Turn
+from busrun.coordinator.journal import Journal
+from busrun.coordinator.publisher import Closing, Publisher, Reading
+from busrun.coordinator.state import CoordinatorState
+from busrun.coordinator.store import Store, Sweep, Transfer
+from busrun.protocol import codec, messages
+from busrun.protocol.errors import BusrunError
+from busrun.transport.credentials import ConnectionFile, Keys
+from busrun.transport.directory import BusDirectory
+from busrun.transport.listener import Incoming, Listener, parse_bind
+from busrun.transport.sockets import Doorbell
+
+DEFAULT_BIND = "127.0.0.1:0"
+_TICK_SECONDS = 0.5
+_SWEEP_SECONDS = 60.0
+_QUIET_SECONDS = 0.3
+_FAREWELL_SECONDS = 5.0
+
+
+class AlreadyRunning(BusrunError):
+    pass
+
+
+class Coordinator:
+    """Making one takes the directory and the port. Peers can find it once `serve` runs."""
+
+    def __init__(self, directory: BusDirectory, bind: str = DEFAULT_BIND) -> None:
+        parse_bind(bind)
+        self.directory = directory
+        self._answers: collections.deque[Send] = collections.deque()
+        self._subscribers: set[Route] = set()
+        self._last_read = 0.0
+        self._stop_at: float | None = None
+        self._work_is_over = False
+        with contextlib.ExitStack() as resources:
+            try:
+                self._open(resources, bind)
+            except OSError as error:
+                raise BusrunError(f"cannot use {directory.path} as a bus directory: {error.strerror}.") from None
+            self._resources = resources.pop_all()
+
+    def _open(self, resources: contextlib.ExitStack, bind: str) -> None:
+        directory = self.directory
+        directory.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            # Not at once: a client may be holding it for an instant, to see whether the bus is live.
+            resources.enter_context(FileLock(directory.lock, timeout=0.5, thread_local=False))
+        except Timeout:
+            raise AlreadyRunning(
+                f"a coordinator is already running on {directory.path}. Use that one, or give --bus another directory."
+            ) from None
+        self._keys = Keys.load_or_create(directory.keys)
+        journal = resources.enter_context(contextlib.closing(Journal(directory.journal, writable=True)))
+        self._doorbell = resources.enter_context(contextlib.closing(Doorbell()))
+        self._listener = resources.enter_context(contextlib.closing(Listener(self._keys, bind, self._doorbell)))
+        self.address = self._listener.address
+        self._memory = journal.memory()
+        self._publisher = Publisher(journal, self._answer_later)
+        self._store = Store(directory.weights, self._answer_later)
+
+    def serve(self, launches: Iterable[messages.Launch] = ()) -> None:
+        """Run until `stop`, then close. `launches` are known before any peer can ask."""
+        with self._resources:
+            self._state = CoordinatorState(self._memory, time.monotonic())
+            for desk in (self._publisher, self._store):
+                desk.start()
+                self._resources.callback(desk.finish)
+            turn = _begin_turn()
+            for launch in launches:
+                self._state.launched(turn, launch)
+            self._carry_out(turn)
+            keys = self._keys
+            ConnectionFile(
+                address=self.address,
+                server_key=keys.server.public,
+                public_key=keys.owner.public,
+                secret_key=keys.owner.secret,
+            ).write(self.directory.connection_file)
+            self._loop()
+            self._see_off_subscribers()
+
+    def stop(self, work_is_over: bool = False) -> None:
+        """For any thread or signal handler. If the work is over, subscribers end instead of waiting for a successor."""
+        self._work_is_over = work_is_over
+        self._stop_at = time.monotonic()
+        self._doorbell.ring()
+
+    def close(self) -> None:
+        """For a coordinator that never served."""
+        self._resources.close()
+
+    def _loop(self) -> None:
+        next_tick = next_sweep = time.monotonic()
+        while self._stop_at is None:
+            due = min(next_tick, self._state.next_deadline() or next_tick)
+            self._exchange(due - time.monotonic())
+            turn = _begin_turn()
+            if turn.now >= due:
+                self._state.tick(turn)
+            if turn.now >= next_tick:
+                next_tick = turn.now + _TICK_SECONDS
+                self._state.probe(turn)
+                if not (self._publisher.is_working() and self._store.is_working()):
+                    raise RuntimeError("a thread of the coordinator has died; its traceback is above")
+            if turn.now >= next_sweep:
+                next_sweep = turn.now + _SWEEP_SECONDS
+                self._store.submit(Sweep(self._state.offers.blobs_in_use()))
+            self._carry_out(turn)
+
+    def _see_off_subscribers(self) -> None:
+        """Serve on for as long as someone is still catching up with the last events."""
+        turn = _begin_turn()
+        self._state.tick(turn)
+        self._carry_out(turn)
+        if self._work_is_over:
+            self._publisher.submit(Closing())
+        if self._subscribers:
+            self._last_read = turn.now
+        while time.monotonic() < min(self._last_read + _QUIET_SECONDS, turn.now + _FAREWELL_SECONDS):
+            self._exchange(0.05)
+        self._publisher.finish()
+        self._exchange(0)
+
+    def _exchange(self, timeout: float) -> None:
+        for incoming in self._listener.receive(timeout):
+            self._dispatch(incoming)
+        turn = _begin_turn()
+        while self._answers:
+            turn.do(self._answers.popleft())
+        self._carry_out(turn)
+
+    def _dispatch(self, incoming: Incoming) -> None:
+        turn, route = _begin_turn(), incoming.route
+        try:
+            message = codec.decode_request(incoming.frame)
+        except codec.Undecodable as refusal:
+            turn.send(route, messages.Error(id=refusal.id, code=refusal.error.code, message=str(refusal.error)))
+        else:
+            if isinstance(message, messages.Put | messages.Get):
+                self._store.submit(Transfer(route, message))
+            elif isinstance(message, messages.Read):
+                self._last_read = turn.now
+                if message.follow:
+                    self._subscribers.add(route)
+                self._publisher.submit(Reading(route, message))
+            else:
+                if isinstance(message, messages.Hello):
+                    self._probe_holder(turn, message.snapshot.worker)
+                self._state.receive(turn, route, incoming.user, message)
+        self._carry_out(turn)
+
+    def _probe_holder(self, turn: Turn, name: str) -> None:
+        # A worker that was killed a moment ago must not keep its successor out.
+        holder = self._state.roster.members.get(name)
+        if holder and holder.route and not self._listener.send(holder.route, codec.encode(messages.Ping())):
+            self._state.disconnected(turn, holder.route)
+
+    def _carry_out(self, turn: Turn) -> None:
+        while turn.effects:
+            effects, turn.effects = turn.effects, []
+            # Sends first: a thread that is woken competes for the GIL.
+            for effect in effects:
+                if isinstance(effect, Send) and not self._listener.send(effect.route, codec.encode(effect.message)):
+                    self._subscribers.discard(effect.route)
+                    self._state.disconnected(turn, effect.route)
+            for effect in effects:
+                if isinstance(effect, DropBlobs):
+                    self._store.submit(effect)
+                elif not isinstance(effect, Send):
+                    self._publisher.submit(effect)
+
+    def _answer_later(self, send: Send) -> None:
+        self._answers.append(send)
+        self._doorbell.ring()
+
+
+def _begin_turn() -> Turn:
+    return Turn(time.monotonic(), time.time())

@@ -1,0 +1,139 @@
+"""The coordinator's decisions: an input comes in, and effects go out. No sockets, threads, disks or clocks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from busrun.coordinator.commands import Commands
+from busrun.coordinator.effects import Publish, Route, Send, SendWhenStored, Turn
+from busrun.coordinator.offers import Backlog, Offers, Source
+from busrun.coordinator.roster import Member, Roster, StoredMember
+from busrun.coordinator.waits import Waits
+from busrun.protocol import messages
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.events import RecordsEvent
+from busrun.protocol.messages import Error, Message, Ping, Reply
+from busrun.protocol.records import check_rows
+
+Memory = Mapping[str, Mapping[str, Any]]
+"""What earlier coordinators were asked to remember, by topic and name."""
+
+
+class CoordinatorState:
+    def __init__(self, memory: Memory, now: float) -> None:
+        self.roster = Roster(map(StoredMember.model_validate, memory.get("member", {}).values()), now)
+        self.offers = Offers(
+            self.roster,
+            {name: Source.model_validate(value) for name, value in memory.get("source", {}).items()},
+            {name: Backlog.model_validate(value) for name, value in memory.get("backlog", {}).items()},
+        )
+        self._commands = Commands(self.roster, self.offers)
+        self._waits = Waits(self.roster)
+
+    def receive(self, turn: Turn, route: Route, user: str, message: Message) -> None:
+        try:
+            if isinstance(message, messages.FromWorker):
+                self._from_worker(turn, route, message)
+            else:
+                self._from_client(turn, route, user, message)
+        except BusrunError as error:
+            turn.send(route, Error(id=message.id, code=error.code, message=str(error)))
+        self._react(turn)
+
+    def launched(self, turn: Turn, launch: messages.Launch) -> None:
+        """A launch by the process that this coordinator is embedded in."""
+        self.roster.launched(turn, None, launch)
+        self._react(turn)
+
+    def disconnected(self, turn: Turn, route: Route) -> None:
+        self.roster.disconnected(turn, route)
+        self._waits.disconnected(route)
+        self._commands.disconnected(turn, route)
+        self._react(turn)
+
+    def tick(self, turn: Turn) -> None:
+        self.roster.tick(turn)
+        self._react(turn)
+        self._commands.tick(turn)
+        self._waits.tick(turn)
+
+    def probe(self, turn: Turn) -> None:
+        """ZeroMQ tells of a closed connection only to someone who sends on it."""
+        ping = Ping()
+        for route in self.roster.routes() | self._commands.routes() | self._waits.routes():
+            turn.send(route, ping)
+
+    def next_deadline(self) -> float | None:
+        deadlines = (self._commands.next_deadline(), self._waits.next_deadline())
+        return min((deadline for deadline in deadlines if deadline is not None), default=None)
+
+    def _react(self, turn: Turn) -> None:
+        if changed := self.roster.changed:
+            self.roster.changed = set()
+            # Followers first, so that a trainer knows of its evaluators before it hears `resume`.
+            self.offers.members_changed(turn, changed)
+            self._commands.members_changed(turn, changed)
+            self._waits.members_changed(turn, changed)
+
+    def _from_client(self, turn: Turn, route: Route, user: str, message: Message) -> None:
+        match message:
+            case messages.Command():
+                self._commands.submit(turn, route, user, message)
+            case messages.Status():
+                self._waits.status(turn, route, message)
+            case messages.Wait():
+                self._waits.submit(turn, route, message)
+            case messages.Withdraw():
+                self._commands.withdraw(turn, message.id)
+                self._waits.withdraw(turn, message.id)
+            case messages.Launch():
+                self.roster.launched(turn, route, message)
+                turn.send(route, Reply(id=message.id))
+            case messages.Release():
+                self.offers.release(turn, set(message.blobs))
+                turn.send(route, Reply(id=message.id))
+            case messages.Ping():
+                turn.send(route, Reply(id=message.id))
+
+    def _from_worker(self, turn: Turn, route: Route, message: messages.FromWorker) -> None:
+        if isinstance(message, messages.Hello):
+            joined = self.roster.join(turn, route, message)
+            self.offers.joined(turn, joined, message.rescore)
+            turn.send(route, Reply(id=message.id))
+        elif member := self.roster.at(route):
+            self._from_member(turn, route, member, message)
+        else:
+            raise BusrunError(f"{message.type!r} is for workers, and this connection is not a live worker's.")
+
+    def _from_member(self, turn: Turn, route: Route, member: Member, message: messages.FromWorker) -> None:
+        match message:
+            case messages.Report():
+                self.roster.update(turn, member, message.snapshot)
+                return
+            case messages.Ack():
+                self._commands.acknowledged(turn, member, message.id, message.outcome)
+                self.roster.update(turn, member, message.outcome.snapshot)
+                return
+            case messages.Take():
+                self.offers.take(turn, member, route, message.id)
+                return
+            case messages.Records():
+                check_rows(message.rows)
+                event = RecordsEvent(
+                    time=turn.wall_time,
+                    worker=member.name,
+                    rank=member.snapshot.rank,
+                    basis=message.basis,
+                    rows=message.rows,
+                )
+                turn.do(Publish(event, once=f"{message.mark.branch}/{message.mark.number}"))
+            case messages.Branch():
+                self.offers.branched(turn, member, message)
+            case messages.Offer():
+                self.offers.offered(turn, member, message)
+            case messages.Scored():
+                self.offers.scored(turn, member, message)
+            case messages.Bye():
+                for command_id, outcome in message.outcomes.items():
+                    self._commands.acknowledged(turn, member, command_id, outcome)
+                self.roster.update(turn, member, message.snapshot)
+        turn.do(SendWhenStored(Send(route, Reply(id=message.id))))

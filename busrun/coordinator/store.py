@@ -1,0 +1,74 @@
+"""Blobs of weights, as files in the bus directory. The coordinator never holds more of one than a chunk."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from busrun.coordinator.desk import Desk
+from busrun.coordinator.effects import DropBlobs, Route, Send
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.messages import CHUNK_BYTES, Error, Get, Put, Reply
+
+ABANDONED_SECONDS = 3600.0
+
+
+@dataclass(frozen=True)
+class Transfer:
+    route: Route
+    request: Put | Get
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Delete what a sender that died has left behind."""
+
+    in_use: frozenset[str]
+
+
+Job = Transfer | DropBlobs | Sweep
+
+
+class Store(Desk[Job]):
+    def __init__(self, directory: Path, answer: Callable[[Send], None]) -> None:
+        super().__init__("busrun-weights", answer)
+        self._directory = directory
+        directory.mkdir(exist_ok=True)
+
+    def work(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            match job:
+                case Transfer():
+                    self._answer(Send(job.route, self._transfer(job.request)))
+                case DropBlobs():
+                    for blob in job.ids:
+                        self._delete(self._directory / blob)
+                case Sweep():
+                    with contextlib.suppress(OSError):
+                        for path in self._directory.iterdir():
+                            if path.name not in job.in_use and time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
+                                self._delete(path)
+
+    def _transfer(self, request: Put | Get) -> Reply | Error:
+        path = self._directory / request.blob
+        try:
+            if isinstance(request, Get):
+                with path.open("rb", buffering=0) as source:
+                    return Reply(id=request.id, data=os.pread(source.fileno(), CHUNK_BYTES, request.offset))
+            with path.open("xb" if request.offset == 0 else "ab") as file:
+                if file.tell() != request.offset:
+                    return Error(id=request.id, code=BusrunError.code, message="a chunk of weights is out of order.")
+                file.write(request.data)
+            return Reply(id=request.id)
+        except OSError as error:
+            if isinstance(request, Put) and not isinstance(error, FileExistsError):
+                self._delete(path)
+            verb = "read" if isinstance(request, Get) else "store"
+            message = f"the coordinator cannot {verb} weights in {self._directory}: {error.strerror}."
+            return Error(id=request.id, code=BusrunError.code, message=message)
+
+    def _delete(self, path: Path) -> None:
+        with contextlib.suppress(OSError):
+            path.unlink()

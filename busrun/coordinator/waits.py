@@ -1,0 +1,129 @@
+"""Requests that are answered from the roster: `status` as soon as it is true, `wait` when its goal is reached."""
+
+from dataclasses import dataclass, field
+
+from busrun.coordinator.commands import FIRST_PROGRESS_SECONDS, PROGRESS_SECONDS
+from busrun.coordinator.effects import Route, Turn
+from busrun.coordinator.roster import Member, Roster
+from busrun.protocol.errors import BusrunError, TimedOut
+from busrun.protocol.lifecycle import describe_ending
+from busrun.protocol.messages import Error, Progress, Reply, Status, Wait
+from busrun.protocol.names import check_known, listing, matches
+from busrun.protocol.snapshot import Snapshot
+
+LOST_SECONDS = 5.0
+"""How long a wait outlasts a lost worker: a broken connection may heal, and a launcher may start it again."""
+
+
+@dataclass
+class Waiter:
+    request: Wait
+    client: Route
+    deadline: float | None
+    next_progress: float
+    arrived: dict[str, Snapshot] = field(default_factory=dict)
+    lost_since: dict[str, float] = field(default_factory=dict)
+
+
+def has_reached(snapshot: Snapshot, goal: Wait) -> bool:
+    if goal.state is not None:
+        return snapshot.state == goal.state and snapshot.step >= (goal.step or 0)
+    # A worker that is starting has yet to restore its step.
+    return snapshot.state != "starting" and snapshot.step >= (goal.step or 0)
+
+
+def describe_goal(goal: Wait) -> str:
+    parts = [f"reach step {goal.step}"] if goal.step is not None else []
+    parts += [f"be {goal.state}"] if goal.state else []
+    return " and ".join(parts) or "start"
+
+
+class Waits:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._waiters: dict[str, Waiter] = {}
+        self._statuses: list[tuple[Route, Status]] = []
+
+    def routes(self) -> set[Route]:
+        return {waiter.client for waiter in self._waiters.values()}
+
+    def next_deadline(self) -> float | None:
+        return min((each.deadline for each in self._waiters.values() if each.deadline is not None), default=None)
+
+    def status(self, turn: Turn, client: Route, request: Status) -> None:
+        if problem := check_known(request.target, list(self._roster.members)):
+            turn.send(client, Error(id=request.id, code=BusrunError.code, message=problem))
+            return
+        members = self._roster.select(request.target)
+        if any(member.rejoining for member in members):
+            self._statuses.append((client, request))
+        else:
+            turn.send(client, Reply(id=request.id, snapshots=[member.snapshot for member in members]))
+
+    def submit(self, turn: Turn, client: Route, request: Wait) -> None:
+        deadline = None if request.timeout is None else turn.now + request.timeout
+        waiter = self._waiters[request.id] = Waiter(request, client, deadline, turn.now + FIRST_PROGRESS_SECONDS)
+        self._look(turn, waiter)
+
+    def withdraw(self, turn: Turn, request_id: str) -> None:
+        if waiter := self._waiters.get(request_id):
+            self._fail(turn, waiter, BusrunError("the wait was withdrawn."))
+
+    def members_changed(self, turn: Turn, names: set[str]) -> None:
+        for waiter in list(self._waiters.values()):
+            if any(matches(name, waiter.request.target) for name in names):
+                self._look(turn, waiter)
+        postponed, self._statuses = self._statuses, []
+        for client, request in postponed:
+            self.status(turn, client, request)
+
+    def disconnected(self, route: Route) -> None:
+        self._waiters = {key: waiter for key, waiter in self._waiters.items() if waiter.client != route}
+
+    def tick(self, turn: Turn) -> None:
+        for waiter in list(self._waiters.values()):
+            missing = self._look(turn, waiter)
+            if missing and waiter.deadline is not None and turn.now >= waiter.deadline:
+                self._fail(turn, waiter, TimedOut(f"timed out waiting for {missing}."))
+            elif missing and turn.now >= waiter.next_progress:
+                waiter.next_progress = turn.now + PROGRESS_SECONDS
+                turn.send(waiter.client, Progress(id=waiter.request.id, text=f"waiting for {missing}"))
+
+    def _look(self, turn: Turn, waiter: Waiter) -> str | None:
+        """Answer the waiter if its goal is reached or out of reach. Otherwise, say what is missing."""
+        goal = waiter.request
+        members = self._roster.select(goal.target)
+        known = self._roster.members
+        missing = [
+            f"{pattern} to join (the workers are: {listing(known) or 'none yet'})"
+            for pattern in goal.target
+            if pattern not in known and not any(matches(member.name, [pattern]) for member in members)
+        ]
+        for member in members:
+            snapshot = member.snapshot
+            if has_reached(snapshot, goal) and not member.rejoining:
+                # Kept, because one worker may pass through the state before another gets to it.
+                waiter.arrived[member.name] = snapshot
+            elif member.name in waiter.arrived:
+                continue
+            elif self._is_gone_for_good(turn, waiter, member):
+                ending = describe_ending(snapshot.state, snapshot.step, snapshot.reason)
+                self._fail(turn, waiter, BusrunError(f"{member.name} will not {describe_goal(goal)}: it {ending}."))
+                return None
+            else:
+                missing.append(f"{member.name} to {describe_goal(goal)} ({snapshot.state} at step {snapshot.step})")
+        if missing:
+            return listing(missing, most=5)
+        del self._waiters[goal.id]
+        turn.send(waiter.client, Reply(id=goal.id, snapshots=[waiter.arrived[member.name] for member in members]))
+        return None
+
+    def _is_gone_for_good(self, turn: Turn, waiter: Waiter, member: Member) -> bool:
+        if member.snapshot.state == "lost":
+            return turn.now - waiter.lost_since.setdefault(member.name, turn.now) >= LOST_SECONDS
+        waiter.lost_since.pop(member.name, None)
+        return not member.live and member.snapshot.state != "preempted"
+
+    def _fail(self, turn: Turn, waiter: Waiter, error: BusrunError) -> None:
+        del self._waiters[waiter.request.id]
+        turn.send(waiter.client, Error(id=waiter.request.id, code=error.code, message=str(error)))
