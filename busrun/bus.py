@@ -126,7 +126,9 @@ class Bus:
             blob = weights.modules[model_key(list(weights.modules))]
             return unpack_weights(self._session.attempt(lambda channel: bulk.download(channel, blob), deadline))
 
-    def load_weights(self, target: Target, weights: Mapping[str, Any], *, timeout: float | None = None) -> list[Snapshot]:
+    def load_weights(
+        self, target: Target, weights: Mapping[str, Any], *, timeout: float | None = None
+    ) -> list[Snapshot]:
         """Replace the model's state dict, and nothing else."""
         from busrun.state.weights import pack_weights
 
@@ -142,7 +144,9 @@ class Bus:
     ) -> list[Record]: ...
 
     @overload
-    def metrics(self, target: Target = ..., *, follow: Literal[True], timeout: float | None = ...) -> Iterator[Record]: ...
+    def metrics(
+        self, target: Target = ..., *, follow: Literal[True], timeout: float | None = ...
+    ) -> Iterator[Record]: ...
 
     def metrics(
         self, target: Target = "*", follow: bool = False, *, abandoned: bool = False, timeout: float | None = None

@@ -7,7 +7,7 @@ from busrun.coordinator.offers import Offers
 from busrun.coordinator.roster import Member, Roster
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.events import CommandEvent
-from busrun.protocol.lifecycle import FINISHED, Fate, cannot_obey, describe_ending, is_already_done
+from busrun.protocol.lifecycle import COMMANDS, FINISHED, Fate, cannot_obey, describe_ending, is_already_done
 from busrun.protocol.messages import Command, Order, Outcome, Progress, Reply, Withdraw
 from busrun.protocol.names import check_known, listing, unknown_worker
 from busrun.protocol.snapshot import Snapshot
@@ -132,8 +132,14 @@ class Commands:
         selected = self._roster.select(target)
         if not selected:
             raise BusrunError(unknown_worker(target[0], known))
-        # A glob means those who are still at work; one that finished last week should not make it fail.
-        return [each for each in selected if each.snapshot.state not in FINISHED or each.name in target] or selected
+        # A glob means those whom the command can concern: one that finished last week should not make it fail.
+        concerned = [
+            each
+            for each in selected
+            if each.name in target
+            or (each.snapshot.state not in FINISHED and request.name in COMMANDS[each.snapshot.role])
+        ]
+        return concerned or selected
 
     def _advance(self, turn: Turn, pending: Pending, name: str) -> None:
         """Send the order, or settle it, if the member's present state allows either."""
@@ -169,7 +175,9 @@ class Commands:
         return Outcome(fate="unknown" if unknown else "refused", snapshot=snapshot, message=message)
 
     def _conclude(self, turn: Turn, pending: Pending, name: str, fate: Fate, message: str) -> None:
-        self._settle(turn, pending, name, Outcome(fate=fate, snapshot=pending.deliveries[name].snapshot, message=message))
+        self._settle(
+            turn, pending, name, Outcome(fate=fate, snapshot=pending.deliveries[name].snapshot, message=message)
+        )
 
     def _settle(self, turn: Turn, pending: Pending, name: str, outcome: Outcome) -> None:
         pending.deliveries[name].outcome = outcome

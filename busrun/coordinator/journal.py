@@ -52,7 +52,9 @@ class Journal:
                     self._database.executescript(_SCHEMA)
                 return
         except sqlite3.Error as error:
-            raise BusrunError(f"cannot open the journal {path}: {error}. Move it aside to start an empty one.") from None
+            raise BusrunError(
+                f"cannot open the journal {path}: {error}. Move it aside to start an empty one."
+            ) from None
         if found != FORMAT:
             self._database.close()
             raise BusrunError(

@@ -121,7 +121,9 @@ class Offers:
         if trainer is None or trainer.route is None:
             return
         followers = [
-            each.follower for each in self._followers.values() if each.follower and each.live and each.snapshot.follows == name
+            each.follower
+            for each in self._followers.values()
+            if each.follower and each.live and each.snapshot.follows == name
         ]
         if self._announced.get(name) != (trainer.route, followers):
             self._announced[name] = trainer.route, followers

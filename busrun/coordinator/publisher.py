@@ -73,7 +73,9 @@ class Publisher(Desk[Job]):
         try:
             events, cursor, newest = self._journal.read(request.after, request.target, request.kinds)
         except sqlite3.Error as error:
-            self._answer(Send(route, Error(id=request.id, code=BusrunError.code, message=f"the journal failed: {error}")))
+            self._answer(
+                Send(route, Error(id=request.id, code=BusrunError.code, message=f"the journal failed: {error}"))
+            )
             return
         if request.follow and not events and cursor == newest and not self._closed:
             self._readers[route] = request.model_copy(update={"after": cursor})

@@ -98,7 +98,9 @@ class Roster:
         if told.state == "starting":
             holder = self.members.get(told.worker)
             if known is None and not (holder and holder.route):
-                self.members[told.worker] = Member(told, None, token=launch.token, launcher=launcher, predecessor=holder)
+                self.members[told.worker] = Member(
+                    told, None, token=launch.token, launcher=launcher, predecessor=holder
+                )
                 self.changed.add(told.worker)
         elif known and known.incarnation is None:
             known.incarnation, known.launcher, known.predecessor = launch.token, None, None

@@ -111,7 +111,7 @@ class CoordinatorState:
                 return
             case messages.Ack():
                 self._commands.acknowledged(turn, member, message.id, message.outcome)
-                self.roster.update(turn, member, message.outcome.snapshot)
+                self.roster.update(turn, member, message.latest or message.outcome.snapshot)
                 return
             case messages.Take():
                 self.offers.take(turn, member, route, message.id)

@@ -4,7 +4,9 @@ from collections.abc import Collection
 from typing import Literal, get_args
 
 Role = Literal["trainer", "evaluator"]
-State = Literal["starting", "running", "interrupted", "waiting", "completed", "terminated", "preempted", "failed", "lost"]
+State = Literal[
+    "starting", "running", "interrupted", "waiting", "completed", "terminated", "preempted", "failed", "lost"
+]
 Fate = Literal["applied", "refused", "withdrawn", "pending", "unknown"]
 """What became of a command on one worker. `pending` and `unknown` are the two that may still turn out applied."""
 

@@ -152,6 +152,8 @@ class Ack(Message):
 
     type: Literal["ack"] = "ack"
     outcome: Outcome
+    latest: Snapshot | None = None
+    """Where the worker stands now, if it has moved on since the outcome's snapshot."""
 
 
 class Records(Message):

@@ -13,7 +13,7 @@ from busrun.protocol.errors import BusrunError, NoCoordinator, UsageError, Wrong
 from busrun.protocol.messages import Message
 from busrun.transport.credentials import ConnectionFile
 from busrun.transport.directory import BusLocation
-from busrun.transport.sockets import Doorbell, has_input, open_connections, set_heartbeat
+from busrun.transport.sockets import Doorbell, has_input, milliseconds, open_connections, set_heartbeat
 
 _RETRY_SECONDS = 0.1
 _HANDSHAKE_SECONDS = 5.0
@@ -52,6 +52,11 @@ class Dialer:
         self._next_attempt = 0.0
         self._give_up_at = 0.0
 
+    @property
+    def reachable(self) -> bool:
+        """Whether something listens at the address, though it may not have answered yet."""
+        return self._descriptor is not None
+
     def send(self, message: Message) -> None:
         """Send if connected. Whoever needs an answer sends again after `Line.UP`."""
         frame = codec.encode(message)
@@ -75,7 +80,7 @@ class Dialer:
         if not poller.sockets:
             time.sleep(max(timeout, 0))
             return []
-        ready = dict(poller.poll(max(timeout, 0) * 1000))
+        ready = dict(poller.poll(milliseconds(timeout)))
         if self._doorbell and self._doorbell.fileno() in ready:
             self._doorbell.silence()
         return self._collect(ready)

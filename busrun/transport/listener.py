@@ -13,7 +13,7 @@ import zmq.utils.z85
 from busrun.protocol import codec
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.transport.credentials import Keys
-from busrun.transport.sockets import Doorbell, has_input, set_heartbeat
+from busrun.transport.sockets import Doorbell, has_input, milliseconds, set_heartbeat
 
 _EVERY_INTERFACE = {"*": "0.0.0.0", "0.0.0.0": "0.0.0.0", "[::]": "[::]"}
 _FRAMES_PER_TURN = 256
@@ -63,7 +63,7 @@ class Listener:
             self._poller.register(source, zmq.POLLIN)
 
     def receive(self, timeout: float) -> Iterator[Incoming]:
-        ready = dict(self._poller.poll(max(timeout, 0) * 1000))
+        ready = dict(self._poller.poll(milliseconds(timeout)))
         if self._doorbell.fileno() in ready:
             self._doorbell.silence()
         if self._authenticator in ready:
@@ -99,7 +99,9 @@ class Listener:
 
     def _authenticate(self) -> None:
         while has_input(self._authenticator):
-            version, request, _domain, _address, _identity, mechanism, *credentials = self._authenticator.recv_multipart()
+            version, request, _domain, _address, _identity, mechanism, *credentials = (
+                self._authenticator.recv_multipart()
+            )
             user = self._user_of(zmq.utils.z85.encode(credentials[0]).decode()) if mechanism == b"CURVE" else None
             verdict = [b"200", b"OK", user.encode()] if user else [b"400", b"unknown key", b""]
             self._authenticator.send_multipart([version, request, *verdict, b""])

@@ -1,6 +1,7 @@
 """Socket plumbing that both ends share."""
 
 import contextlib
+import math
 import os
 import socket
 
@@ -15,6 +16,11 @@ def set_heartbeat(endpoint: "zmq.Socket[bytes]") -> None:
     # one that was stopped or cut off is dropped.
     endpoint.heartbeat_ivl = HEARTBEAT_MS
     endpoint.heartbeat_timeout = SILENCE_MS
+
+
+def milliseconds(seconds: float) -> int:
+    # Rounded up, or the last fraction of a wait would be spent spinning.
+    return max(math.ceil(seconds * 1000), 0)
 
 
 def has_input(endpoint: "zmq.Socket[bytes]") -> bool:

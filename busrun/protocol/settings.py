@@ -1,0 +1,82 @@
+"""The settings of a worker that both `attach` and a config can give, and how a launcher hands them over."""
+
+import re
+import signal
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, ConfigDict, Field, JsonValue, PlainValidator, StrictBool, StrictInt
+
+from busrun.protocol.model import Model
+from busrun.protocol.names import check_name
+
+LAUNCH_VARIABLE = "BUSRUN_LAUNCH"
+Resume = Literal["auto", "always", "never"]
+DEFAULT_SIGNALS = ("SIGTERM", "SIGHUP", "SIGINT", "SIGUSR1")
+PREEMPTING_SIGNALS = (*DEFAULT_SIGNALS, "SIGUSR2", "SIGQUIT", "SIGXCPU", "SIGALRM", "SIGURG")
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_PART = r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d) ?"
+
+
+def parse_duration(text: str) -> float:
+    seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, text))
+    if not re.fullmatch(f"(?:{_PART})+", text) or seconds <= 0:
+        raise ValueError(f"{text!r} is not a duration such as '30s', '10m' or '1h30m'; a number of steps has no quotes")
+    return seconds
+
+
+def _check_interval(value: object) -> int | str:
+    if isinstance(value, str):
+        parse_duration(value)
+        return value
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{value!r} is neither a number of steps, 1 or more, nor a duration such as '10m'")
+    return value
+
+
+def _check_signal(value: object) -> str:
+    name = signal.Signals(value).name if isinstance(value, int) else "SIG" + str(value).upper().removeprefix("SIG")
+    if name not in PREEMPTING_SIGNALS:
+        raise ValueError(f"{value!r} is not one of {', '.join(PREEMPTING_SIGNALS)}")
+    return name
+
+
+CheckedName = Annotated[str, AfterValidator(check_name)]
+Positive = Annotated[StrictInt, Field(ge=1, lt=2**63)]
+
+
+class Settings(Model):
+    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
+
+    start_interrupted: StrictBool = False
+    checkpoint_dir: str | None = None
+    checkpoint_every: Annotated[int | str, PlainValidator(_check_interval)] | None = "10m"
+    keep: Positive = 3
+    follows: CheckedName | None = None
+    every: Positive | None = None
+    signals: list[Annotated[str, PlainValidator(_check_signal)]] = list(DEFAULT_SIGNALS)
+
+
+class Probe(Model):
+    """What `busrun verify` asks of the script that it runs."""
+
+    trace: str
+    epoch_steps: int
+    steps: int
+    save_at: list[int]
+
+
+class LaunchNote(Model):
+    """What a launcher tells its process, through LAUNCH_VARIABLE."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    token: str | None = None
+    settings: dict[str, JsonValue] = {}
+    """They override the script's own."""
+    params: dict[str, JsonValue] = {}
+    config: dict[str, JsonValue] = {}
+    """The part of the resolved config that decides what is computed."""
+    gpus: int | None = None
+    source: str | None = None
+    probe: Probe | None = None

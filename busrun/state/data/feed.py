@@ -1,0 +1,249 @@
+"""The batches of one epoch, from any batch on, by whichever way the user's loader allows."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from busrun.notices import warn
+from busrun.protocol.errors import BusrunError
+from busrun.state.data import indexed, replayed
+from busrun.state.data.fingerprint import fingerprint
+from busrun.state.data.habits import Habits
+from busrun.state.data.survey import private_generators
+from busrun.state.randomness import Generators, derive_seed
+
+_SEQUENCES = (range, list, tuple, torch.Tensor, np.ndarray)
+_COUNTERS = (itertools.count, itertools.repeat)
+
+
+@dataclass
+class Notes:
+    """What a later process needs to repeat an epoch's order, and to notice that it cannot."""
+
+    samples: int | None
+    length: int | None
+    salt: int = 0
+    """Stands for the user's seeding of the sampler's own generators."""
+    workers: int = 0
+    first: int | None = None
+    """The fingerprint of the first batch, or of its indices."""
+
+
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+@dataclass
+class Feed:
+    loader: Any
+    notes: Notes
+    batches: Generator[Any, None, None]
+    """Loads nothing until it is first asked."""
+
+    @property
+    def exact_length(self) -> int | None:
+        """An iterable data set's length is an estimate: each loader worker ends on a short batch of its own."""
+        estimated = isinstance(self.loader, DataLoader) and isinstance(
+            self.loader.dataset, torch.utils.data.IterableDataset
+        )
+        return None if estimated else self.notes.length
+
+
+class DataOrder:
+    """Opens one feed after another, and knows what must be saved to open the same ones again."""
+
+    def __init__(self, is_registered: Callable[[object], bool], resumable: bool, lenient: bool) -> None:
+        """Doubts are voiced only for a `resumable` run. A `lenient` one may change its data between epochs."""
+        self.feed: Feed | None = None
+        self._is_registered = is_registered
+        self._resumable = resumable
+        self._lenient = lenient
+        self._seed: int | None = None
+        self._habits = Habits()
+        self._last: Notes | None = None
+        self._last_loader: object = None
+        self._restored: Literal["mid-epoch", "between epochs"] | None = None
+        self._sizes_vary = False
+        self._persistent: Callable[[Iterator[indexed.Task], int], Iterator[Any]] | None = None
+        self._doubts: set[str] = set()
+
+    def capture(self) -> dict[str, Any]:
+        mid_epoch = self.feed is not None
+        return {
+            "seed": self._seed,
+            "mid_epoch": mid_epoch,
+            "notes": self._last and dataclasses.asdict(self._last),
+            "sizes_vary": self._sizes_vary,
+            "habits": self._habits.capture(mid_epoch),
+        }
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        self.close_feed()
+        self._seed, self._sizes_vary = saved["seed"], saved["sizes_vary"] or self._sizes_vary
+        self._last = saved["notes"] and Notes(**saved["notes"])
+        self._last_loader = self._persistent = None
+        self._restored = "mid-epoch" if saved["mid_epoch"] else "between epochs"
+        self._habits.restore(saved["habits"])
+
+    def open(self, loader: Any, epoch: int, start: int, set_epoch: bool) -> Feed:
+        self.close_feed()
+        if self._seed is None:
+            self._seed = torch.initial_seed()
+        notes = Notes(length_of(getattr(loader, "dataset", None)), length_of(loader))
+        if self._last:
+            self._compare_sizes(self._last, notes)
+        earlier = self._last if self._restored == "mid-epoch" else None
+        notes.first = earlier.first if earlier else None
+        self._restored = None
+        seed = derive_seed(self._seed, epoch)
+        if loader is not self._last_loader:
+            self._persistent = None
+
+        if type(loader) in _SEQUENCES:
+            self._habits.begin_epoch({})
+            batches = self._from_sequence(loader, start, notes, earlier)
+        elif indexed.is_indexed(loader):
+            source = indexed.index_source(loader)
+            owners = {"source": source, "sampler": getattr(source, "sampler", loader.sampler)}
+            self._prepare(owners, epoch if set_epoch else None, indexed.sampler_generators(loader), notes, earlier)
+            batches = self._from_indices(loader, epoch, seed, start, notes, earlier)
+        else:
+            private = private_generators({"loader": loader})
+            owners = {"loader": loader, "dataset": getattr(loader, "dataset", None)}
+            # Accelerate's loader counts epochs by itself, and would start again from 0.
+            counts_epochs = set_epoch or not indexed.is_stock(loader)
+            self._prepare(owners, epoch if counts_epochs else None, Generators(private), notes, earlier)
+            shared = isinstance(loader, Iterator) and loader is self._last_loader
+            batches = self._from_iterable(loader, private, derive_seed(seed, notes.salt), start, notes, earlier, shared)
+        self._last, self._last_loader = notes, loader
+        self.feed = Feed(loader, notes, batches)
+        return self.feed
+
+    def close_feed(self) -> None:
+        if self.feed:
+            self.feed.batches.close()
+            self._habits.observe()
+            self.feed = None
+
+    def close(self) -> None:
+        """Let go of the user's data, and with it of every loader worker."""
+        self.close_feed()
+        self._last_loader = self._persistent = None
+        self._habits = Habits()
+
+    def _prepare(
+        self, owners: dict[str, Any], epoch: int | None, private: Generators, notes: Notes, earlier: Notes | None
+    ) -> None:
+        for owner in owners.values():
+            if epoch is not None and hasattr(owner, "set_epoch"):
+                owner.set_epoch(epoch)
+        self._habits.begin_epoch(owners)
+        notes.salt = earlier.salt if earlier else fingerprint(private.states())
+
+    def _from_sequence(
+        self, loader: Any, start: int, notes: Notes, earlier: Notes | None
+    ) -> Generator[Any, None, None]:
+        if len(loader):
+            self._check_first(fingerprint(loader[0]), notes, earlier)
+        return _yield_from(loader[start:] if start else loader)
+
+    def _from_indices(
+        self, loader: Any, epoch: int, seed: int, start: int, notes: Notes, earlier: Notes | None
+    ) -> Generator[Any, None, None]:
+        code = getattr(getattr(type(loader.dataset), "__getitem__", None), "__code__", None)
+        if code and "get_worker_info" in code.co_names and loader.num_workers:
+            self._doubt("the data set asks which loader worker it is in, and a resume deals batches out to other ones.")
+        indices = indexed.draw_indices(loader, derive_seed(seed, "order"), derive_seed(notes.salt, epoch))
+        first = list(itertools.islice(indices, 1))
+        self._check_first(fingerprint(first), notes, earlier)
+        remaining = itertools.islice(itertools.chain(first, indices), start, None)
+        tasks = ((derive_seed(seed, number), each) for number, each in enumerate(remaining, start))
+        load = self._persistent or indexed.batch_loader(loader)
+        self._persistent = load if loader.persistent_workers else None
+        # Not `yield from`, which would keep the loader's workers alive for as long as a traceback refers to it.
+        for batch in load(tasks, seed):  # noqa: UP028
+            yield batch
+
+    def _from_iterable(
+        self,
+        loader: Any,
+        private: dict[str, Any],
+        seed: int,
+        start: int,
+        notes: Notes,
+        earlier: Notes | None,
+        shared: bool,
+    ) -> Generator[Any, None, None]:
+        if type(loader) in _COUNTERS:
+            replayed.replay(loader, start, done=0)
+            yield from loader
+            return
+        notes.workers = sum(each.num_workers for each in replayed.inner_loaders(loader))
+        if shared:
+            self._doubt(
+                "one iterator serves several epochs, and a restart cannot know where it stood. Pass the loader itself."
+            )
+        if earlier and start and earlier.workers != notes.workers:
+            self._doubt(
+                f"num_workers was {earlier.workers} and is {notes.workers}, which changes what this kind of loader gives."
+            )
+        # What is registered as state has been put back at its position already.
+        positioned = self._is_registered(loader) or (
+            self._is_registered(getattr(loader, "dataset", None)) and not notes.workers
+        )
+        batches = replayed.seeded_batches(loader, private, seed, start if positioned else 0, self._doubt)
+        try:
+            first = [] if positioned else list(itertools.islice(batches, 1))
+            if first:
+                self._check_first(fingerprint(first), notes, earlier)
+            if start and not positioned:
+                replayed.replay(batches, start, done=len(first))
+                first.clear()
+            if first:
+                yield first.pop()
+            yield from batches
+        finally:
+            batches.close()
+
+    def _check_first(self, first: int, notes: Notes, earlier: Notes | None) -> None:
+        notes.first = first
+        if earlier and earlier.first not in (None, first):
+            warn(
+                "this resume is not exact: the epoch begins with another batch than it did before the stop, so some "
+                "samples will be repeated and others missed. The order of the data depends on something that is not "
+                "in state=; `busrun verify` helps to find it."
+            )
+
+    def _compare_sizes(self, last: Notes, present: Notes) -> None:
+        sizes = (("samples", last.samples, present.samples), ("batches an epoch", last.length, present.length))
+        for what, before, now in sizes:
+            if before == now or None in (before, now):
+                continue
+            between = self._restored == "between epochs"
+            if self._restored == "mid-epoch" or (between and not self._sizes_vary and not self._lenient):
+                meant = (
+                    'If this epoch is meant to differ, continue with --resume (resume="always"). ' if between else ""
+                )
+                raise BusrunError(
+                    f"the checkpoint was made with data of {before} {what}, and this loader has {now}. {meant}"
+                    'Restore the data set and batch size, or start over with --fresh (resume="never").'
+                )
+            self._sizes_vary = True
+
+    def _doubt(self, cause: str) -> None:
+        if self._resumable and cause not in self._doubts:
+            self._doubts.add(cause)
+            warn(f"a resume may not be exact: {cause}")
+
+
+def _yield_from(batches: Any) -> Generator[Any, None, None]:
+    yield from batches

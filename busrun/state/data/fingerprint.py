@@ -1,0 +1,25 @@
+"""A checksum of a batch or of some state, to tell whether two processes have the same one."""
+
+import zlib
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+
+def fingerprint(value: object, crc: int = 0) -> int:
+    """Objects of other types count as equal."""
+    if isinstance(value, torch.Tensor):
+        if value.is_meta or value.is_nested or value.is_quantized or value.numel() == 0:
+            return crc
+        dense = value.detach().to_dense().cpu().resolve_conj().resolve_neg().as_subclass(torch.Tensor).contiguous()
+        return zlib.crc32(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data, crc)
+    if isinstance(value, np.ndarray | np.generic):
+        return crc if value.dtype.hasobject else zlib.crc32(value.tobytes(), crc)
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            crc = fingerprint(item, crc)
+        return crc
+    if isinstance(value, bool | int | float | str | bytes):
+        return zlib.crc32(ascii(value).encode(), crc)
+    return crc

@@ -1,0 +1,172 @@
+"""Entering the epoch of a map-style DataLoader at any batch, without loading the samples before it.
+
+Each batch is loaded under a seed of its own, around the user's data set and collate function. So it does not matter
+which process loads it, or what was loaded before.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
+
+from busrun.notices import warn
+from busrun.state.data.loader_workers import outlive_group_signals
+from busrun.state.data.survey import private_generators
+from busrun.state.randomness import GLOBAL_GENERATORS, Generators, derive_seed
+
+# Indices are drawn this many batches at a time. Seeding for each batch would make skipping slow, and drawing the
+# whole epoch would never end for an endless sampler.
+_BATCHES_PER_DRAW = 256
+
+Task = tuple[int, Any]
+
+
+def is_stock(loader: object) -> bool:
+    """Whether it iterates the way DataLoader itself does. Accelerate's loader is a DataLoader by type only."""
+    kind = type(loader)
+    return issubclass(kind, DataLoader) and all(
+        getattr(kind, method) is getattr(DataLoader, method) for method in ("__iter__", "_get_iterator")
+    )
+
+
+def is_indexed(loader: Any) -> bool:
+    return is_stock(loader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def draws_nothing(loader: DataLoader[Any]) -> bool:
+    dataset = loader.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return type(dataset) in (TensorDataset, list, range, torch.Tensor) and loader.collate_fn is default_collate
+
+
+def index_source(loader: DataLoader[Any]) -> Any:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def sampler_generators(loader: DataLoader[Any]) -> Generators:
+    return Generators(private_generators({"sampler": index_source(loader)}, skip=loader.dataset))
+
+
+def draw_indices(loader: DataLoader[Any], shared_seed: int, private_seed: int) -> Iterator[Any]:
+    shared, private = Generators(GLOBAL_GENERATORS), sampler_generators(loader)
+    source: Iterator[Any] | None = None
+
+    def draw() -> list[Any]:
+        nonlocal source
+        source = iter(index_source(loader)) if source is None else source
+        # Copied, for a sampler that yields one list again and again.
+        return [list(each) if type(each) is list else each for each in itertools.islice(source, _BATCHES_PER_DRAW)]
+
+    def draws() -> Iterator[list[Any]]:
+        for number in itertools.count():
+            privately = functools.partial(private.call_seeded, derive_seed(private_seed, number), draw)
+            drawn = shared.call_seeded(derive_seed(shared_seed, number), privately)
+            yield drawn
+            if len(drawn) < _BATCHES_PER_DRAW:
+                return
+
+    return itertools.chain.from_iterable(draws())
+
+
+class _Fetcher(Dataset[Any]):
+    """A data set whose items are whole batches of the user's."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset = loader.dataset
+        self._collate = loader.collate_fn
+        self._batched = loader.batch_sampler is not None
+        self._needs_seeding = not draws_nothing(loader)
+        self._user_init = loader.worker_init_fn
+        self._generators: Generators | None = None
+
+    def start_worker(self, worker_id: int) -> None:
+        outlive_group_signals()
+        # The user's code expects to find its own data set there. The record is frozen.
+        object.__setattr__(get_worker_info(), "dataset", self.dataset)
+        if self._user_init:
+            self._user_init(worker_id)
+
+    def __getitem__(self, task: Task) -> Any:
+        seed, indices = task
+        if not self._needs_seeding:
+            return self._fetch(indices)
+        if self._generators is None:
+            return self._fetch_first(task)
+        if get_worker_info() is None:
+            return self._generators.call_seeded(seed, lambda: self._fetch(indices))
+        self._generators.seed(seed)
+        return self._fetch(indices)
+
+    def _fetch_first(self, task: Task) -> Any:
+        roots = {"dataset": self.dataset, "collate_fn": self._collate}
+        found = private_generators(roots)
+        self._generators = Generators(GLOBAL_GENERATORS | found)
+        batch = self[task]
+        if late := private_generators(roots).keys() - found.keys():
+            warn(
+                f"a resume may not be exact: the data set creates the random generator {min(late)} while it loads, too "
+                "late for busrun to seed it. Create it in __init__, or seed it from the sample's index."
+            )
+        return batch
+
+    def _fetch(self, indices: Any) -> Any:
+        if not self._batched:
+            return self._collate(self.dataset[indices])
+        fetch_many = getattr(self.dataset, "__getitems__", None)
+        return self._collate(fetch_many(indices) if fetch_many else [self.dataset[index] for index in indices])
+
+
+class _Tasks:
+    """A sampler whose content is set anew for each epoch, so that persistent workers can stay."""
+
+    current: Iterator[Task] = iter(())
+
+    def __iter__(self) -> Iterator[Task]:
+        return self.current
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def batch_loader(loader: DataLoader[Any]) -> Callable[[Iterator[Task], int], Iterator[Any]]:
+    """A function from an epoch's tasks and seed to its batches, loaded with the settings of `loader`."""
+    fetcher = _Fetcher(loader)
+    if not loader.num_workers and not loader.pin_memory:
+        return lambda tasks, _seed: map(fetcher.__getitem__, tasks)
+    sampler = _Tasks()
+    # Its own, because starting a DataLoader draws a seed for its workers.
+    generator = torch.Generator()
+    shadow = DataLoader(
+        fetcher,
+        batch_size=None,
+        sampler=sampler,
+        collate_fn=_unchanged,
+        generator=generator,
+        worker_init_fn=fetcher.start_worker,
+        num_workers=loader.num_workers,
+        pin_memory=loader.pin_memory,
+        timeout=loader.timeout,
+        multiprocessing_context=loader.multiprocessing_context,
+        prefetch_factor=loader.prefetch_factor if loader.num_workers else None,
+        persistent_workers=loader.persistent_workers,
+    )
+
+    def load(tasks: Iterator[Task], seed: int) -> Iterator[Any]:
+        sampler.current = tasks
+        generator.manual_seed(seed)
+        return iter(shadow)
+
+    return load

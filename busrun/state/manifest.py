@@ -1,0 +1,89 @@
+"""A checkpoint's name and manifest: all that can be known of it without loading torch."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pydantic import ValidationError
+
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.model import Model, first_problem
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+STATE = "state.pt"
+
+Ending = Literal["completed", "terminated"]
+
+
+class Damaged(BusrunError):
+    pass
+
+
+class Manifest(Model):
+    format: int = FORMAT
+    step: int
+    epoch: int
+    batch: int
+    time: float
+    finite: bool
+    """Whether no parameter is NaN or infinite."""
+    outcome: Ending | None
+    reason: str | None
+    sha256: str
+    """Of the state file."""
+
+    def encode(self) -> bytes:
+        return _seal(self.model_dump())
+
+
+class Entry(NamedTuple):
+    """A checkpoint's directory. The highest serial number is the head, whatever its step."""
+
+    serial: int
+    step: int
+    path: Path
+
+
+def entry_name(serial: int, step: int) -> str:
+    return f"{serial:06d}-step-{step}"
+
+
+def entries_in(directory: Path) -> list[Entry]:
+    """Oldest first."""
+    matches = ((re.fullmatch(r"([0-9]{6,})-step-([0-9]+)", path.name), path) for path in directory.glob("*-step-*"))
+    return sorted(Entry(int(match[1]), int(match[2]), path) for match, path in matches if match and path.is_dir())
+
+
+def read_manifest(checkpoint: Path) -> Manifest:
+    try:
+        content = (checkpoint / MANIFEST).read_bytes()
+        fields = json.loads(content)
+    except (OSError, ValueError, RecursionError) as error:
+        raise Damaged(f"its {MANIFEST} cannot be read ({getattr(error, 'strerror', 'not JSON')})") from None
+    if not isinstance(fields, dict) or _seal(fields) != content:
+        raise Damaged(f"its {MANIFEST} does not match its checksum")
+    if fields.get("format") != FORMAT:
+        # Not Damaged: falling back to an older checkpoint would throw good work away.
+        raise BusrunError(
+            f"the checkpoint {checkpoint} has format version {fields.get('format')}, and this busrun reads version "
+            f"{FORMAT}. Upgrade busrun."
+        )
+    try:
+        return Manifest.model_validate(fields)
+    except ValidationError as error:
+        raise Damaged(f"its {MANIFEST} is malformed ({first_problem(error)})") from None
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _seal(fields: dict[str, object]) -> bytes:
+    """The one spelling of these fields, with their checksum. So a change to any byte of the file shows."""
+    content = {key: value for key, value in fields.items() if key != "checksum"}
+    checksum = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    return json.dumps({**content, "checksum": checksum}, sort_keys=True, indent=2).encode() + b"\n"

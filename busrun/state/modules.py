@@ -1,0 +1,73 @@
+"""A module's weights under the same keys whether it is plain, wrapped for data parallelism or compiled."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.names import listing
+
+_COMPILED = "_orig_mod"
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(module.module)
+    inner = dict(module.named_children()).get(_COMPILED)
+    return module if inner is None else unwrap(inner)
+
+
+def canonical(key: str) -> str:
+    # Parts of a model may be compiled on their own.
+    return ".".join(part for part in key.split(".") if part != _COMPILED)
+
+
+def weights_of(module: nn.Module) -> dict[str, Any]:
+    return {canonical(key): value for key, value in unwrap(module).state_dict().items()}
+
+
+def parameters_of(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {canonical(key): value for key, value in unwrap(module).named_parameters()}
+
+
+def submodules_of(module: nn.Module) -> dict[str, nn.Module]:
+    return {canonical(key): value for key, value in unwrap(module).named_modules()}
+
+
+def is_unbuilt(module: nn.Module) -> bool:
+    """Whether a lazy layer has yet to see its first batch."""
+    return any(nn.parameter.is_lazy(tensor) for tensor in (*module.parameters(), *module.buffers()))
+
+
+def misfit(module: nn.Module, weights: Mapping[str, Any]) -> str | None:
+    """How the weights differ from what the module needs."""
+    own = weights_of(module)
+    reshaped = [
+        f"{key} is {_shape(weights[key])} there and {_shape(value)} here"
+        for key, value in own.items()
+        if key in weights
+        and isinstance(value, torch.Tensor)
+        and not nn.parameter.is_lazy(value)
+        and not key.endswith("_extra_state")
+        and _shape(weights[key]) != _shape(value)
+    ]
+    problems = {"missing": own.keys() - weights.keys(), "unexpected": weights.keys() - own.keys(), "shapes": reshaped}
+    return "; ".join(f"{label}: {listing(keys, most=8)}" for label, keys in problems.items() if keys) or None
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
+    """All of them or none: `load_state_dict` alone copies what fits before it raises."""
+    if problem := misfit(module, weights):
+        raise BusrunError(f"the weights do not fit the model ({problem}).")
+    inner = unwrap(module)
+    # The module's own state dict has its spelling of the keys, and the version notes that loading looks at.
+    state = inner.state_dict()
+    for key in state:
+        state[key] = weights[canonical(key)]
+    inner.load_state_dict(state)
+
+
+def _shape(value: object) -> str:
+    return str(list(value.shape)) if isinstance(value, torch.Tensor) else f"a {type(value).__name__}"

@@ -1,0 +1,100 @@
+"""The random generators of torch, NumPy and Python behind one interface."""
+
+import hashlib
+import random
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+Result = TypeVar("Result")
+
+
+class Kind(NamedTuple):
+    get: Callable[[Any], Any]
+    set: Callable[[Any, Any], object]
+    seed: Callable[[Any, int], object]
+
+
+def _set_legacy_numpy(generator: Any, state: dict[str, Any]) -> None:
+    if state["bit_generator"] == "MT19937":
+        # NumPy reads the key item by item, which takes 48 µs from an array and 4 from a list.
+        state = {**state, "state": {**state["state"], "key": state["state"]["key"].tolist()}}
+    generator.set_state(state)
+
+
+def _seed_legacy_numpy(generator: Any, seed: int) -> None:
+    generator.seed(seed % 2**32)
+
+
+_TORCH = Kind(torch.Generator.get_state, torch.Generator.set_state, torch.Generator.manual_seed)
+_PYTHON = Kind(lambda g: g.getstate(), lambda g, state: g.setstate(state), lambda g, seed: g.seed(seed))
+_LEGACY_NUMPY = Kind(lambda g: g.get_state(legacy=False), _set_legacy_numpy, _seed_legacy_numpy)
+_NUMPY = Kind(
+    lambda g: g.bit_generator.state,
+    lambda g, state: setattr(g.bit_generator, "state", state),
+    lambda g, seed: setattr(g.bit_generator, "state", type(g.bit_generator)(seed).state),
+)
+_KINDS = {
+    torch.Generator: _TORCH,
+    random.Random: _PYTHON,
+    np.random.RandomState: _LEGACY_NUMPY,
+    np.random.Generator: _NUMPY,
+}
+
+GLOBAL_GENERATORS: dict[str, Any] = {"torch": torch.default_generator, "numpy": np.random, "python": random}
+
+
+def kind_of(value: object) -> Kind | None:
+    """None for anything but a generator whose state can be saved."""
+    if value is np.random or value is random:
+        return _PYTHON if value is random else _LEGACY_NUMPY
+    if issubclass(type(value), random.SystemRandom):
+        return None
+    return next((kind for base, kind in _KINDS.items() if issubclass(type(value), base)), None)
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+class Generators:
+    """Named generators that are saved, restored and seeded together."""
+
+    def __init__(self, named: Mapping[str, Any]) -> None:
+        self._members = [(name, each, kind) for name, each in named.items() if (kind := kind_of(each))]
+
+    def states(self) -> dict[str, Any]:
+        return {name: kind.get(generator) for name, generator, kind in self._members}
+
+    def restore(self, states: Mapping[str, Any]) -> None:
+        for name, generator, kind in self._members:
+            if name in states:
+                kind.set(generator, states[name])
+
+    def seed(self, seed: int) -> None:
+        for name, generator, kind in self._members:
+            kind.seed(generator, derive_seed(seed, name))
+
+    def call_seeded(self, seed: int, function: Callable[[], Result]) -> Result:
+        """What `function` draws depends on `seed` alone, and what is drawn afterwards does not depend on it at all."""
+        states = self.states()
+        try:
+            self.seed(seed)
+            return function()
+        finally:
+            self.restore(states)
+
+
+_GLOBALS = Generators(GLOBAL_GENERATORS)
+
+
+def global_states() -> dict[str, Any]:
+    return {**_GLOBALS.states(), "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []}
+
+
+def restore_global_states(states: Mapping[str, Any]) -> None:
+    _GLOBALS.restore(states)
+    if states["cuda"]:
+        torch.cuda.set_rng_state_all(states["cuda"][: torch.cuda.device_count()])

@@ -1,0 +1,175 @@
+"""A worker's checkpoint directory: which checkpoint is the head, what is kept, and what is put aside."""
+
+import contextlib
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from pydantic import JsonValue, ValidationError
+
+from busrun.files import sync, write_atomically
+from busrun.notices import warn
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.model import Model
+from busrun.state.checkpoint import PARTIAL, CannotWrite, Checkpoint, read_checkpoint, write_checkpoint
+from busrun.state.manifest import FORMAT, Damaged, Ending, Entry, entries_in, entry_name, read_manifest
+
+_DISCARDED = "discarded"
+_DAMAGED = "damaged"
+_SINCE = "since.json"
+
+
+class Change(Model):
+    """One `set`, and the safe point at which it was applied."""
+
+    number: int
+    position: tuple[int, int, bool]
+    params: dict[str, JsonValue]
+    rates: dict[str, tuple[float, float]]
+
+
+class Since(Model, ser_json_inf_nan="constants"):
+    """What was acknowledged without a checkpoint, and must survive a kill all the same."""
+
+    format: int = FORMAT
+    changes: list[Change] = []
+    terminated: str | None = None
+    """The reason, for a run that was terminated without a checkpoint."""
+
+
+class Shelf:
+    def __init__(self, path: Path, keep: int) -> None:
+        self.path = path
+        self._keep = keep
+        self._damaged: list[Entry] = []
+        self._lock = FileLock(path / "lock", timeout=0.5, thread_local=False)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout:
+            raise BusrunError(
+                f"another process is writing checkpoints to {path}. End it, or give this worker another name or "
+                "checkpoint_dir."
+            ) from None
+        except OSError as error:
+            raise BusrunError(
+                f"cannot keep checkpoints in {path}: {error.strerror}. Set another checkpoint_dir."
+            ) from None
+        for leftover in (*path.glob(f"{PARTIAL}*"), *path.glob(f"{_DISCARDED}/{PARTIAL}*")):
+            shutil.rmtree(leftover, ignore_errors=True)
+        known = [entry for folder in ("", _DISCARDED, _DAMAGED) for entry in entries_in(path / folder)]
+        self._serial = max((entry.serial for entry in known), default=0)
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def entries(self) -> list[Entry]:
+        return entries_in(self.path)
+
+    def read_head(self) -> Checkpoint | None:
+        """The newest checkpoint that is whole, or None if there never was one. Changes nothing on disk."""
+        checkpoint, self._damaged = read_newest(self.path)
+        return checkpoint
+
+    def put_damaged_aside(self) -> None:
+        self._move(self._damaged, self.path / _DAMAGED)
+        self._damaged = []
+
+    def put_run_aside(self) -> Path | None:
+        contents = [self.path / name for name in (_SINCE, _DISCARDED, _DAMAGED) if (self.path / name).exists()]
+        # Oldest first, so that a kill half-way leaves the head in place and not some older state.
+        contents = [*(entry.path for entry in self.entries()), *contents]
+        if not contents:
+            return None
+        home = self.path / "earlier-runs"
+        aside = home / f"{len(list(home.glob('*'))) + 1:03d}-{time.strftime('%Y%m%d-%H%M%S')}"
+        aside.mkdir(parents=True)
+        for path in contents:
+            path.rename(aside / path.name)
+        sync(self.path)
+        self._serial = 0
+        return aside
+
+    def add(self, content: dict[str, Any], outcome: Ending | None, reason: str | None) -> Path:
+        path = self.path / self._next_name(content)
+        write_checkpoint(path, content, outcome, reason)
+        self._prune()
+        return path
+
+    def go_back(self, target: Entry, present: dict[str, Any]) -> None:
+        """Make `target` the head, durably. The present state and the checkpoints after `target` are kept aside."""
+        discarded = self.path / _DISCARDED
+        write_checkpoint(discarded / self._next_name(present), present, None, "aborted")
+        try:
+            self._move([entry for entry in self.entries() if entry.serial > target.serial], discarded)
+        except OSError as error:
+            raise CannotWrite(f"cannot move checkpoints in {self.path}: {error.strerror}") from error
+        for entry in entries_in(discarded)[: -self._keep]:
+            _delete(entry)
+
+    def read_since(self) -> Since:
+        path = self.path / _SINCE
+        try:
+            return Since.model_validate_json(path.read_bytes()) if path.exists() else Since()
+        except (OSError, ValidationError):
+            warn(f"{path} is damaged, so a `set` that was given after the last checkpoint is lost.")
+            return Since()
+
+    def write_since(self, since: Since) -> None:
+        try:
+            write_atomically(self.path / _SINCE, since.model_dump_json().encode())
+        except OSError as error:
+            warn(f"cannot write {self.path / _SINCE}: {error.strerror}. A restart will not know of the last command.")
+
+    def _next_name(self, content: dict[str, Any]) -> str:
+        self._serial += 1
+        return entry_name(self._serial, content["position"]["step"])
+
+    def _move(self, entries: list[Entry], folder: Path) -> None:
+        # Newest first, so that after a kill half-way the head is still a state that the run went through.
+        for entry in reversed(entries):
+            folder.mkdir(exist_ok=True)
+            entry.path.rename(folder / entry.path.name)
+        sync(self.path)
+
+    def _prune(self) -> None:
+        entries = self.entries()
+        last_finite = next((entry for entry in reversed(entries) if _is_finite(entry)), None)
+        for entry in entries[: -self._keep]:
+            if entry != last_finite:
+                _delete(entry)
+
+
+def read_newest(directory: Path) -> tuple[Checkpoint | None, list[Entry]]:
+    """The newest checkpoint that is whole, and the damaged ones after it."""
+    damaged: dict[Entry, str] = {}
+    for entry in reversed(entries_in(directory)):
+        try:
+            checkpoint = read_checkpoint(entry.path)
+        except Damaged as error:
+            damaged[entry] = f"{entry.path} is damaged: {error}"
+            continue
+        for problem in damaged.values():
+            warn(f"the checkpoint {problem}. Falling back to the one at step {entry.step}.")
+        return checkpoint, sorted(damaged)
+    if damaged:
+        raise BusrunError(
+            f"no checkpoint in {directory} is readable:\n  " + "\n  ".join(damaged.values()) + "\n"
+            'Restore one from a backup, or start over with --fresh (resume="never"), which keeps these aside.'
+        )
+    return None, []
+
+
+def _is_finite(entry: Entry) -> bool:
+    try:
+        return read_manifest(entry.path).finite
+    except BusrunError:
+        return False
+
+
+def _delete(entry: Entry) -> None:
+    # Renamed first, so that a kill half-way does not leave what looks like a damaged checkpoint.
+    with contextlib.suppress(OSError):
+        shutil.rmtree(entry.path.rename(entry.path.with_name(PARTIAL + entry.path.name)))

@@ -1,0 +1,52 @@
+"""Copying tensors out of the training loop's way."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from busrun.state.plain import tagged
+
+
+def identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied weights, which a state dict holds as separate views of one memory."""
+    if tensor.layout != torch.strided or tensor.numel() == 0:
+        return id(tensor)
+    flags = tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
+
+
+class Staging:
+    """CPU buffers that serve one checkpoint after another. Touching fresh memory costs ten times as much as the copy."""
+
+    def __init__(self) -> None:
+        self._spare: dict[str, torch.Tensor] = {}
+        self._filled: dict[str, torch.Tensor] = {}
+        self._copies: dict[Hashable, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def copy(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
+        key = identity(tensor)
+        if key not in self._copies:
+            # The source is kept until `finish`, so that no other tensor can take its address.
+            self._copies[key] = tensor, self._fill(tensor.detach(), path)
+        return self._copies[key][1]
+
+    def copy_with_device(self, tensor: torch.Tensor, path: str) -> Any:
+        """For state whose owner does not put loaded tensors on the right device by itself."""
+        copy = self.copy(tensor, path)
+        return copy if tensor.device.type == "cpu" else tagged("placed", device=str(tensor.device), tensor=copy)
+
+    def finish(self) -> None:
+        """End one checkpoint. Its copies stay valid until the next one's first `copy`."""
+        self._spare, self._filled, self._copies = self._filled, {}, {}
+
+    def _fill(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
+        if tensor.layout != torch.strided or tensor.is_quantized:
+            return tensor.cpu().clone()
+        tensor = tensor.as_subclass(torch.Tensor)
+        buffer = self._spare.pop(path, None)
+        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+            with torch.inference_mode(False):
+                buffer = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+        self._filled[path] = buffer.copy_(tensor)
+        return buffer

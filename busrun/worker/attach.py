@@ -1,0 +1,70 @@
+"""`attach`: the way into busrun for a training script."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from types import TracebackType
+from typing import Any
+
+from busrun.notices import say
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.lifecycle import Role
+from busrun.protocol.settings import DEFAULT_SIGNALS, LAUNCH_VARIABLE, Resume
+from busrun.state.registry import Registry
+from busrun.worker.options import resolve_options
+from busrun.worker.run import Run
+
+
+def attach(
+    *,
+    state: Mapping[str, Any],
+    name: str | None = None,
+    role: Role = "trainer",
+    bus: str | os.PathLike[str] | None = None,
+    start_interrupted: bool = False,
+    params: Mapping[str, Any] | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | str | None = "10m",
+    keep: int = 3,
+    resume: Resume | None = None,
+    follows: str | None = None,
+    every: int | None = None,
+    signals: Iterable[str | int] = DEFAULT_SIGNALS,
+) -> Run:
+    """Put a loop on a bus: `with busrun.attach(state={"model": model, "optimizer": optimizer}) as run: ...`
+
+    Args:
+        state: What to save, and to restore in place on entering the block.
+        name: Unique among the bus's live workers. By default $BUSRUN_NAME, else the role.
+        role: "trainer" or "evaluator".
+        bus: A bus directory or connection file. By default $BUSRUN_BUS; with neither, the loop runs alone.
+        start_interrupted: Hold at the first safe point.
+        params: Values that `busrun set` can change. The loop reads `run.params[key]`.
+        checkpoint_dir: By default checkpoints/NAME in the bus directory. Alone and with none, nothing is written.
+        checkpoint_every: A number of steps, a duration such as "10m", or None for no periodic checkpoints.
+        keep: How many checkpoints to keep.
+        resume: "auto" continues an unedited run, "always" any run, and "never" starts over. By default $BUSRUN_RESUME.
+        follows: For an evaluator, its trainer's name.
+        every: The steps at whose multiples an evaluator scores. By default, the end of each epoch.
+        signals: The signals that mean preemption: write a checkpoint and exit.
+    """
+    if LAUNCH_VARIABLE in os.environ and sys.excepthook is sys.__excepthook__:
+        sys.excepthook = _report_briefly
+    settings = {
+        "start_interrupted": start_interrupted,
+        "checkpoint_dir": os.fspath(checkpoint_dir) if isinstance(checkpoint_dir, os.PathLike) else checkpoint_dir,
+        "checkpoint_every": checkpoint_every,
+        "keep": keep,
+        "follows": follows,
+        "every": every,
+        "signals": [signals] if isinstance(signals, str | int) else signals,
+    }
+    return Run(resolve_options(name, role, bus, resume, params, settings), Registry(state))
+
+
+def _report_briefly(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """Under `busrun run`, a refusal is a message and a Ctrl-C is no news."""
+    if isinstance(error, BusrunError):
+        say(f"error: {error}")
+    elif not isinstance(error, KeyboardInterrupt):
+        sys.__excepthook__(kind, error, trace)

@@ -1,0 +1,112 @@
+"""A worker's life, from entering the `with` block to leaving it."""
+
+import math
+import signal
+import traceback
+
+import torch
+
+from busrun.notices import say, warn
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.lifecycle import State
+from busrun.state.registry import Registry
+from busrun.worker.evaluating import Evaluating
+from busrun.worker.evaluator_point import EvaluatorPoint
+from busrun.worker.member import Member
+from busrun.worker.options import Options
+from busrun.worker.probe import ProbedPoint
+from busrun.worker.safe_point import Ending, Leave, SafePoint
+from busrun.worker.signals import Signals
+from busrun.worker.trainer_point import TrainerPoint
+from busrun.worker.training import Training
+
+_GOODBYE_SECONDS = 5.0
+_HASTY_GOODBYE_SECONDS = 0.3
+
+
+class Attachment:
+    def __init__(self, options: Options, registry: Registry) -> None:
+        _check_process(options)
+        self.member = member = Member(options, registry)
+        self.recorder = member.recorder
+        self._signals = Signals(options.settings.signals, member.gate.knock)
+        self.point: SafePoint
+        self.loops: Training | Evaluating
+        try:
+            if member.link:
+                member.link.start()
+            if options.role == "trainer":
+                self.point = trainer = (ProbedPoint if options.launch.probe else TrainerPoint)(member, self._signals)
+                self.loops = Training(trainer, self._signals)
+            else:
+                self.point = evaluator = EvaluatorPoint(member, self._signals)
+                self.loops = Evaluating(evaluator)
+        except BaseException:
+            member.close()
+            raise
+        try:
+            self._signals.install()
+            self.point.open()
+        except BaseException as error:
+            self.leave(error)
+            raise
+
+    def leave(self, error: BaseException | None) -> State:
+        """Raises if the end is a signal's doing, or if ending fails."""
+        try:
+            if error is None:
+                self.loops.finish()
+        except Leave:
+            pass
+        except BaseException as late_error:
+            self._depart(late_error)
+            raise
+        ending = self._depart(error)
+        self._signals.pass_on()
+        # Also when the signal came too late to cut the run short: whoever sent it wants the process gone.
+        if (received := self._signals.received) and (error is None or isinstance(error, Leave)):
+            raise (KeyboardInterrupt() if received == signal.SIGINT else SystemExit(128 + received)) from None
+        return ending.state
+
+    def _depart(self, error: BaseException | None) -> Ending:
+        member, point = self.member, self.point
+        details = None
+        if point.ending is None:
+            assert error is not None
+            self.loops.undo_failed_pass()
+            point.ending, details = _ending_for(error)
+            if member.options.role == "trainer":
+                # The step that failed may have logged the reason.
+                member.recorder.flush(math.inf, wait=False)
+        ending, hasty = point.ending, self._signals.impatient
+        try:
+            # First, so that whoever hears of the end can start the next process at once.
+            point.close(wait=not hasty)
+            # A GPU that has failed would fail again when asked for a value.
+            snapshot = member.snapshot(details is None, state=ending.state, reason=ending.reason, traceback=details)
+            member.leave(snapshot, point.outcomes(snapshot), _HASTY_GOODBYE_SECONDS if hasty else _GOODBYE_SECONDS)
+        finally:
+            member.close()
+            self._signals.release()
+        if member.link and member.link.outbox.undelivered():
+            kept = member.options.role == "trainer" and details is None
+            fate = " They are in the checkpoint, and arrive when this worker is started again." if kept else ""
+            say(f"the last records have not reached the coordinator.{fate}")
+        return ending
+
+
+def _ending_for(error: BaseException) -> tuple[Ending, str | None]:
+    if isinstance(error, KeyboardInterrupt):
+        return Ending("preempted", "it was stopped at once, with no new checkpoint"), None
+    if isinstance(error, SystemExit) and not error.code:
+        return Ending("terminated", "the script exited inside the block, with no new checkpoint"), None
+    reason = str(error) if isinstance(error, BusrunError) else "".join(traceback.format_exception_only(error)).strip()
+    return Ending("failed", reason), "".join(traceback.format_exception(error))
+
+
+def _check_process(options: Options) -> None:
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if distributed and torch.distributed.get_world_size() > 1 and (options.bus or options.settings.checkpoint_dir):
+        raise BusrunError("this release of busrun runs workers of one rank only, and this process group has several.")
+    if options.launch.gpus and torch.cuda.device_count() < options.launch.gpus:
+        warn(f"the config gives this worker {options.launch.gpus} GPU(s), but torch sees {torch.cuda.device_count()}.")

@@ -1,0 +1,103 @@
+"""An evaluator's loops, `evaluations` and `batches`."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from busrun.notices import say
+from busrun.protocol.errors import BusrunError, UsageError
+from busrun.protocol.messages import Scored, Weights
+from busrun.protocol.names import listing
+from busrun.state.data.feed import length_of
+from busrun.state.modules import load_weights
+from busrun.state.weights import unpack_weights
+from busrun.worker.evaluator_point import EvaluatorPoint, Job
+from busrun.worker.gate import NEVER
+from busrun.worker.stepper import Batches, Stepper
+
+
+class Evaluating:
+    def __init__(self, point: EvaluatorPoint) -> None:
+        self._point = point
+        self._member = point.member
+        self._progress = point.member.progress
+        self._stepper = Stepper(point, files_by_step=False, pass_counts=lambda: True)
+
+    def evaluations(self) -> Iterator[int]:
+        point, follows = self._point, self._member.options.settings.follows
+        # What was logged before, or by an evaluation that was left with `break`.
+        self._conclude()
+        if not self._member.link:
+            say("with no bus there is no trainer to follow, so the weights that this evaluator has are scored once.")
+            point.reach()
+            point.job = Job(None, {})
+            yield self._begin(point.job)
+            self._conclude()
+            return
+        while job := point.next_job():
+            yield self._begin(job)
+            self._conclude()
+        if self._progress.weights_step is None:
+            say(f"{follows} has ended, and has left no weights that this evaluator has not scored.")
+
+    def batches(self, loader: Any, accumulate: int, until_step: int | None) -> Batches:
+        def start() -> Iterator[Any]:
+            self._stepper.confirm_break()
+            if not self._point.aborting:
+                until = NEVER if until_step is None else until_step
+                yield from self._stepper.run(iter(loader), self._progress.epoch_length, accumulate, until)
+            # The rest of an aborted evaluation's code still runs, and has nothing true to say.
+            self._member.recorder.muted = self._point.aborting is not None
+
+        self._progress.batch, self._progress.epoch_length = 0, length_of(loader)
+        return Batches(loader, start)
+
+    def epochs(self, _count: int) -> Iterator[int]:
+        raise UsageError("epochs() is for trainers. An evaluator loops over run.evaluations().")
+
+    def finish(self) -> None:
+        self._conclude()
+        self._point.complete()
+
+    def undo_failed_pass(self) -> None:
+        self._stepper.undo_break()
+
+    def _begin(self, job: Job) -> int:
+        progress = self._progress
+        if job.weights:
+            self._load(job.weights, job.modules)
+            self._member.recorder.basis = job.weights.basis
+            progress.weights_step = job.weights.step
+        progress.filing_step = progress.weights_step = progress.weights_step or 0
+        progress.batch = 0
+        self._member.report(only_if_changed=True)
+        return progress.weights_step
+
+    def _load(self, weights: Weights, contents: dict[str, bytearray]) -> None:
+        own, trainer = self._member.registry.modules, self._member.options.settings.follows
+        shared = own.keys() & contents.keys()
+        if not shared:
+            raise BusrunError(
+                f"this evaluator's modules ({listing(own) or 'none'}) match none of {trainer}'s "
+                f"({listing(weights.available) or 'none'}). Register the one to score under the trainer's key for it."
+            )
+        for key in sorted(shared):
+            try:
+                load_weights(own[key], unpack_weights(contents.pop(key)))
+            except BusrunError as error:
+                raise BusrunError(f"state[{key!r}] is not the model that {trainer} trains: {error}") from None
+
+    def _conclude(self) -> None:
+        point, recorder = self._point, self._member.recorder
+        self._stepper.confirm_break()
+        aborted = point.aborting is not None
+        if not aborted:
+            recorder.flush(math.inf, wait=True)
+        recorder.discard()
+        recorder.muted = False
+        if job := point.job:
+            self._progress.epoch += not aborted
+            self._progress.batch = 0
+            if job.weights:
+                self._member.deliver(Scored(weights=job.weights, aborted=aborted))
+        point.conclude()

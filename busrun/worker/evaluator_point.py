@@ -1,0 +1,124 @@
+"""What an evaluator adds to the safe point: waiting for weights, and dropping an evaluation."""
+
+from dataclasses import dataclass
+
+from busrun.notices import say
+from busrun.protocol import arguments as orders
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.lifecycle import State
+from busrun.protocol.messages import Take, Weights
+from busrun.transport.channel import Channel
+from busrun.worker.courier import download_modules
+from busrun.worker.member import Member
+from busrun.worker.orders import Task
+from busrun.worker.safe_point import SafePoint
+from busrun.worker.signals import Signals
+
+_MOST_FAILED_DOWNLOADS = 3
+
+
+@dataclass
+class Job:
+    weights: Weights | None
+    """None for the weights that the evaluator holds already."""
+    modules: dict[str, bytearray]
+    task: Task | None = None
+    """The `evaluate` that asked for it."""
+
+
+class EvaluatorPoint(SafePoint):
+    def __init__(self, member: Member, signals: Signals) -> None:
+        super().__init__(member, signals)
+        self.job: Job | None = None
+        self.aborting: Task | None = None
+        self._idle = False
+        self._asked = False
+        self._offered: Job | None = None
+        self._no_more = False
+        self._failures: list[BusrunError] = []
+        member.on_weights = self._fetch
+
+    def next_job(self) -> Job | None:
+        """Wait at the safe point for something to score. None means that the trainer's final weights are done."""
+        self.job, self._idle = None, True
+        try:
+            self.reach()
+        finally:
+            self._idle = False
+        if self.job is None and self._offered:
+            self.job, self._offered, self._asked = self._offered, None, False
+        return self.job
+
+    def conclude(self) -> None:
+        """Answer the orders that were waiting for the end of the evaluation."""
+        job, abort = self.job, self.aborting
+        self.job = self.aborting = None
+        self._idle = True
+        if job and job.task and abort:
+            self.member.answer(job.task.id, "refused", f"the evaluation was aborted by {abort.by}")
+        elif job and job.task:
+            self._acknowledge(job.task)
+        if abort:
+            self._acknowledge(abort)
+        self._idle = False
+
+    def _do_what_is_due(self) -> None:
+        if len(self._failures) >= _MOST_FAILED_DOWNLOADS:
+            raise self._failures[-1]
+        if self._idle and self._settings.follows and not self._asked:
+            self._asked = True
+            self.member.deliver(Take())
+
+    def _has_work(self) -> bool:
+        return not self._idle or self.job is not None or self._offered is not None or self._no_more
+
+    def _must_return(self) -> bool:
+        return self.aborting is not None
+
+    def _standing(self) -> tuple[State, str | None]:
+        if self._hold is not None or self._has_work():
+            return super()._standing()
+        follows = self._settings.follows
+        return (
+            "waiting",
+            f"it waits for weights from {follows}" if follows else "it follows no trainer, and waits for `evaluate`",
+        )
+
+    def _can_begin(self, arguments: orders.Arguments) -> bool:
+        if isinstance(arguments, orders.Evaluate):
+            return self._idle and self.job is None and self._hold is None
+        return super()._can_begin(arguments)
+
+    def _obey_own(self, task: Task) -> None:
+        if isinstance(task.arguments, orders.Evaluate):
+            self.job = Job(task.arguments.weights, task.modules, task)
+        elif isinstance(task.arguments, orders.Abort) and task.arguments.to is not None:
+            raise BusrunError("an evaluator has no checkpoint to go back to: leave out --to")
+        elif self._idle:
+            self._acknowledge(task)
+        else:
+            self._cut_stepping_short("abort")
+            self.aborting = task
+            self.member.gate.attention = True
+
+    def _fetch(self, weights: Weights | None) -> None:
+        """On the link's thread."""
+        member = self.member
+        if weights is None:
+            self._no_more = True
+            member.gate.knock()
+            return
+
+        def download(channel: Channel) -> None:
+            self._offered = Job(weights, download_modules(channel, weights))
+            self._failures.clear()
+            member.gate.knock()
+
+        def try_again(error: BusrunError) -> None:
+            say(f"cannot fetch the weights of step {weights.step}: {error}")
+            self._failures.append(error)
+            self._asked = False
+            member.gate.knock()
+
+        assert member.courier
+        member.courier.send(download, try_again)

@@ -1,0 +1,183 @@
+"""The thread that owns a worker's control connection, so that the training loop never touches the network."""
+
+import collections
+import threading
+import time
+from typing import Protocol
+
+from busrun.notices import say
+from busrun.protocol.errors import BusrunError, NoCoordinator, error_from_wire
+from busrun.protocol.messages import Bye, Error, Hello, Message, Reply, Take, new_id
+from busrun.transport.dialer import Dialer, Line
+from busrun.transport.directory import BusLocation
+from busrun.transport.sockets import Doorbell
+from busrun.worker.outbox import Outbox
+
+REPORT_SECONDS = 0.1
+_OFFLINE_REPORT_SECONDS = 5.0
+_FIRST_CONTACT_SECONDS = 1.0
+_REFUSAL_SECONDS = 0.5
+_ANSWER_SECONDS = 5.0
+_RETURN_SECONDS = 2.0
+
+
+class Host(Protocol):
+    """The worker, as its link sees it. All of this is called on the link's thread."""
+
+    def hello(self) -> Hello: ...
+    def report(self, only_if_changed: bool) -> None: ...
+    def heard(self, message: Message) -> None: ...
+    def cut_off(self) -> None: ...
+
+
+class Link:
+    def __init__(self, bus: BusLocation, host: Host) -> None:
+        self.outbox = Outbox()
+        self.joined = False
+        self._bus = bus
+        self._host = host
+        self._doorbell = Doorbell()
+        self._dialer = Dialer(bus, self._doorbell)
+        self._perishable: collections.deque[Message] = collections.deque()
+        self._hello_id: str | None = None
+        self._hello_due: float | None = None
+        self._refusal: BusrunError | None = None
+        self._complaint: str | None = None
+        self._last_joined = self._last_report = -float("inf")
+        self._started = False
+        self._stopping = False
+        self._turned = threading.Condition()
+        self._thread = threading.Thread(target=self._serve, name="busrun-link", daemon=True)
+
+    def start(self) -> None:
+        """Join the bus. Raises if that is refused; with no coordinator, goes on trying in the background."""
+        self._thread.start()
+        began, refused_since = time.monotonic(), None
+        with self._turned:
+            while not self.joined and not self._refusal:
+                now, problem = time.monotonic(), self._dialer.problem
+                absent = isinstance(problem, NoCoordinator) or self._dialer.connected
+                refused_since = None if absent else refused_since or now
+                if refused_since and now - refused_since > _REFUSAL_SECONDS:
+                    raise problem
+                if absent and now - began > (_ANSWER_SECONDS if self._dialer.reachable else _FIRST_CONTACT_SECONDS):
+                    self._complain(f"{problem} This worker goes on, and joins when the coordinator is there.")
+                    break
+                self._turned.wait(0.05)
+        if self._refusal:
+            raise self._refusal
+        self._started = True
+
+    def post(self, message: Message) -> None:
+        """Send once, if connected."""
+        if self.joined or self._hello_id:
+            self._perishable.append(message)
+            self._wake()
+
+    def deliver(self, message: Message) -> None:
+        """Send, in order, until the coordinator has answered."""
+        self.outbox.add(message)
+        self._wake()
+
+    def is_expected_back(self) -> bool:
+        """Whether it is worth waiting for the coordinator a little longer."""
+        return self.joined or time.monotonic() - self._last_joined < _RETURN_SECONDS
+
+    def say_goodbye(self, bye: Bye, patience: float = _ANSWER_SECONDS) -> None:
+        """Wait for as long as the coordinator keeps taking what is left."""
+        self.deliver(bye)
+        answered, since = self.outbox.answered, time.monotonic()
+        with self._turned:
+            while not self.outbox.is_empty() and self.is_expected_back() and self._thread.is_alive():
+                if self.outbox.answered != answered:
+                    answered, since = self.outbox.answered, time.monotonic()
+                elif time.monotonic() - since > patience:
+                    # A journal that cannot be written holds the outbox up, but must not hide how the run ended.
+                    self.post(bye)
+                    self._turned.wait(0.2)
+                    break
+                self._turned.wait(0.05)
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._doorbell.ring()
+        if self._thread.is_alive():
+            self._thread.join()
+        self._dialer.close()
+        self._doorbell.close()
+
+    def _wake(self) -> None:
+        if threading.current_thread() is not self._thread:
+            self._doorbell.ring()
+
+    def _serve(self) -> None:
+        next_report = 0.0
+        while not self._stopping:
+            for item in self._dialer.poll(next_report - time.monotonic()):
+                self._handle(item)
+            now = time.monotonic()
+            if self._hello_due is not None and now >= self._hello_due:
+                self._say_hello()
+            if now >= next_report:
+                next_report = now + REPORT_SECONDS
+                # Seldom while cut off: fewer and fuller batches let the outbox hold more.
+                if self.joined or now - self._last_report > _OFFLINE_REPORT_SECONDS:
+                    self._last_report = now
+                    self._host.report(only_if_changed=True)
+            if self.joined:
+                self._last_joined = now
+                self._send_all()
+            elif self._started and not self._dialer.connected and not isinstance(self._dialer.problem, NoCoordinator):
+                self._complain(f"{self._dialer.problem} This worker goes on without the bus.")
+            with self._turned:
+                self._turned.notify_all()
+
+    def _send_all(self) -> None:
+        # Counted first, so that records which were delivered before an acknowledgement also go out before it.
+        count = len(self._perishable)
+        for message in [*self.outbox.take_sendable(), *(self._perishable.popleft() for _ in range(count))]:
+            self._dialer.send(message)
+
+    def _say_hello(self) -> None:
+        self._perishable.clear()
+        self._hello_id, self._hello_due = new_id(), None
+        self._dialer.send(self._host.hello().model_copy(update={"id": self._hello_id}))
+
+    def _handle(self, item: Message | Line) -> None:
+        if item is Line.UP:
+            self._say_hello()
+        elif isinstance(item, Line):
+            if self.joined and not self.outbox.is_closed:
+                self._complain(
+                    "the connection to the coordinator broke. This worker goes on, and joins again when it can."
+                )
+            self.joined, self._hello_id, self._hello_due = False, None, None
+            self.outbox.start_over()
+            self._host.cut_off()
+        elif item.id == self._hello_id:
+            self._welcomed(item)
+        elif isinstance(item, Reply | Error):
+            request = self.outbox.settle(item.id)
+            if request and isinstance(item, Error):
+                self._complain(f"the coordinator refused a message: {item.message}")
+            elif request and isinstance(request, Take):
+                self._host.heard(item)
+        else:
+            self._host.heard(item)
+
+    def _welcomed(self, answer: Message) -> None:
+        self._hello_id = None
+        if isinstance(answer, Error):
+            self._refusal, self._hello_due = error_from_wire(answer.code, answer.message), time.monotonic() + 5
+            if self._started:
+                self._complain(f"{answer.message} This worker goes on without the bus, and keeps trying.")
+            return
+        self.joined = True
+        if self._complaint:
+            self._complaint = None
+            say(f"joined the bus {self._bus}.")
+
+    def _complain(self, text: str) -> None:
+        if text != self._complaint:
+            self._complaint = text
+            say(text)

@@ -1,0 +1,226 @@
+"""A worker as the bus sees it: its snapshot, the orders that reach it, and its acknowledgements."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from busrun.protocol.arguments import Evaluate, LoadWeights, parse_arguments
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.lifecycle import COMMANDS, Fate, State
+from busrun.protocol.messages import (
+    Ack,
+    Bye,
+    Follower,
+    Followers,
+    Hello,
+    Message,
+    Order,
+    Outcome,
+    Reply,
+    Report,
+    Weights,
+    Withdraw,
+    new_id,
+)
+from busrun.protocol.model import clip
+from busrun.protocol.snapshot import Snapshot
+from busrun.state.devices import gpu_memory
+from busrun.state.registry import Registry
+from busrun.transport.channel import Channel
+from busrun.worker.courier import Courier, download_modules
+from busrun.worker.gate import Gate
+from busrun.worker.link import Link
+from busrun.worker.options import Options
+from busrun.worker.orders import OrderBook, Task
+from busrun.worker.progress import SHOWN, Progress, read_shown
+from busrun.worker.recorder import Recorder
+from busrun.worker.tuning import Tuning
+
+MOST_REASON_LENGTH = 4000
+MOST_TRACEBACK_LENGTH = 16_000
+_MEMORY_SECONDS = 1.0
+
+
+class Member:
+    """Alone, it has no link and no courier, and nothing is sent."""
+
+    def __init__(self, options: Options, registry: Registry) -> None:
+        self.options = options
+        self.registry = registry
+        self.progress = Progress()
+        self.gate = Gate()
+        self.orders = OrderBook()
+        self.tuning = Tuning(options.params, {key: piece.value for key, piece in registry.optimizers.items()})
+        self.link = Link(options.bus, self) if options.bus else None
+        self.courier = Courier(options.bus) if options.bus else None
+        self.recorder = Recorder(self.progress, self.link.deliver if self.link else None, branches=options.role == "trainer")
+        self.standing: tuple[State, str | None] = "starting", None
+        """The state and its reason. Always a live one: the end is told by `leave` alone."""
+        self.checkpoint: str | None = None
+        self.followers: list[Follower] = []
+        self.on_weights: Callable[[Weights | None], None] = lambda _: None
+        self._incarnation = new_id()
+        self._rescore = options.resume == "never"
+        # Held from making a snapshot until it is queued, so that an older one never overtakes a newer.
+        self._telling = threading.RLock()
+        self._last_told: Snapshot | None = None
+        self._memory: dict[str, int | None] = {}
+        self._memory_expires = 0.0
+        self._process = psutil.Process()
+        self._host = socket.gethostname()
+
+    def snapshot(self, wait_for_values: bool = True, **changes: Any) -> Snapshot:
+        """Also sends the records of the steps that it counts, so that they are in the journal before it is seen."""
+        state, reason = self.standing
+        counters = dict(zip(SHOWN, read_shown(self.progress), strict=True))
+        if self.options.role == "trainer":
+            self.recorder.flush(counters["step"], wait_for_values)
+        if time.monotonic() > self._memory_expires:
+            self.measure_memory()
+        fields = {
+            "worker": self.options.name,
+            "role": self.options.role,
+            "state": state,
+            "reason": reason,
+            "metrics": self.recorder.latest,
+            "params": self.tuning.shown(),
+            "checkpoint": self.checkpoint,
+            "follows": self.options.settings.follows,
+            "dropped_records": self.link.outbox.dropped_records if self.link else 0,
+            "host": self._host,
+            "pid": os.getpid(),
+            **counters,
+            **self._memory,
+            **changes,
+        }
+        for key, most in (("reason", MOST_REASON_LENGTH), ("checkpoint", 4096), ("traceback", MOST_TRACEBACK_LENGTH)):
+            if fields.get(key):
+                fields[key] = clip(fields[key], most)
+        return Snapshot(**fields)
+
+    def measure_memory(self) -> None:
+        self._memory = {"memory": self._process.memory_info().rss, "gpu_memory": gpu_memory()}
+        self._memory_expires = time.monotonic() + _MEMORY_SECONDS
+
+    def become(self, state: State, reason: str | None = None) -> None:
+        if self.standing != (state, reason):
+            self.standing = state, reason
+            self.report(only_if_changed=False)
+
+    def deliver(self, message: Message) -> None:
+        if self.link:
+            self.link.deliver(message)
+
+    def answer(
+        self,
+        order_id: str,
+        fate: Fate = "applied",
+        message: str | None = None,
+        applied_at: Snapshot | None = None,
+        weights: Weights | None = None,
+    ) -> None:
+        """For any thread. `applied_at` is for work that was finished in the background."""
+        with self._telling:
+            latest = self._last_told = self.snapshot(wait_for_values=fate == "applied" and applied_at is None)
+            text = message and clip(message, MOST_REASON_LENGTH)
+            outcome = Outcome(fate=fate, snapshot=applied_at or latest, message=text, weights=weights)
+            if fate != "pending":
+                self.orders.finish(order_id, outcome)
+            self._post(Ack(id=order_id, outcome=outcome, latest=latest if applied_at else None))
+
+    def leave(self, snapshot: Snapshot, outcomes: dict[str, Outcome], patience: float) -> None:
+        if self.link:
+            self.link.say_goodbye(Bye(snapshot=snapshot, outcomes=outcomes), patience)
+
+    def close(self) -> None:
+        if self.courier:
+            self.courier.stop()
+        if self.link:
+            self.link.stop()
+        self.tuning.close()
+
+    # What the link calls
+
+    def hello(self) -> Hello:
+        options, settings = self.options, self.options.settings
+        follower = Follower(name=options.name, every=settings.every, modules=list(self.registry.modules))
+        return Hello(
+            incarnation=self._incarnation,
+            snapshot=self.snapshot(wait_for_values=False),
+            commands=list(COMMANDS[options.role]),
+            token=options.launch.token,
+            follower=follower if settings.follows else None,
+            rescore=self._rescore and self.progress.weights_step is None,
+        )
+
+    def report(self, only_if_changed: bool) -> None:
+        if self.link:
+            with self._telling:
+                snapshot = self.snapshot(wait_for_values=False)
+                if not (only_if_changed and snapshot == self._last_told):
+                    self._last_told = snapshot
+                    self._post(Report(snapshot=snapshot))
+
+    def heard(self, message: Message) -> None:
+        match message:
+            case Order():
+                self._receive(message)
+            case Withdraw():
+                if self.orders.take_back(message.id):
+                    self.answer(message.id, "withdrawn", "it had not come to a point where it could begin")
+                elif not self._answer_again(message.id):
+                    self.answer(message.id, "pending", "it is under way")
+            case Followers():
+                self.followers = message.followers
+                self.gate.knock()
+            case Reply():
+                self.on_weights(message.weights)
+
+    def cut_off(self) -> None:
+        self.orders.forget_queued()
+
+    def _post(self, message: Message) -> None:
+        if self.link and not self.link.outbox.is_closed:
+            self.link.post(message)
+
+    def _answer_again(self, order_id: str) -> bool:
+        with self._telling:
+            if outcome := self.orders.outcome_of(order_id):
+                self._post(Ack(id=order_id, outcome=outcome, latest=self.snapshot(wait_for_values=False)))
+            return outcome is not None
+
+    def _receive(self, order: Order) -> None:
+        if self._answer_again(order.id):
+            return
+        try:
+            arguments = parse_arguments(order.name, order.args)
+        except BusrunError as error:
+            self.answer(order.id, "refused", str(error))
+            return
+        weights = arguments.weights if isinstance(arguments, Evaluate) else None
+        if isinstance(arguments, LoadWeights):
+            weights = Weights(step=0, modules={"model": arguments.blob})
+        task = Task(order.id, arguments, order.by, ready=weights is None)
+        if not self.orders.add(task):
+            return
+        if weights is None:
+            self.gate.knock()
+        else:
+            self._fetch_for(task, weights)
+
+    def _fetch_for(self, task: Task, weights: Weights) -> None:
+        def fetch(channel: Channel) -> None:
+            task.modules, task.ready = download_modules(channel, weights), True
+            self.gate.knock()
+
+        def refuse(error: BusrunError) -> None:
+            if self.orders.take_back(task.id):
+                self.answer(task.id, "refused", str(error))
+
+        assert self.courier
+        self.courier.send(fetch, refuse)

@@ -1,0 +1,67 @@
+"""The orders that a worker has been given. Each is applied at most once, or taken back before it is begun."""
+
+import collections
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from busrun.protocol.arguments import Arguments
+from busrun.protocol.messages import Outcome
+
+_REMEMBERED = 1000
+
+
+@dataclass
+class Task:
+    id: str
+    arguments: Arguments
+    by: str
+    ready: bool = True
+    """False while its weights are still on their way."""
+    modules: dict[str, bytearray] = field(default_factory=dict)
+
+
+class OrderBook:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._queued: dict[str, Task] = {}
+        self._under_way: set[str] = set()
+        self._finished: collections.OrderedDict[str, Outcome] = collections.OrderedDict()
+
+    def outcome_of(self, order_id: str) -> Outcome | None:
+        return self._finished.get(order_id)
+
+    def add(self, task: Task) -> bool:
+        """False for an order that it has already."""
+        with self._lock:
+            if task.id in self._queued or task.id in self._under_way or task.id in self._finished:
+                return False
+            self._queued[task.id] = task
+            return True
+
+    def begin_next(self, can_begin: Callable[[Arguments], bool]) -> Task | None:
+        with self._lock:
+            task = next((each for each in self._queued.values() if each.ready and can_begin(each.arguments)), None)
+            if task:
+                del self._queued[task.id]
+                self._under_way.add(task.id)
+            return task
+
+    def take_back(self, order_id: str) -> bool:
+        """True if the order has not been begun, and now never will be."""
+        with self._lock:
+            self._queued.pop(order_id, None)
+            return order_id not in self._under_way and order_id not in self._finished
+
+    def forget_queued(self) -> None:
+        """Nobody can withdraw them while the connection is down, so none may be applied late."""
+        with self._lock:
+            self._queued.clear()
+
+    def finish(self, order_id: str, outcome: Outcome) -> None:
+        with self._lock:
+            self._queued.pop(order_id, None)
+            self._under_way.discard(order_id)
+            self._finished[order_id] = outcome
+            if len(self._finished) > _REMEMBERED:
+                self._finished.popitem(last=False)

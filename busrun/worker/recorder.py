@@ -1,0 +1,151 @@
+"""A worker's records: taken from the loop at the cost of an append, and packed into batches off its path."""
+
+import collections
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from busrun.notices import warn
+from busrun.protocol.messages import Branch, Records, new_id
+from busrun.protocol.records import MOST_BATCH_BYTES, Mark, Row, pack_rows
+from busrun.worker.averages import Averages
+from busrun.worker.progress import Progress
+from busrun.worker.values import Share, has_arrived, to_number
+
+MOST_KEY_LENGTH = 200
+MOST_SHOWN_METRICS = 256
+_ROWS_PER_BATCH = 2000
+
+
+class Recorder:
+    def __init__(self, progress: Progress, deliver: Callable[[Records], None] | None, branches: bool) -> None:
+        """With no way to `deliver`, values are checked and dropped. Only a trainer's history has `branches`."""
+        self.latest: dict[str, float] = {}
+        self.muted = False
+        """While code runs for the second time, or is about to be undone."""
+        self.basis: Mark | None = None
+        """For an evaluator: where in its trainer's history the weights belong."""
+        self._progress = progress
+        self._deliver = deliver
+        self._branches = branches
+        self._logged: collections.deque[tuple[int, float, dict[str, Any], bool]] = collections.deque(
+            maxlen=None if deliver else 0
+        )
+        self._lock = threading.Lock()
+        self._averages = Averages()
+        self._branch, self._mark = new_id(), 0
+        self._ancestors: list[Mark] = []
+        self._good_keys: set[str] = set()
+        self._warned: set[str] = set()
+
+    def log(self, values: dict[str, Any]) -> None:
+        """Takes `values` over."""
+        all_floats = True
+        for key, value in values.items():
+            if key not in self._good_keys:
+                return self.log(self._usable(values))
+            if type(value) is not float:
+                try:
+                    values[key] = value = to_number(value)
+                except (ValueError, OverflowError, RuntimeError) as error:
+                    self.warn_once(key, str(error))
+                    return self.log({other: each for other, each in values.items() if other != key})
+                all_floats = all_floats and type(value) is float
+        if not self.muted:
+            self._logged.append((self._progress.filing_step, time.time(), values, all_floats))
+        return None
+
+    def mean(self, name: str, total: Any, count: Any) -> None:
+        try:
+            values = self._usable({name: Share(to_number(total), to_number(count))})
+        except (ValueError, OverflowError, RuntimeError) as error:
+            self.warn_once(name, str(error))
+            return
+        if not self.muted:
+            self._logged.append((self._progress.filing_step, time.time(), values, False))
+
+    def flush(self, through: float, wait: bool) -> None:
+        """Deliver what was logged for steps up to `through`. Values still on a GPU stay behind, unless told to `wait`."""
+        with self._lock:
+            logged, add = self._logged, self._averages.add
+            # Counted first: the loop may log as fast as this takes.
+            for _ in range(len(logged)):
+                step, when, values, all_floats = logged[0]
+                if step > through or not (all_floats or wait or all(map(has_arrived, values.values()))):
+                    break
+                logged.popleft()
+                add(step, when, values, all_floats)
+            rows = self._averages.take_rows()
+            if not rows or not self._deliver:
+                return
+            latest = dict(self.latest)
+            for row in rows:
+                latest.update(row[2])
+            self.latest = dict(list(latest.items())[:MOST_SHOWN_METRICS])
+            for start in range(0, len(rows), _ROWS_PER_BATCH):
+                for packed in _pack_within_limit(rows[start : start + _ROWS_PER_BATCH]):
+                    mark = self._next_mark()
+                    self._deliver(Records(mark=mark, basis=mark if self._branches else self.basis, rows=packed))
+
+    def discard(self) -> None:
+        """Forget what has not been delivered, and start the next average afresh."""
+        with self._lock:
+            self._logged.clear()
+            self._averages = Averages()
+
+    def mark(self) -> Mark:
+        """A place in this branch's history, after all that has been delivered."""
+        with self._lock:
+            return self._next_mark()
+
+    def lineage(self) -> Branch:
+        return Branch(branch=self._branch, ancestors=self._ancestors)
+
+    def capture(self) -> dict[str, Any]:
+        with self._lock:
+            return {
+                "lineage": [*map(tuple, self._ancestors), (self._branch, self._mark)],
+                "open_step": self._averages.capture(),
+                "latest": self.latest,
+            }
+
+    def branch_from(self, saved: Mapping[str, Any]) -> None:
+        self.discard()
+        with self._lock:
+            self._branch, self._mark = new_id(), 0
+            self._ancestors = [Mark(*each) for each in saved["lineage"]]
+            self._averages.restore(saved["open_step"])
+            self.latest = dict(saved["latest"])
+
+    def _next_mark(self) -> Mark:
+        self._mark += 1
+        return Mark(self._branch, self._mark)
+
+    def _usable(self, values: dict[Any, Any]) -> dict[str, Any]:
+        usable = {}
+        for key, value in values.items():
+            if isinstance(key, str) and len(key) <= MOST_KEY_LENGTH and not any("\ud800" <= c <= "\udfff" for c in key):
+                usable[str.__str__(key)] = value
+            else:
+                self.warn_once(key, f"a metric's name is text of at most {MOST_KEY_LENGTH} characters")
+        self._good_keys.update(usable)
+        return usable
+
+    def warn_once(self, key: object, cause: str) -> None:
+        name = ascii(key)[:MOST_KEY_LENGTH]
+        if name not in self._warned:
+            self._warned.add(name)
+            warn(f"cannot log {name}: {cause}. Such values are left out, and this is said only once.")
+
+
+def _pack_within_limit(rows: list[Row]) -> Iterator[bytes]:
+    packed = pack_rows(rows)
+    if len(packed) <= MOST_BATCH_BYTES:
+        yield packed
+        return
+    if len(rows) == 1:
+        step, when, values = rows[0]
+        rows = [(step, when, {key: value}) for key, value in values.items()]
+    yield from _pack_within_limit(rows[: len(rows) // 2])
+    yield from _pack_within_limit(rows[len(rows) // 2 :])

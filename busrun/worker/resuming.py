@@ -1,0 +1,57 @@
+"""Deciding at the start whether a run continues from its checkpoint, and saying so."""
+
+from collections.abc import Mapping
+
+from busrun.notices import say, warn
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.names import listing
+from busrun.protocol.settings import Resume
+from busrun.state.checkpoint import Checkpoint
+from busrun.state.registry import Registry
+from busrun.state.shelf import Shelf
+from busrun.worker.identity import Described, differences
+
+START_OVER = 'start over with --fresh (resume="never"), which keeps the old run aside'
+
+
+def choose_checkpoint(
+    shelf: Shelf, mode: Resume, registry: Registry, description: Mapping[str, Described]
+) -> Checkpoint | None:
+    """A refusal leaves the directory as it was."""
+    if mode == "never":
+        if aside := shelf.put_run_aside():
+            say(f"starting over. The earlier run's checkpoints are kept in {aside}.")
+        return None
+    checkpoint = shelf.read_head()
+    if checkpoint is None:
+        return None
+    saved, old = checkpoint.content["state"], checkpoint.content["description"]
+    if misfits := registry.misfits(saved):
+        raise BusrunError(
+            f"the checkpoint {checkpoint.path} is of another model or optimizer:{_lines(misfits)}\n"
+            f"Undo the change, or {START_OVER}."
+        )
+    given, overridden = differences(old, description, "given"), differences(old, description, "params", "starting")
+    if saved.keys() != registry.pieces.keys():
+        given.append(f"the keys of state: were {listing(saved, most=100)}, are {listing(registry.pieces, most=100)}")
+    if mode == "auto" and (given or overridden):
+        raise BusrunError(
+            f"this run was edited since its checkpoint {checkpoint.path} was written:{_lines(given + overridden)}\n"
+            f'Continue it all the same with --resume (resume="always"), or {START_OVER}.'
+        )
+    if given:
+        say(f"continuing although the run was edited:{_lines(given)}")
+    if overridden:
+        say(
+            f"the checkpoint overrides these edits; use `busrun set` to change a run that is under way:{_lines(overridden)}"
+        )
+    if differences(old, description, "source"):
+        warn("the script's source has changed since the checkpoint. The run continues with the new code.")
+    if moved := differences(old, description, "platform"):
+        warn(f"this resume may not be exact, since arithmetic can differ with {'; '.join(moved)}.")
+    shelf.put_damaged_aside()
+    return checkpoint
+
+
+def _lines(items: list[str]) -> str:
+    return "".join(f"\n  {item}" for item in items)

@@ -1,0 +1,108 @@
+"""`Run`: what a training script holds inside its `with` block."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from types import TracebackType
+from typing import Any, Literal, Self
+
+from busrun.protocol.errors import UsageError
+from busrun.state.registry import Registry
+from busrun.worker.attachment import Attachment
+from busrun.worker.evaluating import Evaluating
+from busrun.worker.options import Options
+from busrun.worker.progress import Progress
+from busrun.worker.safe_point import Leave
+from busrun.worker.stepper import Batches, check_count, check_iterable
+
+
+class Run:
+    """A worker's side of the bus. Get one from `busrun.attach`, and use it in a `with` statement."""
+
+    def __init__(self, options: Options, registry: Registry) -> None:
+        self.params: dict[str, Any] = dict(options.params)
+        """The live values of the script's own params."""
+        self.outcome: Literal["completed", "terminated"] | None = None
+        """After the block: how the run ended."""
+        self._pending: tuple[Options, Registry] | None = options, registry
+        self._attachment: Attachment | None = None
+        self._progress = Progress()
+
+    def __enter__(self) -> Self:
+        if self._pending is None:
+            raise UsageError("this run has been used. Call busrun.attach again for another `with` block.")
+        (options, registry), self._pending = self._pending, None
+        self._attachment = attachment = Attachment(options, registry)
+        self._progress, self.params = attachment.member.progress, attachment.member.tuning.params
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: TracebackType | None) -> bool:
+        # Let go of, so that a `run` which outlives its block holds no tensor.
+        attachment, self._attachment = self._inside(), None
+        state = attachment.leave(error)
+        self.outcome = state if state == "completed" or state == "terminated" else None
+        return isinstance(error, Leave)
+
+    @property
+    def step(self) -> int:
+        """Steps completed."""
+        return self._progress.step
+
+    @property
+    def epoch(self) -> int:
+        """The epoch in progress, from 0."""
+        return self._progress.epoch
+
+    @property
+    def batch(self) -> int:
+        """Batches completed in this epoch."""
+        return self._progress.batch
+
+    @property
+    def ends_step(self) -> bool:
+        """True on the last batch of an accumulation window, the short last window included."""
+        return self._progress.ends_step
+
+    def epochs(self, n: int) -> Iterator[int]:
+        """Yield epoch numbers, from 0 or from where the run stopped, up to `n - 1`."""
+        check_count("epochs()", n, least=0)
+        return self._inside().loops.epochs(int(n))
+
+    def batches(self, loader: Iterable[Any], accumulate: int = 1, until_step: int | None = None) -> Batches:
+        """Yield the rest of this epoch's batches. A step is `accumulate` of them, and commands act between steps.
+
+        With `until_step`, used without `epochs`, go through as many epochs as it takes to reach that step.
+        """
+        check_iterable(loader)
+        check_count("accumulate", accumulate, least=1)
+        if until_step is not None:
+            check_count("until_step", until_step, least=0)
+        return self._inside().loops.batches(loader, int(accumulate), None if until_step is None else int(until_step))
+
+    def evaluations(self) -> Iterator[int]:
+        """Wait for the trainer's weights, load them and yield their step. Ends after its final weights."""
+        loops = self._inside().loops
+        if not isinstance(loops, Evaluating):
+            raise UsageError("evaluations() is for evaluators: attach with role='evaluator' and follows=.")
+        return loops.evaluations()
+
+    def log(self, mapping: Mapping[str, Any] | None = None, /, **values: Any) -> None:
+        """Record numbers, or tensors of one element. Several values of one key in one step are averaged."""
+        recorder = (self._attachment or self._inside()).recorder
+        if mapping is not None:
+            if isinstance(mapping, Mapping):
+                values = {**mapping, **values}
+            else:
+                recorder.warn_once("a value with no name", "write log(loss=value) or log({'loss': value})")
+        recorder.log(values)
+
+    def mean(self, name: str, total: Any, count: Any) -> None:
+        """Add to a score: totals and counts are summed, then divided."""
+        self._inside().recorder.mean(name, total, count)
+
+    def terminate(self, reason: str = "the script asked for it") -> None:
+        """Ask that the run end. This returns; the loop leaves the `with` block at its next safe point."""
+        self._inside().point.request_end(str(reason))
+
+    def _inside(self) -> Attachment:
+        if self._attachment is None:
+            raise UsageError("a run works only inside its block: `with busrun.attach(...) as run:`.")
+        return self._attachment

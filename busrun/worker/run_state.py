@@ -1,0 +1,153 @@
+"""A trainer's whole state as a checkpoint's content, and back."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from busrun.protocol.messages import Records
+from busrun.protocol.records import Mark
+from busrun.state.checkpoint import Checkpoint
+from busrun.state.data.feed import DataOrder
+from busrun.state.plain import freeze, thaw
+from busrun.state.randomness import global_states, restore_global_states
+from busrun.state.staging import Staging
+from busrun.worker.identity import describe_run
+from busrun.worker.member import Member
+
+
+@dataclass
+class Loop:
+    """Which of the script's loops is running: a script may call `epochs`, or `batches` with `until_step`, again."""
+
+    number: int = -1
+    limit: int | None = None
+    """Its epochs or its `until_step`."""
+
+
+class RunState:
+    def __init__(self, member: Member, resumable: bool) -> None:
+        self.member = member
+        self.data = DataOrder(member.registry.holds, resumable, lenient=member.options.resume == "always")
+        self.description = describe_run(member.options, member.registry)
+        self.loop = Loop()
+        self.changes = 0
+        """How many times `set` has been applied."""
+        self.returning_to: Checkpoint | None = None
+        """Set from a restart or an abort until the loop stands where that checkpoint was made."""
+        self._resumable = resumable
+        self._epoch_random: dict[str, Any] | None = None
+        self._loop_end_random: dict[str, Any] | None = None
+        self._last_update = dict.fromkeys(member.registry.optimizers, 0)
+        self._hooks = [
+            piece.value.register_step_post_hook(functools.partial(self._note_update, key))
+            for key, piece in member.registry.optimizers.items()
+        ]
+
+    def updated_in(self, step: int) -> bool:
+        """Whether an optimizer stepped, or there is none to go by."""
+        return not self._last_update or step in self._last_update.values()
+
+    def begin_epoch(self) -> None:
+        """The epoch's opening code may shuffle. It runs again after a restart, and must then draw the same."""
+        self._loop_end_random = None
+        if self._resumable:
+            self._epoch_random = self._random()
+
+    def end_loop(self) -> None:
+        """What is drawn after the loop must not shift the epochs that a later start may add."""
+        if self._resumable:
+            self._loop_end_random = self._random()
+
+    def begin_loop(self, limit: int | None) -> None:
+        self.loop = Loop(self.loop.number + 1, limit)
+        self._loop_end_random = self._epoch_random = None
+
+    def capture(self, staging: Staging) -> dict[str, Any]:
+        member, progress = self.member, self.member.progress
+        member.recorder.flush(progress.step, wait=True)
+        for key, piece in member.registry.optimizers.items():
+            piece.has_used_gradients = self._last_update[key] == progress.step
+        undelivered = member.link.outbox.undelivered() if member.link else []
+        own = {
+            "random": self._loop_end_random or self._random(),
+            "epoch_random": self._epoch_random,
+            "data": self.data.capture(),
+            "records": member.recorder.capture(),
+            # A kill would take these with it, and no restart would log them again.
+            "undelivered": [(tuple(each.mark), each.rows) for each in undelivered],
+        }
+        return {
+            "position": {
+                "step": progress.step,
+                "epoch": progress.epoch,
+                "batch": progress.batch,
+                "epoch_length": progress.epoch_length,
+                "mid_epoch": self.data.feed is not None,
+                "loop": self.loop.number,
+                "limit": self.loop.limit,
+                "changes": self.changes,
+            },
+            "description": self.description,
+            "state": member.registry.capture(staging),
+            "params": freeze(member.tuning.params, "params", staging.copy_with_device),
+            "rates": dict(member.tuning.rates),
+            **{key: freeze(value, key, staging.copy) for key, value in own.items()},
+        }
+
+    def return_to(self, checkpoint: Checkpoint) -> None:
+        """Restore, and drop what is logged until `arrive`."""
+        recorder = self.member.recorder
+        recorder.muted = True
+        self.returning_to = checkpoint
+        self.restore()
+        recorder.branch_from(thaw(checkpoint.content["records"]))
+        self.data.restore(thaw(checkpoint.content["data"]))
+
+    def restore(self, as_at_epoch_start: bool = False) -> None:
+        """Can be repeated: code of the user's that runs on the way back may have changed anything."""
+        assert self.returning_to
+        member, progress, content = self.member, self.member.progress, self.returning_to.content
+        position = content["position"]
+        member.registry.restore(content["state"])
+        member.tuning.restore(thaw(content["params"]), content["rates"])
+        progress.step, progress.epoch, progress.batch = position["step"], position["epoch"], position["batch"]
+        progress.filing_step, progress.epoch_length, self.changes = (
+            progress.step,
+            position["epoch_length"],
+            position["changes"],
+        )
+        for key, piece in member.registry.optimizers.items():
+            self._last_update[key] = progress.step if piece.has_used_gradients else -1
+        self._epoch_random = thaw(content["epoch_random"])
+        random = self._epoch_random if as_at_epoch_start and self._epoch_random else thaw(content["random"])
+        restore_global_states(random["global"])
+        member.registry.generators.restore(random["registered"])
+
+    def arrive(self) -> None:
+        self.announce_branch()
+        self.returning_to = None
+        self.member.recorder.muted = False
+
+    def announce_branch(self) -> None:
+        """From now on, history leaves out what came after the checkpoint."""
+        if self.returning_to:
+            for mark, rows in thaw(self.returning_to.content["undelivered"]):
+                self.member.deliver(Records(mark=Mark(*mark), basis=Mark(*mark), rows=rows))
+        self.member.deliver(self.member.recorder.lineage())
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self.data.close()
+        self.returning_to = self._epoch_random = self._loop_end_random = None
+
+    def _random(self) -> dict[str, Any]:
+        return {"global": global_states(), "registered": self.member.registry.generators.states()}
+
+    def _note_update(self, key: str, *_hook_arguments: object) -> None:
+        self._last_update[key] = self.member.progress.filing_step
+
+
+def last_mark(content: Mapping[str, Any]) -> Mark:
+    return Mark(*thaw(content["records"])["lineage"][-1])

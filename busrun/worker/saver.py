@@ -1,0 +1,101 @@
+"""Writing checkpoints behind the loop's back, and knowing when the next is due."""
+
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from busrun.protocol.settings import parse_duration
+from busrun.state.checkpoint import CannotWrite
+from busrun.state.manifest import Ending
+from busrun.state.shelf import Shelf
+from busrun.state.staging import Staging
+from busrun.worker.gate import NEVER
+
+Capture = Callable[[Staging], dict[str, Any]]
+Written = Callable[[Path | CannotWrite], None]
+
+
+class Saver:
+    """One write at a time, since each uses the same buffers."""
+
+    def __init__(self, shelf: Shelf, every: int | str | None, knock: Callable[[], None]) -> None:
+        self.shelf = shelf
+        self._steps = every if isinstance(every, int) else None
+        self._seconds = parse_duration(every) if isinstance(every, str) else None
+        self._knock = knock
+        self._staging = Staging()
+        self._writer: threading.Thread | None = None
+        self._timer: threading.Timer | None = None
+        self._timer_lock = threading.Lock()
+        self._closed = False
+        self._wanted = False
+        self._last_step = 0
+
+    def want_one(self) -> None:
+        self._wanted = True
+        self._knock()
+
+    def continue_from(self, step: int) -> None:
+        self._last_step = step
+        self._restart_timer()
+
+    def is_due(self, step: int) -> bool:
+        return step >= self.next_due()
+
+    def next_due(self) -> int:
+        if self._wanted:
+            return 0
+        return (self._last_step // self._steps + 1) * self._steps if self._steps else NEVER
+
+    def capture(self, capture: Capture) -> dict[str, Any]:
+        self.wait()
+        try:
+            return capture(self._staging)
+        finally:
+            self._staging.finish()
+
+    def save(
+        self, capture: Capture, written: Written, outcome: Ending | None = None, reason: str | None = None
+    ) -> None:
+        """Returns once the state is copied. `written` is called on the writer's thread."""
+        content = self.capture(capture)
+        self._stop_timer()
+        self._wanted, self._last_step = False, content["position"]["step"]
+
+        def write() -> None:
+            result: Path | CannotWrite
+            try:
+                result = self.shelf.add(content, outcome, reason)
+            except CannotWrite as error:
+                result = error
+            # Timed from the end, so that a slow disk cannot have the loop do nothing but wait for it.
+            self._restart_timer()
+            written(result)
+
+        # A daemon, so that a second Ctrl-C does not wait for it. What it leaves is cleared at the next start.
+        self._writer = threading.Thread(target=write, name="busrun-checkpoint", daemon=True)
+        self._writer.start()
+
+    def wait(self) -> None:
+        if self._writer:
+            self._writer.join()
+
+    def close(self) -> None:
+        self._closed = True
+        self._stop_timer()
+        self._staging = Staging()
+        self.shelf.close()
+
+    def _stop_timer(self) -> None:
+        with self._timer_lock:
+            if self._timer:
+                self._timer.cancel()
+
+    def _restart_timer(self) -> None:
+        self._stop_timer()
+        with self._timer_lock:
+            if self._seconds and not self._closed:
+                self._timer = threading.Timer(self._seconds, self.want_one)
+                self._timer.daemon = True
+                self._timer.start()

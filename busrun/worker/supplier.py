@@ -1,0 +1,124 @@
+"""A trainer's weights on their way to its evaluators. The loop pays for a copy, and for nothing else."""
+
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from busrun.notices import say
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.messages import Follower, Offer, Weights
+from busrun.protocol.records import Mark
+from busrun.state.modules import is_unbuilt, weights_of
+from busrun.state.weights import pack_weights
+from busrun.transport.channel import Channel
+from busrun.worker.courier import Parcel, upload_modules
+from busrun.worker.gate import NEVER
+from busrun.worker.member import Member
+
+
+@dataclass
+class Shipment:
+    step: int
+    basis: Mark
+    parcel: Parcel
+    followers: set[str]
+    final: bool = False
+
+
+class Supplier:
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._lock = threading.Lock()
+        self._waiting: list[Shipment] = []
+        self._last_step = 0
+        self._complaint: str | None = None
+
+    def continue_from(self, step: int) -> None:
+        self._last_step = step
+        with self._lock:
+            self._waiting.clear()
+
+    def next_due(self) -> int:
+        intervals = (each.every for each in self._member.followers if each.every)
+        return min(((self._member.progress.step // every + 1) * every for every in intervals), default=NEVER)
+
+    def offer_if_due(self) -> None:
+        step = self._member.progress.step
+        if step != self._last_step:
+            self._last_step = step
+            self._offer([each for each in self._member.followers if each.every and step % each.every == 0])
+
+    def offer_at_epoch_end(self) -> None:
+        self._offer([each for each in self._member.followers if each.every is None])
+
+    def offer_final(self, basis: Mark) -> None:
+        """All modules, whoever follows: an evaluator may still be starting. Waits while the coordinator is there."""
+        member = self._member
+        if not (member.link and member.courier and member.link.is_expected_back()):
+            if member.followers:
+                say(
+                    "the coordinator is away, so the final weights were not handed over. Start this worker again to do so."
+                )
+            return
+        done = threading.Event()
+        self.continue_from(member.progress.step)
+        self._ship(member.registry.modules, Shipment(member.progress.step, basis, {}, set(), final=True))
+        member.courier.send(lambda _: done.set(), lambda _: done.set())
+        while not done.wait(0.1):
+            if not member.link.is_expected_back():
+                say(
+                    "the coordinator went away before it had the final weights. Start this worker again to hand them over."
+                )
+                return
+
+    def _offer(self, followers: list[Follower]) -> None:
+        if followers:
+            member = self._member
+            keys = {key for each in followers for key in each.modules}
+            self._ship(
+                keys, Shipment(member.progress.step, member.recorder.mark(), {}, {each.name for each in followers})
+            )
+
+    def _ship(self, keys: Iterable[str], shipment: Shipment) -> None:
+        modules = {key: module for key, module in self._member.registry.modules.items() if key in keys}
+        try:
+            # The final weights need no copy, since the loop waits for them.
+            shipment.parcel = {
+                key: pack_weights(weights_of(module), copy=not shipment.final)
+                for key, module in modules.items()
+                if not is_unbuilt(module)
+            }
+        except BusrunError as error:
+            self._complain(error)
+            return
+        with self._lock:
+            # Each evaluator has at most one copy waiting here, the newest, however slow the network is.
+            for older in self._waiting:
+                older.followers -= shipment.followers
+            kept = [each for each in self._waiting if each.followers]
+            has_errand = len(kept) < len(self._waiting)
+            self._waiting = [*kept, shipment]
+        if not has_errand:
+            self._send_next()
+
+    def _send_next(self) -> None:
+        member = self._member
+        taken: list[Shipment] = []
+
+        def upload(channel: Channel) -> None:
+            with self._lock:
+                if self._waiting and not taken:
+                    taken.append(self._waiting.pop(0))
+            for shipment in taken:
+                blobs = upload_modules(channel, shipment.parcel)
+                available = list(member.registry.modules)
+                weights = Weights(step=shipment.step, basis=shipment.basis, modules=blobs, available=available)
+                member.deliver(Offer(weights=weights, followers=sorted(shipment.followers), final=shipment.final))
+
+        assert member.courier
+        member.courier.send(upload, self._complain)
+
+    def _complain(self, error: BusrunError) -> None:
+        if str(error) != self._complaint:
+            self._complaint = str(error)
+            say(f"weights were not handed to the evaluators: {error}")

@@ -1,0 +1,281 @@
+"""What a trainer adds to the safe point: checkpoints, going back to one, and weights for its evaluators."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from busrun.notices import say, warn
+from busrun.protocol import arguments as orders
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.records import Mark
+from busrun.state import manifest
+from busrun.state.checkpoint import CannotWrite, Checkpoint, read_checkpoint
+from busrun.state.manifest import Damaged, Entry
+from busrun.state.modules import is_unbuilt
+from busrun.state.shelf import Change, Shelf, Since
+from busrun.worker.gate import NEVER
+from busrun.worker.identity import note_leaving
+from busrun.worker.member import Member
+from busrun.worker.orders import Task
+from busrun.worker.resuming import choose_checkpoint
+from busrun.worker.run_state import RunState, last_mark
+from busrun.worker.safe_point import Ending, SafePoint
+from busrun.worker.saver import Saver
+from busrun.worker.signals import Signals
+from busrun.worker.supplier import Supplier
+
+_REMEMBERED_CHANGES = 1000
+
+
+class TrainerPoint(SafePoint):
+    def __init__(self, member: Member, signals: Signals) -> None:
+        super().__init__(member, signals)
+        self._directory = member.options.checkpoint_directory()
+        self.state = RunState(member, resumable=self._directory is not None)
+        self.supplier = Supplier(member)
+        self.obstacle_to_abort: Callable[[Checkpoint], str | None] = lambda _: None
+        self.aborting: Task | None = None
+        self.ended_before: tuple[manifest.Ending, str | None] | None = None
+        """How and why this run had ended, unless it is to be continued regardless."""
+        self._saver: Saver | None = None
+        self._since = Since()
+        self._saved_at: object = None
+        self._write_failure: CannotWrite | None = None
+
+    def open(self) -> None:
+        """Take the checkpoint directory, and restore from it if the run is to continue."""
+        member, checkpoint = self.member, None
+        if self._directory:
+            shelf = Shelf(self._directory, self._settings.keep)
+            self._saver = Saver(shelf, self._settings.checkpoint_every, member.gate.knock)
+            checkpoint = choose_checkpoint(shelf, member.options.resume, member.registry, self.state.description)
+            self._since = shelf.read_since() if checkpoint else Since()
+        if checkpoint is None:
+            self.state.announce_branch()
+        else:
+            self._return_to(checkpoint)
+            self._note_earlier_ending(checkpoint)
+        # At once, it shows that the state can be saved, and gives abort somewhere to return to.
+        if self._saver and (checkpoint is None or member.options.resume == "always"):
+            self._saver.want_one()
+
+    def close(self, wait: bool) -> None:
+        if self._saver:
+            if wait:
+                self._saver.wait()
+            self._saver.close()
+        note_leaving(self.member.registry, self.state.description)
+        self.state.close()
+
+    def request_end(self, reason: str) -> None:
+        # Code that runs only on the way back to a checkpoint is undone, and so is its wish.
+        if not self.state.returning_to:
+            super().request_end(reason)
+
+    def filter_batches(
+        self, batches: Iterator[Any], length: int | None, accumulate: int
+    ) -> tuple[Iterator[Any], int | None]:
+        """For `busrun verify` to override."""
+        return batches, length
+
+    def complete_abort(self) -> None:
+        if task := self.aborting:
+            self.aborting = None
+            self._acknowledge(task)
+
+    def stay_ended(self) -> None:
+        assert self.ended_before
+        self._end(Ending(*self.ended_before), checkpoint=False)
+
+    def _note_earlier_ending(self, checkpoint: Checkpoint) -> None:
+        assert self._saver
+        outcome, reason = checkpoint.manifest.outcome, checkpoint.manifest.reason
+        if self._since.terminated is not None:
+            outcome, reason = "terminated", self._since.terminated
+        if outcome and self.member.options.resume == "auto":
+            self.ended_before = outcome, reason
+        elif self._since.terminated is not None:
+            self._write_since(terminated=None)
+
+    def _return_to(self, checkpoint: Checkpoint) -> None:
+        assert self._saver
+        self.state.return_to(checkpoint)
+        self.member.checkpoint = str(checkpoint.path)
+        self._saver.continue_from(checkpoint.manifest.step)
+        self.supplier.continue_from(checkpoint.manifest.step)
+        self._saved_at = None
+
+    # What is due
+
+    def _do_what_is_due(self) -> None:
+        if self.state.returning_to:
+            return
+        self.complete_abort()
+        for change in self._changes_to_repeat():
+            if change.position <= self._position():
+                self.member.tuning.apply(change.params, change.rates)
+                self.state.changes = change.number
+        self.supplier.offer_if_due()
+        ending = self._requested_end is not None or self._signals.received
+        if self._saver and self._hold_allows_saving() and self._saver.is_due(self._progress.step) and not ending:
+            self._save_periodically()
+        if error := self._write_failure:
+            self._write_failure = None
+            if self.member.link:
+                self._hold_for(error)
+            else:
+                warn(f"{error}. Training goes on, and the next checkpoint is tried when it is due.")
+
+    def _next_due(self) -> int:
+        changes = (change.position[0] for change in self._changes_to_repeat())
+        return min(self.supplier.next_due(), self._saver.next_due() if self._saver else NEVER, *changes)
+
+    def _hold_allows_saving(self) -> bool:
+        # A timer must not fill the directory with copies of one held state, and push the older ones out.
+        return not (self._hold and self._saved_at == (self._position(), self.state.changes))
+
+    def _must_return(self) -> bool:
+        return self.state.returning_to is not None
+
+    def _position(self) -> tuple[int, int, bool]:
+        return self._progress.step, self._progress.epoch, self.state.data.feed is not None
+
+    def _basis(self) -> Mark:
+        return self.member.recorder.mark()
+
+    # `set`, which a restart repeats at the same safe point
+
+    def _changes_to_repeat(self) -> list[Change]:
+        return [change for change in self._since.changes if change.number > self.state.changes]
+
+    def _remember_change(self, params: dict[str, Any], rates: dict[str, tuple[float, float]]) -> None:
+        made = self._changes_made()
+        self.state.changes += 1
+        change = Change(number=self.state.changes, position=self._position(), params=params, rates=rates)
+        self._write_since(changes=[*made[-_REMEMBERED_CHANGES:], change])
+
+    def _changes_made(self) -> list[Change]:
+        return [change for change in self._since.changes if change.number <= self.state.changes]
+
+    def _write_since(self, **fields: Any) -> None:
+        self._since = self._since.model_copy(update=fields)
+        if self._saver:
+            self._saver.shelf.write_since(self._since)
+
+    # Checkpoints
+
+    def _save(self, written: Callable[[CannotWrite | None], None], ending: Ending | None = None) -> None:
+        assert self._saver
+
+        def note(result: Path | CannotWrite) -> None:
+            if isinstance(result, Path):
+                self.member.checkpoint = os.fspath(result)
+            written(result if isinstance(result, CannotWrite) else None)
+
+        outcome = ending.state if ending and (ending.state == "completed" or ending.state == "terminated") else None
+        self._saver.save(self.state.capture, note, outcome, ending.reason if ending else None)
+        self._saved_at = self._position(), self.state.changes
+
+    def _save_periodically(self) -> None:
+        if any(map(is_unbuilt, self.member.registry.modules.values())):
+            return  # It stays due, for when a first batch has given the lazy layers their shapes.
+        self._save(self._hold_if_failed)
+        if self.member.checkpoint is None:
+            # Until the first one is on disk there is nothing to continue from or to go back to.
+            assert self._saver
+            self._saver.wait()
+
+    def _hold_if_failed(self, error: CannotWrite | None) -> None:
+        if error:
+            self._write_failure = error
+            self.member.gate.knock()
+
+    def _save_now(self, ending: Ending | None = None, meanwhile: Callable[[], None] = lambda: None) -> None:
+        failures: list[CannotWrite | None] = []
+        if self._saver:
+            self._save(failures.append, ending)
+        meanwhile()
+        if self._saver:
+            self._saver.wait()
+            # This one has overtaken whatever failed before it.
+            self._write_failure = None
+            if failures[0]:
+                raise failures[0]
+
+    def _save_ending(self, ending: Ending, checkpoint: bool) -> None:
+        if restored := self.state.returning_to:
+            # Nothing was trained, so there is nothing to save.
+            if self._since.terminated is None and ending.state != "preempted":
+                self.state.announce_branch()
+                self.supplier.offer_final(last_mark(restored.content))
+        elif ending.state == "preempted":
+            self._save_now(ending)
+            if self._saver:
+                say(f"{ending.reason}, and stops at step {self._progress.step}. Start it again to continue from there.")
+        else:
+            self.member.recorder.flush(self._progress.step, wait=True)
+            # Marked before the checkpoint, so that the final score stays in the history after a restart.
+            basis = self.member.recorder.mark()
+            if checkpoint:
+                self._save_now(ending, meanwhile=lambda: self.supplier.offer_final(basis))
+            else:
+                self._write_since(terminated=ending.reason or "")
+                self.supplier.offer_final(basis)
+
+    # Orders
+
+    def _obey_own(self, task: Task) -> None:
+        if isinstance(task.arguments, orders.Abort):
+            self._abort(task, task.arguments.to)
+            return
+        self.member.standing = self._standing()
+        snapshot = self.member.snapshot()
+
+        def answer(error: CannotWrite | None) -> None:
+            self._hold_if_failed(error)
+            if error:
+                self.member.answer(task.id, "refused", str(error), applied_at=snapshot)
+            else:
+                self.member.answer(
+                    task.id, applied_at=snapshot.model_copy(update={"checkpoint": self.member.checkpoint})
+                )
+
+        self._save(answer)
+
+    def _abort(self, task: Task, step: int | None) -> None:
+        assert self._saver
+        self._saver.wait()
+        entry = _choose(self._saver.shelf.entries(), step)
+        try:
+            checkpoint = read_checkpoint(entry.path)
+        except Damaged as error:
+            raise BusrunError(
+                f"the checkpoint {entry.path} is damaged: {error}. Choose an older one with --to."
+            ) from None
+        problems = [self.obstacle_to_abort(checkpoint), *self.member.registry.misfits(checkpoint.content["state"])]
+        if problem := next(filter(None, problems), None):
+            raise BusrunError(f"it cannot go back to step {entry.step}: {problem}")
+        # The user's code runs on the way back, and expects its model on the GPU.
+        self._bring_back()
+        self._saver.shelf.go_back(entry, self._saver.capture(self.state.capture))
+        self._cut_stepping_short("abort")
+        self._return_to(checkpoint)
+        self._write_since(changes=self._changes_made())
+        if checkpoint.manifest.outcome:
+            # It was continued past that ending, and a restart must not find it ended again.
+            self._saver.want_one()
+        self._hold, self.aborting = f"it was aborted to step {entry.step} by {task.by}", task
+        self.member.gate.attention = True
+
+
+def _choose(entries: list[Entry], step: int | None) -> Entry:
+    chosen = [entry for entry in entries if step is None or entry.step == step]
+    if not chosen:
+        steps = ", ".join(map(str, sorted({entry.step for entry in entries})))
+        raise BusrunError(
+            f"there is no checkpoint at step {step}; there are ones at: {steps}"
+            if steps
+            else "it has no checkpoint yet"
+        )
+    return chosen[-1]

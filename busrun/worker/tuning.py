@@ -1,0 +1,132 @@
+"""What `set` can change: the user's params, and a factor over each optimizer's learning rate."""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.names import listing, nearest
+from busrun.state.plain import displayable
+
+Rate = tuple[float, float]
+"""The rate that was asked for, and the rate that the user's schedule gave at that moment."""
+
+
+class Tuning:
+    def __init__(self, params: Mapping[str, Any], optimizers: Mapping[str, Optimizer]) -> None:
+        self.params = copy.deepcopy(dict(params))
+        self._declared = copy.deepcopy(self.params)
+        with_rates = {key: each for key, each in optimizers.items() if "lr" in each.param_groups[0]}
+        named = {"lr" if len(optimizers) == 1 else f"{key}.lr": each for key, each in with_rates.items()}
+        # A param of the same name is the user's own way of setting the rate.
+        self._optimizers = {name: each for name, each in named.items() if name not in self.params}
+        self.rates: dict[str, Rate] = {}
+        self._scheduled: dict[str, list[Any]] = {}
+        """The schedule's rates, kept while `optimizer.step()` sees the scaled ones."""
+        self._hooks: list[RemovableHandle] = []
+
+    def shown(self) -> dict[str, Any]:
+        """For any thread."""
+        rates = {name: _scaled(self._scheduled_rate(name), self.rates.get(name)) for name in self._optimizers}
+        return {**displayable(self.params), **rates}
+
+    def plan(self, values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Rate]]:
+        """Check every value, and change nothing."""
+        params, rates = {}, {}
+        for key, value in values.items():
+            if key in self._optimizers:
+                rates[key] = self._plan_rate(key, value)
+            elif key in self._declared:
+                self._convert(key, value)
+                params[key] = value
+            else:
+                guess = nearest(key, [*self._declared, *self._optimizers])
+                raise BusrunError(
+                    f"there is no {key!r} to set{f' (did you mean {guess!r}?)' if guess else ''}. {self._settable()}"
+                )
+        return params, rates
+
+    def apply(self, params: Mapping[str, Any], rates: Mapping[str, Rate]) -> None:
+        self.params.update({key: self._convert(key, value) for key, value in params.items() if key in self._declared})
+        self.rates = self.rates | {key: rate for key, rate in rates.items() if key in self._optimizers}
+        if self.rates and not self._hooks:
+            # Global hooks run outside an optimizer's own, so the user's hooks see the rate that is in effect.
+            self._hooks = [
+                register_optimizer_step_pre_hook(self._scale),
+                register_optimizer_step_post_hook(self._unscale),
+            ]
+
+    def restore(self, params: Mapping[str, Any], rates: Mapping[str, Rate]) -> None:
+        self.params.update(params)
+        self.rates = {}
+        self.apply({}, rates)
+
+    def close(self) -> None:
+        for name in list(self._scheduled):
+            self._put_back(name)
+        for hook in self._hooks:
+            hook.remove()
+
+    def _scheduled_rate(self, name: str) -> float:
+        optimizer = self._optimizers[name]
+        # No call between the test and the read, so the training thread cannot get in between.
+        rate = self._scheduled[name][0] if name in self._scheduled else optimizer.param_groups[0]["lr"]
+        return math.nan if rate is None else float(rate)
+
+    def _plan_rate(self, name: str, value: object) -> Rate:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+            raise BusrunError(f"{name} takes a number, 0 or more, not {value!r}. {self._settable()}")
+        scheduled = self._scheduled_rate(name)
+        if not scheduled > 0:
+            raise BusrunError(
+                f"{name} is a factor over the schedule, whose rate is {scheduled:g} at this step. Make a step first."
+            )
+        return float(value), scheduled
+
+    def _convert(self, key: str, value: Any) -> Any:
+        declared = self._declared[key]
+        kind = type(declared.item() if isinstance(declared, np.generic) else declared)
+        if declared is None or type(value) is kind:
+            return value
+        if (kind, type(value)) in ((float, int), (tuple, list)):
+            return kind(value)
+        raise BusrunError(f"{key} takes a value of type {kind.__name__}, not {value!r}. {self._settable()}")
+
+    def _settable(self) -> str:
+        kinds = {
+            **{key: type(value).__name__ for key, value in self._declared.items()},
+            **dict.fromkeys(self._optimizers, "float"),
+        }
+        return f"What can be set: {listing((f'{key} ({kind})' for key, kind in kinds.items()), most=50) or 'nothing'}."
+
+    def _name_of(self, optimizer: Optimizer) -> str | None:
+        return next((name for name in self.rates if self._optimizers[name] is optimizer), None)
+
+    def _scale(self, optimizer: Optimizer, *_arguments: object) -> None:
+        name = self._name_of(optimizer)
+        # A subclass's step that calls its parent's runs the hooks twice.
+        if name and name not in self._scheduled:
+            self._scheduled[name] = [group["lr"] for group in optimizer.param_groups]
+            for group in optimizer.param_groups:
+                group["lr"] = _scaled(group["lr"], self.rates[name])
+
+    def _unscale(self, optimizer: Optimizer, *_arguments: object) -> None:
+        name = self._name_of(optimizer)
+        if name in self._scheduled:
+            self._put_back(name)
+
+    def _put_back(self, name: str) -> None:
+        for group, rate in zip(self._optimizers[name].param_groups, self._scheduled[name], strict=False):
+            group["lr"] = rate
+        del self._scheduled[name]
+
+
+def _scaled(scheduled: Any, rate: Rate | None) -> Any:
+    # In this order, a schedule that has not moved gives exactly the rate that was asked for.
+    return scheduled if rate is None else rate[0] * (scheduled / rate[1])
