@@ -33,7 +33,8 @@ class Bus:
     """A connection to a coordinator, for any number of threads. Get one from `busrun.connect`.
 
     A target is a name, a glob, or a list of those. A command returns once it has been applied, with one snapshot per
-    rank. Otherwise it raises a BusrunError that says what became of it on each worker; a time-out is a TimeoutError too.
+    rank. Otherwise it raises a BusrunError that says what became of it on each worker. A time-out is also a
+    TimeoutError.
     """
 
     def __init__(

@@ -58,7 +58,8 @@ class Journal:
         if found != FORMAT:
             self._database.close()
             raise BusrunError(
-                f"the journal {path} has format version {found}, and this busrun reads version {FORMAT}. Upgrade busrun."
+                f"the journal {path} has format version {found}, and this busrun reads version {FORMAT}. "
+                "Upgrade busrun."
             )
 
     def write(self, entries: Iterable[Publish | Remember]) -> None:

@@ -1,11 +1,14 @@
 """The settings of a worker that both `attach` and a config can give, and how a launcher hands them over."""
 
+import datetime
 import re
 import signal
-from typing import Annotated, Literal
+import tomllib
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field, JsonValue, PlainValidator, StrictBool, StrictInt
 
+from busrun.protocol.errors import UsageError
 from busrun.protocol.model import Model
 from busrun.protocol.names import check_name
 
@@ -13,6 +16,8 @@ LAUNCH_VARIABLE = "BUSRUN_LAUNCH"
 Resume = Literal["auto", "always", "never"]
 DEFAULT_SIGNALS = ("SIGTERM", "SIGHUP", "SIGINT", "SIGUSR1")
 PREEMPTING_SIGNALS = (*DEFAULT_SIGNALS, "SIGUSR2", "SIGQUIT", "SIGXCPU", "SIGALRM", "SIGURG")
+DUPLICATE_SECONDS = 0.4
+"""A Ctrl-C reaches a worker from the terminal and again from its launcher. No person is that quick."""
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _PART = r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d) ?"
@@ -80,3 +85,17 @@ class LaunchNote(Model):
     gpus: int | None = None
     source: str | None = None
     probe: Probe | None = None
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    """KEY=VALUE from a command line. The value is read as TOML, or else taken as text."""
+    key, equals, value = text.partition("=")
+    if not (key.strip() and equals):
+        raise UsageError(f"{text!r} is not KEY=VALUE, such as lr=1e-4.")
+    # What a Python programmer types, and TOML spells otherwise.
+    literal = re.sub(r"^(-?)\.(?=\d)", r"\g<1>0.", {"True": "true", "False": "false"}.get(value, value))
+    try:
+        parsed = tomllib.loads(f"value = {literal}")["value"]
+    except tomllib.TOMLDecodeError:
+        parsed = value
+    return key.strip(), value if isinstance(parsed, datetime.date | datetime.time) else parsed

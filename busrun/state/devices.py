@@ -34,7 +34,9 @@ class Offload:
         self._homes = []
 
     def _tensors(self) -> Iterator[torch.Tensor]:
-        parameters: list[torch.Tensor] = [each for module in self._registry.modules.values() for each in module.parameters()]
+        parameters: list[torch.Tensor] = [
+            each for module in self._registry.modules.values() for each in module.parameters()
+        ]
         for piece in self._registry.optimizers.values():
             parameters += piece.parameters()
             for state in piece.value.state.values():

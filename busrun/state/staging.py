@@ -17,7 +17,7 @@ def identity(tensor: torch.Tensor) -> Hashable:
 
 
 class Staging:
-    """CPU buffers that serve one checkpoint after another. Touching fresh memory costs ten times as much as the copy."""
+    """CPU buffers that serve one checkpoint after another. Touching fresh memory costs ten times the copy."""
 
     def __init__(self) -> None:
         self._spare: dict[str, torch.Tensor] = {}

@@ -58,7 +58,9 @@ class Member:
         self.tuning = Tuning(options.params, {key: piece.value for key, piece in registry.optimizers.items()})
         self.link = Link(options.bus, self) if options.bus else None
         self.courier = Courier(options.bus) if options.bus else None
-        self.recorder = Recorder(self.progress, self.link.deliver if self.link else None, branches=options.role == "trainer")
+        self.recorder = Recorder(
+            self.progress, self.link.deliver if self.link else None, branches=options.role == "trainer"
+        )
         self.standing: tuple[State, str | None] = "starting", None
         """The state and its reason. Always a live one: the end is told by `leave` alone."""
         self.checkpoint: str | None = None

@@ -66,7 +66,7 @@ class Recorder:
             self._logged.append((self._progress.filing_step, time.time(), values, False))
 
     def flush(self, through: float, wait: bool) -> None:
-        """Deliver what was logged for steps up to `through`. Values still on a GPU stay behind, unless told to `wait`."""
+        """Deliver the records of steps up to `through`. Values still on a GPU stay behind unless it may `wait`."""
         with self._lock:
             logged, add = self._logged, self._averages.add
             # Counted first: the loop may log as fast as this takes.

@@ -43,7 +43,8 @@ def choose_checkpoint(
         say(f"continuing although the run was edited:{_lines(given)}")
     if overridden:
         say(
-            f"the checkpoint overrides these edits; use `busrun set` to change a run that is under way:{_lines(overridden)}"
+            "the checkpoint overrides these edits; use `busrun set` to change a run that is under "
+            f"way:{_lines(overridden)}"
         )
     if differences(old, description, "source"):
         warn("the script's source has changed since the checkpoint. The run continues with the new code.")

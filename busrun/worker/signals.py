@@ -8,10 +8,8 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
+from busrun.protocol.settings import DUPLICATE_SECONDS
 from busrun.state.data.loader_workers import is_starting_loader_worker, outlive_group_signals
-
-DUPLICATE_SECONDS = 0.4
-"""A Ctrl-C reaches a worker from the terminal and again from its launcher. No person is that quick."""
 
 _installed: list["Signals"] = []
 

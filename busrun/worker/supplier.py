@@ -57,7 +57,8 @@ class Supplier:
         if not (member.link and member.courier and member.link.is_expected_back()):
             if member.followers:
                 say(
-                    "the coordinator is away, so the final weights were not handed over. Start this worker again to do so."
+                    "the coordinator is away, so the final weights were not handed over. "
+                    "Start this worker again to do so."
                 )
             return
         done = threading.Event()
@@ -67,7 +68,8 @@ class Supplier:
         while not done.wait(0.1):
             if not member.link.is_expected_back():
                 say(
-                    "the coordinator went away before it had the final weights. Start this worker again to hand them over."
+                    "the coordinator went away before it had the final weights. "
+                    "Start this worker again to hand them over."
                 )
                 return
 

@@ -225,7 +225,8 @@ class Training:
             if point.ended_before and point.ended_before[0] == "terminated":
                 state.restore()
                 say(
-                    f"this run was terminated at step {progress.step} ({point.ended_before[1]}), so it trains no further. "
+                    f"this run was terminated at step {progress.step} ({point.ended_before[1]}), "
+                    "so it trains no further. "
                     f'Continue it with --resume (resume="always"), or {START_OVER}.'
                 )
                 point.stay_ended()
@@ -235,7 +236,8 @@ class Training:
         done = progress.step if unit == "steps" else progress.epoch + (progress.batch > 0)
         if limit < done:
             raise UsageError(
-                f"this run has reached {done} {unit} already, so it cannot end at {limit}. Ask for {done} or more, or {START_OVER}."
+                f"this run has reached {done} {unit} already, so it cannot end at {limit}. "
+                f"Ask for {done} or more, or {START_OVER}."
             )
         return self._has_more_to_do(checkpoint, unit, limit) if checkpoint else True
 

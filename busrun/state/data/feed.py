@@ -194,7 +194,8 @@ class DataOrder:
             )
         if earlier and start and earlier.workers != notes.workers:
             self._doubt(
-                f"num_workers was {earlier.workers} and is {notes.workers}, which changes what this kind of loader gives."
+                f"num_workers was {earlier.workers} and is {notes.workers}, "
+                "which changes what this kind of loader gives."
             )
         # What is registered as state has been put back at its position already.
         positioned = self._is_registered(loader) or (

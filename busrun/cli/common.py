@@ -1,0 +1,52 @@
+"""Options and output that several commands share."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+from busrun.bus import Bus
+from busrun.console.json_lines import snapshot_json
+from busrun.console.text import printable, status_table
+from busrun.notices import say
+from busrun.protocol.snapshot import Snapshot
+from busrun.transport.directory import choose_bus
+
+bus_option = click.option(
+    "--bus", envvar="BUSRUN_BUS", metavar="PATH", help="A bus directory or connection file.  [env: BUSRUN_BUS]"
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line.")
+timeout_option = click.option(
+    "--timeout", type=click.FloatRange(min=0), metavar="SECONDS", help="Give up after this long. By default, wait."
+)
+targets_argument = click.argument("target", nargs=-1, required=True)
+
+
+def tell(text: str) -> None:
+    say(printable(text))
+
+
+def open_bus(path: str | None, timeout: float | None = None) -> Bus:
+    return Bus(choose_bus(path), tell, timeout)
+
+
+def prints_snapshots(function: Callable[..., Sequence[Snapshot]]) -> Callable[..., None]:
+    """Make a command of a function that takes a connected bus and returns snapshots."""
+
+    @bus_option
+    @timeout_option
+    @json_option
+    @functools.wraps(function)
+    def command(bus: str | None, timeout: float | None, as_json: bool, **arguments: Any) -> None:
+        with open_bus(bus, timeout) as connected:
+            snapshots = function(connected, timeout=timeout, **arguments)
+        if as_json:
+            for snapshot in snapshots:
+                click.echo(snapshot_json(snapshot))
+        elif snapshots:
+            click.echo(status_table(snapshots))
+        else:
+            say("no workers to show.")
+
+    return command

@@ -1,0 +1,110 @@
+"""Commands that change a worker."""
+
+import click
+
+from busrun.bus import Bus
+from busrun.cli.common import prints_snapshots, targets_argument, tell
+from busrun.protocol.settings import parse_assignment
+from busrun.protocol.snapshot import Snapshot
+
+Names = tuple[str, ...]
+
+
+@click.command()
+@targets_argument
+@click.option("--checkpoint", is_flag=True, help="Also write a checkpoint.")
+@click.option("--offload", is_flag=True, help="Free the GPU until the worker is resumed.")
+@prints_snapshots
+def interrupt(bus: Bus, target: Names, checkpoint: bool, offload: bool, timeout: float | None) -> list[Snapshot]:
+    """Hold at the next safe point.
+
+    Example: busrun interrupt trainer --offload
+    """
+    return bus.interrupt(target, checkpoint, offload, timeout=timeout)
+
+
+@click.command()
+@targets_argument
+@prints_snapshots
+def resume(bus: Bus, target: Names, timeout: float | None) -> list[Snapshot]:
+    """Go on with the next batch.
+
+    Example: busrun resume trainer
+    """
+    return bus.resume(target, timeout=timeout)
+
+
+@click.command()
+@targets_argument
+@click.option("-n", type=click.IntRange(min=1), default=1, show_default=True, help="How many steps.")
+@prints_snapshots
+def step(bus: Bus, target: Names, n: int, timeout: float | None) -> list[Snapshot]:
+    """Make exactly n more steps, then hold.
+
+    Example: busrun step trainer -n 10
+    """
+    return bus.step(target, n, timeout=timeout)
+
+
+@click.command()
+@targets_argument
+@click.option("--checkpoint/--no-checkpoint", default=True, help="Write a last checkpoint.  [default: yes]")
+@prints_snapshots
+def terminate(bus: Bus, target: Names, checkpoint: bool, timeout: float | None) -> list[Snapshot]:
+    """End the run.
+
+    Example: busrun terminate trainer
+    """
+    return bus.terminate(target, checkpoint, timeout=timeout)
+
+
+@click.command()
+@targets_argument
+@click.option("--to", type=click.IntRange(min=0), metavar="STEP", help="Go back to this checkpoint, not the last.")
+@prints_snapshots
+def abort(bus: Bus, target: Names, to: int | None, timeout: float | None) -> list[Snapshot]:
+    """Go back to a checkpoint and hold, or drop an evaluation.
+
+    Example: busrun abort trainer --to 2000
+    """
+    return bus.abort(target, to, timeout=timeout)
+
+
+@click.command()
+@targets_argument
+@prints_snapshots
+def checkpoint(bus: Bus, target: Names, timeout: float | None) -> list[Snapshot]:
+    """Write a checkpoint now.
+
+    Example: busrun checkpoint trainer
+    """
+    snapshots = bus.checkpoint(target, timeout=timeout)
+    for snapshot in snapshots:
+        tell(f"{snapshot.worker} wrote {snapshot.checkpoint}")
+    return snapshots
+
+
+@click.command("set")
+@click.argument("target")
+@click.argument("assignments", metavar="KEY=VALUE...", nargs=-1, required=True)
+@prints_snapshots
+def set_values(bus: Bus, target: str, assignments: Names, timeout: float | None) -> list[Snapshot]:
+    """Change the learning rate or a param.
+
+    Example: busrun set trainer lr=1e-4
+    """
+    return bus.set(target, dict(map(parse_assignment, assignments)), timeout=timeout)
+
+
+@click.command()
+@targets_argument
+@prints_snapshots
+def evaluate(bus: Bus, target: Names, timeout: float | None) -> list[Snapshot]:
+    """Have an evaluator score its trainer's present weights.
+
+    Example: busrun evaluate evaluator
+    """
+    return bus.evaluate(target, timeout=timeout)
+
+
+COMMANDS = (interrupt, resume, step, terminate, abort, checkpoint, set_values, evaluate)

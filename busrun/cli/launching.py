@@ -1,0 +1,203 @@
+"""Commands that start processes."""
+
+import contextlib
+import dataclasses
+import os
+import shlex
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from busrun.cli.common import bus_option, json_option
+from busrun.console.json_lines import json_line
+from busrun.protocol.errors import UsageError
+from busrun.protocol.names import check_name
+from busrun.protocol.settings import Resume
+from busrun.transport.directory import RUNS, BusDirectory, BusLocation, choose_bus, locate
+
+if TYPE_CHECKING:
+    from busrun.launch.plan import WorkerPlan
+
+Words = tuple[str, ...]
+
+bind_option = click.option("--bind", metavar="HOST:PORT", help="Where to listen.  [default: loopback, a free port]")
+set_option = click.option(
+    "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Override a key of the config."
+)
+resume_option = click.option("--resume", is_flag=True, help="Continue the run even if it was edited or had ended.")
+fresh_option = click.option("--fresh", is_flag=True, help="Start over, and keep the old run aside.")
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("arguments", metavar="[-- ARGS]", nargs=-1)
+@click.option("--name", help="Use the bus runs/NAME.  [default: after FILE]")
+@set_option
+@resume_option
+@fresh_option
+@bind_option
+@bus_option
+@json_option
+def run(
+    file: Path,
+    arguments: Words,
+    name: str | None,
+    assignments: Words,
+    resume: bool,
+    fresh: bool,
+    bind: str | None,
+    bus: str | None,
+    as_json: bool,
+) -> None:
+    """Run a config's workers, or a script, with a coordinator.
+
+    \b
+    Examples:
+      busrun run configs/quickstart.toml --set settings.width=96
+      busrun run train.py -- --lr 0.01
+    """
+    from busrun.console.progress import LineView, LiveView
+    from busrun.launch.supervisor import Supervisor
+
+    mode, plans = _resume_mode(resume, fresh), _plan(file, arguments, assignments)
+    own = RUNS / (check_name(name, "run") if name is not None else file.stem)
+    location = locate(bus or own)
+    logs = location.directory or BusDirectory(own.absolute())
+    greeting = _greeting(location, logs, plans)
+    view = LiveView(greeting) if sys.stdout.isatty() and not as_json else LineView(greeting, as_json)
+    with contextlib.closing(view):
+        code = Supervisor(location, view, shows_all_output=file.suffix == ".py").run(plans, logs, bind, mode)
+    sys.exit(code)
+
+
+@click.command()
+@bind_option
+@bus_option
+def coordinator(bind: str | None, bus: str | None) -> None:
+    """Run a coordinator alone, by default on runs/default.
+
+    Example: busrun coordinator --bind 0.0.0.0:5555
+    """
+    from busrun.coordinator.server import DEFAULT_BIND, Coordinator
+
+    directory = locate(bus or RUNS / "default").directory
+    if directory is None:
+        raise UsageError(f"{bus} is a file, and a coordinator needs a bus directory.")
+    server = Coordinator(directory, bind or DEFAULT_BIND)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: server.stop())
+    # The journal's thread must not keep the server's from a command for long.
+    sys.setswitchinterval(0.001)
+    click.echo(
+        f"Listening on {server.address}. Workers join with BUSRUN_BUS={shlex.quote(str(directory.path))}", err=True
+    )
+    server.serve()
+
+
+@click.command()
+@click.argument("config", type=click.Path(path_type=Path))
+@click.argument("name")
+@set_option
+@resume_option
+@fresh_option
+@bus_option
+def worker(config: Path, name: str, assignments: Words, resume: bool, fresh: bool, bus: str | None) -> None:
+    """Run one of a config's workers on a running bus.
+
+    Example: busrun worker configs/quickstart.toml evaluator
+    """
+    from busrun.bus import Bus
+    from busrun.launch.config import load_config, unknown
+    from busrun.launch.plan import plan_worker
+
+    mode, loaded = _resume_mode(resume, fresh), load_config(config, assignments)
+    if name not in loaded.workers:
+        raise UsageError(f"{config}: {unknown('worker', name, loaded.workers)}")
+    plan, location = plan_worker(config, loaded, name, os.environ), choose_bus(bus)
+    Bus(location).close()
+    # The worker takes this process over, so that signals and the exit code need no passing on.
+    os.execve(plan.command[0], plan.command, plan.environment(os.environ, str(location), mode, token=None))
+
+
+@click.command()
+@click.argument("script", type=click.Path(path_type=Path))
+@click.argument("arguments", metavar="[-- ARGS]", nargs=-1)
+@click.option(
+    "--epoch-steps", type=click.IntRange(min=2), default=5, show_default=True, help="Cut epochs to this length."
+)
+@click.option("--bus", hidden=True, expose_value=False)
+@json_option
+def verify(script: Path, arguments: Words, epoch_steps: int, as_json: bool) -> None:
+    """Check that a script resumes exactly.
+
+    Runs it for a little over three short epochs in a scratch directory, starts it again from the middle of the
+    second, and compares all state after every step. Exits with 0 if the two runs match, and 1 if not.
+
+    Example: busrun verify train.py -- --batch-size 32
+    """
+    from busrun.launch.verify import verify as verify_script
+
+    verdict = verify_script(script, arguments, epoch_steps)
+    click.echo(json_line(dataclasses.asdict(verdict)) if as_json else verdict.text)
+    sys.exit(0 if verdict.matches else 1)
+
+
+def _resume_mode(resume: bool, fresh: bool) -> Resume | None:
+    if resume and fresh:
+        raise UsageError("--resume continues the run and --fresh starts over. Give one of them.")
+    return "always" if resume else "never" if fresh else None
+
+
+def _plan(file: Path, arguments: Words, assignments: Words) -> "list[WorkerPlan]":
+    from busrun.launch.config import load_config
+    from busrun.launch.plan import plan_script, plan_worker
+
+    if file.suffix == ".py":
+        if assignments:
+            raise UsageError(
+                "--set is for a config. A script's arguments follow --, as in: busrun run train.py -- --lr 0.1"
+            )
+        return [plan_script(file, arguments, os.environ)]
+    if file.suffix.lower() != ".toml":
+        raise UsageError(f"{file} is neither a config (.toml) nor a script (.py).")
+    if arguments:
+        raise UsageError(
+            f"a config takes no arguments, such as {arguments[0]!r}. Change its keys with --set KEY=VALUE."
+        )
+    config = load_config(file, assignments)
+    return [plan_worker(file, config, name, os.environ) for name in config.workers]
+
+
+def _greeting(location: BusLocation, logs: BusDirectory, plans: "list[WorkerPlan]") -> str:
+    def short(path: str | Path) -> str:
+        inside = Path(path).absolute().is_relative_to(Path.cwd())
+        return shlex.quote(os.path.relpath(path) if inside else str(path))
+
+    executable = Path(sys.executable).with_name("busrun")
+    program = short(executable) if executable.exists() else f"{short(sys.executable)} -m busrun"
+    program = "busrun" if shutil.which("busrun") == str(executable) else program
+    trainer = next((plan.name for plan in plans if plan.role == "trainer"), plans[0].name)
+    hints = (
+        "monitor",
+        "status",
+        f"interrupt {trainer}",
+        f"step {trainer} -n 10",
+        f"resume {trainer}",
+        f"terminate {trainer}",
+    )
+    return "\n".join(
+        [
+            f"The workers' output is in {short(logs.log(trainer).parent)}. "
+            "From a second terminal in this directory, try:",
+            *(f"  {program} {hint} --bus {short(str(location))}" for hint in hints),
+            "Ctrl-C writes a checkpoint and stops. The same command then continues from there.",
+            "",
+        ]
+    )
+
+
+COMMANDS = (run, coordinator, worker, verify)

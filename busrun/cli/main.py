@@ -1,0 +1,53 @@
+"""The `busrun` command. What a command needs is imported when it runs, so that each starts quickly."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from busrun.cli import control, launching, watching, weights
+from busrun.console.text import printable
+from busrun.protocol.errors import BusrunError
+
+_SECTIONS = {
+    "Start": launching.COMMANDS,
+    "Control": control.COMMANDS,
+    "Watch": watching.COMMANDS,
+    "Weights": weights.COMMANDS,
+}
+
+
+class Busrun(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BusrunError as error:
+            click.echo(f"Error: {printable(str(error), keep=chr(10))}", err=True)
+            ctx.exit(error.exit_code)
+        except KeyboardInterrupt:
+            ctx.exit(130)
+        except BrokenPipeError:
+            # The reader has what it wanted. Python would complain again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(0)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(str(each.name), each.get_short_help_str(100)) for each in commands])
+
+
+@click.group(
+    "busrun",
+    cls=Busrun,
+    commands=[command for commands in _SECTIONS.values() for command in commands],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="busrun")
+def main() -> None:
+    """The remote control for PyTorch training.
+
+    A TARGET is a worker's name or a glob such as 'site-*'. Exit codes: 0 done, 1 refused or failed, 2 bad usage or
+    config, 3 timed out or no coordinator.
+    """

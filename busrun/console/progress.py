@@ -1,0 +1,111 @@
+"""What `busrun run` shows while its workers run: a live table in a terminal, and lines anywhere else."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from busrun.console import text
+from busrun.console.json_lines import snapshot_json
+from busrun.notices import PREFIX
+from busrun.protocol.snapshot import Snapshot
+
+_LINE_SECONDS = 5.0
+_REDRAW_SECONDS = 0.25
+_COLOURS = {"running": "green", "interrupted": "yellow", "preempted": "yellow", "failed": "red", "lost": "red"}
+
+
+class LineView:
+    """A line for each change of state or new score, and one every few seconds."""
+
+    def __init__(self, greeting: str, as_json: bool) -> None:
+        self._greeting = greeting
+        self._as_json = as_json
+        self._shown: dict[str, tuple[object, float]] = {}
+        self._told: str | None = None
+
+    def started(self) -> None:
+        self._write(self._greeting)
+
+    def show(self, snapshots: Sequence[Snapshot]) -> None:
+        now = time.monotonic()
+        for snapshot in snapshots:
+            is_evaluator = snapshot.role == "evaluator"
+            at_work = is_evaluator and snapshot.state in ("running", "waiting")
+            news = at_work or snapshot.state, is_evaluator and snapshot.epoch
+            last_news, when = self._shown.get(snapshot.worker, (None, now))
+            if news != last_news or (snapshot.state == "running" and now - when > _LINE_SECONDS):
+                self._shown[snapshot.worker] = news, now
+                line = f"{snapshot.worker}: {text.standing(snapshot)}  {text.pairs(snapshot.metrics)}".rstrip()
+                self._print(snapshot_json(snapshot) if self._as_json else line, to_stderr=False)
+
+    def output(self, worker: str, line: str) -> None:
+        if line.startswith(PREFIX):
+            line = line.removeprefix(PREFIX).removeprefix("0:").strip().replace("BusrunWarning:", "warning:", 1)
+        self._write(f"{worker} | {text.printable(line, keep=chr(9))}")
+
+    def tell(self, message: str) -> None:
+        if message != self._told:
+            self._told = message
+            self._write(text.printable(message))
+
+    def close(self) -> None:
+        pass
+
+    def _write(self, message: str) -> None:
+        self._print(message, to_stderr=self._as_json)
+
+    def _print(self, message: str, to_stderr: bool) -> None:
+        # A terminal that has hung up must not cut the workers' checkpoints short.
+        with contextlib.suppress(OSError):
+            print(message, file=sys.stderr if to_stderr else sys.stdout, flush=True)
+
+
+class LiveView(LineView):
+    def __init__(self, greeting: str) -> None:
+        super().__init__(greeting, as_json=False)
+        self._live = Live(console=Console(), auto_refresh=False)
+        self._next_redraw = 0.0
+
+    def started(self) -> None:
+        super().started()
+        self._live.start()
+
+    def show(self, snapshots: Sequence[Snapshot]) -> None:
+        table = Table(box=None, pad_edge=False, header_style="dim")
+        for heading in ("WORKER", "STATE", "", "STEP"):
+            table.add_column(heading, no_wrap=True)
+        table.add_column("METRICS", overflow="fold")
+        for snapshot in snapshots:
+            worker, state, step, *_ = text.cells(snapshot)
+            done, total = (
+                (snapshot.step, snapshot.total_steps)
+                if snapshot.total_steps
+                else (snapshot.batch, snapshot.epoch_length)
+            )
+            bar = ProgressBar(total=total or 1, completed=done if total else 0, width=12)
+            details = Text(text.pairs(snapshot.metrics))
+            if snapshot.reason and (snapshot.state != "waiting" or not snapshot.metrics):
+                details.append(
+                    ("\n" if snapshot.metrics else "") + text.printable(snapshot.reason.splitlines()[0]), "dim"
+                )
+            table.add_row(Text(worker), Text(state, _COLOURS.get(state, "")), bar, step, details)
+        redraw = time.monotonic() > self._next_redraw
+        if redraw:
+            self._next_redraw = time.monotonic() + _REDRAW_SECONDS
+        with contextlib.suppress(OSError):
+            self._live.update(table, refresh=redraw)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._live.stop()
+
+    def _print(self, message: str, to_stderr: bool) -> None:
+        with contextlib.suppress(OSError):
+            self._live.console.print(Text(message), soft_wrap=True)

@@ -1,0 +1,101 @@
+"""Snapshots, records and events as text for people. Whatever users have named or raised is shown, never obeyed."""
+
+import itertools
+import time
+from collections.abc import Iterable, Mapping, Sequence
+
+from busrun.protocol.events import BranchEvent, CommandEvent, StateEvent
+from busrun.protocol.records import Record
+from busrun.protocol.snapshot import Snapshot
+
+HEADINGS = ("WORKER", "STATE", "STEP", "EPOCH", "BATCH", "METRICS")
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Escape codes and other control characters are spelt out."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)
+
+
+def number(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e15 else f"{value:.5g}"
+    return str(value)
+
+
+def pairs(values: Mapping[str, object]) -> str:
+    return printable(" ".join(f"{key}={number(value)}" for key, value in values.items()))
+
+
+def cells(snapshot: Snapshot) -> tuple[str, ...]:
+    """One for each of HEADINGS."""
+    step = f"{snapshot.step}/{snapshot.total_steps}" if snapshot.total_steps else str(snapshot.step)
+    if snapshot.role == "evaluator":
+        step = "-" if snapshot.weights_step is None else f"@{snapshot.weights_step}"
+    batch = f"{snapshot.batch}/{'?' if snapshot.epoch_length is None else snapshot.epoch_length}"
+    return (
+        snapshot.worker,
+        snapshot.state,
+        step,
+        str(snapshot.epoch),
+        batch,
+        pairs({**snapshot.params, **snapshot.metrics}),
+    )
+
+
+def columns(rows: Iterable[Sequence[str]]) -> list[str]:
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(itertools.starmap(str.ljust, zip(row, widths, strict=True))).rstrip() for row in rows]
+
+
+def status_table(snapshots: Sequence[Snapshot]) -> str:
+    lines = columns([HEADINGS, *map(cells, snapshots)])
+    for snapshot in snapshots:
+        notes = [snapshot.traceback.rstrip() if snapshot.traceback else snapshot.reason]
+        if snapshot.dropped_records:
+            notes.append(f"{snapshot.dropped_records} records were dropped while the coordinator was away")
+        lines += [f"{snapshot.worker}: {printable(note, keep=chr(10))}" for note in notes if note]
+    return "\n".join(lines)
+
+
+def history_table(records: Sequence[Record]) -> list[str]:
+    keys = list(dict.fromkeys(key for record in records for key in record.values))
+    rows = (
+        (record.worker, str(record.step), *(number(record.values.get(key, "")) for key in keys)) for record in records
+    )
+    return columns([("WORKER", "STEP", *map(printable, keys)), *rows])
+
+
+def standing(snapshot: Snapshot) -> str:
+    if snapshot.role == "evaluator":
+        weights = "" if snapshot.weights_step is None else f" on the weights of step {snapshot.weights_step}"
+        place = f"{weights}, at batch {snapshot.batch}" if snapshot.state == "interrupted" and weights else ""
+    else:
+        place = f" at step {snapshot.step} (epoch {snapshot.epoch}, batch {snapshot.batch})"
+    reason = f": {printable(snapshot.reason.splitlines()[0])}" if snapshot.reason else ""
+    return f"{snapshot.state}{place}{reason}"
+
+
+def record_line(record: Record) -> str:
+    return _line(record.time, record.worker, f"step {record.step}  {pairs(record.values)}")
+
+
+def event_line(event: StateEvent | CommandEvent | BranchEvent) -> str | None:
+    if isinstance(event, BranchEvent):
+        text = "went back to a checkpoint; any records from after it are abandoned" if event.ancestors else None
+    elif isinstance(event, StateEvent):
+        details = event.snapshot.traceback
+        text = standing(event.snapshot) + (f"\n{printable(details.rstrip(), keep=chr(10))}" if details else "")
+    else:
+        values = event.args.get("values")
+        given = f"{printable(event.command)} {pairs(values if isinstance(values, dict) else event.args)}".rstrip()
+        cause = f": {printable(event.message)}" if event.message else ""
+        text = f"> {given}, from {printable(event.by)}: {event.fate} at step {event.snapshot.step}{cause}"
+    return text and _line(event.time, event.worker, text)
+
+
+def _line(when: float, worker: str, text: str) -> str:
+    clock = time.strftime("%H:%M:%S", time.localtime(when)) if 0 <= when < 1e11 else "--:--:--"
+    return f"{clock}  {worker:<10} {text}"

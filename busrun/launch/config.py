@@ -1,0 +1,107 @@
+"""The TOML config of `busrun run`. docs/configs.md describes its keys."""
+
+import tomllib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import ConfigDict, Field, JsonValue, StrictInt, ValidationError, model_validator
+
+from busrun.protocol.errors import UsageError
+from busrun.protocol.model import Model, first_problem
+from busrun.protocol.names import listing, nearest
+from busrun.protocol.settings import CheckedName, Positive, Settings, parse_assignment
+
+
+class WorkerConfig(Settings):
+    job: Annotated[str, Field(pattern=r"^[\w.]+:\w+$")] | None = None
+    settings: dict[str, JsonValue] = {}
+    script: str | None = None
+    args: list[str] = []
+    params: dict[str, JsonValue] = {}
+    gpus: list[Annotated[StrictInt, Field(ge=0)]] | None = None
+    threads: Positive | None = None
+    env: dict[Annotated[str, Field(pattern=r"^\w+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
+
+    @model_validator(mode="after")
+    def _runs_one_thing(self) -> Self:
+        if (self.job is None) == (self.script is None):
+            raise ValueError('give either job = "package.module:function" or script = "train.py"')
+        if self.job and self.args:
+            raise ValueError("args are for a script; a job takes settings")
+        if self.script and self.settings:
+            raise ValueError("settings are for a job; a script takes args")
+        return self
+
+
+class Config(Model):
+    model_config = ConfigDict(extra="forbid")
+
+    settings: dict[str, JsonValue] = {}
+    workers: Annotated[dict[CheckedName, WorkerConfig], Field(min_length=1)]
+
+
+def load_config(path: Path, assignments: Sequence[str] = ()) -> Config:
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read the config {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8, which TOML requires.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+    for assignment in assignments:
+        _assign(path, tables, *parse_assignment(assignment))
+    try:
+        config = Config.model_validate(tables)
+    except ValidationError as error:
+        raise UsageError(f"{path}: {_explain(error)}") from None
+    for name, worker in config.workers.items():
+        if worker.follows is not None and worker.follows not in config.workers.keys() - {name}:
+            raise UsageError(
+                f"{path}: workers.{name}.follows: {unknown('worker', worker.follows, config.workers.keys() - {name})}"
+            )
+        if worker.script is not None and not (path.parent / worker.script).is_file():
+            raise UsageError(f"{path}: workers.{name}.script: there is no file {path.parent / worker.script}.")
+    return config
+
+
+def unknown(what: str, word: str, choices: Iterable[str]) -> str:
+    valid = list(choices)
+    if not valid:
+        return f"unknown {what} {word!r}; there is none to choose from."
+    return f"unknown {what} {word!r}. The nearest is {nearest(word, valid, cutoff=0)!r}; the valid ones are: {listing(valid)}."
+
+
+def _assign(path: Path, tables: dict[str, Any], key: str, value: object) -> None:
+    *parents, last = key.split(".")
+    workers = tables.get("workers")
+    if len(parents) > 1 and parents[0] == "workers" and isinstance(workers, dict) and parents[1] not in workers:
+        raise UsageError(f"{path}: --set {key}: {unknown('worker', parents[1], workers)}")
+    if (parents or [last])[0] not in Config.model_fields:
+        full = [each for each in _dotted_keys(tables) if each.endswith(f".{key}")]
+        raise UsageError(f"{path}: --set: {unknown('key', key, full or _dotted_keys(tables))}")
+    for parent in parents:
+        tables = tables.setdefault(parent, {})
+        if not isinstance(tables, dict):
+            raise UsageError(f"{path}: --set {key}: {parent} is a value, not a table.")
+    tables[last] = value
+
+
+def _dotted_keys(tables: dict[str, Any]) -> list[str]:
+    keys = []
+    for key, value in tables.items():
+        keys += [f"{key}.{inner}" for inner in _dotted_keys(value)] if isinstance(value, dict) else [key]
+    return keys
+
+
+def _explain(error: ValidationError) -> str:
+    # A misspelt key also makes the right one missing, and the misspelling is the cause.
+    for problem in error.errors():
+        if problem["type"] == "extra_forbidden":
+            *table, key = map(str, problem["loc"])
+            valid = (WorkerConfig if table else Config).model_fields
+            return f"{'[' + '.'.join(table) + ']: ' if table else ''}{unknown('key', key, valid)}"
+    if error.errors()[0]["loc"] == ("workers",):
+        return "it needs at least one table such as [workers.trainer]."
+    return first_problem(error)

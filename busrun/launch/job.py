@@ -1,0 +1,85 @@
+"""The process of a config's `job`: calls the function with the config's settings."""
+
+import contextlib
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from busrun.launch.config import unknown
+from busrun.launch.plan import JobCall
+from busrun.notices import say
+from busrun.protocol.errors import BusrunError, UsageError
+from busrun.protocol.model import first_problem
+from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote
+
+
+def find_function(call: JobCall) -> Callable[..., object]:
+    place = f"{call.config}: workers.{call.worker}.job"
+    module_name, _, name = call.job.partition(":")
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        # A module that the job itself fails to import deserves its traceback.
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        raise UsageError(f"{place}: there is no module {error.name!r}, installed or beside the config.") from None
+    function = getattr(module, name, None)
+    if not inspect.isfunction(function):
+        functions = [key for key, each in vars(module).items() if inspect.isfunction(each) and not key.startswith("_")]
+        raise UsageError(f"{place}: {unknown('function', name, functions)}")
+    return function
+
+
+def check_settings(call: JobCall, function: Callable[..., object]) -> dict[str, Any]:
+    """The keyword arguments, converted to the types that the function declares."""
+    parameters = inspect.signature(function).parameters
+    with contextlib.suppress(NameError):
+        parameters = inspect.signature(function, eval_str=True).parameters
+    named = {key: each for key, each in parameters.items() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    keywords = {}
+    for table, settings in (("settings", call.shared), (f"workers.{call.worker}.settings", call.own)):
+        for key, value in settings.items():
+            if key not in named and not takes_any:
+                raise UsageError(f"{call.config}: [{table}]: for {call.job}, {unknown('key', key, named)}")
+            try:
+                keywords[key] = _convert(value, named[key].annotation) if key in named else value
+            except ValidationError as error:
+                raise UsageError(f"{call.config}: {table}.{key}: {first_problem(error)}, not {value!r}.") from None
+    for key, parameter in named.items():
+        if parameter.default is parameter.empty and key not in keywords:
+            raise UsageError(f"{call.config}: [workers.{call.worker}.settings]: {call.job} needs the key {key!r}.")
+    return keywords
+
+
+def _convert(value: object, annotation: Any) -> object:
+    if annotation is inspect.Parameter.empty or isinstance(annotation, str):
+        return value
+    try:
+        return TypeAdapter(annotation).validate_python(value)
+    except PydanticUserError:
+        return value
+
+
+def main() -> None:
+    call = JobCall.model_validate_json(sys.argv.pop())
+    sys.path.insert(0, str(Path(call.config).absolute().parent))
+    try:
+        function = find_function(call)
+        note = LaunchNote.model_validate_json(os.environ[LAUNCH_VARIABLE])
+        source = inspect.getsourcefile(inspect.unwrap(function))
+        os.environ[LAUNCH_VARIABLE] = note.model_copy(update={"source": source}).model_dump_json()
+        function(**check_settings(call, function))
+    except BusrunError as error:
+        say(f"error: {error}")
+        sys.exit(error.exit_code)
+
+
+if __name__ == "__main__":
+    main()

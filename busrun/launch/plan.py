@@ -1,0 +1,95 @@
+"""From a config or a script to the command line and environment of each worker."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import ConfigDict, JsonValue
+
+from busrun.launch.config import Config
+from busrun.protocol.errors import UsageError
+from busrun.protocol.lifecycle import Role
+from busrun.protocol.model import Model
+from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings
+
+
+class JobCall(Model):
+    """What the job runner is told on its command line."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    config: str
+    worker: str
+    job: str
+    shared: dict[str, JsonValue]
+    own: dict[str, JsonValue]
+
+
+@dataclass(frozen=True)
+class WorkerPlan:
+    name: str
+    role: Role
+    command: list[str]
+    note: LaunchNote = field(default_factory=LaunchNote)
+    variables: dict[str, str] = field(default_factory=dict)
+    signals: Sequence[str] = ()
+
+    def environment(
+        self, inherited: Mapping[str, str], bus: str, resume: Resume | None, token: str | None
+    ) -> dict[str, str]:
+        return {
+            **inherited,
+            # Its output goes to a file, and is wanted as it comes.
+            "PYTHONUNBUFFERED": "1",
+            **self.variables,
+            **({"BUSRUN_RESUME": resume} if resume else {}),
+            "BUSRUN_BUS": bus,
+            LAUNCH_VARIABLE: self.note.model_copy(update={"token": token}).model_dump_json(),
+        }
+
+
+def plan_script(script: Path, arguments: Sequence[str], inherited: Mapping[str, str]) -> WorkerPlan:
+    if not script.is_file():
+        raise UsageError(f"there is no script {script}.")
+    # The script chooses its own name. Until it has, it goes by the likeliest.
+    return WorkerPlan(
+        inherited.get("BUSRUN_NAME") or "trainer", "trainer", [sys.executable, str(script.absolute()), *arguments]
+    )
+
+
+def plan_worker(path: Path, config: Config, name: str, inherited: Mapping[str, str]) -> WorkerPlan:
+    worker, home = config.workers[name], path.absolute().parent
+    essence: dict[str, JsonValue] = {f"env.{key}": value for key, value in worker.env.items()}
+    if worker.job:
+        call = JobCall(config=str(path), worker=name, job=worker.job, shared=config.settings, own=worker.settings)
+        command = [sys.executable, "-m", "busrun.launch.job", call.model_dump_json()]
+        essence |= {"job": worker.job, **config.settings, **worker.settings}
+    else:
+        command = [sys.executable, str(home / (worker.script or "")), *worker.args]
+        essence["script"] = worker.script
+
+    settings = {key: getattr(worker, key) for key in worker.model_fields_set & Settings.model_fields.keys()}
+    if worker.checkpoint_dir is not None:
+        settings["checkpoint_dir"] = str(home / Path(worker.checkpoint_dir).expanduser())
+    variables = {**worker.env, "BUSRUN_NAME": name}
+    if worker.threads:
+        variables |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(worker.threads))
+    if worker.gpus is not None:
+        variables["CUDA_VISIBLE_DEVICES"] = _visible_devices(f"{path}: workers.{name}.gpus", worker.gpus, inherited)
+    note = LaunchNote(settings=settings, params=worker.params, config=essence, gpus=len(worker.gpus or ()))
+    return WorkerPlan(name, "evaluator" if worker.follows else "trainer", command, note, variables, worker.signals)
+
+
+def _visible_devices(place: str, gpus: Sequence[int], inherited: Mapping[str, str]) -> str:
+    """Indices count among the GPUs that this process was given, so a config never reaches past Slurm's allocation."""
+    given = inherited.get("CUDA_VISIBLE_DEVICES")
+    if given is None:
+        return ",".join(map(str, gpus))
+    allowed = [each.strip() for each in given.split(",") if each.strip()]
+    if gpus and max(gpus) >= len(allowed):
+        raise UsageError(
+            f"{place}: there is no GPU {max(gpus)}, since CUDA_VISIBLE_DEVICES={given!r} leaves {len(allowed)}. "
+            "They are counted from 0."
+        )
+    return ",".join(allowed[index] for index in gpus)

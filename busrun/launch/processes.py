@@ -1,0 +1,97 @@
+"""Starting a worker's process, reading its log, and leaving nothing behind."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from busrun.launch.plan import WorkerPlan
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.lifecycle import State
+from busrun.protocol.messages import Launch, new_id
+from busrun.protocol.settings import Resume
+from busrun.protocol.snapshot import Snapshot
+
+_PR_SET_CHILD_SUBREAPER = 36
+_MOST_READ_BYTES = 1024 * 1024
+
+
+class WorkerProcess:
+    def __init__(self, plan: WorkerPlan, bus: str, resume: Resume | None, log: Path) -> None:
+        self.plan = plan
+        self.log = log
+        self._token = new_id()
+        try:
+            log.parent.mkdir(parents=True, exist_ok=True)
+            # Straight to the file and not through a pipe, so that training goes on if the launcher is killed.
+            with log.open("ab") as output:
+                self._offset = output.tell()
+                self._process = subprocess.Popen(
+                    plan.command,
+                    env=plan.environment(os.environ, bus, resume, self._token),
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                )
+        except OSError as error:
+            raise BusrunError(f"cannot start {plan.name} with its log in {log}: {error.strerror}.") from None
+        self.pid = self._process.pid
+        self.host = socket.gethostname()
+
+    def exit_code(self) -> int | None:
+        """Negative for a signal that killed it."""
+        return self._process.poll()
+
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def announcement(self) -> Launch:
+        """How it stands, as far as can be seen from outside."""
+        code = self.exit_code()
+        state: State = "starting" if code is None else "completed" if code == 0 else "lost" if code < 0 else "failed"
+        reason = None if code is None else f"its process {describe_exit(code)}; its log is {self.log}"
+        snapshot = Snapshot(
+            worker=self.plan.name, role=self.plan.role, state=state, reason=reason, host=self.host, pid=self.pid
+        )
+        return Launch(token=self._token, snapshot=snapshot)
+
+    def new_lines(self) -> list[str]:
+        """Whole lines only, until the process has ended."""
+        ended = self.exit_code() is not None
+        with contextlib.suppress(OSError), self.log.open("rb") as log:
+            log.seek(self._offset)
+            content = log.read(-1 if ended else _MOST_READ_BYTES)
+            if not ended and len(content) < _MOST_READ_BYTES:
+                content = content[: content.rfind(b"\n") + 1]
+            self._offset += len(content)
+            # Of a progress bar that redraws its line, the last state is what a terminal would show.
+            lines = content.decode(errors="replace").removesuffix("\n").split("\n") if content else []
+            return [line.rstrip("\r").rpartition("\r")[2] for line in lines]
+        return []
+
+
+def describe_exit(code: int) -> str:
+    if code < 0:
+        return f"was killed by {signal.Signals(-code).name if -code in list(signal.Signals) else f'signal {-code}'}"
+    return f"exited with code {code}"
+
+
+def adopt_orphans() -> None:
+    """Have what a worker leaves running become this process's child, where `end_descendants` finds it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def end_descendants() -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        descendants = psutil.Process().children(recursive=True)
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+        psutil.wait_procs(descendants, timeout=2)

@@ -1,0 +1,183 @@
+"""`busrun run`: start the workers, watch them until they end, and pass signals on."""
+
+import collections
+import contextlib
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from busrun.launch.hosting import Hosting
+from busrun.launch.plan import WorkerPlan
+from busrun.launch.processes import WorkerProcess, adopt_orphans, describe_exit, end_descendants
+from busrun.notices import PREFIX
+from busrun.protocol.errors import UsageError
+from busrun.protocol.lifecycle import FINISHED, LIVE
+from busrun.protocol.settings import DEFAULT_SIGNALS, DUPLICATE_SECONDS, Resume
+from busrun.protocol.snapshot import Snapshot
+from busrun.transport.directory import BusDirectory, BusLocation
+
+_POLL_SECONDS = 0.1
+_TAIL_LINES = 30
+_IMPATIENT_SECONDS = 1.0
+
+
+class View(Protocol):
+    def started(self) -> None: ...
+    def show(self, snapshots: Sequence[Snapshot]) -> None: ...
+    def output(self, worker: str, line: str) -> None: ...
+    def tell(self, text: str) -> None: ...
+
+
+class Watched:
+    def __init__(self, process: WorkerProcess) -> None:
+        self.process = process
+        self.name = process.plan.name
+        self.snapshot: Snapshot | None = None
+        self.code: int | None = None
+        self.dismissed = False
+        """It was sent away because its trainer failed."""
+        self.in_notice = False
+        self.unshown: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
+
+    @property
+    def failed(self) -> bool:
+        state = self.snapshot.state if self.snapshot else None
+        return (
+            self.code is not None
+            and not self.dismissed
+            and state != "preempted"
+            and (self.code != 0 or state == "failed")
+        )
+
+
+class Supervisor:
+    def __init__(self, bus: BusLocation, view: View, shows_all_output: bool) -> None:
+        self._bus = bus
+        self._view = view
+        self._shows_all_output = shows_all_output
+        self._watched: list[Watched] = []
+        self._signal: int | None = None
+        self._signalled_at = 0.0
+        self._kill_at: float | None = None
+
+    def run(self, plans: Sequence[WorkerPlan], logs: BusDirectory, bind: str | None, resume: Resume | None) -> int:
+        """Returns the exit code."""
+        hosting = Hosting(self._bus, bind)
+        adopt_orphans()
+        with self._passing_signals_on([name for plan in plans for name in plan.signals]):
+            try:
+                hosting.check_names_are_free([plan.name for plan in plans])
+                for plan in plans:
+                    self._watched.append(Watched(WorkerProcess(plan, str(self._bus), resume, logs.log(plan.name))))
+                    if self._signal is not None:
+                        self._watched[-1].process.send_signal(self._signal)
+                hosting.start([each.process.announcement() for each in self._watched])
+                self._view.started()
+                self._watch(hosting)
+            finally:
+                end_descendants()
+                hosting.close(work_is_over=self._signal is None)
+        return self._exit_code()
+
+    def _watch(self, hosting: Hosting) -> None:
+        while True:
+            exited = [each for each in self._watched if each.code is None and each.process.exit_code() is not None]
+            for each in exited:
+                each.code = each.process.exit_code()
+                hosting.announce(each.process.announcement())
+            snapshots = hosting.status() or []
+            for each in self._watched:
+                each.snapshot = next(
+                    (s for s in snapshots if s.pid == each.process.pid and s.host == each.process.host), each.snapshot
+                )
+                each.name = each.snapshot.worker if each.snapshot else each.name
+                self._relay_output(each)
+            self._view.show([each.snapshot for each in self._watched if each.snapshot])
+            for each in exited:
+                self._report_exit(each)
+            self._dismiss_stranded()
+            if all(each.code is not None for each in self._watched) and not self._is_still_needed(hosting, snapshots):
+                return
+            if self._kill_at is not None and time.monotonic() > self._kill_at:
+                for each in self._watched:
+                    each.process.send_signal(signal.SIGKILL)
+            time.sleep(_POLL_SECONDS)
+
+    def _relay_output(self, watched: Watched) -> None:
+        for line in watched.process.new_lines():
+            # A notice goes on over indented lines, and over the line that follows those.
+            is_notice = line.startswith(PREFIX) or watched.in_notice
+            watched.in_notice = is_notice and (line.endswith(":") or line.startswith("  "))
+            if is_notice or self._shows_all_output:
+                self._view.output(watched.name, line)
+            else:
+                watched.unshown.append(line)
+
+    def _report_exit(self, watched: Watched) -> None:
+        assert watched.code is not None
+        if self._signal is not None and watched.code in (-self._signal, 128 + self._signal):
+            return
+        if watched.failed:
+            for line in watched.unshown:
+                self._view.output(watched.name, line)
+            self._view.tell(
+                f"{watched.name} failed: it {describe_exit(watched.code)}. Its log is {watched.process.log}"
+            )
+        elif not watched.dismissed and watched.code and (followers := self._followers_of({watched.name})):
+            self._view.tell(
+                f"{watched.name} was preempted, and {followers[0].name} goes on waiting for it. "
+                "Start it again with `busrun worker`, or stop with Ctrl-C."
+            )
+
+    def _followers_of(self, trainers: set[str]) -> list[Watched]:
+        return [
+            each for each in self._watched if each.code is None and each.snapshot and each.snapshot.follows in trainers
+        ]
+
+    def _dismiss_stranded(self) -> None:
+        """An evaluator would wait for ever for a failed trainer. A failed evaluator is no reason to stop training."""
+        for follower in self._followers_of({each.name for each in self._watched if each.failed}):
+            if not follower.dismissed:
+                follower.dismissed = True
+                follower.process.send_signal(signal.SIGTERM)
+                self._view.tell(f"stopping {follower.name}, since its trainer has failed.")
+
+    def _is_still_needed(self, hosting: Hosting, snapshots: Sequence[Snapshot]) -> bool:
+        """Whether an evaluator that someone else started has yet to score final weights that this process keeps."""
+        finished = {each.worker for each in snapshots if each.state in FINISHED}
+        others = [each.worker for each in snapshots if each.state in LIVE and each.follows in finished]
+        needed = bool(others) and hosting.is_embedded and self._signal is None
+        if needed:
+            self._view.tell(f"waiting for {', '.join(others)} to score the final weights.")
+        return needed
+
+    def _exit_code(self) -> int:
+        if self._signal is not None:
+            return 128 + self._signal
+        codes = [each.code for each in self._watched if each.failed]
+        if codes:
+            return UsageError.exit_code if set(codes) == {UsageError.exit_code} else 1
+        # What is left is a worker that was preempted by a signal of its own.
+        return next((128 - code if code < 0 else code for each in self._watched if (code := each.code)), 0)
+
+    @contextlib.contextmanager
+    def _passing_signals_on(self, configured: list[str]) -> Iterator[None]:
+        numbers = {signal.Signals[name] for name in (*DEFAULT_SIGNALS, *configured)}
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+            numbers.remove(signal.SIGHUP)
+        previous = {number: signal.signal(number, self._pass_on) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _pass_on(self, number: int, _frame: object) -> None:
+        now = time.monotonic()
+        if self._signal is None:
+            self._signal, self._signalled_at = number, now
+        elif number == signal.SIGINT and now - self._signalled_at > DUPLICATE_SECONDS:
+            self._kill_at = now + _IMPATIENT_SECONDS
+        for each in self._watched:
+            each.process.send_signal(number)

@@ -1,0 +1,134 @@
+"""`busrun verify`: run a script briefly, start it again from a checkpoint on the way, and compare step by step."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from busrun.launch.processes import describe_exit
+from busrun.notices import PREFIX, say
+from busrun.protocol.errors import BusrunError, UsageError
+from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Probe
+from busrun.state.manifest import entries_in
+from busrun.transport.directory import RUNS
+
+Trace = Mapping[int, Mapping[str, int]]
+"""For each step, the fingerprint of each piece of state."""
+
+BATCH = "the batch"
+_MOST_COPIED_BYTES = 256 * 1024 * 1024
+
+
+@dataclass(frozen=True)
+class Verdict:
+    matches: bool
+    text: str
+    restart_step: int
+    step: int
+    """The last step compared, or the first that differs."""
+    differing: list[str]
+
+
+def verify(script: Path, arguments: Sequence[str], epoch_steps: int) -> Verdict:
+    if not script.is_file():
+        raise UsageError(f"there is no script {script}.")
+    command = [sys.executable, str(script.absolute()), *arguments]
+    # In the middle of the second epoch, so that closing code has run before the restart and runs again after it.
+    save_at = [1, epoch_steps + (epoch_steps + 1) // 2]
+    with tempfile.TemporaryDirectory(prefix="busrun-verify-") as name:
+        first, second = Path(name, "unbroken"), Path(name, "restarted")
+        say(f"running {script} unbroken, with each epoch cut to {epoch_steps} steps ...")
+        unbroken = _run(command, first, epoch_steps, save_at)
+        usable = [entry for entry in entries_in(first / "checkpoints") if entry.step < max(unbroken, default=0)]
+        if not usable:
+            raise BusrunError(
+                f"{script} made fewer than 2 training steps inside `with busrun.attach(...)`, "
+                "so there is nothing to compare."
+            )
+        restart = usable[-1]
+        say(f"starting it again from step {restart.step} ...")
+        shutil.copytree(restart.path, second / "checkpoints" / restart.path.name)
+        return compare(unbroken, _run(command, second, epoch_steps, []), restart.step)
+
+
+def compare(unbroken: Trace, restarted: Trace, restart_step: int) -> Verdict:
+    last = max([*unbroken, *restarted])
+    for step in range(restart_step, last + 1):
+        one, other = unbroken.get(step), restarted.get(step)
+        if one is None or other is None:
+            differing = ["the number of steps"]
+        else:
+            # The batch of the step before the restart was not loaded again.
+            names = [name for name in {**one, **other} if (name, step) != (BATCH, restart_step)]
+            differing = [name for name in names if one.get(name) != other.get(name)]
+        if differing:
+            others = f" Also different there: {', '.join(differing[1:])}." if differing[1:] else ""
+            text = (
+                f"The runs differ. After a restart from step {restart_step}, "
+                f"the first difference is at step {step}, in {differing[0]}."
+            )
+            return Verdict(False, f"{text}{others}\n{_advice(differing[0])}", restart_step, step, differing)
+    text = (
+        f"The runs match: after a restart from step {restart_step}, "
+        f"every piece of state is bit-identical through step {last}."
+    )
+    return Verdict(True, text, restart_step, last, [])
+
+
+def _advice(piece: str) -> str:
+    if piece.endswith("not in state="):
+        return "Add it to state= in busrun.attach."
+    if piece == BATCH:
+        return "The data depends on something that a restart does not repeat. Seed whatever builds or splits it."
+    return (
+        "The step depends on something that a restart does not restore. Look for a counter, a module or a random "
+        "generator that is missing from state=, or for an operation that is not deterministic."
+    )
+
+
+def _run(command: list[str], scratch: Path, epoch_steps: int, save_at: list[int]) -> Trace:
+    trace, workplace = scratch / "trace.jsonl", scratch / "work"
+    _mirror(Path.cwd(), workplace)
+    note = LaunchNote(
+        settings={"checkpoint_dir": str(scratch / "checkpoints"), "keep": 3, "start_interrupted": False},
+        probe=Probe(trace=str(trace), epoch_steps=epoch_steps, steps=3 * epoch_steps + 2, save_at=save_at),
+    )
+    environment = {**os.environ, LAUNCH_VARIABLE: note.model_dump_json()}
+    environment.pop("BUSRUN_BUS", None)
+    done = subprocess.run(
+        command,
+        cwd=workplace,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        check=False,
+    )
+    lines = done.stdout.decode(errors="replace").splitlines()
+    if done.returncode:
+        raise BusrunError("\n".join([f"the {scratch.name} run {describe_exit(done.returncode)}:", *lines[-30:]]))
+    for line in lines:
+        if line.startswith(PREFIX) and "Warning: " in line:
+            say(line.partition("Warning: ")[2])
+    steps = map(json.loads, trace.read_text().splitlines()) if trace.exists() else ()
+    return {each["step"]: each["pieces"] for each in steps}
+
+
+def _mirror(source: Path, target: Path) -> None:
+    """Let the script find its data by relative paths. Files are copied, so that it overwrites only the copies."""
+    target.mkdir(parents=True)
+    budget = _MOST_COPIED_BYTES
+    entries = {
+        path: path.stat().st_size if path.is_file() else None for path in source.iterdir() if path.name != RUNS.name
+    }
+    for path, size in sorted(entries.items(), key=lambda entry: entry[1] or 0):
+        if size is not None and size <= budget and os.access(path, os.R_OK):
+            shutil.copy(path, target)
+            budget -= size
+        else:
+            (target / path.name).symlink_to(path)

@@ -1,0 +1,54 @@
+"""Weights in files that need no busrun to read."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from busrun.notices import warn
+from busrun.protocol.errors import BusrunError, UsageError
+from busrun.protocol.names import listing, model_key
+from busrun.state.checkpoint import read_checkpoint
+from busrun.state.manifest import MANIFEST, Damaged
+from busrun.state.shelf import read_newest
+
+
+def weights_in_checkpoint(path: Path) -> dict[str, Any]:
+    """`path` is a checkpoint, or a directory of them."""
+    try:
+        checkpoint = read_checkpoint(path) if (path / MANIFEST).exists() else read_newest(path)[0]
+    except Damaged as error:
+        raise BusrunError(f"the checkpoint {path} is damaged: {error}.") from None
+    if checkpoint is None:
+        raise UsageError(f"{path} is neither a checkpoint nor a directory of checkpoints.")
+    modules = {key: piece["saved"] for key, piece in checkpoint.content["state"].items() if piece["kind"] == "module"}
+    weights: dict[str, Any] = modules[model_key(list(modules))]["weights"]
+    return weights
+
+
+def write_safetensors(weights: Mapping[str, Any], path: Path) -> None:
+    # Each name of a tied weight gets its own copy, so that a strict `load_state_dict` finds them all.
+    tensors = {
+        key: value.to_dense().clone(memory_format=torch.contiguous_format)
+        for key, value in weights.items()
+        if isinstance(value, torch.Tensor)
+    }
+    if left_out := weights.keys() - tensors.keys():
+        warn(f"safetensors holds only tensors, so this is left out: {listing(left_out)}.")
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        save_file(tensors, partial, metadata={"format": "pt"})
+        partial.replace(path)
+    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        partial.unlink(missing_ok=True)
+        raise BusrunError(f"cannot write {path} as safetensors: {error}") from None
+
+
+def read_safetensors(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"{path} is not a safetensors file ({error}). `busrun export` writes one.") from None
