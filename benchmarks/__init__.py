@@ -1,0 +1,1 @@
+"""busrun beside its baselines. `bin/bench` runs these, and docs/benchmarks.md holds the current table."""

@@ -37,7 +37,6 @@ def give(session: Session, name: str, target: Target, arguments: Arguments, dead
     """Return once every worker has applied the command. Otherwise raise, naming each one's fate."""
     request = Command(name=name, target=patterns(target), args=to_wire(arguments))
     pinned: dict[str, str] | None = None
-    sent = False
 
     def hear(progress: Progress) -> None:
         nonlocal pinned
@@ -46,9 +45,10 @@ def give(session: Session, name: str, target: Target, arguments: Arguments, dead
             session.tell(progress.text)
 
     def exchange(channel: Channel) -> Reply:
-        nonlocal sent
-        sent = True
+        nonlocal pinned
         attempt = request.model_copy(update={"timeout": deadline.left(), "pinned": pinned})
+        # From now on it may have been applied, and any further attempt says so.
+        pinned = pinned or {}
         try:
             return channel.ask(attempt, hear, deadline.left_plus(_ANSWER_SECONDS))
         except KeyboardInterrupt:
@@ -60,7 +60,7 @@ def give(session: Session, name: str, target: Target, arguments: Arguments, dead
     try:
         reply = session.attempt(exchange, deadline)
     except NoCoordinator as error:
-        if not sent:
+        if pinned is None:
             raise
         kind = TimedOut if deadline.left() == 0 else NoCoordinator
         raise kind(f"{error} {name} had been sent: it was applied already or is still pending; check status.") from None

@@ -13,6 +13,7 @@ from busrun.protocol.names import check_known, listing, unknown_worker
 from busrun.protocol.snapshot import Snapshot
 
 WITHDRAW_SECONDS = 1.0
+PIN_SECONDS = 0.05
 FIRST_PROGRESS_SECONDS = 1.0
 PROGRESS_SECONDS = 10.0
 
@@ -39,6 +40,8 @@ class Pending:
     """None once nobody waits for the reply. What is still open is followed for the journal's sake."""
     deadline: float | None
     next_progress: float
+    pin_at: float | None
+    """When to tell the client whom the command is for. Most commands are over before then."""
     deliveries: dict[str, Delivery] = field(default_factory=dict)
     unsettled: set[str] = field(default_factory=set)
     withdrawing: bool = False
@@ -54,14 +57,15 @@ class Commands:
         return {pending.client for pending in self._pending.values() if pending.client}
 
     def next_deadline(self) -> float | None:
-        return min((each.deadline for each in self._pending.values() if each.deadline is not None), default=None)
+        moments = (moment for each in self._pending.values() for moment in (each.deadline, each.pin_at))
+        return min((moment for moment in moments if moment is not None), default=None)
 
     def submit(self, turn: Turn, client: Route, by: str, request: Command) -> None:
         if pending := self._pending.get(request.id):
             pending.client = client
             return
         deadline = None if request.timeout is None else turn.now + request.timeout
-        pending = Pending(request, by, client, deadline, turn.now + FIRST_PROGRESS_SECONDS)
+        pending = Pending(request, by, client, deadline, turn.now + FIRST_PROGRESS_SECONDS, turn.now + PIN_SECONDS)
         for member in self._resolve(request):
             pinned = (request.pinned or {}).get(member.name)
             pending.deliveries[member.name] = Delivery(member.snapshot, pinned or member.incarnation)
@@ -69,8 +73,6 @@ class Commands:
         self._pending[request.id] = pending
         for name in pending.deliveries:
             self._advance(turn, pending, name)
-        if pending.unsettled:
-            self._report_progress(turn, pending, "")
         self._reply_if_settled(turn, pending)
 
     def acknowledged(self, turn: Turn, member: Member, command_id: str, outcome: Outcome) -> None:
@@ -103,7 +105,7 @@ class Commands:
             if delivery.sent_on:
                 turn.send(delivery.sent_on, Withdraw(id=command_id))
             else:
-                fate: Fate = "unknown" if pending.request.pinned else "withdrawn"
+                fate: Fate = "withdrawn" if pending.request.pinned is None else "unknown"
                 self._conclude(turn, pending, name, fate, "it had not joined the bus")
         self._reply_if_settled(turn, pending)
 
@@ -115,6 +117,9 @@ class Commands:
 
     def tick(self, turn: Turn) -> None:
         for pending in list(self._pending.values()):
+            if pending.pin_at is not None and turn.now >= pending.pin_at:
+                pending.pin_at = None
+                self._report_progress(turn, pending, "")
             if pending.deadline is not None and turn.now >= pending.deadline:
                 if pending.withdrawing:
                     self._reply(turn, pending)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import time
 from collections.abc import Iterable
 
@@ -9,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from busrun.coordinator.effects import DropBlobs, Route, Send, Turn
 from busrun.coordinator.journal import Journal
-from busrun.coordinator.publisher import Closing, Publisher, Reading
+from busrun.coordinator.publisher import Closing, Job, Publisher, Reading
 from busrun.coordinator.state import CoordinatorState
 from busrun.coordinator.store import Store, Sweep, Transfer
 from busrun.protocol import codec, messages
@@ -21,6 +22,7 @@ from busrun.transport.sockets import Doorbell
 
 DEFAULT_BIND = "127.0.0.1:0"
 _TICK_SECONDS = 0.5
+_FILING_SECONDS = 0.005
 _SWEEP_SECONDS = 60.0
 _QUIET_SECONDS = 0.3
 _FAREWELL_SECONDS = 5.0
@@ -38,6 +40,8 @@ class Coordinator:
         self.directory = directory
         self._answers: collections.deque[Send] = collections.deque()
         self._subscribers: set[Route] = set()
+        self._unfiled: list[Job] = []
+        self._file_at = math.inf
         self._last_read = 0.0
         self._stop_at: float | None = None
         self._work_is_over = False
@@ -122,21 +126,29 @@ class Coordinator:
         self._state.tick(turn)
         self._carry_out(turn)
         if self._work_is_over:
-            self._publisher.submit(Closing())
+            self._file(Closing())
         if self._subscribers:
             self._last_read = turn.now
         while time.monotonic() < min(self._last_read + _QUIET_SECONDS, turn.now + _FAREWELL_SECONDS):
             self._exchange(0.05)
+        self._file()
         self._publisher.finish()
         self._exchange(0)
 
     def _exchange(self, timeout: float) -> None:
-        for incoming in self._listener.receive(timeout):
+        for incoming in self._listener.receive(min(timeout, self._file_at - time.monotonic())):
             self._dispatch(incoming)
         turn = _begin_turn()
         while self._answers:
             turn.do(self._answers.popleft())
         self._carry_out(turn)
+        if turn.now >= self._file_at:
+            self._file()
+
+    def _file(self, *last: Job) -> None:
+        for job in (*self._unfiled, *last):
+            self._publisher.submit(job)
+        self._unfiled, self._file_at = [], math.inf
 
     def _dispatch(self, incoming: Incoming) -> None:
         turn, route = _begin_turn(), incoming.route
@@ -151,7 +163,7 @@ class Coordinator:
                 self._last_read = turn.now
                 if message.follow:
                     self._subscribers.add(route)
-                self._publisher.submit(Reading(route, message))
+                self._file(Reading(route, message))
             else:
                 if isinstance(message, messages.Hello):
                     self._probe_holder(turn, message.snapshot.worker)
@@ -167,16 +179,16 @@ class Coordinator:
     def _carry_out(self, turn: Turn) -> None:
         while turn.effects:
             effects, turn.effects = turn.effects, []
-            # Sends first: a thread that is woken competes for the GIL.
-            for effect in effects:
-                if isinstance(effect, Send) and not self._listener.send(effect.route, codec.encode(effect.message)):
-                    self._subscribers.discard(effect.route)
-                    self._state.disconnected(turn, effect.route)
             for effect in effects:
                 if isinstance(effect, DropBlobs):
                     self._store.submit(effect)
                 elif not isinstance(effect, Send):
-                    self._publisher.submit(effect)
+                    # Kept back a moment, or the journal's thread would compete with the reply that is on its way.
+                    self._unfiled.append(effect)
+                    self._file_at = min(self._file_at, turn.now + _FILING_SECONDS)
+                elif not self._listener.send(effect.route, codec.encode(effect.message)):
+                    self._subscribers.discard(effect.route)
+                    self._state.disconnected(turn, effect.route)
 
     def _answer_later(self, send: Send) -> None:
         self._answers.append(send)

@@ -57,10 +57,9 @@ def load_config(path: Path, assignments: Sequence[str] = ()) -> Config:
     except ValidationError as error:
         raise UsageError(f"{path}: {_explain(error)}") from None
     for name, worker in config.workers.items():
-        if worker.follows is not None and worker.follows not in config.workers.keys() - {name}:
-            raise UsageError(
-                f"{path}: workers.{name}.follows: {unknown('worker', worker.follows, config.workers.keys() - {name})}"
-            )
+        others = config.workers.keys() - {name}
+        if worker.follows is not None and worker.follows not in others:
+            raise UsageError(f"{path}: workers.{name}.follows: {unknown('worker', worker.follows, others)}")
         if worker.script is not None and not (path.parent / worker.script).is_file():
             raise UsageError(f"{path}: workers.{name}.script: there is no file {path.parent / worker.script}.")
     return config
@@ -70,7 +69,8 @@ def unknown(what: str, word: str, choices: Iterable[str]) -> str:
     valid = list(choices)
     if not valid:
         return f"unknown {what} {word!r}; there is none to choose from."
-    return f"unknown {what} {word!r}. The nearest is {nearest(word, valid, cutoff=0)!r}; the valid ones are: {listing(valid)}."
+    guess = nearest(word, valid, cutoff=0)
+    return f"unknown {what} {word!r}. The nearest is {guess!r}; the valid ones are: {listing(valid)}."
 
 
 def _assign(path: Path, tables: dict[str, Any], key: str, value: object) -> None:

@@ -85,7 +85,7 @@ class Command(Message):
     args: dict[str, JsonValue] = {}
     timeout: Seconds | None = None
     pinned: dict[str, str] | None = None
-    """When a command is sent again: the incarnation of each worker that it was first accepted for."""
+    """Set when a command is sent again: the incarnation of each worker that it was accepted for, as far as known."""
 
 
 class Withdraw(Message):

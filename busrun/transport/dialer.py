@@ -14,6 +14,7 @@ from busrun.protocol.messages import Message
 from busrun.transport.credentials import ConnectionFile
 from busrun.transport.directory import BusLocation
 from busrun.transport.sockets import Doorbell, has_input, milliseconds, open_connections, set_heartbeat
+from busrun.transport.waiting import Waiter
 
 _RETRY_SECONDS = 0.1
 _HANDSHAKE_SECONDS = 5.0
@@ -47,6 +48,10 @@ class Dialer:
         # A Context of its own is an I/O thread of its own: encrypting weights on one line never delays another.
         self._context = zmq.Context()
         self._sockets: tuple[zmq.Socket[bytes], zmq.Socket[bytes]] | None = None
+        self._signals = -1, -1
+        self._waiter = Waiter()
+        self.woken = self._waiter.woken
+        """Its one item turns true when something arrives during `poll`."""
         self._descriptor: int | None = None
         self._address = ""
         self._next_attempt = 0.0
@@ -72,18 +77,13 @@ class Dialer:
             self._dial()
         if not self.connected:
             timeout = min(timeout, _RETRY_SECONDS)
-        poller = zmq.Poller()
-        for source in self._sockets or ():
-            poller.register(source, zmq.POLLIN)
-        if self._doorbell:
-            poller.register(self._doorbell.fileno(), zmq.POLLIN)
-        if not poller.sockets:
-            time.sleep(max(timeout, 0))
-            return []
-        ready = dict(poller.poll(milliseconds(timeout)))
-        if self._doorbell and self._doorbell.fileno() in ready:
+        # A socket's descriptor tells only of what is new since the socket was last used, and sending uses it.
+        unread = any(map(has_input, (self._sockets or ())[: 1 if self.connected else 2]))
+        doorbell = self._doorbell.fileno() if self._doorbell else -1
+        _, status_changed, rung = self._waiter.wait((*self._signals, doorbell), 0 if unread else milliseconds(timeout))
+        if self._doorbell and rung:
             self._doorbell.silence()
-        return self._collect(ready)
+        return self._collect(status_changed or not self.connected)
 
     def close(self) -> None:
         self._hang_up()
@@ -99,6 +99,7 @@ class Dialer:
         dealer = self._context.socket(zmq.DEALER)
         # Attached before connecting: a refused handshake is otherwise silence.
         self._sockets = dealer, dealer.get_monitor_socket(zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | _BROKEN)
+        self._signals = dealer.fileno(), self._sockets[1].fileno()
         self._give_up_at = time.monotonic() + _HANDSHAKE_SECONDS
         # libzmq must not reconnect by itself. Turning that off would discard unread replies, so it is put off.
         dealer.reconnect_ivl = 3_600_000
@@ -119,17 +120,17 @@ class Dialer:
         except zmq.ZMQError:
             self._fail(self._absent("is not an address"))
 
-    def _collect(self, ready: dict[object, int]) -> list[Message | Line]:
+    def _collect(self, status_changed: bool) -> list[Message | Line]:
         if self._sockets is None:
             return []
         dealer, monitor = self._sockets
         happened: list[Message | Line] = []
         problem = None
-        while monitor in ready and problem is None and has_input(monitor):
+        while status_changed and problem is None and has_input(monitor):
             event, value = struct.unpack("=hi", monitor.recv_multipart()[0])
             problem = self._observe(event, value, happened)
         # Even on a broken line: the coordinator's last replies came before its exit.
-        while (dealer in ready or problem) and has_input(dealer):
+        while has_input(dealer):
             try:
                 happened.append(codec.decode_answer(dealer.recv()))
             except codec.Undecodable as refusal:
@@ -190,4 +191,4 @@ class Dialer:
             dealer.disable_monitor()
             monitor.close(linger=0)
             dealer.close(linger=0)
-            self._sockets = None
+            self._sockets, self._signals = None, (-1, -1)

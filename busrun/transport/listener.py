@@ -17,6 +17,7 @@ from busrun.transport.sockets import Doorbell, has_input, milliseconds, set_hear
 
 _EVERY_INTERFACE = {"*": "0.0.0.0", "0.0.0.0": "0.0.0.0", "[::]": "[::]"}
 _FRAMES_PER_TURN = 256
+_FIRST_FRAME = int(zmq.SNDMORE | zmq.NOBLOCK)
 
 
 class Incoming(NamedTuple):
@@ -74,7 +75,7 @@ class Listener:
             route = self._router.recv()
             body = self._router.recv(copy=False)
             several = body.more
-            while self._router.get(zmq.RCVMORE):
+            while several and self._router.get(zmq.RCVMORE):
                 self._router.recv(copy=False)
             # A message of several frames is passed on as an empty one, which the decoder refuses.
             yield Incoming(route, str(body.get("User-Id")), b"" if several else body.bytes)
@@ -82,7 +83,7 @@ class Listener:
     def send(self, route: bytes, frame: bytes) -> bool:
         """Never blocks. False means that the peer is gone."""
         try:
-            self._router.send(route, zmq.SNDMORE | zmq.NOBLOCK)
+            self._router.send(route, _FIRST_FRAME)
         except zmq.Again:
             # Connected, but a thousand messages behind. No peer that keeps to the protocol gets there.
             return False

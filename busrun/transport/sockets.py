@@ -9,6 +9,7 @@ import zmq
 
 HEARTBEAT_MS = 1000
 SILENCE_MS = 5000
+_POLLIN = int(zmq.POLLIN)
 
 
 def set_heartbeat(endpoint: "zmq.Socket[bytes]") -> None:
@@ -24,7 +25,7 @@ def milliseconds(seconds: float) -> int:
 
 
 def has_input(endpoint: "zmq.Socket[bytes]") -> bool:
-    return bool(int(endpoint.get(zmq.EVENTS)) & int(zmq.POLLIN))
+    return bool(int(endpoint.get(zmq.EVENTS)) & _POLLIN)
 
 
 class Doorbell:

@@ -19,6 +19,7 @@ _FIRST_CONTACT_SECONDS = 1.0
 _REFUSAL_SECONDS = 0.5
 _ANSWER_SECONDS = 5.0
 _RETURN_SECONDS = 2.0
+_TURN_SECONDS = 0.002
 
 
 class Host(Protocol):
@@ -38,6 +39,7 @@ class Link:
         self._host = host
         self._doorbell = Doorbell()
         self._dialer = Dialer(bus, self._doorbell)
+        self.has_mail = self._dialer.woken
         self._perishable: collections.deque[Message] = collections.deque()
         self._hello_id: str | None = None
         self._hello_due: float | None = None
@@ -78,6 +80,11 @@ class Link:
         """Send, in order, until the coordinator has answered."""
         self.outbox.add(message)
         self._wake()
+
+    def let_read(self) -> None:
+        """Give the link's thread the GIL until it has read its mail."""
+        with self._turned:
+            self._turned.wait_for(lambda: not self.has_mail[0], _TURN_SECONDS)
 
     def is_expected_back(self) -> bool:
         """Whether it is worth waiting for the coordinator a little longer."""
@@ -130,6 +137,7 @@ class Link:
             elif self._started and not self._dialer.connected and not isinstance(self._dialer.problem, NoCoordinator):
                 self._complain(f"{self._dialer.problem} This worker goes on without the bus.")
             with self._turned:
+                self.has_mail[0] = 0
                 self._turned.notify_all()
 
     def _send_all(self) -> None:

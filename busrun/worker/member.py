@@ -4,7 +4,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import psutil
@@ -57,6 +57,7 @@ class Member:
         self.orders = OrderBook()
         self.tuning = Tuning(options.params, {key: piece.value for key, piece in registry.optimizers.items()})
         self.link = Link(options.bus, self) if options.bus else None
+        self.has_mail: Sequence[int] = self.link.has_mail if self.link else (0,)
         self.courier = Courier(options.bus) if options.bus else None
         self.recorder = Recorder(
             self.progress, self.link.deliver if self.link else None, branches=options.role == "trainer"

@@ -64,6 +64,8 @@ class SafePoint:
     def reach(self) -> bool:
         """True when the next step may be made; False if the loop has to unwind first. Raises Leave at the end."""
         member, gate = self.member, self.member.gate
+        if member.link:
+            member.link.let_read()
         while not self.ending:
             gate.attention = False
             self._finish_stepping()

@@ -50,12 +50,12 @@ class Stepper:
     ) -> Generator[Any, None, bool]:
         """Returns True if the source ran out, and False at step `until` or when the safe point wants the loop left."""
         point, files_by_step = self._point, self._files_by_step
-        gate, progress = point.member.gate, point.member.progress
+        gate, progress, has_mail = point.member.gate, point.member.progress, point.member.has_mail
         batch: Any = _END
         try:
             while True:
                 # Before the fetch, so that holding neither consumes nor loses a batch.
-                if (gate.attention or progress.step >= gate.next_stop) and not point.reach():
+                if (gate.attention or has_mail[0] or progress.step >= gate.next_stop) and not point.reach():
                     return False
                 if progress.step >= until:
                     return False

@@ -57,6 +57,7 @@ class Training:
                 self._has_had_batches = False
                 yield progress.epoch
                 self._close_inner()
+                self._stepper.confirm_break()
                 if not (state.returning_to and point.aborting):
                     self._end_epoch()
                     point.reach()
@@ -84,6 +85,7 @@ class Training:
 
     def finish(self) -> None:
         """The block has come to its end with no exception."""
+        self._close_inner()
         self._settle()
         point = self._point
         if point.aborting:
@@ -96,7 +98,7 @@ class Training:
         point.complete()
 
     def undo_failed_pass(self) -> None:
-        self._close_inner(confirm=False)
+        self._close_inner()
         self._stepper.undo_break()
 
     def _check_call(self, until_step: int | None) -> None:
@@ -193,15 +195,13 @@ class Training:
         progress.epoch, progress.batch = progress.epoch + 1, 0
         self._point.supplier.offer_at_epoch_end()
 
-    def _close_inner(self, confirm: bool = True) -> None:
+    def _close_inner(self) -> None:
         # An iterator that the script still holds has not heard of its `break`.
         if inner := self._inner and self._inner():
             inner.close()
-        if confirm:
-            self._stepper.confirm_break()
 
     def _settle(self) -> None:
-        self._close_inner()
+        self._stepper.confirm_break()
         if self._left_epochs_early and self._state.data.feed:
             self._end_epoch()
         self._left_epochs_early = False

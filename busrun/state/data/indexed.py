@@ -66,8 +66,9 @@ def draw_indices(loader: DataLoader[Any], shared_seed: int, private_seed: int) -
     def draw() -> list[Any]:
         nonlocal source
         source = iter(index_source(loader)) if source is None else source
+        drawn = itertools.islice(source, _BATCHES_PER_DRAW)
         # Copied, for a sampler that yields one list again and again.
-        return [list(each) if type(each) is list else each for each in itertools.islice(source, _BATCHES_PER_DRAW)]
+        return [list(each) if type(each) is list else each for each in drawn]
 
     def draws() -> Iterator[list[Any]]:
         for number in itertools.count():

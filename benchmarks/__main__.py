@@ -1,0 +1,52 @@
+"""Print the table. Arguments choose benchmarks by a word of their function's name."""
+
+import contextlib
+import io
+import os
+import platform
+import sys
+
+import torch
+
+from benchmarks import control, loop, resuming
+
+BENCHMARKS = (
+    loop.empty_step,
+    control.interrupt,
+    control.status,
+    control.command_during_transfer,
+    resuming.checkpoint_stall,
+    resuming.exact_loading,
+    resuming.resume_position,
+)
+
+
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds * 1e6:.3g} µs"
+        if seconds < 0.9995e-3
+        else f"{seconds * 1e3:.3g} ms"
+        if seconds < 0.9995
+        else f"{seconds:.3g} s"
+    )
+
+
+def main(words: list[str]) -> None:
+    chosen = [each for each in BENCHMARKS if not words or any(word in each.__name__ for word in words)]
+    if not chosen:
+        sys.exit(f"No benchmark matches. There are: {', '.join(each.__name__ for each in BENCHMARKS)}")
+    print(
+        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, torch {torch.__version__}\n"
+    )
+    print("| Work | busrun | Baseline | Its time | Ratio | Target | Met |\n|---|---|---|---|---|---|---|")
+    for benchmark in chosen:
+        # busrun's notices would break the table up.
+        with contextlib.redirect_stderr(io.StringIO()):
+            rows = list(benchmark())
+        for row in rows:
+            ratio = f"{row.seconds / row.baseline_seconds:.2f}x"
+            cells = (row.work, duration(row.seconds), row.baseline, duration(row.baseline_seconds), ratio, row.target)
+            print(f"| {' | '.join(cells)} | {'yes' if row.met else 'NO'} |", flush=True)
+
+
+main(sys.argv[1:])

@@ -1,0 +1,54 @@
+"""What the benchmarks share: a row of the table, timing, and a bus with real processes on it."""
+
+import contextlib
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import busrun
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    seconds: float
+    baseline: str
+    baseline_seconds: float
+    target: str
+    met: bool
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def medians(measures: Sequence[Callable[[], float]], rounds: int) -> list[float]:
+    """In turns, so that a busy moment of the machine falls on all of them alike."""
+    results = [[measure() for measure in measures] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*results, strict=True)]
+
+
+@contextlib.contextmanager
+def process(*arguments: str) -> Iterator[None]:
+    with subprocess.Popen([sys.executable, *arguments], stderr=subprocess.DEVNULL) as child:
+        try:
+            yield
+        finally:
+            child.kill()
+
+
+@contextlib.contextmanager
+def live_bus() -> Iterator[tuple[Path, busrun.Bus]]:
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        process("-m", "busrun", "coordinator", "--bus", directory),
+        busrun.connect(directory, timeout=30) as bus,
+    ):
+        yield Path(directory), bus

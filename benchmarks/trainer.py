@@ -1,0 +1,28 @@
+"""The worker that the control benchmarks steer: `python -m benchmarks.trainer BUS KIND MEGABYTES`."""
+
+import itertools
+import sys
+import time
+
+import torch
+
+import busrun
+
+STEP_SECONDS = 0.001
+
+
+def main(bus: str, kind: str, megabytes: int) -> None:
+    torch.set_num_threads(1)
+    model = torch.nn.ParameterList(torch.zeros(250_000) for _ in range(megabytes))
+    matrix = torch.ones(160, 160)
+    with busrun.attach(state={"model": model}, bus=bus) as run:
+        for _ in run.batches(itertools.count()):
+            end = time.perf_counter() + STEP_SECONDS
+            while time.perf_counter() < end:
+                if kind == "torch":
+                    matrix @ matrix
+            run.log(loss=0.5)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))
