@@ -5,25 +5,34 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from benchmarks.harness import Row, live_bus, medians, process, timed
-
-STEP_SECONDS = 0.001
+from benchmarks.raw import raw_interrupt
 
 
 def interrupt() -> Iterator[Row]:
     pauses = random.Random(0)
-    for kind, label in (("torch", "of torch"), ("python", "of pure Python")):
-        with live_bus() as (directory, bus), process("-m", "benchmarks.trainer", str(directory), kind, "1"):
-            bus.wait("trainer", step=100)
-            latencies = []
-            for _ in range(200):
-                time.sleep(pauses.uniform(0.005, 0.02))
-                latencies.append(timed(lambda: bus.interrupt("trainer")))
+
+    def after_a_pause(command: Callable[[], object]) -> float:
+        # So that it arrives at any moment of a step, and finds the caches as cold as a person's command does.
+        time.sleep(pauses.uniform(0.005, 0.02))
+        return timed(command)
+
+    for kind, label in (("wait", "that wait, as for a GPU"), ("torch", "of torch"), ("python", "of pure Python")):
+        with (
+            live_bus() as (directory, bus),
+            process("-m", "benchmarks.trainer", str(directory), kind, "1"),
+            raw_interrupt(directory) as raw,
+        ):
+
+            def ours() -> float:
                 bus.resume("trainer")
-            median = statistics.median(latencies)
-        yield Row(f"Interrupt, with 1 ms steps {label}", median, "The step", STEP_SECONDS, "3 ms", median <= 0.003)
+                return after_a_pause(lambda: bus.interrupt("trainer"))
+
+            bus.wait("trainer", step=100)
+            median, floor = medians([ours, lambda: after_a_pause(raw)], rounds=300)
+        yield Row(f"Interrupt, 1 ms steps {label}", median, "Raw pyzmq, same hops", floor, "3 ms", median <= 0.003)
 
 
 def status() -> Iterator[Row]:

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import busrun
 
+STEP_SECONDS = 0.001
+
 
 @dataclass(frozen=True)
 class Row:

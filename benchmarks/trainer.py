@@ -7,8 +7,7 @@ import time
 import torch
 
 import busrun
-
-STEP_SECONDS = 0.001
+from benchmarks.harness import STEP_SECONDS
 
 
 def main(bus: str, kind: str, megabytes: int) -> None:
@@ -21,6 +20,8 @@ def main(bus: str, kind: str, megabytes: int) -> None:
             while time.perf_counter() < end:
                 if kind == "torch":
                     matrix @ matrix
+                elif kind == "wait":
+                    time.sleep(STEP_SECONDS)
             run.log(loss=0.5)
 
 

@@ -27,7 +27,7 @@ _FATES: dict[Fate, str] = {
 
 
 def patterns(target: Target) -> list[str]:
-    given = list(target) if isinstance(target, Iterable) and not isinstance(target, str) else [target]
+    given = [target] if isinstance(target, str) or not isinstance(target, Iterable) else list(target)
     if not given or not all(isinstance(pattern, str) and 0 < len(pattern) <= 256 for pattern in given):
         raise UsageError(f"a target is a worker's name, a glob such as 'site-*', or a list of those, not {target!r}.")
     return [str(pattern) for pattern in given]
@@ -35,7 +35,7 @@ def patterns(target: Target) -> list[str]:
 
 def give(session: Session, name: str, target: Target, arguments: Arguments, deadline: Deadline) -> list[Outcome]:
     """Return once every worker has applied the command. Otherwise raise, naming each one's fate."""
-    request = Command(name=name, target=patterns(target), args=to_wire(arguments))
+    command_id, names, args = new_id(), patterns(target), to_wire(arguments)
     pinned: dict[str, str] | None = None
 
     def hear(progress: Progress) -> None:
@@ -46,14 +46,14 @@ def give(session: Session, name: str, target: Target, arguments: Arguments, dead
 
     def exchange(channel: Channel) -> Reply:
         nonlocal pinned
-        attempt = request.model_copy(update={"timeout": deadline.left(), "pinned": pinned})
+        attempt = Command(id=command_id, name=name, target=names, args=args, timeout=deadline.left(), pinned=pinned)
         # From now on it may have been applied, and any further attempt says so.
         pinned = pinned or {}
         try:
             return channel.ask(attempt, hear, deadline.left_plus(_ANSWER_SECONDS))
         except KeyboardInterrupt:
             with contextlib.suppress(BusrunError):
-                reply = channel.ask(Withdraw(id=request.id), timeout=_ANSWER_SECONDS)
+                reply = channel.ask(Withdraw(id=command_id), timeout=_ANSWER_SECONDS)
                 session.tell(f"{name} was cancelled. {describe_fates(reply.outcomes)}")
             raise
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from busrun.protocol.events import Event
-from busrun.protocol.messages import Message
+from busrun.protocol.messages import Message, Records
 from busrun.protocol.model import Model
 
 Route = bytes
@@ -30,6 +30,16 @@ class Publish:
 
 
 @dataclass(frozen=True, slots=True)
+class FileRecords:
+    """Check a batch of records, publish it, and answer its sender. None of that is done on the path of a command."""
+
+    route: Route
+    worker: str
+    rank: int
+    message: Records
+
+
+@dataclass(frozen=True, slots=True)
 class Remember:
     """Keep a value for the next coordinator of this bus."""
 
@@ -43,7 +53,7 @@ class DropBlobs:
     ids: frozenset[str]
 
 
-Effect = Send | SendWhenStored | Publish | Remember | DropBlobs
+Effect = Send | SendWhenStored | Publish | FileRecords | Remember | DropBlobs
 
 
 class Turn:

@@ -1,15 +1,18 @@
 """The subscriber channel. Subscribers read the journal from a cursor of their own, so none can miss or repeat."""
 
 import sqlite3
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from busrun.coordinator.desk import Desk
-from busrun.coordinator.effects import Publish, Remember, Route, Send, SendWhenStored
+from busrun.coordinator.effects import FileRecords, Publish, Remember, Route, Send, SendWhenStored
 from busrun.coordinator.journal import Journal
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
+from busrun.protocol.events import RecordsEvent
 from busrun.protocol.messages import Error, Read, Reply
+from busrun.protocol.records import check_rows
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Closing:
     """The bus's work is over: subscribers are to be told so when they have read everything."""
 
 
-Job = Publish | Remember | SendWhenStored | Reading | Closing
+Job = Publish | FileRecords | Remember | SendWhenStored | Reading | Closing
 
 
 class Publisher(Desk[Job]):
@@ -41,6 +44,8 @@ class Publisher(Desk[Job]):
             match job:
                 case Publish():
                     self._events.append(job)
+                case FileRecords():
+                    self._take_records(job)
                 case Remember():
                     self._memories[job.topic, job.name] = job
                 case SendWhenStored():
@@ -52,6 +57,17 @@ class Publisher(Desk[Job]):
         self._store()
         for route, request in list(self._readers.items()):
             self._read(route, request)
+
+    def _take_records(self, job: FileRecords) -> None:
+        message = job.message
+        try:
+            check_rows(message.rows)
+        except BusrunError as error:
+            self._answer(Send(job.route, Error(id=message.id, code=error.code, message=str(error))))
+            return
+        event = RecordsEvent(time=time.time(), worker=job.worker, rank=job.rank, basis=message.basis, rows=message.rows)
+        self._events.append(Publish(event, once=f"{message.mark.branch}/{message.mark.number}"))
+        self._promises.append(Send(job.route, Reply(id=message.id)))
 
     def _store(self) -> None:
         try:

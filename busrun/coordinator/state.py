@@ -4,15 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from busrun.coordinator.commands import Commands
-from busrun.coordinator.effects import Publish, Route, Send, SendWhenStored, Turn
+from busrun.coordinator.effects import FileRecords, Route, Send, SendWhenStored, Turn
 from busrun.coordinator.offers import Backlog, Offers, Source
 from busrun.coordinator.roster import Member, Roster, StoredMember
 from busrun.coordinator.waits import Waits
 from busrun.protocol import messages
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.events import RecordsEvent
 from busrun.protocol.messages import Error, Message, Ping, Reply
-from busrun.protocol.records import check_rows
 
 Memory = Mapping[str, Mapping[str, Any]]
 """What earlier coordinators were asked to remember, by topic and name."""
@@ -117,15 +115,8 @@ class CoordinatorState:
                 self.offers.take(turn, member, route, message.id)
                 return
             case messages.Records():
-                check_rows(message.rows)
-                event = RecordsEvent(
-                    time=turn.wall_time,
-                    worker=member.name,
-                    rank=member.snapshot.rank,
-                    basis=message.basis,
-                    rows=message.rows,
-                )
-                turn.do(Publish(event, once=f"{message.mark.branch}/{message.mark.number}"))
+                turn.do(FileRecords(route, member.name, member.snapshot.rank, message))
+                return
             case messages.Branch():
                 self.offers.branched(turn, member, message)
             case messages.Offer():

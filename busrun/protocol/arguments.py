@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-import msgpack
 from pydantic import ConfigDict, Field, JsonValue, StrictInt, ValidationError
 
 from busrun.protocol.errors import UsageError
@@ -83,9 +82,5 @@ def parse_arguments(command: str, args: Mapping[str, Any]) -> Arguments:
 
 
 def to_wire(arguments: Arguments) -> dict[str, JsonValue]:
-    # Through msgpack, because pydantic's own JSON mode would turn infinity into null.
-    try:
-        args: dict[str, JsonValue] = msgpack.unpackb(msgpack.packb(arguments.model_dump(exclude_defaults=True)))
-    except (OverflowError, ValueError) as error:
-        raise UsageError(f"a value cannot be sent over the bus: {error}") from None
-    return args
+    # JSON mode makes lists of tuples, but it would also make null of an infinity that is to be set.
+    return arguments.model_dump(mode="python" if isinstance(arguments, Set) else "json", exclude_defaults=True)

@@ -44,6 +44,13 @@ def encode(message: messages.Message) -> bytes:
     return frame
 
 
+def encode_request(message: messages.Message) -> bytes:
+    frame = encode(message)
+    if len(frame) > MOST_REQUEST_BYTES:
+        raise UsageError(f"a message of {len(frame):,} bytes is over the limit of {MOST_REQUEST_BYTES:,}.")
+    return frame
+
+
 def decode_request(frame: bytes) -> messages.Message:
     """Read what a peer sent to the coordinator, within bounded memory."""
     containers = 0

@@ -1,6 +1,6 @@
 """Every message of the wire protocol. docs/protocol.md describes them for authors of other clients."""
 
-import secrets
+import os
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue
@@ -18,7 +18,7 @@ Seconds = Annotated[float, Field(ge=0)]
 
 def new_id() -> str:
     # Not the `random` module: that would disturb the user's random state, and repeat under the user's seed.
-    return secrets.token_hex(12)
+    return os.urandom(12).hex()
 
 
 class Blob(Model):

@@ -27,7 +27,8 @@ class Channel:
     def connect(self, patience: float = PATIENCE_SECONDS) -> None:
         start = time.monotonic()
         # An idle connection may have broken unnoticed.
-        self._dialer.poll(0)
+        if not self._dialer.is_sound():
+            self._dialer.poll(0)
         refused_since = None
         while not self._dialer.connected:
             self._check()

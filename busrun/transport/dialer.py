@@ -9,7 +9,7 @@ import time
 import zmq
 
 from busrun.protocol import codec
-from busrun.protocol.errors import BusrunError, NoCoordinator, UsageError, WrongKey, WrongVersion
+from busrun.protocol.errors import BusrunError, NoCoordinator, WrongKey, WrongVersion
 from busrun.protocol.messages import Message
 from busrun.transport.credentials import ConnectionFile
 from busrun.transport.directory import BusLocation
@@ -62,14 +62,18 @@ class Dialer:
         """Whether something listens at the address, though it may not have answered yet."""
         return self._descriptor is not None
 
-    def send(self, message: Message) -> None:
+    def is_sound(self) -> bool:
+        """Connected, with no news to the contrary waiting for the next `poll`."""
+        return self.connected and self._sockets is not None and not has_input(self._sockets[1])
+
+    def send(self, *messages: Message) -> None:
         """Send if connected. Whoever needs an answer sends again after `Line.UP`."""
-        frame = codec.encode(message)
-        if len(frame) > codec.MOST_REQUEST_BYTES:
-            raise UsageError(f"a message of {len(frame):,} bytes is over the limit of {codec.MOST_REQUEST_BYTES:,}.")
+        # Encoded first, so that they leave together and wake the coordinator once.
+        frames = [codec.encode_request(message) for message in messages]
         if self.connected and self._sockets:
             with contextlib.suppress(zmq.Again):
-                self._sockets[0].send(frame, zmq.NOBLOCK)
+                for frame in frames:
+                    self._sockets[0].send(frame, zmq.NOBLOCK)
 
     def poll(self, timeout: float) -> list[Message | Line]:
         """What has happened, in order. Returns early, maybe with nothing, if the doorbell rings."""
@@ -77,13 +81,13 @@ class Dialer:
             self._dial()
         if not self.connected:
             timeout = min(timeout, _RETRY_SECONDS)
-        # A socket's descriptor tells only of what is new since the socket was last used, and sending uses it.
-        unread = any(map(has_input, (self._sockets or ())[: 1 if self.connected else 2]))
+        # A socket's descriptor tells only of what is new since the socket was last used.
+        unread = any(map(has_input, self._sockets or ()))
         doorbell = self._doorbell.fileno() if self._doorbell else -1
         _, status_changed, rung = self._waiter.wait((*self._signals, doorbell), 0 if unread else milliseconds(timeout))
         if self._doorbell and rung:
             self._doorbell.silence()
-        return self._collect(status_changed or not self.connected)
+        return self._collect(status_changed or unread)
 
     def close(self) -> None:
         self._hang_up()

@@ -143,8 +143,7 @@ class Link:
     def _send_all(self) -> None:
         # Counted first, so that records which were delivered before an acknowledgement also go out before it.
         count = len(self._perishable)
-        for message in [*self.outbox.take_sendable(), *(self._perishable.popleft() for _ in range(count))]:
-            self._dialer.send(message)
+        self._dialer.send(*self.outbox.take_sendable(), *(self._perishable.popleft() for _ in range(count)))
 
     def _say_hello(self) -> None:
         self._perishable.clear()

@@ -60,7 +60,7 @@ class Member:
         self.has_mail: Sequence[int] = self.link.has_mail if self.link else (0,)
         self.courier = Courier(options.bus) if options.bus else None
         self.recorder = Recorder(
-            self.progress, self.link.deliver if self.link else None, branches=options.role == "trainer"
+            self.progress, self.link.outbox.add if self.link else None, branches=options.role == "trainer"
         )
         self.standing: tuple[State, str | None] = "starting", None
         """The state and its reason. Always a live one: the end is told by `leave` alone."""

@@ -162,10 +162,10 @@ class DataOrder:
         code = getattr(getattr(type(loader.dataset), "__getitem__", None), "__code__", None)
         if code and "get_worker_info" in code.co_names and loader.num_workers:
             self._doubt("the data set asks which loader worker it is in, and a resume deals batches out to other ones.")
-        indices = indexed.draw_indices(loader, derive_seed(seed, "order"), derive_seed(notes.salt, epoch))
-        first = list(itertools.islice(indices, 1))
+        first, remaining = indexed.draw_indices(
+            loader, derive_seed(seed, "order"), derive_seed(notes.salt, epoch), start
+        )
         self._check_first(fingerprint(first), notes, earlier)
-        remaining = itertools.islice(itertools.chain(first, indices), start, None)
         tasks = ((derive_seed(seed, number), each) for number, each in enumerate(remaining, start))
         load = self._persistent or indexed.batch_loader(loader)
         self._persistent = load if loader.persistent_workers else None

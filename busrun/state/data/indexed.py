@@ -4,6 +4,7 @@ Each batch is loaded under a seed of its own, around the user's data set and col
 which process loads it, or what was loaded before.
 """
 
+import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
     Dataset,
     IterableDataset,
@@ -59,26 +61,47 @@ def sampler_generators(loader: DataLoader[Any]) -> Generators:
     return Generators(private_generators({"sampler": index_source(loader)}, skip=loader.dataset))
 
 
-def draw_indices(loader: DataLoader[Any], shared_seed: int, private_seed: int) -> Iterator[Any]:
+def draw_indices(
+    loader: DataLoader[Any], shared_seed: int, private_seed: int, start: int
+) -> tuple[list[Any], Iterator[Any]]:
+    """The indices of the epoch's first batch (in a list, which may be empty), and those from batch `start` on."""
     shared, private = Generators(GLOBAL_GENERATORS), sampler_generators(loader)
+    sampler = index_source(loader)
     source: Iterator[Any] | None = None
+    # torch's own batching is done here, so that skipping need not build the batches that it skips.
+    unbatched = type(sampler) is BatchSampler
+    per_batch = sampler.batch_size if unbatched else 1
 
-    def draw() -> list[Any]:
+    def draw(wanted: bool) -> list[Any]:
         nonlocal source
-        source = iter(index_source(loader)) if source is None else source
-        drawn = itertools.islice(source, _BATCHES_PER_DRAW)
-        # Copied, for a sampler that yields one list again and again.
-        return [list(each) if type(each) is list else each for each in drawn]
+        source = iter(sampler.sampler if unbatched else sampler) if source is None else source
+        drawn = itertools.islice(source, _BATCHES_PER_DRAW * per_batch)
+        if not wanted:
+            collections.deque(drawn, maxlen=0)
+            return []
+        if not unbatched:
+            # Copied, for a sampler that yields one list again and again.
+            return [list(each) if type(each) is list else each for each in drawn]
+        batches = iter(lambda: list(itertools.islice(drawn, per_batch)), [])
+        return [batch for batch in batches if len(batch) == per_batch or not sampler.drop_last]
 
-    def draws() -> Iterator[list[Any]]:
-        for number in itertools.count():
-            privately = functools.partial(private.call_seeded, derive_seed(private_seed, number), draw)
-            drawn = shared.call_seeded(derive_seed(shared_seed, number), privately)
-            yield drawn
+    def seeded_draw(number: int, wanted: bool = True) -> list[Any]:
+        privately = functools.partial(private.call_seeded, derive_seed(private_seed, number), lambda: draw(wanted))
+        return shared.call_seeded(derive_seed(shared_seed, number), privately)
+
+    def remaining(drawn: list[Any]) -> Iterator[Any]:
+        first_number, offset = divmod(start, _BATCHES_PER_DRAW)
+        for number in range(1, first_number + 1):
+            drawn = seeded_draw(number, wanted=number == first_number)
+        yield from drawn[offset:]
+        for number in itertools.count(first_number + 1):
             if len(drawn) < _BATCHES_PER_DRAW:
                 return
+            drawn = seeded_draw(number)
+            yield from drawn
 
-    return itertools.chain.from_iterable(draws())
+    first_draw = seeded_draw(0)
+    return first_draw[:1], remaining(first_draw)
 
 
 class _Fetcher(Dataset[Any]):
