@@ -1,0 +1,78 @@
+import pytest
+import torch
+
+import busrun
+from tests.support import PATIENCE, assert_identical, in_background
+
+DTYPES = sorted(
+    {each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+    - {each for name, each in vars(torch).items() if name.startswith(("qint", "quint", "bits", "float4"))}
+    - {getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in range(1, 8)},
+    key=str,
+)
+
+
+class Zoo(torch.nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embedding, self.head = torch.nn.Embedding(300, 700), torch.nn.Linear(700, 300)
+        self.head.weight = self.embedding.weight
+        for index, dtype in enumerate(DTYPES):
+            bits = torch.randint(2 if dtype == torch.bool else 120, (3, 5 * dtype.itemsize), dtype=torch.uint8)
+            self.register_buffer(f"dtype_{index}", bits.view(dtype))
+        self.register_buffer("transposed", torch.rand(3, 5).T)
+        self.register_buffer("strided", torch.rand(10)[::3])
+        self.register_buffer("scalar", torch.rand(()))
+        self.register_buffer("empty", torch.rand(0, 3))
+        self.register_buffer("special", torch.tensor([float("nan"), float("inf"), -0.0]))
+
+
+def held(live, state):
+    def loop():
+        with busrun.attach(state=state, bus=live.path, start_interrupted=True) as run:
+            for _ in run.batches(range(5)):
+                pass
+
+    worker = in_background(loop)
+    live.client.wait("trainer", state="interrupted")
+    return worker
+
+
+def test_every_dtype_tied_and_strided_tensors_cross_unchanged(live):
+    model, other = Zoo(0), Zoo(1)
+    worker = held(live, {"model": model})
+    fetched = live.client.weights("trainer")
+    assert_identical(fetched, model.state_dict())
+    assert fetched["head.weight"] is fetched["embedding.weight"]
+
+    live.client.load_weights("trainer", other.state_dict())
+    assert_identical(model.state_dict(), other.state_dict())
+    assert model.head.weight is model.embedding.weight
+    live.client.terminate("trainer")
+    worker.result(PATIENCE)
+
+    restored = Zoo(2)
+    with busrun.attach(state={"model": restored}, bus=live.path):
+        assert_identical(restored.state_dict(), other.state_dict())
+
+
+def test_weights_that_do_not_fit_change_nothing(live):
+    model = torch.nn.Linear(2, 3)
+    before = {key: value.clone() for key, value in model.state_dict().items()}
+    worker = held(live, {"net": model})
+    with pytest.raises(busrun.BusrunError, match=r"bias is \[4\] there and \[3\] here"):
+        live.client.load_weights("trainer", {"weight": torch.ones(3, 2), "bias": torch.ones(4)})
+    with pytest.raises(busrun.BusrunError, match="missing: bias; unexpected: other"):
+        live.client.load_weights("trainer", {"weight": torch.ones(3, 2), "other": torch.ones(3)})
+    assert_identical(live.client.weights("trainer"), before)
+    live.client.terminate("trainer")
+    worker.result(PATIENCE)
+
+
+def test_the_model_is_never_a_guess_among_several(live):
+    worker = held(live, {"generator": torch.nn.Linear(1, 1), "critic": torch.nn.Linear(1, 1)})
+    with pytest.raises(busrun.BusrunError, match="critic, generator"):
+        live.client.weights("trainer")
+    live.client.terminate("trainer")
+    worker.result(PATIENCE)

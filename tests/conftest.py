@@ -1,0 +1,43 @@
+import os
+import signal
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support import LiveBus, Processes
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+for variable in [name for name in os.environ if name.startswith("BUSRUN_")]:
+    del os.environ[variable]
+# Two test processes share two cores with the workers that they start.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+# Under nohup it would be ignored, and every worker would inherit that.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture
+def live(processes, tmp_path):
+    """A coordinator in a process of its own, and a client that is connected to it."""
+    bus = LiveBus(processes, tmp_path / "bus")
+    yield bus
+    bus.client.close()

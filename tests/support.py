@@ -1,0 +1,156 @@
+"""Real processes for tests, and ways to wait for them."""
+
+import concurrent.futures
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+import busrun
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = Path(__file__).parent / "scripts"
+PATIENCE = 90
+
+
+def eventually(condition, what="the condition"):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return result
+
+
+def in_background(function, *args, **kwargs):
+    future = concurrent.futures.Future()
+
+    def call():
+        try:
+            future.set_result(function(*args, **kwargs))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def assert_identical(one, other):
+    assert list(one) == list(other)
+    for key in one:
+        assert (one[key].dtype, one[key].shape) == (other[key].dtype, other[key].shape), key
+        bits = [each[key].resolve_conj().clone(memory_format=torch.contiguous_format).flatten() for each in (one, other)]
+        assert torch.equal(bits[0].view(torch.uint8), bits[1].view(torch.uint8)), key
+
+
+def cli(*arguments, **options):
+    command = [sys.executable, "-m", "busrun", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False, **options)
+    if done.returncode:
+        assert "busrun/cli" not in done.stderr, done.stderr
+    return done
+
+
+def json_lines(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return [json.loads(line, parse_constant=refuse) for line in text.splitlines()]
+
+
+class Process(subprocess.Popen):
+    def __init__(self, arguments, log, env):
+        self.log = log
+        with log.open("wb") as output:
+            command = [sys.executable, *map(str, arguments)]
+            super().__init__(command, stdout=output, stderr=output, env=os.environ | env, start_new_session=True)
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def says(self, text):
+        eventually(lambda: text in self.output or self.poll() is not None, repr(text))
+        assert text in self.output, self.output
+
+    def ends(self, code=0):
+        assert self.wait(PATIENCE) == code, self.output
+        return self.output
+
+
+class Processes(contextlib.AbstractContextManager):
+    def __init__(self, directory):
+        self._directory = directory
+        self._started = []
+
+    def start(self, *arguments, **env):
+        log = self._directory / f"process-{len(self._started)}.log"
+        self._started.append(Process(arguments, log, {key: str(value) for key, value in env.items()}))
+        return self._started[-1]
+
+    def busrun(self, *arguments, **env):
+        return self.start("-m", "busrun", *arguments, **env)
+
+    def script(self, name, bus="", **settings):
+        """Settings go by environment, since changing a script's arguments would make it another run."""
+        return self.start(SCRIPTS / name, BUSRUN_BUS=bus, SETTINGS=json.dumps(settings, default=str))
+
+    def __exit__(self, *_):
+        for process in self._started:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            print(f"--- {process.args[1:]} ended with {process.returncode}\n{process.output[-3000:]}")
+
+
+class LiveBus:
+    def __init__(self, processes, path):
+        self.processes = processes
+        self.path = path
+        self.start_coordinator()
+        self.client = busrun.connect(path, timeout=PATIENCE)
+
+    def start_coordinator(self):
+        self.coordinator = self.processes.busrun("coordinator", "--bus", self.path)
+
+    def kill_coordinator(self):
+        self.coordinator.kill()
+        self.coordinator.wait()
+
+    def trainer(self, **settings):
+        return self.processes.script("trainer.py", self.path, **settings)
+
+    def evaluator(self, **settings):
+        return self.processes.script("evaluator.py", self.path, **settings)
+
+    def held_trainer(self, attach=None, **settings):
+        attach = {"start_interrupted": True, **(attach or {})}
+        process = self.trainer(attach=attach, **settings)
+        self.joined(process, attach.get("name", "trainer"), "interrupted")
+        return process
+
+    def joined(self, process, name, state):
+        """Wait for this very process, since an earlier one may have had its name."""
+
+        def there():
+            assert process.poll() is None, process.output
+            return [each for each in self.client.status() if (each.worker, each.pid, each.state) == (name, process.pid, state)]
+
+        return eventually(there, f"{name} to be {state}")[0]
+
+    def steps(self, target="trainer", **options):
+        return [record.step for record in self.client.metrics(target, **options)]
