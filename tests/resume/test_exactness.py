@@ -3,7 +3,7 @@
 import tempfile
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.resume.experiment import Experiment
@@ -17,7 +17,7 @@ stops = st.tuples(st.sampled_from(["signal", "terminate", "crash"]), st.integers
 
 
 @pytest.mark.parametrize("loader", LOADERS)
-@settings(max_examples=10)
+@settings(max_examples=10, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(
     starts=st.lists(st.tuples(stops, workers), min_size=1, max_size=4),
     first_workers=workers,

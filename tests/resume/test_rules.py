@@ -178,6 +178,12 @@ def test_it_says_when_a_resume_is_not_exact():
         train(data=loaders.REPLAYED["stream"](2), stop_at=3, resume="always")
     assert "num_workers was 0 and is 2" in str(caught[0].message)
 
+    # The first checkpoint is made before any batch is loaded.
+    with busrun.attach(state={}, checkpoint_dir="early") as run:
+        run.terminate("at once")
+        list(run.batches(loaders.REPLAYED["stream"](2)))
+    assert torch.load(next(Path("early").glob("*/state.pt")))["data"]["notes"]["workers"] == 2
+
     train(data=[1, 2, 3], stop_at=1, resume="never")
     with pytest.warns(UserWarning, match="begins with another batch"):
         train(data=[3, 1, 2], resume="always")

@@ -118,6 +118,7 @@ class DataOrder:
             batches = self._from_indices(loader, epoch, seed, start, notes, earlier)
         else:
             private = private_generators({"loader": loader})
+            notes.workers = max((each.num_workers for each in replayed.inner_loaders(loader)), default=0)
             owners = {"loader": loader, "dataset": getattr(loader, "dataset", None)}
             # Accelerate's loader counts epochs by itself, and would start again from 0.
             counts_epochs = set_epoch or not indexed.is_stock(loader)
@@ -187,7 +188,6 @@ class DataOrder:
             replayed.replay(loader, start, done=0)
             yield from loader
             return
-        notes.workers = sum(each.num_workers for each in replayed.inner_loaders(loader))
         if shared:
             self._doubt(
                 "one iterator serves several epochs, and a restart cannot know where it stood. Pass the loader itself."
