@@ -7,7 +7,9 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import LiveBus, Processes
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 for variable in [name for name in os.environ if name.startswith("BUSRUN_")]:

@@ -53,7 +53,9 @@ def assert_identical(one, other):
     assert list(one) == list(other)
     for key in one:
         assert (one[key].dtype, one[key].shape) == (other[key].dtype, other[key].shape), key
-        bits = [each[key].resolve_conj().clone(memory_format=torch.contiguous_format).flatten() for each in (one, other)]
+        bits = [
+            each[key].resolve_conj().clone(memory_format=torch.contiguous_format).flatten() for each in (one, other)
+        ]
         assert torch.equal(bits[0].view(torch.uint8), bits[1].view(torch.uint8)), key
 
 
@@ -148,7 +150,11 @@ class LiveBus:
 
         def there():
             assert process.poll() is None, process.output
-            return [each for each in self.client.status() if (each.worker, each.pid, each.state) == (name, process.pid, state)]
+            return [
+                each
+                for each in self.client.status()
+                if (each.worker, each.pid, each.state) == (name, process.pid, state)
+            ]
 
         return eventually(there, f"{name} to be {state}")[0]
 

@@ -102,13 +102,13 @@ class ProbedPoint(TrainerPoint):
         kinds: dict[str, list[Any]] = {}
         for each in found:
             role = (
-                "scheduler"
+                "a scheduler"
                 if isinstance(each, LRScheduler)
-                else "optimizer"
+                else "an optimizer"
                 if hasattr(each, "param_groups")
-                else "scaler"
+                else "a scaler"
             )
-            kinds.setdefault(f"a {role} ({type(each).__name__}) that is not in state=", []).append(each)
+            kinds.setdefault(f"{role} ({type(each).__name__}) that is not in state=", []).append(each)
         return {name: _Together(members) for name, members in sorted(kinds.items())}
 
 

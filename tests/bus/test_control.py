@@ -153,7 +153,7 @@ def test_targets(live):
 
     bus.terminate("site-2")
     assert [(each.worker, each.step) for each in bus.step("*")] == [("site-1", 5)]
-    with pytest.raises(busrun.BusrunError, match="On site-1: applied. On site-2: refused"):
+    with pytest.raises(busrun.BusrunError, match=r"On site-1: applied\. On site-2: refused"):
         bus.step(["site-1", "site-2"])
 
 
@@ -183,3 +183,11 @@ def test_bad_arguments_are_refused_in_words(live, call, complaint):
     with pytest.raises(busrun.BusrunError, match=complaint):
         call(live.client)
     assert live.client.status() == []
+
+
+def test_an_interrupt_can_save_and_offload_and_snapshots_report_memory(live):
+    live.held_trainer()
+    live.client.step("trainer", 2)
+    [held] = live.client.interrupt("trainer", checkpoint=True, offload=True)
+    assert (held.checkpoint.endswith("-step-2"), held.memory > 10_000_000) == (True, True)
+    assert live.client.step("trainer")[0].step == 3

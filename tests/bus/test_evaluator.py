@@ -35,7 +35,11 @@ def test_scores_are_filed_under_the_step_of_the_weights(live):
     assert by_epoch.ends().count("scoring 30") == 1
     scored(live, 12, 24, 30)
     final = live.client.metrics("evaluator")[-1]
-    assert (final.rank, final.values["sample"], final.values["bias"]) == (0, 10.0, torch.load("final.pt")["2.bias"].item())
+    assert (final.rank, final.values["sample"], final.values["bias"]) == (
+        0,
+        10.0,
+        torch.load("final.pt")["2.bias"].item(),
+    )
     eventually(lambda: len(list((live.path / "weights").iterdir())) == 1, "all but the final weights to be deleted")
 
 

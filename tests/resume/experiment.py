@@ -61,7 +61,10 @@ class Experiment:
                     optimizer.zero_grad()
                     maybe_stop(run, run.step + 1, closing=False)
 
-        with contextlib.suppress(Crash, SystemExit), busrun.attach(state=state, params={"weight": 1.0}, **attach) as run:
+        with (
+            contextlib.suppress(Crash, SystemExit),
+            busrun.attach(state=state, params={"weight": 1.0}, **attach) as run,
+        ):
             if self.by_steps:
                 for until in (UNTIL_STEP // 2, UNTIL_STEP):
                     train(run, run.batches(loader, self.accumulate, until_step=until), 0)

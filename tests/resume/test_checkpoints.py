@@ -109,7 +109,9 @@ def test_a_lazy_model_is_saved_once_it_has_its_shapes():
 @pytest.fixture
 def process_group(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.distributed.init_process_group("gloo", store=torch.distributed.FileStore(str(tmp_path / "store")), rank=0, world_size=1)
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.FileStore(str(tmp_path / "store")), rank=0, world_size=1
+    )
     yield
     torch.distributed.destroy_process_group()
 
@@ -146,7 +148,9 @@ def test_pruning_spares_the_last_finite_weights_and_other_peoples_files():
     SHELF.mkdir()
     (SHELF / "my-step-notes").mkdir()
     model = nn.Linear(1, 1)
-    save({"model": model}, 9, lambda run: run.step == 3 and model.weight.data.fill_(math.nan), checkpoint_every=1, keep=2)
+    save(
+        {"model": model}, 9, lambda run: run.step == 3 and model.weight.data.fill_(math.nan), checkpoint_every=1, keep=2
+    )
     assert saved_steps() == [3, 9, 9]
     assert (SHELF / "my-step-notes").exists()
 
@@ -223,9 +227,14 @@ def disk(request, tmp_path):
         if not hasattr(resource, "prlimit"):
             pytest.skip("needs Linux")
         infinity = resource.RLIM_INFINITY
-        yield path, lambda pid, full: resource.prlimit(pid, resource.RLIMIT_FSIZE, (10_000 if full else infinity, infinity))
+        yield (
+            path,
+            lambda pid, full: resource.prlimit(pid, resource.RLIMIT_FSIZE, (10_000 if full else infinity, infinity)),
+        )
         return
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", path], capture_output=True, check=False).returncode:
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", path], capture_output=True, check=False
+    ).returncode:
         pytest.skip("needs the right to mount a tmpfs")
 
     def fill(_pid, full):

@@ -25,7 +25,9 @@ stops = st.tuples(st.sampled_from(["signal", "terminate", "crash"]), st.integers
     by_steps=st.booleans(),
     every=st.sampled_from([1, 3, 5, None]),
 )
-def test_any_stops_give_the_unbroken_runs_weights_and_samples(loader, starts, first_workers, accumulate, by_steps, every):
+def test_any_stops_give_the_unbroken_runs_weights_and_samples(
+    loader, starts, first_workers, accumulate, by_steps, every
+):
     experiment = Experiment(loader, accumulate, by_steps)
     unbroken = experiment.start(first_workers)
     count = len(experiment.batches)
@@ -88,10 +90,16 @@ def test_holds_and_aborts_leave_no_trace(live, loader, by_steps):
     bus, experiment = live.client, Experiment(loader, by_steps=by_steps)
     workers = 2 if loader == "persistent" else 0
     unbroken = experiment.start(workers, bus=live.path, name="unbroken")
-    worker = in_background(experiment.start, workers, bus=live.path, start_interrupted=True, checkpoint_every=2, keep=20)
+    worker = in_background(
+        experiment.start, workers, bus=live.path, start_interrupted=True, checkpoint_every=2, keep=20
+    )
     bus.wait("trainer", state="interrupted")
     # With `by_steps`, the script's second loop begins after step 6.
-    moves = [(5, 2), (3, 0), (9, 8), (4, 8), (0, 8), (2, None)] if by_steps else [(5, 4), (10, 6), (9, 0), (14, 2), (0, 2), (3, None)]
+    moves = (
+        [(5, 2), (3, 0), (9, 8), (4, 8), (0, 8), (2, None)]
+        if by_steps
+        else [(5, 4), (10, 6), (9, 0), (14, 2), (0, 2), (3, None)]
+    )
     for steps, back_to in moves:
         if steps:
             bus.set("trainer", {"weight": 1.0})

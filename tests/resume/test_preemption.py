@@ -29,7 +29,9 @@ def exit_code(number):
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["process", "group"])
 def test_each_signal_gives_a_checkpoint_and_a_clean_exit(live, unbroken, tmp_path, send):
     evaluator = live.evaluator()
-    for step, number in zip((3, 10, 11, 24), (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGUSR1), strict=True):
+    for step, number in zip(
+        (3, 10, 11, 24), (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGUSR1), strict=True
+    ):
         process = live.trainer(num_workers=2, block_in=step)
         process.says("blocked")
         loader_workers = psutil.Process(process.pid).children()

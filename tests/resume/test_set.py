@@ -55,7 +55,9 @@ def test_the_rate_is_a_factor_over_any_schedule_and_survives_a_restart(live, sch
 
 def test_what_cannot_be_set_is_refused_whole(live):
     def loop(**attach):
-        optimizers = {key: torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=lr) for key, lr in (("g", 1), ("d", 0))}
+        optimizers = {
+            key: torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=lr) for key, lr in (("g", 1), ("d", 0))
+        }
         with busrun.attach(state=optimizers, params={"noise": 0.5, "mode": "a", "count": 1}, **attach) as run:
             return [dict(run.params) for _ in run.batches(range(1))]
 

@@ -1,0 +1,70 @@
+"""The manual's examples run, and its tables keep up with the code."""
+
+import inspect
+import re
+from typing import get_args
+
+import pytest
+
+import busrun
+from busrun.launch.config import WorkerConfig
+from busrun.protocol import arguments, messages
+from tests.support import ROOT, cli, json_lines
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.fixture(autouse=True)
+def _examples(tmp_path):
+    for page in PAGES:
+        for name, code in re.findall(r"<!-- example: (\S+) -->\n```\w+\n(.*?)```", page.read_text(), re.DOTALL):
+            (tmp_path / name).write_text(code)
+
+
+def test_the_loop_runs_alone_and_resumes_exactly(processes):
+    assert processes.start("train.py").ends() == "completed\n"
+    assert "The runs match" in cli("verify", "train.py").stdout
+
+
+def test_the_config_is_steered_by_the_control_script_and_the_bare_client(processes):
+    run = processes.busrun("run", "config.toml", "--set", "workers.trainer.start_interrupted=true")
+    run.says("trainer: interrupted")
+    assert processes.start("client.py", "runs/config").ends().startswith("applied 2\ntrainer 1 {'loss': ")
+    assert "\n7 {'loss': " in processes.start("steer.py").ends()
+    run.ends()
+    score = json_lines(cli("history", "evaluator", "--json").stdout)[-1]
+    assert (score["step"], score["values"]["accuracy"] > 0.9) == (160, True)
+
+
+def test_cool_down_halves_the_rate_and_then_stops(live, processes):
+    trainer = live.trainer(epochs=10**6, step_seconds=0.005)
+    live.evaluator()
+    script = processes.start(ROOT / "bin" / "cool_down.py", "sample", BUSRUN_BUS=live.path)
+    assert script.ends().count("stalled") == 2
+    assert "terminated" in trainer.ends()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = (page.parent / path) if path else page
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        assert not anchor or anchor in [each.lower().replace("`", "").replace(" ", "-") for each in headings]
+
+
+def test_every_public_name_is_documented():
+    kinds = get_args(messages.FromClient | messages.FromWorker | messages.FromCoordinator)
+    wire = [kind.model_fields["type"].default for kind in kinds]
+    wire += [field for kind in (*kinds, *arguments.BY_COMMAND.values()) for field in kind.model_fields]
+    names = {
+        "protocol.md": [*wire, *arguments.BY_COMMAND],
+        "loop.md": [
+            *inspect.signature(busrun.attach).parameters,
+            *(name for name in vars(busrun.Run) if name[0] != "_"),
+        ],
+        "control.md": [*busrun.Snapshot.model_fields, *(name for name in vars(busrun.Bus) if name[0] != "_")],
+        "configs.md": WorkerConfig.model_fields,
+    }
+    for page, expected in names.items():
+        code = " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs" / page).read_text()))
+        assert set(expected) - set(re.findall(r"\w+", code)) == set(), page

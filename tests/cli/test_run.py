@@ -1,0 +1,186 @@
+import json
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import busrun
+from tests.support import PATIENCE, ROOT, SCRIPTS, cli, eventually, is_gone, json_lines
+
+QUICKSTART = ROOT / "configs" / "quickstart.toml"
+TINY = ("--set", "settings.width=16", "--set", "settings.layers=1")
+
+
+def write_config(tmp_path, trainer="", evaluator="", **settings):
+    path = tmp_path / "job.toml"
+    path.write_text(
+        f"[workers.trainer]\nscript = '{SCRIPTS / 'trainer.py'}'\nenv.SETTINGS = '{json.dumps(settings)}'\n{trainer}\n"
+        f"[workers.evaluator]\nscript = '{SCRIPTS / 'evaluator.py'}'\nfollows = 'trainer'\n{evaluator}\n"
+    )
+    return path
+
+
+def test_the_quick_start_is_steered_from_a_second_terminal_while_a_monitor_watches(processes):
+    run = processes.busrun("run", QUICKSTART, *TINY, "--set", "workers.trainer.settings.epochs=1000")
+    run.says("interrupt trainer --bus runs/quickstart")
+    busrun.connect("runs/quickstart", timeout=PATIENCE).close()
+    readable, as_json = processes.busrun("monitor"), processes.busrun("monitor", "--json", "--bus", "runs/quickstart")
+
+    def command(*arguments):
+        done = cli(*arguments, "--json")
+        assert (done.returncode, done.stderr.splitlines()[0]) == (0, "busrun: using the bus runs/quickstart")
+        return json_lines(done.stdout)[0]
+
+    command("wait", "trainer", "--step", 3)
+    step = command("interrupt", "trainer")["step"]
+    assert command("step", "trainer", "-n", 4)["step"] == step + 4
+    assert command("set", "trainer", "lr=1e-4")["params"] == {"lr": 1e-4}
+    assert command("evaluate", "evaluator")["weights_step"] == step + 4
+    assert "interrupted" in cli("status").stdout
+    assert command("resume", "trainer")["state"] == "running"
+    family = psutil.Process(run.pid).children(recursive=True)
+    last = command("terminate", "trainer")["step"]
+
+    assert "evaluator: completed" in run.ends()
+    assert len(family) == 2
+    assert all(is_gone(each.pid) for each in family)
+    assert f"> step n=4, from owner: applied at step {step + 4}" in readable.ends()
+    events = [each for each in json_lines(as_json.ends()) if each["worker"] == "trainer"]
+    assert [each["step"] for each in events if each["kind"] == "record"] == list(range(1, last + 1))
+    commands = [each["command"] for each in events if each["kind"] == "command"]
+    assert commands == ["interrupt", "step", "set", "weights", "resume", "terminate"]
+    assert events[-1]["state"] == "terminated"
+    assert json_lines(cli("history", "evaluator", "--json").stdout)[-1]["step"] == last
+
+
+def test_the_quick_start_beats_the_bigram_baseline(processes):
+    processes.busrun("run", QUICKSTART, "--set", "workers.trainer.settings.epochs=2").ends()
+    score = json_lines(cli("history", "evaluator", "--json").stdout)[-1]["values"]
+    assert score["bits_per_byte"] < score["bigram"] - 0.3
+
+
+def test_a_script_gets_its_arguments_its_own_name_and_a_log(processes, tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import subprocess, sys, busrun\n"
+        "print('stray', subprocess.Popen(['sleep', '600'], start_new_session=True).pid, sys.argv[1:], '\\x1b[2J')\n"
+        "with busrun.attach(state={}, name='mine') as run:\n    run.log(done=1)\n"
+    )
+    output = processes.busrun("run", "job.py", "--name", "first", "--", "--fresh", "a b").ends()
+    assert "['--fresh', 'a b'] \\x1b[2J" in output
+    assert is_gone(int((tmp_path / "runs/first/logs/trainer.log").read_text().split()[1]))
+    assert [each["worker"] for each in json_lines(cli("history", "--json").stdout)] == ["mine"]
+    assert "The workers are: mine." in cli("history", "trainer").stderr
+
+    edited = processes.busrun("run", "job.py", "--name", "first", "--", "other").ends(1)
+    assert "was --fresh 'a b', is other" in edited
+    assert "Traceback" not in edited
+    assert "kept in" in processes.busrun("run", "job.py", "--name", "first", "--fresh", "--", "other").ends()
+
+
+def test_a_failed_trainer_fails_the_run_and_leaves_nobody_waiting(processes, tmp_path):
+    output = processes.busrun("run", write_config(tmp_path, fail_in=4)).ends(1)
+    assert "ArithmeticError: the loss \\x1b[31mexploded" in output
+    assert "stopping evaluator" in output
+    assert "Traceback" in (tmp_path / "runs/job/logs/trainer.log").read_text()
+
+
+def test_a_script_that_fails_before_it_attaches_shows_as_failed(live, processes, tmp_path):
+    (tmp_path / "broken.py").write_text("import no_such_module")
+    assert "ModuleNotFoundError" in processes.busrun("run", "broken.py", "--bus", live.path).ends(1)
+    [failed] = live.client.status()
+    assert (failed.state, "exited with code 1" in failed.reason) == ("failed", True)
+
+
+@pytest.mark.parametrize(("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)])
+def test_a_signal_to_run_preempts_and_the_same_command_continues(processes, tmp_path, send, number):
+    config = write_config(tmp_path, block_in=14, num_workers=2)
+    run = processes.busrun("run", config)
+    with busrun.connect("runs/job", timeout=PATIENCE) as bus:
+        bus.wait("evaluator")
+        bus.wait("trainer", step=13)
+    eventually(lambda: "blocked" in (tmp_path / "runs/job/logs/trainer.log").read_text())
+    send(run.pid, number)
+    run.says("evaluator: preempted")
+    (tmp_path / "unblock").touch()
+    assert "failed" not in run.ends(128 + number)
+    assert "continuing from step 14" in processes.busrun("run", config).ends()
+    assert json_lines(cli("history", "evaluator", "--json").stdout)[-1]["step"] == 30
+
+
+def test_a_second_ctrl_c_ends_a_run_that_is_stuck(processes, tmp_path):
+    run = processes.busrun("run", write_config(tmp_path, block_in=1))
+    eventually(lambda: any("blocked" in log.read_text() for log in tmp_path.glob("runs/job/logs/*")))
+    family = psutil.Process(run.pid).children(recursive=True)
+    eventually(lambda: run.send_signal(signal.SIGINT) or run.poll() is not None)
+    assert all(is_gone(each.pid) for each in family)
+
+
+def test_run_and_worker_join_a_live_bus(live, processes, tmp_path):
+    config = write_config(tmp_path, trainer="start_interrupted = true\nparams.weight = 3.0")
+    worker = processes.busrun("worker", config, "trainer", "--bus", live.path)
+    assert live.joined(worker, "trainer", "interrupted").params["weight"] == 3.0
+    assert "is taken by a live worker" in processes.busrun("run", config, "--bus", live.path).ends(1)
+    live.client.terminate("trainer")
+    worker.ends()
+
+    run = processes.busrun("run", config, "--bus", live.path, "--resume")
+    run.says("trainer: interrupted")
+    live.client.resume("trainer")
+    run.ends()
+    assert (live.steps("evaluator")[-1], live.coordinator.poll()) == (30, None)
+
+
+def test_workers_see_the_gpus_that_the_config_names(processes, tmp_path):
+    (tmp_path / "show.py").write_text("import os; print(repr(os.environ['CUDA_VISIBLE_DEVICES']))")
+    tables = {"a": "gpus = [2, 0]", "b": "gpus = []", "c": ""}
+    (tmp_path / "gpus.toml").write_text(
+        "".join(f"[workers.{name}]\nscript = 'show.py'\n{line}\n" for name, line in tables.items())
+    )
+    processes.busrun("run", "gpus.toml", CUDA_VISIBLE_DEVICES="4,5,7").ends()
+    assert [(tmp_path / f"runs/gpus/logs/{name}.log").read_text() for name in tables] == [
+        "'7,4'\n",
+        "''\n",
+        "'4,5,7'\n",
+    ]
+    assert "there is no GPU 2" in processes.busrun("run", "gpus.toml", CUDA_VISIBLE_DEVICES="4").ends(2)
+
+
+@pytest.mark.parametrize(
+    ("assignment", "complaint"),
+    [
+        ("workers.trainer.settings.epoch=1", "unknown key 'epoch'. The nearest is 'epochs'"),
+        ("workers.trainer.settings.epochs=many", "workers.trainer.settings.epochs: Input should be a valid integer"),
+        ("workers.trainer.job=busrun.examples.language:trian", "The nearest is 'train'"),
+        ("workers.trainer.job=nowhere.job:train", "there is no module 'nowhere'"),
+    ],
+)
+def test_a_mistake_in_a_job_is_a_config_error(processes, assignment, complaint):
+    output = processes.busrun("run", QUICKSTART, "--set", assignment).ends(2)
+    assert (complaint in output, "quickstart.toml" in output, "Traceback" in output) == (True, True, False)
+
+
+def test_export_and_load(live, tmp_path):
+    def exported(source):
+        assert cli("export", source, "out.safetensors", "--bus", live.path).returncode == 0
+        return load_file("out.safetensors")
+
+    process = live.held_trainer()
+    live.client.step("trainer", 3)
+    [saved] = live.client.checkpoint("trainer")
+    live.client.step("trainer", 2)
+    assert exported("trainer")["steps"] == 5
+    early = exported(saved.checkpoint)
+    assert cli("load", "trainer", "out.safetensors", "--bus", live.path).returncode == 0
+    assert torch.equal(live.client.weights("trainer")["0.weight"], early["0.weight"])
+    assert (early["steps"], live.client.status()[0].step) == (3, 5)
+    assert "not a safetensors file" in cli("load", "trainer", live.path / "bus.json", "--bus", live.path).stderr
+
+    live.client.step("trainer", 1)
+    process.terminate()
+    process.ends(143)
+    assert exported("trainer")["steps"] == 4
+    live.kill_coordinator()
+    assert exported("trainer")["steps"] == 4

@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from tests.support import cli, json_lines
+
+SCRIPT = """
+import pathlib, torch, busrun
+data = torch.load("data.pt")
+model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(2, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 30)
+totals = {"seen": 0}
+state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "totals": totals}
+state.pop(%r, None)
+with busrun.attach(state=state, bus="real-bus", checkpoint_dir="real-checkpoints", resume="never") as run:
+    for epoch in run.epochs(100):
+        for batch in run.batches(torch.utils.data.DataLoader(data, 2, shuffle=True)):
+            totals["seen"] += 1
+            optimizer.zero_grad()
+            (model(batch).sum() / totals["seen"]).backward()
+            optimizer.step()
+        scheduler.step()
+        pathlib.Path("best.txt").write_text("overwritten")
+"""
+
+
+@pytest.mark.parametrize(
+    ("forgotten", "step", "piece"),
+    [
+        ("", 17, None),
+        ("scheduler", 8, "a scheduler (StepLR) that is not in state="),
+        ("optimizer", 8, "an optimizer (SGD) that is not in state="),
+        ("totals", 9, "state['model']"),
+    ],
+)
+def test_verify_names_the_first_difference_and_touches_nothing(tmp_path, forgotten, step, piece):
+    torch.save(torch.rand(1000, 2), "data.pt")
+    (tmp_path / "best.txt").write_text("precious")
+    (tmp_path / "train.py").write_text(SCRIPT % forgotten)
+    done = cli("verify", "train.py", "--json")
+    [verdict] = json_lines(done.stdout)
+    assert (done.returncode, verdict["step"], verdict["differing"][:1]) == (
+        int(bool(piece)),
+        step,
+        [piece] if piece else [],
+    )
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["best.txt", "data.pt", "train.py"]
+    assert (tmp_path / "best.txt").read_text() == "precious"
+
+
+@pytest.mark.parametrize(("script", "complaint"), [("print()", "nothing to compare"), ("1 / 0", "ZeroDivisionError")])
+def test_a_script_that_does_not_train_is_not_verified(tmp_path, script, complaint):
+    (tmp_path / "train.py").write_text(script)
+    done = cli("verify", "train.py")
+    assert (done.returncode, complaint in done.stderr) == (1, True)

@@ -1,0 +1,95 @@
+import contextlib
+import sqlite3
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from busrun.coordinator.journal import Journal
+from busrun.protocol import codec
+from busrun.protocol.errors import BusrunError, Malformed
+from busrun.protocol.messages import Command, Records
+from busrun.protocol.records import Mark, pack_rows
+from busrun.state.weights import pack_weights, unpack_weights
+from busrun.transport.bulk import CHUNK_BYTES, _chunks
+from busrun.worker.averages import Averages
+from busrun.worker.outbox import WINDOW, Outbox
+
+edits = st.lists(st.tuples(st.integers(0, 10_000), st.integers(0, 255)), min_size=1, max_size=4)
+
+
+def edited(content, changes):
+    content = bytearray(content)
+    for position, value in changes:
+        content[position % len(content)] = value
+    return content
+
+
+@given(edits)
+def test_a_damaged_message_is_decoded_or_refused(changes):
+    frame = codec.encode(Command(id="a", name="set", target=["a*"], args={"values": {"lr": 0.5}}))
+    with contextlib.suppress(codec.Undecodable):
+        assert codec.decode_request(bytes(edited(frame, changes))).type == "command"
+
+
+@given(edits)
+def test_damaged_weights_are_read_or_refused(changes):
+    blob = b"".join(pack_weights({"a": torch.ones(2, 3), "extra": {"pair": (1, b"x")}}))
+    with contextlib.suppress(Malformed):
+        assert isinstance(unpack_weights(edited(blob, changes)), dict)
+
+
+def test_extra_state_and_sparse_tensors_keep_their_form():
+    extra = {"pair": (1, "a"), 7: [None, b"raw"]}
+    sparse = torch.eye(3).to_sparse()
+    back = unpack_weights(bytearray(b"".join(pack_weights({"_extra_state": extra, "sparse": sparse}))))
+    assert back["_extra_state"] == extra
+    assert (back["sparse"].layout, back["sparse"].to_dense().tolist()) == (sparse.layout, torch.eye(3).tolist())
+
+
+@given(st.lists(st.sampled_from([0, 1, 1000, CHUNK_BYTES - 1, CHUNK_BYTES, 2 * CHUNK_BYTES + 1]), max_size=6))
+def test_chunks_are_full_and_lose_nothing(sizes):
+    pieces = [bytes([index]) * size for index, size in enumerate(sizes)]
+    chunks = list(_chunks(map(memoryview, pieces)))
+    assert b"".join(chunks) == b"".join(pieces)
+    assert {len(chunk) for chunk in chunks[:-1]} <= {CHUNK_BYTES}
+
+
+@given(st.lists(st.tuples(st.booleans(), st.sampled_from("ab"), st.integers(-9, 9), st.booleans())))
+def test_averages_do_not_depend_on_when_rows_are_taken(logs):
+    averages, step, rows, logged = Averages(), 0, [], {}
+    for next_step, key, value, take in logs:
+        step += next_step
+        averages.add(step, 0.0, {key: float(value)}, all_floats=True)
+        logged.setdefault((step, key), []).append(value)
+        rows += averages.take_rows() if take else []
+    latest = {(step, key): value for step, _, values in rows + averages.take_rows() for key, value in values.items()}
+    assert latest == {key: sum(values) / len(values) for key, values in logged.items()}
+
+
+def test_the_outbox_keeps_order_across_a_break_and_counts_what_it_drops():
+    outbox, rows = Outbox(most_bytes=200_000), pack_rows([(1, 0.0, {"a": 1.0})] * 3)
+    batches = [Records(mark=Mark("b", number), basis=None, rows=rows) for number in range(500)]
+    for batch in batches[:100]:
+        outbox.add(batch)
+    assert outbox.take_sendable() == batches[:WINDOW]
+    outbox.settle(batches[0].id)
+    outbox.start_over()
+    assert outbox.undelivered() == batches[1:100]
+    for batch in batches[100:]:
+        outbox.add(batch)
+    kept = len(outbox.undelivered())
+    assert 100 < kept < 200
+    assert (outbox.undelivered(), outbox.dropped_records) == (batches[-kept:], 3 * (499 - kept))
+
+
+@pytest.mark.parametrize("writable", [False, True])
+def test_a_journal_of_another_format_or_none_is_refused(tmp_path, writable):
+    with contextlib.closing(sqlite3.connect(tmp_path / "later")) as database:
+        database.execute("PRAGMA user_version = 2")
+    with pytest.raises(BusrunError, match="format version 2"):
+        Journal(tmp_path / "later", writable)
+    (tmp_path / "text").write_text("not a database, but long enough to be taken for one")
+    with pytest.raises(BusrunError, match="cannot open the journal"):
+        Journal(tmp_path / "text", writable)
