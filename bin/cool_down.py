@@ -21,7 +21,8 @@ options = parser.parse_args()
 
 try:
     with busrun.connect() as bus:
-        [trainer] = bus.wait(options.trainer)
+        bus.wait(options.evaluator, timeout=60)
+        [trainer] = bus.wait(options.trainer, timeout=60)
         best, cuts = math.inf, 0
         for record in bus.metrics(options.evaluator, follow=True):
             if options.metric not in record.values:

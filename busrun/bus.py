@@ -93,6 +93,8 @@ class Bus:
 
     def set(self, target: Target, values: Mapping[str, Any], *, timeout: float | None = None) -> list[Snapshot]:
         """Change params or the learning rate: all of the values, or none."""
+        if isinstance(values, Mapping):
+            values = {key: each.tolist() if hasattr(each, "tolist") else each for key, each in values.items()}
         return self._command("set", target, timeout, values=values)
 
     def evaluate(self, target: Target, *, timeout: float | None = None) -> list[Snapshot]:

@@ -1,8 +1,13 @@
-"""Writing files so that a crash leaves the old content or the new, never a mix."""
+"""Paths, and writing files so that a crash leaves the old content or the new, never a mix."""
 
 import os
 import tempfile
 from pathlib import Path
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    # Unlike Path.expanduser, this leaves an unknown user's ~name as it is.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -14,8 +14,9 @@ import click
 
 from busrun.cli.common import bus_option, json_option
 from busrun.console.json_lines import json_line
+from busrun.notices import say
 from busrun.protocol.errors import UsageError
-from busrun.protocol.names import check_name
+from busrun.protocol.names import check_name, unknown
 from busrun.protocol.settings import Resume
 from busrun.transport.directory import RUNS, BusDirectory, BusLocation, choose_bus, locate
 
@@ -66,6 +67,8 @@ def run(
     mode, plans = _resume_mode(resume, fresh), _plan(file, arguments, assignments)
     own = RUNS / (check_name(name, "run") if name is not None else file.stem)
     location = locate(bus or own)
+    if bus and name:
+        say(f"--name has no effect, since --bus or $BUSRUN_BUS names the bus {bus}.")
     logs = location.directory or BusDirectory(own.absolute())
     greeting = _greeting(location, logs, plans)
     view = LiveView(greeting) if sys.stdout.isatty() and not as_json else LineView(greeting, as_json)
@@ -111,7 +114,7 @@ def worker(config: Path, name: str, assignments: Words, resume: bool, fresh: boo
     Example: busrun worker configs/quickstart.toml evaluator
     """
     from busrun.bus import Bus
-    from busrun.launch.config import load_config, unknown
+    from busrun.launch.config import load_config
     from busrun.launch.plan import plan_worker
 
     mode, loaded = _resume_mode(resume, fresh), load_config(config, assignments)
@@ -134,8 +137,8 @@ def worker(config: Path, name: str, assignments: Words, resume: bool, fresh: boo
 def verify(script: Path, arguments: Words, epoch_steps: int, as_json: bool) -> None:
     """Check that a script resumes exactly.
 
-    Runs it for a little over three short epochs in a scratch directory, starts it again from the middle of the
-    second, and compares all state after every step. Exits with 0 if the two runs match, and 1 if not.
+    Runs it for a little over three short epochs in a scratch directory, starts it again from two points on the
+    way, and compares all state after every step. Exits with 0 if the two runs match, and 1 if not.
 
     Example: busrun verify train.py -- --batch-size 32
     """

@@ -8,7 +8,8 @@ import click
 
 from busrun.bus import Bus
 from busrun.cli.common import bus_option, json_option, prints_snapshots, targets_argument, tell
-from busrun.client.session import Session
+from busrun.client.commands import patterns
+from busrun.client.session import Deadline, Session
 from busrun.client.subscription import Subscription
 from busrun.console import monitor as lines
 from busrun.console.json_lines import record_json
@@ -16,6 +17,7 @@ from busrun.console.text import history_table
 from busrun.protocol import events
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import STATES, State
+from busrun.protocol.messages import Status
 from busrun.protocol.names import check_known
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import BusDirectory, choose_bus
@@ -61,7 +63,10 @@ def monitor(target: Names, bus: str | None, as_json: bool) -> None:
     """
     render = lines.as_json if as_json else lines.Readable(thinned=sys.stdout.isatty())
     with contextlib.closing(Session(choose_bus(bus), tell)) as session, contextlib.suppress(KeyboardInterrupt):
-        for page in Subscription(session, list(target or ["*"]), events.KINDS).follow():
+        known = [each.worker for each in session.ask(Status(target=["*"]), Deadline(None)).snapshots]
+        if problem := check_known(target, known):
+            tell(f"{problem} Waiting for it to join.")
+        for page in Subscription(session, patterns(target or "*"), events.KINDS).follow():
             if text := "\n".join(render(page)):
                 click.echo(text)
 
@@ -76,7 +81,7 @@ def history(target: Names, abandoned: bool, bus: str | None, as_json: bool) -> N
 
     Example: busrun history evaluator
     """
-    location, names = choose_bus(bus), list(target or ["*"])
+    location, names = choose_bus(bus), patterns(target or "*")
     directory = location.directory
     if directory and directory.journal.exists() and not directory.has_coordinator():
         records = events.history(_read_journal(directory, names), abandoned)

@@ -1,6 +1,7 @@
 """Giving a command, and saying what became of it."""
 
 import contextlib
+import numbers
 from collections.abc import Iterable, Sequence
 
 from busrun.client.session import Deadline, Session
@@ -8,6 +9,7 @@ from busrun.protocol.arguments import Arguments, to_wire
 from busrun.protocol.errors import BusrunError, NoCoordinator, TimedOut, UsageError
 from busrun.protocol.lifecycle import STATES, Fate, State
 from busrun.protocol.messages import Command, Outcome, Progress, Reply, Wait, Withdraw, new_id
+from busrun.protocol.model import is_unicode
 from busrun.protocol.names import listing
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.channel import Channel
@@ -28,7 +30,9 @@ _FATES: dict[Fate, str] = {
 
 def patterns(target: Target) -> list[str]:
     given = [target] if isinstance(target, str) or not isinstance(target, Iterable) else list(target)
-    if not given or not all(isinstance(pattern, str) and 0 < len(pattern) <= 256 for pattern in given):
+    if not given or not all(
+        isinstance(pattern, str) and 0 < len(pattern) <= 256 and is_unicode(pattern) for pattern in given
+    ):
         raise UsageError(f"a target is a worker's name, a glob such as 'site-*', or a list of those, not {target!r}.")
     return [str(pattern) for pattern in given]
 
@@ -82,7 +86,7 @@ def describe_fates(outcomes: Sequence[Outcome]) -> str:
 def wait(session: Session, target: Target, step: int | None, state: State | None, deadline: Deadline) -> list[Snapshot]:
     if state is not None and state not in STATES:
         raise UsageError(f"there is no state {state!r}; the states are {', '.join(STATES)}.")
-    if step is not None and not (isinstance(step, int) and 0 <= step < 2**63):
+    if step is not None and not (isinstance(step, numbers.Integral) and 0 <= int(step) < 2**63):
         raise UsageError(f"a step is a whole number, 0 or more, not {step!r}.")
     request_id, names = new_id(), patterns(target)
 

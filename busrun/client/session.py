@@ -1,6 +1,7 @@
 """Requests that outlast a broken connection, from any number of threads."""
 
 import contextlib
+import numbers
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -18,10 +19,10 @@ Result = TypeVar("Result")
 
 class Deadline:
     def __init__(self, timeout: float | None) -> None:
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) >= 0):
             raise UsageError(f"a time-out is a number of seconds, 0 or more, not {timeout!r}.")
         self.timeout = timeout
-        self._end = None if timeout is None else time.monotonic() + timeout
+        self._end = None if timeout is None else time.monotonic() + float(timeout)
 
     def left(self) -> float | None:
         return None if self._end is None else max(self._end - time.monotonic(), 0.0)

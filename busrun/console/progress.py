@@ -28,7 +28,7 @@ class LineView:
         self._greeting = greeting
         self._as_json = as_json
         self._shown: dict[str, tuple[object, float]] = {}
-        self._told: str | None = None
+        self._told: set[str] = set()
 
     def started(self) -> None:
         self._write(self._greeting)
@@ -51,8 +51,8 @@ class LineView:
         self._write(f"{worker} | {text.printable(line, keep=chr(9))}")
 
     def tell(self, message: str) -> None:
-        if message != self._told:
-            self._told = message
+        if message not in self._told:
+            self._told.add(message)
             self._write(text.printable(message))
 
     def close(self) -> None:

@@ -1,7 +1,9 @@
 """The SQLite file that keeps a bus's events, and what a coordinator needs from its predecessor."""
 
+import contextlib
+import os
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,10 +41,15 @@ class Page(NamedTuple):
 
 class Journal:
     def __init__(self, path: Path, writable: bool) -> None:
-        try:
-            uri = f"{path.absolute().as_uri()}?mode={'rwc' if writable else 'ro'}"
+        self._path = path
+        # Reading in WAL mode creates files beside the journal, unless it is known not to change.
+        sealed = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
+        mode = "rwc" if writable else "ro&immutable=1" if sealed else "ro"
+        with self._explaining_failure():
             # Opened by one thread and then handed to another for good.
-            self._database = sqlite3.connect(uri, uri=True, check_same_thread=False)
+            self._database = sqlite3.connect(
+                f"{path.absolute().as_uri()}?mode={mode}", uri=True, check_same_thread=False
+            )
             (found,) = self._database.execute("PRAGMA user_version").fetchone()
             if writable and found in (0, FORMAT):
                 self._database.execute("PRAGMA journal_mode = WAL")
@@ -51,10 +58,6 @@ class Journal:
                 if found == 0:
                     self._database.executescript(_SCHEMA)
                 return
-        except sqlite3.Error as error:
-            raise BusrunError(
-                f"cannot open the journal {path}: {error}. Move it aside to start an empty one."
-            ) from None
         if found != FORMAT:
             self._database.close()
             raise BusrunError(
@@ -80,11 +83,28 @@ class Journal:
 
     def memory(self) -> dict[str, dict[str, Any]]:
         topics: dict[str, dict[str, Any]] = {}
-        for topic, name, value in self._database.execute("SELECT topic, name, value FROM memory"):
-            topics.setdefault(topic, {})[name] = msgpack.unpackb(value)
+        with self._explaining_failure():
+            for topic, name, value in self._database.execute("SELECT topic, name, value FROM memory"):
+                topics.setdefault(topic, {})[name] = msgpack.unpackb(value)
         return topics
 
     def read(self, after: int, target: Sequence[str], kinds: Sequence[str] | None) -> Page:
+        with self._explaining_failure():
+            return self._read(after, target, kinds)
+
+    def close(self) -> None:
+        self._database.close()
+
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, ValueError) as error:
+            raise BusrunError(
+                f"cannot read the journal {self._path}: {error}. If it is damaged, move it aside to start an empty one."
+            ) from None
+
+    def _read(self, after: int, target: Sequence[str], kinds: Sequence[str] | None) -> Page:
         (newest,) = self._database.execute("SELECT coalesce(max(seq), 0) FROM events").fetchone()
         events, size, cursor = [], 0, min(after, newest)
         rows = self._database.execute(
@@ -100,6 +120,3 @@ class Journal:
                     break
         rows.close()
         return Page(events, cursor, newest)
-
-    def close(self) -> None:
-        self._database.close()

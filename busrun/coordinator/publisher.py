@@ -88,10 +88,8 @@ class Publisher(Desk[Job]):
         del self._readers[route]
         try:
             events, cursor, newest = self._journal.read(request.after, request.target, request.kinds)
-        except sqlite3.Error as error:
-            self._answer(
-                Send(route, Error(id=request.id, code=BusrunError.code, message=f"the journal failed: {error}"))
-            )
+        except BusrunError as error:
+            self._answer(Send(route, Error(id=request.id, code=error.code, message=str(error))))
             return
         if request.follow and not events and cursor == newest and not self._closed:
             self._readers[route] = request.model_copy(update={"after": cursor})

@@ -102,6 +102,8 @@ class Roster:
                     told, None, token=launch.token, launcher=launcher, predecessor=holder
                 )
                 self.changed.add(told.worker)
+        elif known and known.incarnation is None and known.predecessor and launch.guessed:
+            self._forget_launches(lambda member: member is known)
         elif known and known.incarnation is None:
             known.incarnation, known.launcher, known.predecessor = launch.token, None, None
             self.update(turn, known, told)

@@ -1,27 +1,36 @@
 """The TOML config of `busrun run`. docs/configs.md describes its keys."""
 
+import re
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, Field, JsonValue, StrictInt, ValidationError, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, JsonValue, StrictInt, ValidationError, model_validator
 
 from busrun.protocol.errors import UsageError
 from busrun.protocol.model import Model, first_problem
-from busrun.protocol.names import listing, nearest
+from busrun.protocol.names import unknown
 from busrun.protocol.settings import CheckedName, Positive, Settings, parse_assignment
+
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+
+
+def _check_job(job: str) -> str:
+    if not re.fullmatch(r"\w+(\.\w+)*:\w+", job):
+        raise ValueError(f'{job!r} is not of the form "package.module:function"')
+    return job
 
 
 class WorkerConfig(Settings):
-    job: Annotated[str, Field(pattern=r"^[\w.]+:\w+$")] | None = None
+    job: Annotated[str, AfterValidator(_check_job)] | None = None
     settings: dict[str, JsonValue] = {}
     script: str | None = None
-    args: list[str] = []
+    args: list[Text] = []
     params: dict[str, JsonValue] = {}
     gpus: list[Annotated[StrictInt, Field(ge=0)]] | None = None
     threads: Positive | None = None
-    env: dict[Annotated[str, Field(pattern=r"^\w+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
+    env: dict[Annotated[str, Field(pattern=r"^\w+$")], Text] = {}
 
     @model_validator(mode="after")
     def _runs_one_thing(self) -> Self:
@@ -63,14 +72,6 @@ def load_config(path: Path, assignments: Sequence[str] = ()) -> Config:
         if worker.script is not None and not (path.parent / worker.script).is_file():
             raise UsageError(f"{path}: workers.{name}.script: there is no file {path.parent / worker.script}.")
     return config
-
-
-def unknown(what: str, word: str, choices: Iterable[str]) -> str:
-    valid = list(choices)
-    if not valid:
-        return f"unknown {what} {word!r}; there is none to choose from."
-    guess = nearest(word, valid, cutoff=0)
-    return f"unknown {what} {word!r}. The nearest is {guess!r}; the valid ones are: {listing(valid)}."
 
 
 def _assign(path: Path, tables: dict[str, Any], key: str, value: object) -> None:

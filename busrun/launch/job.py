@@ -11,11 +11,11 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from busrun.launch.config import unknown
 from busrun.launch.plan import JobCall
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.model import first_problem
+from busrun.protocol.names import unknown
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote
 
 

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from pydantic import ConfigDict, JsonValue
 
+from busrun.files import user_path
 from busrun.launch.config import Config
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Role
 from busrun.protocol.model import Model
+from busrun.protocol.names import check_name
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings
 
 
@@ -34,6 +36,12 @@ class WorkerPlan:
     note: LaunchNote = field(default_factory=LaunchNote)
     variables: dict[str, str] = field(default_factory=dict)
     signals: Sequence[str] = ()
+    script: Path | None = None
+    """Set for a script with no config, which chooses its own name: `name` is then only the likeliest."""
+
+    @property
+    def log_name(self) -> str:
+        return self.script.stem if self.script else self.name
 
     def environment(
         self, inherited: Mapping[str, str], bus: str, resume: Resume | None, token: str | None
@@ -52,10 +60,8 @@ class WorkerPlan:
 def plan_script(script: Path, arguments: Sequence[str], inherited: Mapping[str, str]) -> WorkerPlan:
     if not script.is_file():
         raise UsageError(f"there is no script {script}.")
-    # The script chooses its own name. Until it has, it goes by the likeliest.
-    return WorkerPlan(
-        inherited.get("BUSRUN_NAME") or "trainer", "trainer", [sys.executable, str(script.absolute()), *arguments]
-    )
+    command = [sys.executable, str(script.absolute()), *arguments]
+    return WorkerPlan(check_name(inherited.get("BUSRUN_NAME") or "trainer"), "trainer", command, script=script)
 
 
 def plan_worker(path: Path, config: Config, name: str, inherited: Mapping[str, str]) -> WorkerPlan:
@@ -71,13 +77,19 @@ def plan_worker(path: Path, config: Config, name: str, inherited: Mapping[str, s
 
     settings = {key: getattr(worker, key) for key in worker.model_fields_set & Settings.model_fields.keys()}
     if worker.checkpoint_dir is not None:
-        settings["checkpoint_dir"] = str(home / Path(worker.checkpoint_dir).expanduser())
+        settings["checkpoint_dir"] = str(home / user_path(worker.checkpoint_dir))
     variables = {**worker.env, "BUSRUN_NAME": name}
     if worker.threads:
         variables |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(worker.threads))
     if worker.gpus is not None:
         variables["CUDA_VISIBLE_DEVICES"] = _visible_devices(f"{path}: workers.{name}.gpus", worker.gpus, inherited)
-    note = LaunchNote(settings=settings, params=worker.params, config=essence, gpus=len(worker.gpus or ()))
+    note = LaunchNote(
+        settings=settings,
+        params=worker.params,
+        origin=f"{path}: [workers.{name}.params]",
+        config=essence,
+        gpus=len(worker.gpus or ()),
+    )
     return WorkerPlan(name, "evaluator" if worker.follows else "trainer", command, note, variables, worker.signals)
 
 

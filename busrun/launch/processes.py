@@ -59,7 +59,7 @@ class WorkerProcess:
         snapshot = Snapshot(
             worker=self.plan.name, role=self.plan.role, state=state, reason=reason, host=self.host, pid=self.pid
         )
-        return Launch(token=self._token, snapshot=snapshot)
+        return Launch(token=self._token, snapshot=snapshot, guessed=self.plan.script is not None)
 
     def new_lines(self) -> list[str]:
         """Whole lines only, until the process has ended."""

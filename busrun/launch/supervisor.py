@@ -13,6 +13,7 @@ from busrun.launch.processes import WorkerProcess, adopt_orphans, describe_exit,
 from busrun.notices import PREFIX
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import FINISHED, LIVE
+from busrun.protocol.names import listing, unknown_worker
 from busrun.protocol.settings import DEFAULT_SIGNALS, DUPLICATE_SECONDS, Resume
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import BusDirectory, BusLocation
@@ -36,9 +37,15 @@ class Watched:
         self.snapshot: Snapshot | None = None
         self.code: int | None = None
         self.dismissed = False
-        """It was sent away because its trainer failed."""
+        self.was_stranded = False
+        """It followed a trainer that never came."""
         self.in_notice = False
         self.unshown: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
+
+    @property
+    def has_attached(self) -> bool:
+        # Only the worker itself knows its memory.
+        return self.snapshot is not None and self.snapshot.memory is not None
 
     @property
     def failed(self) -> bool:
@@ -67,9 +74,9 @@ class Supervisor:
         adopt_orphans()
         with self._passing_signals_on([name for plan in plans for name in plan.signals]):
             try:
-                hosting.check_names_are_free([plan.name for plan in plans])
+                hosting.check_names_are_free([plan.name for plan in plans if plan.script is None])
                 for plan in plans:
-                    self._watched.append(Watched(WorkerProcess(plan, str(self._bus), resume, logs.log(plan.name))))
+                    self._watched.append(Watched(WorkerProcess(plan, str(self._bus), resume, logs.log(plan.log_name))))
                     if self._signal is not None:
                         self._watched[-1].process.send_signal(self._signal)
                 hosting.start([each.process.announcement() for each in self._watched])
@@ -86,18 +93,26 @@ class Supervisor:
             for each in exited:
                 each.code = each.process.exit_code()
                 hosting.announce(each.process.announcement())
-            snapshots = hosting.status() or []
-            for each in self._watched:
-                each.snapshot = next(
-                    (s for s in snapshots if s.pid == each.process.pid and s.host == each.process.host), each.snapshot
+            snapshots = hosting.status()
+            if snapshots is None:
+                self._view.tell(
+                    "the coordinator is away. The workers go on; "
+                    f"`busrun coordinator --bus {self._bus}` brings it back."
                 )
+            by_process = {(each.host, each.pid): each for each in snapshots or ()}
+            for each in self._watched:
+                each.snapshot = by_process.get((each.process.host, each.process.pid), each.snapshot)
+                if each.code is not None and each.snapshot and each.snapshot.state in LIVE:
+                    each.snapshot = None
                 each.name = each.snapshot.worker if each.snapshot else each.name
                 self._relay_output(each)
             self._view.show([each.snapshot for each in self._watched if each.snapshot])
             for each in exited:
                 self._report_exit(each)
-            self._dismiss_stranded()
-            if all(each.code is not None for each in self._watched) and not self._is_still_needed(hosting, snapshots):
+            self._dismiss_stranded(snapshots or ())
+            if all(each.code is not None for each in self._watched) and not self._is_still_needed(
+                hosting, snapshots or ()
+            ):
                 return
             if self._kill_at is not None and time.monotonic() > self._kill_at:
                 for each in self._watched:
@@ -135,27 +150,46 @@ class Supervisor:
             each for each in self._watched if each.code is None and each.snapshot and each.snapshot.follows in trainers
         ]
 
-    def _dismiss_stranded(self) -> None:
-        """An evaluator would wait for ever for a failed trainer. A failed evaluator is no reason to stop training."""
-        for follower in self._followers_of({each.name for each in self._watched if each.failed}):
-            if not follower.dismissed:
-                follower.dismissed = True
-                follower.process.send_signal(signal.SIGTERM)
-                self._view.tell(f"stopping {follower.name}, since its trainer has failed.")
+    def _dismiss_stranded(self, snapshots: Sequence[Snapshot]) -> None:
+        """Send away whoever would wait for ever. A failed evaluator does not stop training, but a bad config does."""
+        states = {each.worker: each.state for each in snapshots}
+        failed = {each.name for each in self._watched if each.failed and states.get(each.name) not in FINISHED}
+        bad_config = any(each.code == UsageError.exit_code and not each.has_attached for each in self._watched)
+        for watched in self._watched:
+            follows = watched.snapshot and watched.snapshot.follows
+            others = [each for each in self._watched if each is not watched]
+            if watched.code is not None or watched.dismissed:
+                continue
+            if bad_config or follows in failed:
+                self._dismiss(watched, "the config has a mistake." if bad_config else "its trainer has failed.")
+            elif follows and states and follows not in states and others and all(each.has_attached for each in others):
+                problem = f"{watched.name} follows {follows!r}, but {unknown_worker(follows, states)}"
+                if all(each.code is not None or (each.snapshot and each.snapshot.follows) for each in others):
+                    watched.was_stranded = True
+                    self._dismiss(watched, problem)
+                else:
+                    self._view.tell(f"{problem} A script's own name= overrides the config's.")
+
+    def _dismiss(self, watched: Watched, cause: str) -> None:
+        watched.dismissed = True
+        watched.process.send_signal(signal.SIGTERM)
+        self._view.tell(f"stopping {watched.name}: {cause}")
 
     def _is_still_needed(self, hosting: Hosting, snapshots: Sequence[Snapshot]) -> bool:
-        """Whether an evaluator that someone else started has yet to score final weights that this process keeps."""
-        finished = {each.worker for each in snapshots if each.state in FINISHED}
-        others = [each.worker for each in snapshots if each.state in LIVE and each.follows in finished]
+        """Whether workers that someone else started are on the bus that this process hosts."""
+        others = [each.worker for each in snapshots if each.state in LIVE]
         needed = bool(others) and hosting.is_embedded and self._signal is None
         if needed:
-            self._view.tell(f"waiting for {', '.join(others)} to score the final weights.")
+            self._view.tell(
+                f"hosting the bus until the end of {listing(others)}, started elsewhere. Ctrl-C leaves them running."
+            )
         return needed
 
     def _exit_code(self) -> int:
         if self._signal is not None:
             return 128 + self._signal
         codes = [each.code for each in self._watched if each.failed]
+        codes += [1 for each in self._watched if each.was_stranded]
         if codes:
             return UsageError.exit_code if set(codes) == {UsageError.exit_code} else 1
         # What is left is a worker that was preempted by a signal of its own.

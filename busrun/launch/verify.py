@@ -10,18 +10,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from busrun.launch.mirror import mirror
 from busrun.launch.processes import describe_exit
 from busrun.notices import PREFIX, say
 from busrun.protocol.errors import BusrunError, UsageError
+from busrun.protocol.names import listing
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Probe
 from busrun.state.manifest import entries_in
-from busrun.transport.directory import RUNS
 
 Trace = Mapping[int, Mapping[str, int]]
 """For each step, the fingerprint of each piece of state."""
 
 BATCH = "the batch"
-_MOST_COPIED_BYTES = 256 * 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ def verify(script: Path, arguments: Sequence[str], epoch_steps: int) -> Verdict:
     if not script.is_file():
         raise UsageError(f"there is no script {script}.")
     command = [sys.executable, str(script.absolute()), *arguments]
-    # In the middle of the second epoch, so that closing code has run before the restart and runs again after it.
-    save_at = [1, epoch_steps + (epoch_steps + 1) // 2]
+    # After the first epoch's last batch, and in the middle of the second, when closing code has run once.
+    save_at = [1, epoch_steps, epoch_steps + (epoch_steps + 1) // 2]
     with tempfile.TemporaryDirectory(prefix="busrun-verify-") as name:
-        first, second = Path(name, "unbroken"), Path(name, "restarted")
+        first = Path(name, "unbroken")
         say(f"running {script} unbroken, with each epoch cut to {epoch_steps} steps ...")
         unbroken = _run(command, first, epoch_steps, save_at)
         usable = [entry for entry in entries_in(first / "checkpoints") if entry.step < max(unbroken, default=0)]
@@ -50,10 +50,16 @@ def verify(script: Path, arguments: Sequence[str], epoch_steps: int) -> Verdict:
                 f"{script} made fewer than 2 training steps inside `with busrun.attach(...)`, "
                 "so there is nothing to compare."
             )
-        restart = usable[-1]
-        say(f"starting it again from step {restart.step} ...")
-        shutil.copytree(restart.path, second / "checkpoints" / restart.path.name)
-        return compare(unbroken, _run(command, second, epoch_steps, []), restart.step)
+        verdicts = []
+        for restart in reversed(usable[-2:]):
+            say(f"starting it again from step {restart.step} ...")
+            second = Path(name, str(restart.step), "restarted")
+            shutil.copytree(restart.path, second / "checkpoints" / restart.path.name)
+            verdicts.append(compare(unbroken, _run(command, second, epoch_steps, []), restart.step))
+            shutil.rmtree(second)
+            if not verdicts[-1].matches:
+                return verdicts[-1]
+        return verdicts[0]
 
 
 def compare(unbroken: Trace, restarted: Trace, restart_step: int) -> Verdict:
@@ -93,7 +99,9 @@ def _advice(piece: str) -> str:
 
 def _run(command: list[str], scratch: Path, epoch_steps: int, save_at: list[int]) -> Trace:
     trace, workplace = scratch / "trace.jsonl", scratch / "work"
-    _mirror(Path.cwd(), workplace)
+    linked = mirror(Path.cwd(), workplace)
+    if linked and save_at:
+        say(f"these are too large to copy, so what the script writes there is real: {listing(linked, most=5)}")
     note = LaunchNote(
         settings={"checkpoint_dir": str(scratch / "checkpoints"), "keep": 3, "start_interrupted": False},
         probe=Probe(trace=str(trace), epoch_steps=epoch_steps, steps=3 * epoch_steps + 2, save_at=save_at),
@@ -117,18 +125,3 @@ def _run(command: list[str], scratch: Path, epoch_steps: int, save_at: list[int]
             say(line.partition("Warning: ")[2])
     steps = map(json.loads, trace.read_text().splitlines()) if trace.exists() else ()
     return {each["step"]: each["pieces"] for each in steps}
-
-
-def _mirror(source: Path, target: Path) -> None:
-    """Let the script find its data by relative paths. Files are copied, so that it overwrites only the copies."""
-    target.mkdir(parents=True)
-    budget = _MOST_COPIED_BYTES
-    entries = {
-        path: path.stat().st_size if path.is_file() else None for path in source.iterdir() if path.name != RUNS.name
-    }
-    for path, size in sorted(entries.items(), key=lambda entry: entry[1] or 0):
-        if size is not None and size <= budget and os.access(path, os.R_OK):
-            shutil.copy(path, target)
-            budget -= size
-        else:
-            (target / path.name).symlink_to(path)

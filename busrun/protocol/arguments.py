@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, JsonValue, StrictInt, ValidationError
+from pydantic import ConfigDict, Field, JsonValue, ValidationError
 
 from busrun.protocol.errors import UsageError
 from busrun.protocol.messages import Blob, Weights
 from busrun.protocol.model import Model, first_problem
+from busrun.protocol.snapshot import Count
 
 
 class Arguments(Model):
@@ -25,7 +26,7 @@ class Resume(Arguments):
 
 
 class Step(Arguments):
-    n: Annotated[StrictInt, Field(ge=1, lt=2**63)] = 1
+    n: Annotated[int, Field(ge=1, lt=2**63)] = 1
 
 
 class Terminate(Arguments):
@@ -33,7 +34,7 @@ class Terminate(Arguments):
 
 
 class Abort(Arguments):
-    to: Annotated[StrictInt, Field(ge=0, lt=2**63)] | None = None
+    to: Count | None = None
 
 
 class Checkpoint(Arguments):

@@ -127,6 +127,8 @@ class Launch(Message):
     type: Literal["launch"] = "launch"
     token: Id
     snapshot: Snapshot
+    guessed: bool = False
+    """The process chooses its own name, and this is only the likeliest."""
 
 
 # From a worker to the coordinator

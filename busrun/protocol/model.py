@@ -11,9 +11,14 @@ class Model(BaseModel):
 
 def first_problem(error: ValidationError) -> str:
     problem = error.errors(include_url=False)[0]
-    place = ".".join(str(part) for part in problem["loc"])
-    text = problem["msg"].removeprefix("Value error, ")
+    place = ".".join(str(part) for part in problem["loc"] if part != "[key]")
+    text = "it must be a table" if problem["type"] == "model_type" else problem["msg"].removeprefix("Value error, ")
     return (f"{place}: {text}" if place else text)[:500]
+
+
+def is_unicode(text: str) -> bool:
+    """False for what Python makes of bytes that are not UTF-8, which cannot be sent."""
+    return not any("\ud800" <= character <= "\udfff" for character in text)
 
 
 def clip(text: str, most: int) -> str:

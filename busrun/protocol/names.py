@@ -38,6 +38,14 @@ def listing(words: Iterable[str], most: int = 20) -> str:
     return ", ".join(ordered[:most]) + more
 
 
+def unknown(what: str, word: str, choices: Iterable[str]) -> str:
+    valid = list(choices)
+    if not valid:
+        return f"unknown {what} {word!r}; there is none to choose from."
+    guess = nearest(word, valid, cutoff=0)
+    return f"unknown {what} {word!r}. The nearest is {guess!r}; the valid ones are: {listing(valid)}."
+
+
 def unknown_worker(pattern: str, known: Iterable[str]) -> str:
     names = list(known)
     problem = f"no worker {'matches' if is_glob(pattern) else 'is named'} {pattern!r}"

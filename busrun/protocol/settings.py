@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, ConfigDict, Field, JsonValue, PlainValidator, StrictBool, StrictInt
 
 from busrun.protocol.errors import UsageError
-from busrun.protocol.model import Model
+from busrun.protocol.model import Model, is_unicode
 from busrun.protocol.names import check_name
 
 LAUNCH_VARIABLE = "BUSRUN_LAUNCH"
@@ -40,8 +40,9 @@ def _check_interval(value: object) -> int | str:
 
 
 def _check_signal(value: object) -> str:
-    name = signal.Signals(value).name if isinstance(value, int) else "SIG" + str(value).upper().removeprefix("SIG")
-    if name not in PREEMPTING_SIGNALS:
+    by_number: dict[object, str] = {each.value: each.name for each in signal.Signals}
+    name = by_number.get(value) if isinstance(value, int) else "SIG" + str(value).upper().removeprefix("SIG")
+    if name is None or name not in PREEMPTING_SIGNALS:
         raise ValueError(f"{value!r} is not one of {', '.join(PREEMPTING_SIGNALS)}")
     return name
 
@@ -80,6 +81,8 @@ class LaunchNote(Model):
     settings: dict[str, JsonValue] = {}
     """They override the script's own."""
     params: dict[str, JsonValue] = {}
+    origin: str = ""
+    """Where the params were written, for a message about them."""
     config: dict[str, JsonValue] = {}
     """The part of the resolved config that decides what is computed."""
     gpus: int | None = None
@@ -90,7 +93,7 @@ class LaunchNote(Model):
 def parse_assignment(text: str) -> tuple[str, Any]:
     """KEY=VALUE from a command line. The value is read as TOML, or else taken as text."""
     key, equals, value = text.partition("=")
-    if not (key.strip() and equals):
+    if not (key.strip() and equals and is_unicode(text)):
         raise UsageError(f"{text!r} is not KEY=VALUE, such as lr=1e-4.")
     # What a Python programmer types, and TOML spells otherwise.
     literal = re.sub(r"^(-?)\.(?=\d)", r"\g<1>0.", {"True": "true", "False": "false"}.get(value, value))

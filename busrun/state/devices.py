@@ -31,6 +31,11 @@ class Offload:
                 tensor.data = tensor.data.cpu()
             _free_cache()
             raise
+        for module in self._registry.modules.values() if self._homes else ():
+            for each in module.modules():
+                if isinstance(each, torch.nn.RNNBase):
+                    # cuDNN wants their weights in one block, and they have come back one by one.
+                    each.flatten_parameters()
         self._homes = []
 
     def _tensors(self) -> Iterator[torch.Tensor]:

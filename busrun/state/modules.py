@@ -43,7 +43,7 @@ def is_unbuilt(module: nn.Module) -> bool:
 
 def misfit(module: nn.Module, weights: Mapping[str, Any]) -> str | None:
     """How the weights differ from what the module needs."""
-    own = weights_of(module)
+    own, elastic = weights_of(module), _self_loading_buffers(module)
     reshaped = [
         f"{key} is {_shape(weights[key])} there and {_shape(value)} here"
         for key, value in own.items()
@@ -51,6 +51,7 @@ def misfit(module: nn.Module, weights: Mapping[str, Any]) -> str | None:
         and isinstance(value, torch.Tensor)
         and not nn.parameter.is_lazy(value)
         and not key.endswith("_extra_state")
+        and key not in elastic
         and _shape(weights[key]) != _shape(value)
     ]
     problems = {"missing": own.keys() - weights.keys(), "unexpected": weights.keys() - own.keys(), "shapes": reshaped}
@@ -67,6 +68,17 @@ def load_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
     for key in state:
         state[key] = weights[canonical(key)]
     inner.load_state_dict(state)
+
+
+def _self_loading_buffers(module: nn.Module) -> set[str]:
+    """Their modules may resize them to fit, as the observers of quantization do."""
+    return {
+        f"{name}.{buffer}".lstrip(".")
+        for name, each in submodules_of(module).items()
+        # A norm layer has its own loading too, but only to supply a counter that old files lack.
+        if type(each)._load_from_state_dict is not nn.Module._load_from_state_dict and not hasattr(each, "running_mean")
+        for buffer, _ in each.named_buffers(recurse=False)
+    }
 
 
 def _shape(value: object) -> str:

@@ -6,13 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from torch.optim import Optimizer
 
-from busrun.protocol.errors import UsageError
 from busrun.state import modules
 from busrun.state.plain import TAG, freeze, thaw
-from busrun.state.randomness import Kind, kind_of
+from busrun.state.randomness import Kind
 from busrun.state.staging import Staging
 
 
@@ -40,6 +37,11 @@ class Piece:
 
 class ModulePiece(Piece):
     kind = "module"
+    pinned_modes: dict[str, bool] | None = None
+    """Saved in place of the present ones."""
+
+    def modes(self) -> dict[str, bool]:
+        return {key: each.training for key, each in modules.submodules_of(self.value).items()}
 
     def read(self) -> Any:
         return modules.weights_of(self.value)
@@ -48,7 +50,7 @@ class ModulePiece(Piece):
         # A loop that unfreezes a layer in one epoch does not do so again after a restart in a later one.
         return {
             "weights": freeze(self.read(), self.path, staging.copy),
-            "training": {key: each.training for key, each in modules.submodules_of(self.value).items()},
+            "training": self.pinned_modes or self.modes(),
             "requires_grad": {key: each.requires_grad for key, each in modules.parameters_of(self.value).items()},
         }
 
@@ -64,59 +66,6 @@ class ModulePiece(Piece):
             submodule.training = saved["training"].get(key, submodule.training)
         for key, parameter in modules.parameters_of(self.value).items():
             parameter.requires_grad_(saved["requires_grad"].get(key, parameter.requires_grad))
-
-
-class OptimizerPiece(Piece):
-    kind = "optimizer"
-
-    def __init__(self, key: str, value: Optimizer) -> None:
-        # Accelerate's wrapper is an Optimizer by type only: hooks and state are those of the one inside.
-        inner = getattr(value, "optimizer", None)
-        super().__init__(key, inner if isinstance(inner, Optimizer) and "defaults" not in vars(value) else value)
-        self.has_used_gradients = True
-        """False while gradients wait for an update: a loop that accumulates by itself makes them state."""
-
-    def parameters(self) -> list[torch.Tensor]:
-        return [parameter for group in self.value.param_groups for parameter in group["params"]]
-
-    def capture(self, staging: Staging) -> Any:
-        gradients = [
-            each.grad if each.grad is None or not self.has_used_gradients else "used" for each in self.parameters()
-        ]
-        saved = {"state_dict": self.read(), "gradients": gradients, "type": type(self.value).__name__}
-        return freeze(saved, self.path, staging.copy)
-
-    def misfit(self, saved: Any) -> str | None:
-        def describe(name: str, groups: Any) -> str:
-            return f"{name} with groups of {[len(group['params']) for group in groups]} parameters"
-
-        there = describe(saved["type"], thaw(saved["state_dict"]["param_groups"]))
-        here = describe(type(self.value).__name__, self.value.param_groups)
-        return None if there == here else f"{there} there, {here} here"
-
-    def restore(self, saved: Any) -> None:
-        optimizer, parameters, groups = self.value, self.parameters(), list(self.value.param_groups)
-        state_dict = thaw(saved["state_dict"])
-        optimizer.load_state_dict(state_dict)
-        # The user's code may hold on to a group.
-        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-            group.update(loaded)
-        optimizer.param_groups[:] = groups
-        # Loading casts state to its parameter's dtype, which would round the fp32 moments of bf16 weights.
-        for index, parameter in enumerate(parameters):
-            for name, value in state_dict["state"].get(index, {}).items():
-                cast = optimizer.state[parameter].get(name)
-                if isinstance(value, torch.Tensor) and isinstance(cast, torch.Tensor) and cast.dtype != value.dtype:
-                    optimizer.state[parameter][name] = value.to(cast.device)
-
-        self.has_used_gradients = not any(isinstance(each, torch.Tensor) for each in saved["gradients"])
-        for parameter, gradient in zip(parameters, saved["gradients"], strict=True):
-            if isinstance(gradient, torch.Tensor):
-                parameter.grad = gradient.to(parameter, copy=True)
-            elif gradient is None or parameter.grad is None or parameter.grad.is_sparse:
-                parameter.grad = None
-            else:
-                parameter.grad.zero_()
 
 
 class GeneratorPiece(Piece):
@@ -195,26 +144,6 @@ class ContainerPiece(Piece):
         else:
             return saved
         return present
-
-
-def piece_for(key: str, value: Any) -> Piece:
-    if isinstance(value, nn.Module):
-        return ModulePiece(key, value)
-    if isinstance(value, Optimizer):
-        return OptimizerPiece(key, value)
-    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-        return Piece(key, value)
-    if access := kind_of(value):
-        return GeneratorPiece(key, value, access)
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return TensorPiece(key, value)
-    if isinstance(value, dict | list | set | collections.deque):
-        return ContainerPiece(key, value)
-    raise UsageError(
-        f"state[{key!r}] is a {type(value).__qualname__}, which cannot be restored in place. Give something with "
-        "state_dict() and load_state_dict(), a tensor or a random generator. Numbers and strings go in a dict that "
-        f"the loop reads and writes: state={{'stats': {{{key!r}: ...}}}}."
-    )
 
 
 def _copy_into(present: Any, saved: Any) -> Any:

@@ -1,15 +1,22 @@
 """Everything that the user registered with `state=`."""
 
+import collections
+import functools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from busrun.protocol.errors import UsageError
 from busrun.protocol.names import model_key
-from busrun.state.pieces import GeneratorPiece, ModulePiece, OptimizerPiece, piece_for
-from busrun.state.randomness import Generators
+from busrun.state.modules import parameters_of
+from busrun.state.optimizers import NamedParameters, OptimizerPiece
+from busrun.state.pieces import ContainerPiece, GeneratorPiece, ModulePiece, Piece, TensorPiece
+from busrun.state.randomness import Generators, kind_of
 from busrun.state.staging import Staging
 
 
@@ -20,9 +27,12 @@ class Registry:
                 f"state= takes a dict with string keys, such as {{'model': model, 'optimizer': optimizer}}, "
                 f"not a {type(state).__name__}."
             )
-        self.pieces = {key: piece_for(key, value) for key, value in state.items() if value is not None}
+        self.modules: dict[str, nn.Module] = {key: each for key, each in state.items() if isinstance(each, nn.Module)}
+        named_parameters = functools.partial(_named_parameters, self.modules)
+        self.pieces = {
+            key: _piece_for(key, value, named_parameters) for key, value in state.items() if value is not None
+        }
         pieces = self.pieces.items()
-        self.modules: dict[str, nn.Module] = {key: each.value for key, each in pieces if isinstance(each, ModulePiece)}
         self.optimizers = {key: each for key, each in pieces if isinstance(each, OptimizerPiece)}
         self.generators = Generators({key: each.value for key, each in pieces if isinstance(each, GeneratorPiece)})
         # Accelerate's wrapper keeps the real one in `scheduler`.
@@ -58,3 +68,27 @@ class Registry:
         for key in sorted(self.pieces, key=lambda key: key not in self.modules):
             if key in saved:
                 self.pieces[key].restore(saved[key]["saved"])
+
+
+def _named_parameters(modules: Mapping[str, nn.Module]) -> dict[str, torch.Tensor]:
+    return {f"{key}.{name}": each for key, module in modules.items() for name, each in parameters_of(module).items()}
+
+
+def _piece_for(key: str, value: Any, named_parameters: NamedParameters) -> Piece:
+    if isinstance(value, nn.Module):
+        return ModulePiece(key, value)
+    if isinstance(value, Optimizer):
+        return OptimizerPiece(key, value, named_parameters)
+    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+        return Piece(key, value)
+    if access := kind_of(value):
+        return GeneratorPiece(key, value, access)
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return TensorPiece(key, value)
+    if isinstance(value, dict | list | set | collections.deque):
+        return ContainerPiece(key, value)
+    raise UsageError(
+        f"state[{key!r}] is a {type(value).__qualname__}, which cannot be restored in place. Give something with "
+        "state_dict() and load_state_dict(), a tensor or a random generator. Numbers and strings go in a dict that "
+        f"the loop reads and writes: state={{'stats': {{{key!r}: ...}}}}."
+    )

@@ -112,10 +112,15 @@ class Shelf:
     def read_since(self) -> Since:
         path = self.path / _SINCE
         try:
-            return Since.model_validate_json(path.read_bytes()) if path.exists() else Since()
+            since = Since.model_validate_json(path.read_bytes()) if path.exists() else Since()
         except (OSError, ValidationError):
             warn(f"{path} is damaged, so a `set` that was given after the last checkpoint is lost.")
             return Since()
+        if since.format != FORMAT:
+            raise BusrunError(
+                f"{path} has format version {since.format}, and this busrun reads version {FORMAT}. Upgrade busrun."
+            )
+        return since
 
     def write_since(self, since: Since) -> None:
         try:

@@ -63,12 +63,13 @@ class ConnectionFile(_File):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        if not path.exists():
+        try:
+            connection = _read(cls, path, "connection file", "Use the bus directory, or the bus.json in it.")
+        except FileNotFoundError:
             raise NoCoordinator(
                 f"no coordinator: {path} does not exist. Check the path, or start one with `busrun run` or "
                 "`busrun coordinator`."
-            )
-        connection = _read(cls, path, "connection file", "Use the bus directory, or the bus.json in it.")
+            ) from None
         if connection.protocol != codec.VERSION:
             raise codec.version_mismatch("this busrun", f"the coordinator of {path}", connection.protocol)
         return connection
@@ -83,6 +84,8 @@ def _read(kind: type[_Stored], path: Path, what: str, way_out: str) -> _Stored:
                 "Upgrade busrun."
             )
         return kind.model_validate(fields)
+    except FileNotFoundError:
+        raise
     except OSError as error:
         raise BusrunError(f"cannot read the {what} {path}: {error.strerror}.") from None
     except ValueError as error:

@@ -18,6 +18,7 @@ from busrun.transport.waiting import Waiter
 
 _RETRY_SECONDS = 0.1
 _HANDSHAKE_SECONDS = 5.0
+_SILENT = "does not answer"
 _BROKEN = (
     zmq.EVENT_CONNECT_RETRIED
     | zmq.EVENT_DISCONNECTED
@@ -142,7 +143,7 @@ class Dialer:
                     problem = refusal.error
                 # Anything else is a kind of message from a later release, which this one has no use for.
         if problem is None and not self.connected and time.monotonic() > self._give_up_at:
-            problem = self._absent("does not answer")
+            problem = self._absent(_SILENT)
         if problem:
             if self.connected:
                 happened.append(Line.DOWN)
@@ -155,7 +156,7 @@ class Dialer:
             with contextlib.suppress(OSError):
                 open_connections[value] = os.fstat(value).st_ino
             if isinstance(self.problem, NoCoordinator):
-                self.problem = self._absent("does not answer")
+                self.problem = self._absent(_SILENT)
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self.connected = True
             happened.append(Line.UP)
@@ -169,10 +170,9 @@ class Dialer:
         return None
 
     def _absent(self, symptom: str) -> NoCoordinator:
-        return NoCoordinator(
-            f"no coordinator for {self.bus}: {self._address} {symptom}. "
-            "Start one with `busrun run` or `busrun coordinator`."
-        )
+        silent = symptom == _SILENT
+        advice = "It may be stopped or cut off." if silent else "Start one with `busrun run` or `busrun coordinator`."
+        return NoCoordinator(f"no coordinator for {self.bus}: {self._address} {symptom}. {advice}")
 
     def _wrong_key(self) -> WrongKey:
         return WrongKey(

@@ -4,8 +4,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from busrun.files import user_path
 from busrun.notices import say
-from busrun.protocol.errors import NoCoordinator, UsageError
+from busrun.protocol.errors import BusrunError, NoCoordinator, UsageError
 
 RUNS = Path("runs")
 CONNECTION_FILE = "bus.json"
@@ -45,7 +46,7 @@ class BusDirectory:
         # Imported here: it loads asyncio, which a command that was given its bus never needs.
         from filelock import FileLock, Timeout
 
-        if not self.lock.exists():
+        if not os.access(self.lock, os.F_OK):
             return False
         try:
             with FileLock(self.lock, timeout=0):
@@ -69,7 +70,16 @@ class BusLocation:
 
 def locate(path: str | os.PathLike[str]) -> BusLocation:
     # Absolute, since a script may change its working directory while it is attached.
-    given = Path(path).expanduser().absolute()
+    given = user_path(path).absolute()
+    try:
+        return _locate(given)
+    except OSError as error:
+        raise BusrunError(
+            f"cannot use the bus {given}: {error.strerror}. A bus is private to the user who started it."
+        ) from None
+
+
+def _locate(given: Path) -> BusLocation:
     if given.is_dir() or not (given.exists() or given.suffix == ".json"):
         directory = BusDirectory(given)
         return BusLocation(directory.connection_file, directory)

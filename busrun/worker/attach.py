@@ -66,5 +66,6 @@ def _report_briefly(kind: type[BaseException], error: BaseException, trace: Trac
     """Under `busrun run`, a refusal is a message and a Ctrl-C is no news."""
     if isinstance(error, BusrunError):
         say(f"error: {error}")
-    elif not isinstance(error, KeyboardInterrupt):
+        sys.exit(error.exit_code)
+    if not isinstance(error, KeyboardInterrupt):
         sys.__excepthook__(kind, error, trace)

@@ -73,7 +73,7 @@ class Attachment:
         details = None
         if point.ending is None:
             assert error is not None
-            self.loops.undo_failed_pass()
+            self.loops.note_failure(error)
             point.ending, details = _ending_for(error)
             if member.options.role == "trainer":
                 # The step that failed may have logged the reason.

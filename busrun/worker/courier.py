@@ -69,6 +69,9 @@ class Courier:
                 continue
             except BusrunError as error:
                 on_failure(error)
+            except Exception as error:
+                # Someone waits for this errand, and for every later one.
+                on_failure(BusrunError(f"moving the weights failed: {error!r}"))
             return
 
     def _check(self) -> None:

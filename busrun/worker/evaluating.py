@@ -35,7 +35,8 @@ class Evaluating:
             self._conclude()
             return
         while job := point.next_job():
-            yield self._begin(job)
+            if not point.aborting:
+                yield self._begin(job)
             self._conclude()
         if self._progress.weights_step is None:
             say(f"{follows} has ended, and has left no weights that this evaluator has not scored.")
@@ -59,7 +60,7 @@ class Evaluating:
         self._conclude()
         self._point.complete()
 
-    def undo_failed_pass(self) -> None:
+    def note_failure(self, _error: BaseException) -> None:
         self._stepper.undo_break()
 
     def _begin(self, job: Job) -> int:
@@ -90,6 +91,7 @@ class Evaluating:
     def _conclude(self) -> None:
         point, recorder = self._point, self._member.recorder
         self._stepper.confirm_break()
+        point.take_late_abort()
         aborted = point.aborting is not None
         if not aborted:
             recorder.flush(math.inf, wait=True)

@@ -49,6 +49,11 @@ class EvaluatorPoint(SafePoint):
             self.job, self._offered, self._asked = self._offered, None, False
         return self.job
 
+    def take_late_abort(self) -> None:
+        """One may have come after the evaluation's last safe point, and must still keep its scores back."""
+        if self.job and not self.aborting:
+            self.aborting = self.member.orders.begin_next(lambda arguments: arguments == orders.Abort())
+
     def conclude(self) -> None:
         """Answer the orders that were waiting for the end of the evaluation."""
         job, abort = self.job, self.aborting
@@ -94,7 +99,7 @@ class EvaluatorPoint(SafePoint):
             self.job = Job(task.arguments.weights, task.modules, task)
         elif isinstance(task.arguments, orders.Abort) and task.arguments.to is not None:
             raise BusrunError("an evaluator has no checkpoint to go back to: leave out --to")
-        elif self._idle:
+        elif self._idle and self.job is None:
             self._acknowledge(task)
         else:
             self._cut_stepping_short("abort")

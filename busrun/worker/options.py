@@ -9,10 +9,11 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
+from busrun.files import user_path
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Role
 from busrun.protocol.model import first_problem
-from busrun.protocol.names import check_name, listing
+from busrun.protocol.names import check_name, unknown
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings
 from busrun.transport.credentials import ConnectionFile
 from busrun.transport.directory import RUNS, BusLocation, locate
@@ -30,7 +31,7 @@ class Options:
 
     def checkpoint_directory(self) -> Path | None:
         if self.settings.checkpoint_dir is not None:
-            return Path(self.settings.checkpoint_dir).expanduser().absolute()
+            return user_path(self.settings.checkpoint_dir).absolute()
         if self.bus is None:
             return None
         if self.bus.directory:
@@ -58,11 +59,8 @@ def resolve_options(
         raise UsageError(f"resume= (or $BUSRUN_RESUME) is 'auto', 'always' or 'never', not {mode!r}.")
     if params is not None and not (isinstance(params, Mapping) and all(isinstance(key, str) for key in params)):
         raise UsageError(f"params= takes a dict with string keys, not {params!r}.")
-    if unknown := launch.params.keys() - (params or {}).keys():
-        raise UsageError(
-            f"the config sets the param {listing(unknown)}, which the script does not have. "
-            f"Its params are: {listing(params or ()) or 'none'}."
-        )
+    if strangers := launch.params.keys() - (params or {}).keys():
+        raise UsageError(f"{launch.origin}: {unknown('param', min(strangers), params or ())}")
     try:
         checked = Settings.model_validate(settings | launch.settings)
     except ValidationError as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 from busrun.notices import warn
 from busrun.protocol.messages import Branch, Records, new_id
+from busrun.protocol.model import is_unicode
 from busrun.protocol.records import MOST_BATCH_BYTES, Mark, Row, pack_rows
 from busrun.worker.averages import Averages
 from busrun.worker.progress import Progress
@@ -125,7 +126,7 @@ class Recorder:
     def _usable(self, values: dict[Any, Any]) -> dict[str, Any]:
         usable = {}
         for key, value in values.items():
-            if isinstance(key, str) and len(key) <= MOST_KEY_LENGTH and not any("\ud800" <= c <= "\udfff" for c in key):
+            if isinstance(key, str) and len(key) <= MOST_KEY_LENGTH and is_unicode(key):
                 usable[str.__str__(key)] = value
             else:
                 self.warn_once(key, f"a metric's name is text of at most {MOST_KEY_LENGTH} characters")

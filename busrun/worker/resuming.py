@@ -18,6 +18,8 @@ def choose_checkpoint(
     shelf: Shelf, mode: Resume, registry: Registry, description: Mapping[str, Described]
 ) -> Checkpoint | None:
     """A refusal leaves the directory as it was."""
+    if devices := set(description["platform"]["the kind of device"].split(", ")) - {"", "cpu", "cuda"}:
+        warn(f"a resume may not be exact: busrun does not save the random state of {listing(devices)} devices.")
     if mode == "never":
         if aside := shelf.put_run_aside():
             say(f"starting over. The earlier run's checkpoints are kept in {aside}.")

@@ -8,7 +8,10 @@ from typing import Any
 from busrun.protocol.messages import Records
 from busrun.protocol.records import Mark
 from busrun.state.checkpoint import Checkpoint
+from busrun.state.data.bystanders import Bystanders
 from busrun.state.data.feed import DataOrder
+from busrun.state.modules import is_unbuilt
+from busrun.state.pieces import ModulePiece
 from busrun.state.plain import freeze, thaw
 from busrun.state.randomness import global_states, restore_global_states
 from busrun.state.staging import Staging
@@ -37,7 +40,11 @@ class RunState:
         """Set from a restart or an abort until the loop stands where that checkpoint was made."""
         self._resumable = resumable
         self._epoch_random: dict[str, Any] | None = None
+        self._epoch_groups: dict[str, int] = {}
         self._loop_end_random: dict[str, Any] | None = None
+        self._loop_end_versions: list[int] | None = None
+        self._bystanders = Bystanders()
+        self._last_optimizer: str | None = None
         self._last_update = dict.fromkeys(member.registry.optimizers, 0)
         self._hooks = [
             piece.value.register_step_post_hook(functools.partial(self._note_update, key))
@@ -50,28 +57,36 @@ class RunState:
 
     def begin_epoch(self) -> None:
         """The epoch's opening code may shuffle. It runs again after a restart, and must then draw the same."""
-        self._loop_end_random = None
         if self._resumable:
             self._epoch_random = self._random()
+            self._epoch_groups = {
+                key: len(each.value.param_groups) for key, each in self.member.registry.optimizers.items()
+            }
 
     def end_loop(self) -> None:
-        """What is drawn after the loop must not shift the epochs that a later start may add."""
+        """A final test after the loop, with its draws and its `eval()`, must not affect epochs that are added later."""
         if self._resumable:
-            self._loop_end_random = self._random()
+            self._loop_end_random, self._loop_end_versions = self._random(), self._parameter_versions()
+            self._pin_modes(True)
 
     def begin_loop(self, limit: int | None) -> None:
         self.loop = Loop(self.loop.number + 1, limit)
-        self._loop_end_random = self._epoch_random = None
+        self._loop_end_random = self._loop_end_versions = self._epoch_random = None
+        self._pin_modes(False)
+        if self.loop.number == 0:
+            self._bystanders.lend_generators()
 
     def capture(self, staging: Staging) -> dict[str, Any]:
         member, progress = self.member, self.member.progress
         member.recorder.flush(progress.step, wait=True)
         for key, piece in member.registry.optimizers.items():
-            piece.has_used_gradients = self._last_update[key] == progress.step
+            # The backward pass for a later optimizer may have left gradients in an earlier one's parameters.
+            piece.has_used_gradients = self._last_update[key] == progress.step and key == self._last_optimizer
         undelivered = member.link.outbox.undelivered() if member.link else []
         own = {
             "random": self._loop_end_random or self._random(),
             "epoch_random": self._epoch_random,
+            "epoch_groups": self._epoch_groups,
             "data": self.data.capture(),
             "records": member.recorder.capture(),
             # A kill would take these with it, and no restart would log them again.
@@ -87,6 +102,7 @@ class RunState:
                 "loop": self.loop.number,
                 "limit": self.loop.limit,
                 "changes": self.changes,
+                "changed_after_loop": self._loop_end_versions not in (None, self._parameter_versions()),
             },
             "description": self.description,
             "state": member.registry.capture(staging),
@@ -117,8 +133,12 @@ class RunState:
             position["epoch_length"],
             position["changes"],
         )
+        self._epoch_groups, self._last_optimizer = thaw(content["epoch_groups"]), None
         for key, piece in member.registry.optimizers.items():
-            self._last_update[key] = progress.step if piece.has_used_gradients else -1
+            self._last_update[key] = progress.step
+            self._last_optimizer = key if piece.has_used_gradients else self._last_optimizer
+            if as_at_epoch_start and key in self._epoch_groups:
+                piece.keep_groups(self._epoch_groups[key])
         self._epoch_random = thaw(content["epoch_random"])
         random = self._epoch_random if as_at_epoch_start and self._epoch_random else thaw(content["random"])
         restore_global_states(random["global"])
@@ -140,12 +160,23 @@ class RunState:
         for hook in self._hooks:
             hook.remove()
         self.data.close()
+        self._bystanders.close()
         self.returning_to = self._epoch_random = self._loop_end_random = None
 
     def _random(self) -> dict[str, Any]:
         return {"global": global_states(), "registered": self.member.registry.generators.states()}
 
+    def _pin_modes(self, pinned: bool) -> None:
+        for piece in self.member.registry.pieces.values():
+            if isinstance(piece, ModulePiece):
+                piece.pinned_modes = piece.modes() if pinned else None
+
+    def _parameter_versions(self) -> list[int]:
+        modules = [each for each in self.member.registry.modules.values() if not is_unbuilt(each)]
+        return [each._version for module in modules for each in module.parameters() if not each.is_inference()]
+
     def _note_update(self, key: str, *_hook_arguments: object) -> None:
+        self._last_optimizer = key
         self._last_update[key] = self.member.progress.filing_step
 
 

@@ -41,6 +41,7 @@ class TrainerPoint(SafePoint):
         self._saver: Saver | None = None
         self._since = Since()
         self._saved_at: object = None
+        self._has_doubted_accumulation = False
         self._write_failure: CannotWrite | None = None
 
     def open(self) -> None:
@@ -79,10 +80,15 @@ class TrainerPoint(SafePoint):
         """For `busrun verify` to override."""
         return batches, length
 
-    def complete_abort(self) -> None:
-        if task := self.aborting:
-            self.aborting = None
-            self._acknowledge(task)
+    def check_accumulation(self, accumulate: int) -> None:
+        for piece in self.member.registry.optimizers.values() if self._saver else ():
+            window = getattr(getattr(piece.wrapper, "gradient_state", None), "num_steps", 1)
+            if accumulate % window and not self._has_doubted_accumulation:
+                self._has_doubted_accumulation = True
+                warn(
+                    f"a resume may not be exact: Accelerate accumulates {window} batches, and a checkpoint can fall "
+                    f"between them. Pass accumulate={window} to batches()."
+                )
 
     def stay_ended(self) -> None:
         assert self.ended_before
@@ -111,7 +117,9 @@ class TrainerPoint(SafePoint):
     def _do_what_is_due(self) -> None:
         if self.state.returning_to:
             return
-        self.complete_abort()
+        if task := self.aborting:
+            self.aborting = None
+            self._acknowledge(task)
         for change in self._changes_to_repeat():
             if change.position <= self._position():
                 self.member.tuning.apply(change.params, change.rates)

@@ -5,22 +5,27 @@ import weakref
 from collections.abc import Generator, Iterator
 from typing import Any, Literal
 
-from busrun.notices import say, warn
+from busrun.notices import say
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.state.checkpoint import Checkpoint
 from busrun.state.data.feed import Feed, length_of
+from busrun.worker.counting import is_counted
 from busrun.worker.gate import NEVER
+from busrun.worker.limits import Unit, check_is_ahead, has_more_to_do
 from busrun.worker.resuming import START_OVER
 from busrun.worker.safe_point import Leave
 from busrun.worker.signals import Signals
 from busrun.worker.stepper import Batches, Stepper
 from busrun.worker.trainer_point import TrainerPoint
 
-Unit = Literal["epochs", "steps"]
-
 _SECOND_CALL = (
     "batches() was called a second time in one epoch. It is for the training data, once in each pass of "
     "`for epoch in run.epochs(n)`. Iterate validation loaders directly: `for batch in validation_loader`."
+)
+_NO_PASS = (
+    "busrun: the run came back to a checkpoint without going through this epoch's batches, so variables that the "
+    "loop's body sets have no values yet. Give them starting values, or keep them in a dict in state=. Nothing is "
+    "lost: start the mended script again."
 )
 
 
@@ -34,6 +39,8 @@ class Training:
         self._running: Literal["epochs", "batches"] | None = None
         self._has_had_batches = False
         self._left_epochs_early = False
+        self._has_made_no_pass = False
+        """Whether this epoch was entered after its last batch."""
         self._inner: weakref.ref[Generator[Any, None, None]] | None = None
         point.obstacle_to_abort = self._obstacle_to_abort
 
@@ -81,6 +88,7 @@ class Training:
             return inner
 
         self._check_call(until_step)
+        self._point.check_accumulation(accumulate)
         return Batches(loader, start)
 
     def finish(self) -> None:
@@ -88,18 +96,15 @@ class Training:
         self._close_inner()
         self._settle()
         point = self._point
-        if point.aborting:
-            # The script left its loop on the way back, so it cannot hold. Its state is the checkpoint's all the same.
-            self._state.restore()
-            self._state.arrive()
-            point.complete_abort()
-        elif point.ended_before and self._state.returning_to:
+        if point.ended_before and self._state.returning_to:
             point.stay_ended()
         point.complete()
 
-    def undo_failed_pass(self) -> None:
+    def note_failure(self, error: BaseException) -> None:
         self._close_inner()
         self._stepper.undo_break()
+        if isinstance(error, NameError | ZeroDivisionError) and (self._has_made_no_pass or self._point.aborting):
+            error.add_note(_NO_PASS)
 
     def _check_call(self, until_step: int | None) -> None:
         if until_step is not None and self._running == "epochs":
@@ -112,14 +117,18 @@ class Training:
         while True:
             feed = self._open(loader, set_epoch=False)
             self._plan(feed, accumulate)
-            entered_at = self._progress.step, self._progress.epoch, True
+            epoch, step = self._progress.epoch, self._progress.step
+            self._has_made_no_pass = False
             if (yield from stepper.run(*self._source(feed, accumulate), accumulate)):
+                self._has_made_no_pass = self._progress.step == step and self._progress.batch > 0
                 return
             assert state.returning_to
             position = state.returning_to.content["position"]
-            # An abort ends this loop, so that the script comes to it afresh. One that has made no pass is afresh,
-            # and its closing code may not be ready for an epoch of no batches.
-            if stepper.has_made_a_pass or (position["step"], position["epoch"], position["mid_epoch"]) != entered_at:
+            # An abort stays inside this loop where it can, since leaving it runs the epoch's closing code.
+            untouched = not stepper.has_made_a_pass and position["step"] == step
+            inner = self._inner and self._inner()
+            can_rewind = untouched or not (isinstance(loader, Iterator) or (inner and is_counted(inner)))
+            if not (position["mid_epoch"] and position["epoch"] == epoch and can_rewind):
                 return
 
     def _on_their_own(self, loader: Any, accumulate: int, until_step: int | None) -> Generator[Any, None, None]:
@@ -193,6 +202,7 @@ class Training:
         self._state.data.close_feed()
         progress = self._progress
         progress.epoch, progress.batch = progress.epoch + 1, 0
+        self._has_made_no_pass = False
         self._point.supplier.offer_at_epoch_end()
 
     def _close_inner(self) -> None:
@@ -201,6 +211,13 @@ class Training:
             inner.close()
 
     def _settle(self) -> None:
+        if self._point.aborting:
+            # Completing here would end a run for good that was meant to go back.
+            self._state.announce_branch()
+            raise BusrunError(
+                f"the script left its loop while an abort was taking it back to step {self._progress.step}. "
+                "Start it again to continue from there."
+            )
         self._stepper.confirm_break()
         if self._left_epochs_early and self._state.data.feed:
             self._end_epoch()
@@ -233,30 +250,12 @@ class Training:
                 raise Leave
             if state.loop.number < checkpoint.content["position"]["loop"]:
                 return False
-        done = progress.step if unit == "steps" else progress.epoch + (progress.batch > 0)
-        if limit < done:
-            raise UsageError(
-                f"this run has reached {done} {unit} already, so it cannot end at {limit}. "
-                f"Ask for {done} or more, or {START_OVER}."
-            )
-        return self._has_more_to_do(checkpoint, unit, limit) if checkpoint else True
-
-    def _has_more_to_do(self, checkpoint: Checkpoint, unit: Unit, limit: int) -> bool:
-        position = checkpoint.content["position"]
-        if self._state.loop.number != position["loop"]:
-            return True
-        if self._point.ended_before and limit <= position["limit"]:
-            self._state.restore()
-            say(
-                f"this run completed at step {position['step']}, so it trains no further. "
-                f"Give it more {unit} to continue it, or {START_OVER}."
-            )
-            return False
-        if limit > position["limit"] and self._point.member.registry.schedulers:
-            warn(
-                f"the run is extended from {position['limit']} to {limit} {unit}, but keeps its saved learning rate "
-                "schedule. One that was laid out for the shorter run is not stretched."
-            )
+        check_is_ahead(progress, unit, limit)
+        if checkpoint and state.loop.number == checkpoint.content["position"]["loop"]:
+            has_schedule = bool(point.member.registry.schedulers)
+            if not has_more_to_do(checkpoint, point.ended_before is not None, unit, limit, has_schedule):
+                state.restore()
+                return False
         return True
 
     def _obstacle_to_abort(self, checkpoint: Checkpoint) -> str | None:

@@ -14,6 +14,10 @@ from busrun.protocol.errors import BusrunError
 from busrun.protocol.names import listing, nearest
 from busrun.state.plain import displayable
 
+# A snapshot goes out ten times a second, and has to fit in a message.
+_MOST_SHOWN = 256
+_MOST_SHOWN_BYTES = 2048
+
 Rate = tuple[float, float]
 """The rate that was asked for, and the rate that the user's schedule gave at that moment."""
 
@@ -34,7 +38,8 @@ class Tuning:
     def shown(self) -> dict[str, Any]:
         """For any thread."""
         rates = {name: _scaled(self._scheduled_rate(name), self.rates.get(name)) for name in self._optimizers}
-        return {**displayable(self.params), **rates}
+        params = {key: _brief(value) for key, value in list(self.params.items())[:_MOST_SHOWN]}
+        return {**displayable(params), **rates}
 
     def plan(self, values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Rate]]:
         """Check every value, and change nothing."""
@@ -125,6 +130,14 @@ class Tuning:
         for group, rate in zip(self._optimizers[name].param_groups, self._scheduled[name], strict=False):
             group["lr"] = rate
         del self._scheduled[name]
+
+
+def _brief(value: Any) -> Any:
+    if isinstance(value, str | list | tuple | dict) and (
+        len(value) > _MOST_SHOWN_BYTES or len(repr(value)) > _MOST_SHOWN_BYTES
+    ):
+        return f"<{type(value).__name__} of {len(value)}>"
+    return value
 
 
 def _scaled(scheduled: Any, rate: Rate | None) -> Any:

@@ -1,5 +1,6 @@
 import signal
 
+import numpy as np
 import pytest
 
 import busrun
@@ -191,3 +192,10 @@ def test_an_interrupt_can_save_and_offload_and_snapshots_report_memory(live):
     [held] = live.client.interrupt("trainer", checkpoint=True, offload=True)
     assert (held.checkpoint.endswith("-step-2"), held.memory > 10_000_000) == (True, True)
     assert live.client.step("trainer")[0].step == 3
+
+
+def test_numpy_numbers_are_numbers(live):
+    live.held_trainer()
+    live.client.step("trainer", np.int64(2), timeout=np.float32(PATIENCE))
+    live.client.set("trainer", {"weight": np.float32(0.5)})
+    assert live.client.wait("trainer", step=np.int64(2))[0].params["weight"] == 0.5

@@ -1,4 +1,5 @@
 import shutil
+import threading
 
 import pytest
 import torch
@@ -146,3 +147,29 @@ def test_an_evaluator_never_guesses_which_module_is_meant(live):
 
 def test_an_evaluator_alone_scores_its_own_weights_once(processes):
     assert processes.script("evaluator.py").ends().count("scoring 0") == 1
+
+
+def test_an_abort_after_the_last_safe_point_still_keeps_the_score_back(live):
+    closing, go_on = threading.Event(), threading.Event()
+
+    def evaluator():
+        with busrun.attach(role="evaluator", state={}, bus=live.path) as run:
+            for _ in run.evaluations():
+                run.log(score=1)
+                closing.set()
+                go_on.wait(PATIENCE)
+
+    worker = in_background(evaluator)
+    live.client.wait("evaluator", state="waiting")
+    asked = in_background(live.client.evaluate, "evaluator")
+    closing.wait(PATIENCE)
+    abort = live.processes.busrun("abort", "evaluator", "--bus", live.path)
+    abort.says("waiting for evaluator to apply abort")
+    go_on.set()
+    abort.ends()
+    with pytest.raises(busrun.BusrunError, match="aborted"):
+        asked.result(PATIENCE)
+    assert live.steps("evaluator") == []
+    assert live.client.evaluate("evaluator")[0].metrics == {"score": 1}
+    live.client.terminate("evaluator")
+    worker.result(PATIENCE)

@@ -179,3 +179,9 @@ def test_misuse_is_explained(use, complaint):
 def test_bad_keywords_are_explained(keywords, complaint):
     with pytest.raises(busrun.BusrunError, match=complaint):
         busrun.attach(**{"state": {}} | keywords)
+
+
+def test_a_huge_param_does_not_break_the_snapshot(live):
+    with busrun.attach(state={}, bus=live.path, params={"class_weights": [0.5] * 200_000, "odd": {1: np.int8(2)}}):
+        pass
+    assert live.client.status()[0].params == {"class_weights": "<list of 200000>", "odd": {"1": 2}}

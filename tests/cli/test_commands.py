@@ -32,6 +32,9 @@ def test_neither_commands_nor_the_client_load_torch(live):
         (["status"], 3, "there is no bus under ./runs/"),
         (["status", "--bus", "nowhere"], 3, "no coordinator"),
         (["status", "--bus", __file__], 1, "is not a connection file"),
+        (["status", "--bus", "x" * 300], 1, "cannot use the bus"),
+        (["status", "--bus", "~nobody-at-all/bus"], 3, "no coordinator"),
+        (["history", "\udcff", "--bus", "nowhere"], 2, "a target is"),
         (["run", "missing.toml"], 2, "cannot read the config missing.toml"),
         (["run", "missing.py"], 2, "there is no script"),
         (["run", "notes.txt"], 2, "neither a config"),
@@ -103,3 +106,15 @@ def test_users_text_and_odd_numbers_come_out_harmless(live, processes):
     live.kill_coordinator()
     records = json_lines(cli("history", "--json", "--bus", live.path).stdout)
     assert (len(records), records[0]["values"]) == (20_000, {"\x1b[2J[red]": "NaN", "top": "Infinity"})
+
+
+def test_a_damaged_journal_is_named(live):
+    with busrun.attach(state={}, bus=live.path):
+        pass
+    live.coordinator.terminate()
+    live.coordinator.ends()
+    journal = live.path / "journal.sqlite"
+    journal.write_bytes(journal.read_bytes()[:4096].ljust(journal.stat().st_size, b"\xff"))
+    for command in ("history", "coordinator"):
+        done = cli(command, "--bus", live.path)
+        assert (done.returncode, "cannot read the journal" in done.stderr) == (1, True)

@@ -70,7 +70,7 @@ def test_a_script_gets_its_arguments_its_own_name_and_a_log(processes, tmp_path)
     )
     output = processes.busrun("run", "job.py", "--name", "first", "--", "--fresh", "a b").ends()
     assert "['--fresh', 'a b'] \\x1b[2J" in output
-    assert is_gone(int((tmp_path / "runs/first/logs/trainer.log").read_text().split()[1]))
+    assert is_gone(int((tmp_path / "runs/first/logs/job.log").read_text().split()[1]))
     assert [each["worker"] for each in json_lines(cli("history", "--json").stdout)] == ["mine"]
     assert "The workers are: mine." in cli("history", "trainer").stderr
 

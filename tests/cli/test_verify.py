@@ -20,7 +20,7 @@ with busrun.attach(state=state, bus="real-bus", checkpoint_dir="real-checkpoints
             (model(batch).sum() / totals["seen"]).backward()
             optimizer.step()
         scheduler.step()
-        pathlib.Path("best.txt").write_text("overwritten")
+        pathlib.Path("out/best.txt").write_text("overwritten")
 """
 
 
@@ -35,7 +35,8 @@ with busrun.attach(state=state, bus="real-bus", checkpoint_dir="real-checkpoints
 )
 def test_verify_names_the_first_difference_and_touches_nothing(tmp_path, forgotten, step, piece):
     torch.save(torch.rand(1000, 2), "data.pt")
-    (tmp_path / "best.txt").write_text("precious")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/best.txt").write_text("precious")
     (tmp_path / "train.py").write_text(SCRIPT % forgotten)
     done = cli("verify", "train.py", "--json")
     [verdict] = json_lines(done.stdout)
@@ -44,8 +45,8 @@ def test_verify_names_the_first_difference_and_touches_nothing(tmp_path, forgott
         step,
         [piece] if piece else [],
     )
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["best.txt", "data.pt", "train.py"]
-    assert (tmp_path / "best.txt").read_text() == "precious"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["data.pt", "out", "train.py"]
+    assert (tmp_path / "out/best.txt").read_text() == "precious"
 
 
 @pytest.mark.parametrize(("script", "complaint"), [("print()", "nothing to compare"), ("1 / 0", "ZeroDivisionError")])
@@ -53,3 +54,12 @@ def test_a_script_that_does_not_train_is_not_verified(tmp_path, script, complain
     (tmp_path / "train.py").write_text(script)
     done = cli("verify", "train.py")
     assert (done.returncode, complaint in done.stderr) == (1, True)
+
+
+def test_verify_also_restarts_after_an_epochs_last_batch(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import busrun\nwith busrun.attach(state={}) as run:\n    for _ in run.epochs(3):\n"
+        "        for loss in run.batches(range(9)):\n            pass\n        print(loss)\n"
+    )
+    done = cli("verify", "train.py")
+    assert (done.returncode, "without going through this epoch's batches" in done.stderr) == (1, True)

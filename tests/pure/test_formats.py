@@ -91,5 +91,5 @@ def test_a_journal_of_another_format_or_none_is_refused(tmp_path, writable):
     with pytest.raises(BusrunError, match="format version 2"):
         Journal(tmp_path / "later", writable)
     (tmp_path / "text").write_text("not a database, but long enough to be taken for one")
-    with pytest.raises(BusrunError, match="cannot open the journal"):
+    with pytest.raises(BusrunError, match="cannot read the journal"):
         Journal(tmp_path / "text", writable)

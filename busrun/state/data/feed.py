@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from busrun.notices import warn
 from busrun.protocol.errors import BusrunError
 from busrun.state.data import indexed, replayed
+from busrun.state.data.changes import Changes, split_of
 from busrun.state.data.fingerprint import fingerprint
 from busrun.state.data.habits import Habits
 from busrun.state.data.survey import private_generators
@@ -28,8 +29,7 @@ class Notes:
 
     samples: int | None
     length: int | None
-    salt: int = 0
-    """Stands for the user's seeding of the sampler's own generators."""
+    split: int = 0
     workers: int = 0
     first: int | None = None
     """The fingerprint of the first batch, or of its indices."""
@@ -68,11 +68,15 @@ class DataOrder:
         self._resumable = resumable
         self._lenient = lenient
         self._seed: int | None = None
+        self._salt: int | None = None
+        """Stands for the user's seeding of the loader's own generators. Taken once: other code may draw from them."""
         self._habits = Habits()
+        self._changes = Changes()
         self._last: Notes | None = None
         self._last_loader: object = None
         self._restored: Literal["mid-epoch", "between epochs"] | None = None
-        self._sizes_vary = False
+        self._varies = False
+        """Whether the script has been seen to change its data between epochs."""
         self._persistent: Callable[[Iterator[indexed.Task], int], Iterator[Any]] | None = None
         self._doubts: set[str] = set()
 
@@ -80,15 +84,18 @@ class DataOrder:
         mid_epoch = self.feed is not None
         return {
             "seed": self._seed,
+            "salt": self._salt,
             "mid_epoch": mid_epoch,
             "notes": self._last and dataclasses.asdict(self._last),
-            "sizes_vary": self._sizes_vary,
+            "varies": self._varies,
             "habits": self._habits.capture(mid_epoch),
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self.close_feed()
-        self._seed, self._sizes_vary = saved["seed"], saved["sizes_vary"] or self._sizes_vary
+        self._seed, self._salt = saved["seed"], saved["salt"]
+        self._varies = saved["varies"] or self._varies
+        self._changes = Changes()
         self._last = saved["notes"] and Notes(**saved["notes"])
         self._last_loader = self._persistent = None
         self._restored = "mid-epoch" if saved["mid_epoch"] else "between epochs"
@@ -98,9 +105,10 @@ class DataOrder:
         self.close_feed()
         if self._seed is None:
             self._seed = torch.initial_seed()
-        notes = Notes(length_of(getattr(loader, "dataset", None)), length_of(loader))
+        dataset = getattr(loader, "dataset", None)
+        notes = Notes(length_of(dataset), length_of(loader), split_of(dataset))
         if self._last:
-            self._compare_sizes(self._last, notes)
+            self._compare(self._last, notes)
         earlier = self._last if self._restored == "mid-epoch" else None
         notes.first = earlier.first if earlier else None
         self._restored = None
@@ -114,17 +122,18 @@ class DataOrder:
         elif indexed.is_indexed(loader):
             source = indexed.index_source(loader)
             owners = {"source": source, "sampler": getattr(source, "sampler", loader.sampler)}
-            self._prepare(owners, epoch if set_epoch else None, indexed.sampler_generators(loader), notes, earlier)
+            self._prepare(owners, epoch if set_epoch else None, indexed.sampler_generators(loader))
+            self._doubt(self._changes.in_data_set(dataset, notes.samples, workers_stayed=self._persistent is not None))
             batches = self._from_indices(loader, epoch, seed, start, notes, earlier)
         else:
             private = private_generators({"loader": loader})
             notes.workers = max((each.num_workers for each in replayed.inner_loaders(loader)), default=0)
-            owners = {"loader": loader, "dataset": getattr(loader, "dataset", None)}
+            owners = {"loader": loader, "dataset": dataset}
             # Accelerate's loader counts epochs by itself, and would start again from 0.
             counts_epochs = set_epoch or not indexed.is_stock(loader)
-            self._prepare(owners, epoch if counts_epochs else None, Generators(private), notes, earlier)
-            shared = isinstance(loader, Iterator) and loader is self._last_loader
-            batches = self._from_iterable(loader, private, derive_seed(seed, notes.salt), start, notes, earlier, shared)
+            self._prepare(owners, epoch if counts_epochs else None, Generators(private))
+            self._doubt(self._changes.in_iterator(loader))
+            batches = self._from_iterable(loader, private, derive_seed(seed, self._salt), start, notes, earlier)
         self._last, self._last_loader = notes, loader
         self.feed = Feed(loader, notes, batches)
         return self.feed
@@ -139,16 +148,15 @@ class DataOrder:
         """Let go of the user's data, and with it of every loader worker."""
         self.close_feed()
         self._last_loader = self._persistent = None
-        self._habits = Habits()
+        self._habits, self._changes = Habits(), Changes()
 
-    def _prepare(
-        self, owners: dict[str, Any], epoch: int | None, private: Generators, notes: Notes, earlier: Notes | None
-    ) -> None:
+    def _prepare(self, owners: dict[str, Any], epoch: int | None, private: Generators) -> None:
         for owner in owners.values():
             if epoch is not None and hasattr(owner, "set_epoch"):
                 owner.set_epoch(epoch)
         self._habits.begin_epoch(owners)
-        notes.salt = earlier.salt if earlier else fingerprint(private.states())
+        if self._salt is None:
+            self._salt = fingerprint(private.states())
 
     def _from_sequence(
         self, loader: Any, start: int, notes: Notes, earlier: Notes | None
@@ -164,7 +172,7 @@ class DataOrder:
         if code and "get_worker_info" in code.co_names and loader.num_workers:
             self._doubt("the data set asks which loader worker it is in, and a resume deals batches out to other ones.")
         first, remaining = indexed.draw_indices(
-            loader, derive_seed(seed, "order"), derive_seed(notes.salt, epoch), start
+            loader, derive_seed(seed, "order"), derive_seed(self._salt, epoch), start
         )
         self._check_first(fingerprint(first), notes, earlier)
         tasks = ((derive_seed(seed, number), each) for number, each in enumerate(remaining, start))
@@ -175,23 +183,12 @@ class DataOrder:
             yield batch
 
     def _from_iterable(
-        self,
-        loader: Any,
-        private: dict[str, Any],
-        seed: int,
-        start: int,
-        notes: Notes,
-        earlier: Notes | None,
-        shared: bool,
+        self, loader: Any, private: dict[str, Any], seed: int, start: int, notes: Notes, earlier: Notes | None
     ) -> Generator[Any, None, None]:
         if type(loader) in _COUNTERS:
             replayed.replay(loader, start, done=0)
             yield from loader
             return
-        if shared:
-            self._doubt(
-                "one iterator serves several epochs, and a restart cannot know where it stood. Pass the loader itself."
-            )
         if earlier and start and earlier.workers != notes.workers:
             self._doubt(
                 f"num_workers was {earlier.workers} and is {notes.workers}, "
@@ -224,13 +221,13 @@ class DataOrder:
                 "in state=; `busrun verify` helps to find it."
             )
 
-    def _compare_sizes(self, last: Notes, present: Notes) -> None:
+    def _compare(self, last: Notes, present: Notes) -> None:
         sizes = (("samples", last.samples, present.samples), ("batches an epoch", last.length, present.length))
         for what, before, now in sizes:
             if before == now or None in (before, now):
                 continue
             between = self._restored == "between epochs"
-            if self._restored == "mid-epoch" or (between and not self._sizes_vary and not self._lenient):
+            if self._restored == "mid-epoch" or (between and not self._varies and not self._lenient):
                 meant = (
                     'If this epoch is meant to differ, continue with --resume (resume="always"). ' if between else ""
                 )
@@ -238,10 +235,18 @@ class DataOrder:
                     f"the checkpoint was made with data of {before} {what}, and this loader has {now}. {meant}"
                     'Restore the data set and batch size, or start over with --fresh (resume="never").'
                 )
-            self._sizes_vary = True
+            self._varies = True
+        if last.split != present.split:
+            if self._restored == "mid-epoch" or (self._restored and not self._varies):
+                warn(
+                    "this resume is not exact: the data set is another subset than before the stop, "
+                    "so held-out samples "
+                    "may now be trained on. Give random_split a generator with a fixed seed."
+                )
+            self._varies = True
 
-    def _doubt(self, cause: str) -> None:
-        if self._resumable and cause not in self._doubts:
+    def _doubt(self, cause: str | None) -> None:
+        if self._resumable and cause and cause not in self._doubts:
             self._doubts.add(cause)
             warn(f"a resume may not be exact: {cause}")
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from busrun.notices import say
@@ -36,7 +37,9 @@ def seeded_batches(
             "the loader wraps a DataLoader with persistent workers, whose random state busrun cannot restore. "
             "Set persistent_workers=False."
         )
-    generators = Generators(GLOBAL_GENERATORS | private)
+    # A wrapper may augment on the GPU.
+    on_gpus = {f"cuda:{index}": each for index, each in enumerate(torch.cuda.default_generators)}
+    generators = Generators(GLOBAL_GENERATORS | on_gpus | private)
     source: Iterator[Any] | None = None
 
     def fetch() -> Any:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
@@ -51,6 +52,8 @@ def _parts(value: Any) -> Iterable[tuple[object, object]]:
         return [*frame.f_locals.items(), *_globals_used(frame.f_code, frame.f_globals)] if frame else ()
     if kind in (types.MethodType, types.BuiltinMethodType):
         return [("self", value.__self__), ("function", getattr(value, "__func__", None))]
+    if kind in (zip, map, filter, enumerate) or kind.__module__ == "itertools":
+        return enumerate(gc.get_referents(value))
     if kind is functools.partial:
         return [("function", value.func), ("args", value.args), ("keywords", value.keywords)]
     if issubclass(kind, type):

@@ -1,0 +1,33 @@
+"""The script's other loaders, such as the one for validation."""
+
+import gc
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+
+class Bystanders:
+    """A loader with persistent workers draws a seed from torch's global generator only on its first use in a process.
+
+    A restarted run would make that draw once more than the unbroken one, and shift every later dropout mask. So for
+    the length of the run, such a loader draws from a generator of its own. Its sampler is not affected.
+    """
+
+    def __init__(self) -> None:
+        self._lent_to: list[DataLoader[Any]] = []
+
+    def lend_generators(self) -> None:
+        kinds: list[type] = [DataLoader]
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+        # Nothing else knows of them: they never pass through busrun.
+        for each in gc.get_referrers(*kinds):
+            attributes = vars(each) if issubclass(type(each), DataLoader) else {}
+            if attributes.get("persistent_workers") and attributes.get("generator") is None:
+                attributes["generator"] = torch.Generator().manual_seed(torch.initial_seed())
+                self._lent_to.append(each)
+
+    def close(self) -> None:
+        while self._lent_to:
+            self._lent_to.pop().generator = None

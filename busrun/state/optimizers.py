@@ -1,0 +1,96 @@
+"""How an optimizer is saved and restored in place."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from busrun.state.pieces import Piece
+from busrun.state.plain import freeze, thaw
+from busrun.state.staging import Staging
+
+NamedParameters = Callable[[], Mapping[str, torch.Tensor]]
+
+
+class OptimizerPiece(Piece):
+    kind = "optimizer"
+
+    def __init__(self, key: str, value: Optimizer, named_parameters: NamedParameters) -> None:
+        # Accelerate's wrapper is an Optimizer by type only: hooks and state are those of the one inside.
+        inner = getattr(value, "optimizer", None)
+        super().__init__(key, inner if isinstance(inner, Optimizer) and "defaults" not in vars(value) else value)
+        self.wrapper = value
+        self._named_parameters = named_parameters
+        self._first_groups = len(self.value.param_groups)
+        self.has_used_gradients = True
+        """False while gradients wait for an update: a loop that accumulates by itself makes them state."""
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.value.param_groups for parameter in group["params"]]
+
+    def capture(self, staging: Staging) -> Any:
+        gradients = [
+            each.grad if each.grad is None or not self.has_used_gradients else "used" for each in self.parameters()
+        ]
+        # A script that unfreezes layers adds groups on its way, and would not do so again after a restart.
+        added = self.value.param_groups[self._first_groups :]
+        names = {id(each): name for name, each in self._named_parameters().items()} if added else {}
+        saved = {
+            "state_dict": self.read(),
+            "gradients": gradients,
+            "type": type(self.value).__name__,
+            "added_groups": [[names.get(id(each)) for each in group["params"]] for group in added],
+        }
+        return freeze(saved, self.path, staging.copy)
+
+    def misfit(self, saved: Any) -> str | None:
+        def describe(name: str, groups: Any) -> str:
+            return f"{name} with groups of {[len(group['params']) for group in groups]} parameters"
+
+        there = describe(saved["type"], thaw(saved["state_dict"]["param_groups"]))
+        here = describe(type(self.value).__name__, self._groups_for(saved))
+        return None if there == here else f"{there} there, {here} here"
+
+    def keep_groups(self, count: int) -> None:
+        """Drop the later groups, so that code which adds them can run again."""
+        for group in self.value.param_groups[count:]:
+            for parameter in group["params"]:
+                self.value.state.pop(parameter, None)
+                parameter.grad = None
+        del self.value.param_groups[count:]
+
+    def _groups_for(self, saved: Any) -> list[dict[str, Any]]:
+        present, named = self.value.param_groups, self._named_parameters()
+        count = len(saved["state_dict"]["param_groups"])
+        if count <= len(present):
+            return list(present[: max(count, self._first_groups)])
+        missing = saved["added_groups"][len(present) - count :]
+        return [*present, *({"params": [named[name] for name in names if name in named]} for names in missing)]
+
+    def restore(self, saved: Any) -> None:
+        wanted = self._groups_for(saved)
+        self.keep_groups(len(wanted))
+        self.value.param_groups[:] = wanted
+        optimizer, parameters, groups = self.value, self.parameters(), list(self.value.param_groups)
+        state_dict = thaw(saved["state_dict"])
+        optimizer.load_state_dict(state_dict)
+        # The user's code may hold on to a group.
+        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+            group.update(loaded)
+        optimizer.param_groups[:] = groups
+        # Loading casts state to its parameter's dtype, which would round the fp32 moments of bf16 weights.
+        for index, parameter in enumerate(parameters):
+            for name, value in state_dict["state"].get(index, {}).items():
+                cast = optimizer.state[parameter].get(name)
+                if isinstance(value, torch.Tensor) and isinstance(cast, torch.Tensor) and cast.dtype != value.dtype:
+                    optimizer.state[parameter][name] = value.to(cast.device)
+
+        self.has_used_gradients = not any(isinstance(each, torch.Tensor) for each in saved["gradients"])
+        for parameter, gradient in zip(parameters, saved["gradients"], strict=True):
+            if isinstance(gradient, torch.Tensor):
+                parameter.grad = gradient.to(parameter, copy=True)
+            elif gradient is None or parameter.grad is None or parameter.grad.is_sparse:
+                parameter.grad = None
+            else:
+                parameter.grad.zero_()

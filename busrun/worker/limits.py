@@ -1,0 +1,45 @@
+"""What a loop's number of epochs, or its `until_step`, means for a run that has been somewhere already."""
+
+from typing import Literal
+
+from busrun.notices import say, warn
+from busrun.protocol.errors import BusrunError
+from busrun.state.checkpoint import Checkpoint
+from busrun.worker.progress import Progress
+from busrun.worker.resuming import START_OVER
+
+Unit = Literal["epochs", "steps"]
+
+
+def check_is_ahead(progress: Progress, unit: Unit, limit: int) -> None:
+    done = progress.step if unit == "steps" else progress.epoch + (progress.batch > 0)
+    if limit < done:
+        raise BusrunError(
+            f"this run has reached {done} {unit} already, so it cannot end at {limit}. "
+            f"Ask for {done} or more, or {START_OVER}."
+        )
+
+
+def has_more_to_do(checkpoint: Checkpoint, completed: bool, unit: Unit, limit: int, has_schedule: bool) -> bool:
+    """For the loop in which the checkpoint was made. Says what the user should know of the answer."""
+    position = checkpoint.content["position"]
+    change = f"from {position['limit']} to {limit} {unit}"
+    if completed and limit <= position["limit"]:
+        say(
+            f"this run completed at step {position['step']}, so it trains no further. "
+            f"Give it more {unit} to continue it, or {START_OVER}."
+        )
+        return False
+    if limit > position["limit"] and has_schedule:
+        warn(
+            f"the run is extended {change}, but keeps its saved learning rate schedule. Check that one which was "
+            "laid out for the shorter run has not decayed to nothing."
+        )
+    if position["changed_after_loop"]:
+        warn("the script changed the weights after its loop had ended, and the run continues from those.")
+    if limit != position["limit"] and position["loop"] and not checkpoint.manifest.outcome:
+        warn(
+            f"this resume may not be exact: the end of the loop that it stopped in has moved {change}. "
+            "Work that out from fixed numbers, not from run.step or run.epoch."
+        )
+    return True
