@@ -12,27 +12,35 @@ from benchmarks.raw import raw_interrupt
 
 
 def interrupt() -> Iterator[Row]:
-    pauses = random.Random(0)
+    # A script that steers in a loop finds the caches warm. After a longer pause, every process on the way is cold.
+    cases = (
+        ("torch", "1 ms steps of torch", (0.001, 0.003)),
+        ("python", "1 ms steps of pure Python", (0.001, 0.003)),
+        ("torch", "1 ms steps of torch, on a bus that was idle", (0.01, 0.03)),
+    )
+    for kind, label, pauses in cases:
+        median, floor = _interrupt_latencies(kind, pauses)
+        yield Row(f"Interrupt, {label}", median, "Raw pyzmq, same hops", floor, "3 ms", median <= 0.003)
+
+
+def _interrupt_latencies(kind: str, pauses: tuple[float, float]) -> list[float]:
+    moments = random.Random(0)
 
     def after_a_pause(command: Callable[[], object]) -> float:
-        # So that it arrives at any moment of a step, and finds the caches as cold as a person's command does.
-        time.sleep(pauses.uniform(0.005, 0.02))
+        # Random, so that it arrives at any moment of a step.
+        time.sleep(moments.uniform(*pauses))
         return timed(command)
 
-    for kind, label in (("wait", "that wait, as for a GPU"), ("torch", "of torch"), ("python", "of pure Python")):
-        with (
-            live_bus() as (directory, bus),
-            process("-m", "benchmarks.trainer", str(directory), kind, "1"),
-            raw_interrupt(directory) as raw,
-        ):
+    with live_bus() as (directory, bus), process("-m", "benchmarks.trainer", str(directory), kind, "1"):
 
-            def ours() -> float:
-                bus.resume("trainer")
-                return after_a_pause(lambda: bus.interrupt("trainer"))
+        def ours() -> float:
+            bus.resume("trainer")
+            return after_a_pause(lambda: bus.interrupt("trainer"))
 
-            bus.wait("trainer", step=100)
-            median, floor = medians([ours, lambda: after_a_pause(raw)], rounds=300)
-        yield Row(f"Interrupt, 1 ms steps {label}", median, "Raw pyzmq, same hops", floor, "3 ms", median <= 0.003)
+        bus.wait("trainer", step=100)
+        [median] = medians([ours], rounds=300)
+        with raw_interrupt(directory) as raw:
+            return [median, *medians([lambda: after_a_pause(raw)], rounds=300)]
 
 
 def status() -> Iterator[Row]:

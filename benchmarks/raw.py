@@ -38,7 +38,9 @@ def worker(directory: Path) -> None:
     """The least that a worker can do: look at its socket between two steps."""
     socket = dealer(directory, b"worker")
     while True:
-        time.sleep(STEP_SECONDS)
+        end = time.perf_counter() + STEP_SECONDS
+        while time.perf_counter() < end:
+            pass
         if socket.poll(0):
             socket.send(socket.recv())
 

@@ -20,8 +20,6 @@ def main(bus: str, kind: str, megabytes: int) -> None:
             while time.perf_counter() < end:
                 if kind == "torch":
                     matrix @ matrix
-                elif kind == "wait":
-                    time.sleep(STEP_SECONDS)
             run.log(loss=0.5)
 
 

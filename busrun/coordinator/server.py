@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from filelock import FileLock, Timeout
 
-from busrun.coordinator.effects import DropBlobs, Route, Send, Turn
+from busrun.coordinator.effects import DropBlobs, Route, Send, SendWhenStored, Turn
 from busrun.coordinator.journal import Journal
 from busrun.coordinator.publisher import Closing, Job, Publisher, Reading
 from busrun.coordinator.state import CoordinatorState
@@ -22,7 +22,7 @@ from busrun.transport.sockets import Doorbell
 
 DEFAULT_BIND = "127.0.0.1:0"
 _TICK_SECONDS = 0.5
-_FILING_SECONDS = 0.005
+_FILING_SECONDS = 0.02
 _SWEEP_SECONDS = 60.0
 _QUIET_SECONDS = 0.3
 _FAREWELL_SECONDS = 5.0
@@ -182,6 +182,8 @@ class Coordinator:
             for effect in effects:
                 if isinstance(effect, DropBlobs):
                     self._store.submit(effect)
+                elif isinstance(effect, SendWhenStored):
+                    self._file(effect)
                 elif not isinstance(effect, Send):
                     # Kept back a moment, or the journal's thread would compete with the reply that is on its way.
                     self._unfiled.append(effect)

@@ -108,6 +108,8 @@ class CoordinatorState:
                 self.roster.update(turn, member, message.snapshot)
                 return
             case messages.Ack():
+                if message.records:
+                    self._from_member(turn, route, member, message.records)
                 self._commands.acknowledged(turn, member, message.id, message.outcome)
                 self.roster.update(turn, member, message.latest or message.outcome.snapshot)
                 return

@@ -149,6 +149,13 @@ class Report(Message):
     snapshot: Snapshot
 
 
+class Records(Message):
+    type: Literal["records"] = "records"
+    mark: Mark
+    basis: Mark | None
+    rows: Annotated[bytes, Field(max_length=MOST_BATCH_BYTES)]
+
+
 class Ack(Message):
     """Answers the order with this id."""
 
@@ -156,13 +163,8 @@ class Ack(Message):
     outcome: Outcome
     latest: Snapshot | None = None
     """Where the worker stands now, if it has moved on since the outcome's snapshot."""
-
-
-class Records(Message):
-    type: Literal["records"] = "records"
-    mark: Mark
-    basis: Mark | None
-    rows: Annotated[bytes, Field(max_length=MOST_BATCH_BYTES)]
+    records: Records | None = None
+    """Taken as if it had been sent just before."""
 
 
 class Branch(Message):

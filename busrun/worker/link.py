@@ -7,7 +7,7 @@ from typing import Protocol
 
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError, NoCoordinator, error_from_wire
-from busrun.protocol.messages import Bye, Error, Hello, Message, Reply, Take, new_id
+from busrun.protocol.messages import Ack, Bye, Error, Hello, Message, Records, Reply, Take, new_id
 from busrun.transport.dialer import Dialer, Line
 from busrun.transport.directory import BusLocation
 from busrun.transport.sockets import Doorbell
@@ -20,6 +20,7 @@ _REFUSAL_SECONDS = 0.5
 _ANSWER_SECONDS = 5.0
 _RETURN_SECONDS = 2.0
 _TURN_SECONDS = 0.002
+_MOST_ENCLOSED_BYTES = 64 * 1024
 
 
 class Host(Protocol):
@@ -46,6 +47,7 @@ class Link:
         self._refusal: BusrunError | None = None
         self._complaint: str | None = None
         self._last_joined = self._last_report = -float("inf")
+        self._is_owed_a_turn = False
         self._started = False
         self._stopping = False
         self._turned = threading.Condition()
@@ -74,6 +76,7 @@ class Link:
         """Send once, if connected."""
         if self.joined or self._hello_id:
             self._perishable.append(message)
+            self._is_owed_a_turn = True
             self._wake()
 
     def deliver(self, message: Message) -> None:
@@ -81,10 +84,10 @@ class Link:
         self.outbox.add(message)
         self._wake()
 
-    def let_read(self) -> None:
-        """Give the link's thread the GIL until it has read its mail."""
+    def give_turn(self) -> None:
+        """Leave the GIL to the link's thread until it has read its mail and sent what was posted. Never for long."""
         with self._turned:
-            self._turned.wait_for(lambda: not self.has_mail[0], _TURN_SECONDS)
+            self._turned.wait_for(lambda: not (self.has_mail[0] or self._is_owed_a_turn), _TURN_SECONDS)
 
     def is_expected_back(self) -> bool:
         """Whether it is worth waiting for the coordinator a little longer."""
@@ -138,12 +141,18 @@ class Link:
                 self._complain(f"{self._dialer.problem} This worker goes on without the bus.")
             with self._turned:
                 self.has_mail[0] = 0
+                self._is_owed_a_turn = self.joined and bool(self._perishable)
                 self._turned.notify_all()
 
     def _send_all(self) -> None:
         # Counted first, so that records which were delivered before an acknowledgement also go out before it.
         count = len(self._perishable)
-        self._dialer.send(*self.outbox.take_sendable(), *(self._perishable.popleft() for _ in range(count)))
+        messages = [*self.outbox.take_sendable(), *(self._perishable.popleft() for _ in range(count))]
+        match messages:
+            case [Records() as records, Ack() as ack] if len(records.rows) < _MOST_ENCLOSED_BYTES:
+                # The usual answer to an interrupt. As one message it arrives 0.3 ms sooner.
+                messages = [ack.model_copy(update={"records": records})]
+        self._dialer.send(*messages)
 
     def _say_hello(self) -> None:
         self._perishable.clear()

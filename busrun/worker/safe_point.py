@@ -65,7 +65,7 @@ class SafePoint:
         """True when the next step may be made; False if the loop has to unwind first. Raises Leave at the end."""
         member, gate = self.member, self.member.gate
         if member.link:
-            member.link.let_read()
+            member.link.give_turn()
         while not self.ending:
             gate.attention = False
             self._finish_stepping()
@@ -81,6 +81,8 @@ class SafePoint:
             elif self._hold is None and self._has_work():
                 member.become("running")
                 gate.next_stop = min(self._stepping.last if self._stepping else NEVER, self._next_due())
+                if member.link:
+                    member.link.give_turn()
                 return True
             else:
                 member.become(*self._standing())

@@ -4,13 +4,18 @@ import json
 import os
 import random
 import signal
+import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 import busrun
+
+# An optimizer imports the compiler only to switch it off, which would double the time of each start.
+sys.modules["torch._dynamo"] = torch._dynamo = SimpleNamespace(disable=lambda f, *_, **__: f, graph_break=lambda: None)
 
 settings = json.loads(os.environ.get("SETTINGS", "{}"))
 
