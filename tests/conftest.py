@@ -16,8 +16,6 @@ for variable in [name for name in os.environ if name.startswith("BUSRUN_")]:
     del os.environ[variable]
 # Two test processes share two cores with the workers that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
-# Hundreds of processes would each compile busrun again.
-os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 torch.set_num_threads(1)
 # Under nohup it would be ignored, and every worker would inherit that.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)

@@ -1,5 +1,6 @@
 """The `busrun` command. What a command needs is imported when it runs, so that each starts quickly."""
 
+import gc
 import os
 import sys
 from typing import Any
@@ -20,6 +21,8 @@ _SECTIONS = {
 
 class Busrun(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        # What has been imported stays to the end. Collecting it, above all at exit, is a tenth of a short command.
+        gc.freeze()
         try:
             return super().invoke(ctx)
         except BusrunError as error:

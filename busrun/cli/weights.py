@@ -10,7 +10,6 @@ from busrun.cli.common import bus_option, json_option, prints_snapshots, tell, t
 from busrun.console.json_lines import json_line
 from busrun.protocol.lifecycle import FINISHED, LIVE
 from busrun.protocol.snapshot import Snapshot
-from busrun.state.manifest import MANIFEST, entries_in
 from busrun.transport.directory import choose_bus
 
 
@@ -32,6 +31,7 @@ def export(
     Example: busrun export trainer model.safetensors
     """
     from busrun.state.exports import weights_in_checkpoint, write_safetensors
+    from busrun.state.manifest import MANIFEST, entries_in
 
     destination = out or file
     if destination is None:
@@ -50,7 +50,7 @@ def _fetch(name: str, bus: str | None, timeout: float | None) -> Path | dict[str
     """A worker's weights, or the place of its checkpoint."""
     location = choose_bus(bus)
     directory = location.directory
-    if directory and entries_in(directory.checkpoints(name)) and not directory.has_coordinator():
+    if directory and directory.checkpoints(name).is_dir() and not directory.has_coordinator():
         return directory.checkpoints(name)
     with Bus(location, tell, timeout) as connected:
         for snapshot in connected.status(name, timeout=timeout):
