@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from busrun.protocol import messages
 from busrun.protocol.errors import BusrunError, Malformed, UsageError, WrongVersion
-from busrun.protocol.model import first_problem
+from busrun.protocol.model import Model, first_problem
 
 VERSION = 1
 MOST_REQUEST_BYTES = 1024 * 1024
@@ -38,10 +38,17 @@ class Undecodable(Exception):
 
 def encode(message: messages.Message) -> bytes:
     try:
-        frame: bytes = msgpack.packb({"v": VERSION, **message.model_dump()})
+        # A model's fields are plain already, and going through pydantic's serializer would slow every command.
+        frame: bytes = msgpack.packb({"v": VERSION, **vars(message)}, default=_fields_of)
     except (OverflowError, ValueError) as error:
         raise UsageError(f"a value cannot be sent over the bus: {error}") from None
     return frame
+
+
+def _fields_of(value: object) -> dict[str, Any]:
+    if not isinstance(value, Model):
+        raise ValueError(f"{value!r:.80} does not fit in msgpack")
+    return vars(value)
 
 
 def encode_request(message: messages.Message) -> bytes:
