@@ -212,6 +212,6 @@ class Supervisor:
         if self._signal is None:
             self._signal, self._signalled_at = number, now
         elif number == signal.SIGINT and now - self._signalled_at > DUPLICATE_SECONDS:
-            self._kill_at = now + _IMPATIENT_SECONDS
+            self._kill_at = self._kill_at or now + _IMPATIENT_SECONDS
         for each in self._watched:
             each.process.send_signal(number)

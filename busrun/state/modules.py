@@ -82,4 +82,6 @@ def _self_loading_buffers(module: nn.Module) -> set[str]:
 
 
 def _shape(value: object) -> str:
-    return str(list(value.shape)) if isinstance(value, torch.Tensor) else f"a {type(value).__name__}"
+    if not isinstance(value, torch.Tensor):
+        return f"a {type(value).__name__}"
+    return f"{'' if value.layout == torch.strided else 'sparse '}{list(value.shape)}"

@@ -113,7 +113,6 @@ class Link:
         self._doorbell.ring()
         if self._thread.is_alive():
             self._thread.join()
-        self._dialer.close()
         self._doorbell.close()
 
     def _wake(self) -> None:
@@ -121,6 +120,15 @@ class Link:
             self._doorbell.ring()
 
     def _serve(self) -> None:
+        try:
+            self._take_turns()
+        finally:
+            # Also after an error here: a connection that nobody reads would pass for a live worker's.
+            self.joined = self._is_owed_a_turn = False
+            self.has_mail[0] = 0
+            self._dialer.close()
+
+    def _take_turns(self) -> None:
         next_report = 0.0
         while not self._stopping:
             for item in self._dialer.poll(next_report - time.monotonic()):

@@ -69,6 +69,9 @@ class Saver:
                 result = self.shelf.add(content, outcome, reason)
             except CannotWrite as error:
                 result = error
+            except Exception as error:
+                # Someone may be waiting to hear how this went.
+                result = CannotWrite(f"cannot write a checkpoint in {self.shelf.path}: {error!r}")
             # Timed from the end, so that a slow disk cannot have the loop do nothing but wait for it.
             self._restart_timer()
             written(result)

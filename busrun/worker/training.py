@@ -179,12 +179,12 @@ class Training:
 
     def _plan(self, feed: Feed, accumulate: int, until_step: int | None = None) -> None:
         progress, length, epochs = self._progress, feed.notes.length, self._state.loop.limit
-        progress.total_steps = until_step
+        total = until_step
         if until_step is None and length is not None and epochs is not None:
             this_epoch = math.ceil(max(length - progress.batch, 0) / accumulate)
-            progress.total_steps = (
-                progress.step + this_epoch + (epochs - progress.epoch - 1) * math.ceil(length / accumulate)
-            )
+            total = progress.step + this_epoch + (epochs - progress.epoch - 1) * math.ceil(length / accumulate)
+        # `epochs(sys.maxsize)` means for ever, and the product would not fit in a message.
+        progress.total_steps = total if total is not None and total < NEVER else None
 
     def _arrive(self, restore: bool = True) -> None:
         checkpoint = self._state.returning_to

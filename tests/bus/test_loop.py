@@ -3,10 +3,12 @@
 import gc
 import math
 import signal
+import sys
 import threading
 import weakref
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -185,3 +187,15 @@ def test_a_huge_param_does_not_break_the_snapshot(live):
     with busrun.attach(state={}, bus=live.path, params={"class_weights": [0.5] * 200_000, "odd": {1: np.int8(2)}}):
         pass
     assert live.client.status()[0].params == {"class_weights": "<list of 200000>", "odd": {"1": 2}}
+
+
+def test_a_loop_without_end_has_no_total_and_a_terminate_ends_its_loader_workers(live):
+    loader = torch.utils.data.DataLoader(range(99), num_workers=2, persistent_workers=True)
+    others = set(psutil.Process().children())
+    with busrun.attach(state={}, bus=live.path) as run:
+        for _ in run.epochs(sys.maxsize):
+            for _ in run.batches(loader):
+                loader_workers = set(psutil.Process().children()) - others
+                run.terminate("enough")
+    assert (live.client.status()[0].total_steps, len(loader_workers)) == (None, 2)
+    assert not any(each.is_running() for each in loader_workers)

@@ -65,6 +65,8 @@ def test_weights_that_do_not_fit_change_nothing(live):
         live.client.load_weights("trainer", {"weight": torch.ones(3, 2), "bias": torch.ones(4)})
     with pytest.raises(busrun.BusrunError, match="missing: bias; unexpected: other"):
         live.client.load_weights("trainer", {"weight": torch.ones(3, 2), "other": torch.ones(3)})
+    with pytest.raises(busrun.BusrunError, match=r"bias is sparse \[3\] there"):
+        live.client.load_weights("trainer", {"weight": torch.ones(3, 2), "bias": torch.ones(3).to_sparse()})
     assert_identical(live.client.weights("trainer"), before)
     live.client.terminate("trainer")
     worker.result(PATIENCE)

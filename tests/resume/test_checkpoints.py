@@ -270,3 +270,9 @@ def test_on_a_full_disk_the_worker_holds_until_resumed(live, disk):
     [ended] = bus.terminate("trainer")
     assert ended.checkpoint.endswith(f"-step-{ended.step}")
     process.ends()
+
+
+def test_any_failure_of_the_writer_is_reported(monkeypatch):
+    monkeypatch.setattr(torch, "save", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="Training goes on"), pytest.raises(busrun.BusrunError, match="ZeroDivision"):
+        save({})

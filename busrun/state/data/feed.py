@@ -38,7 +38,7 @@ class Notes:
 def length_of(value: Any) -> int | None:
     try:
         return len(value)
-    except (TypeError, NotImplementedError):
+    except (TypeError, NotImplementedError, OverflowError):
         return None
 
 
