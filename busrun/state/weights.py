@@ -30,7 +30,7 @@ def pack_weights(weights: Mapping[str, Any], copy: bool = False) -> list[memoryv
         key = identity(tensor)
         if key not in references:
             entry: dict[str, Any] = {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape)}
-            content = _bytes_of(tensor, copy)
+            content = bytes_of(tensor, copy)
             if tensor.layout != torch.strided:
                 entry["layout"] = str(tensor.layout).removeprefix("torch.")
             references[key] = tensor, tagged("reference", index=len(table))
@@ -66,7 +66,7 @@ def unpack_weights(content: bytearray) -> dict[str, Any]:
         raise Malformed(f"the weights cannot be read: {error}") from None
 
 
-def _bytes_of(tensor: torch.Tensor, copy: bool) -> memoryview:
+def bytes_of(tensor: torch.Tensor, copy: bool = False) -> memoryview:
     if tensor.is_quantized:
         raise BusrunError("a quantized tensor cannot cross the bus. Register the model from before quantization.")
     dense = tensor.detach().to_dense().as_subclass(torch.Tensor)

@@ -44,8 +44,8 @@ class RunState:
         self._loop_end_random: dict[str, Any] | None = None
         self._loop_end_versions: list[int] | None = None
         self._bystanders = Bystanders()
-        self._last_optimizer: str | None = None
-        self._last_update = dict.fromkeys(member.registry.optimizers, 0)
+        self._last_update: tuple[str | None, int] = None, 0
+        """The optimizer that stepped last, and in which step."""
         self._hooks = [
             piece.value.register_step_post_hook(functools.partial(self._note_update, key))
             for key, piece in member.registry.optimizers.items()
@@ -53,7 +53,7 @@ class RunState:
 
     def updated_in(self, step: int) -> bool:
         """Whether an optimizer stepped, or there is none to go by."""
-        return not self._last_update or step in self._last_update.values()
+        return not self.member.registry.optimizers or self._last_update[1] == step
 
     def begin_epoch(self) -> None:
         """The epoch's opening code may shuffle. It runs again after a restart, and must then draw the same."""
@@ -81,8 +81,9 @@ class RunState:
         member.recorder.flush(progress.step, wait=True)
         for key, piece in member.registry.optimizers.items():
             # The backward pass for a later optimizer may have left gradients in an earlier one's parameters.
-            piece.has_used_gradients = self._last_update[key] == progress.step and key == self._last_optimizer
+            piece.has_used_gradients = self._last_update == (key, progress.step)
         undelivered = member.link.outbox.undelivered() if member.link else []
+        at_loop_end = self._loop_end_versions
         own = {
             "random": self._loop_end_random or self._random(),
             "epoch_random": self._epoch_random,
@@ -102,7 +103,7 @@ class RunState:
                 "loop": self.loop.number,
                 "limit": self.loop.limit,
                 "changes": self.changes,
-                "changed_after_loop": self._loop_end_versions not in (None, self._parameter_versions()),
+                "changed_after_loop": at_loop_end is not None and at_loop_end != self._parameter_versions(),
             },
             "description": self.description,
             "state": member.registry.capture(staging),
@@ -133,10 +134,10 @@ class RunState:
             position["epoch_length"],
             position["changes"],
         )
-        self._epoch_groups, self._last_optimizer = thaw(content["epoch_groups"]), None
+        self._epoch_groups, self._last_update = thaw(content["epoch_groups"]), (None, progress.step)
         for key, piece in member.registry.optimizers.items():
-            self._last_update[key] = progress.step
-            self._last_optimizer = key if piece.has_used_gradients else self._last_optimizer
+            if piece.has_used_gradients:
+                self._last_update = key, progress.step
             if as_at_epoch_start and key in self._epoch_groups:
                 piece.keep_groups(self._epoch_groups[key])
         self._epoch_random = thaw(content["epoch_random"])
@@ -176,8 +177,7 @@ class RunState:
         return [each._version for module in modules for each in module.parameters() if not each.is_inference()]
 
     def _note_update(self, key: str, *_hook_arguments: object) -> None:
-        self._last_optimizer = key
-        self._last_update[key] = self.member.progress.filing_step
+        self._last_update = key, self.member.progress.filing_step
 
 
 def last_mark(content: Mapping[str, Any]) -> Mark:

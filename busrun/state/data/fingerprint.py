@@ -6,14 +6,15 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from busrun.state.weights import bytes_of
+
 
 def fingerprint(value: object, crc: int = 0) -> int:
     """Objects of other types count as equal."""
     if isinstance(value, torch.Tensor):
-        if value.is_meta or value.is_nested or value.is_quantized or value.numel() == 0:
+        if value.is_meta or value.is_nested or value.is_quantized:
             return crc
-        dense = value.detach().to_dense().cpu().resolve_conj().resolve_neg().as_subclass(torch.Tensor).contiguous()
-        return zlib.crc32(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data, crc)
+        return zlib.crc32(bytes_of(value), crc)
     if isinstance(value, np.ndarray | np.generic):
         return crc if value.dtype.hasobject else zlib.crc32(value.tobytes(), crc)
     if isinstance(value, Mapping | list | tuple):
