@@ -12,6 +12,7 @@ from benchmarks import control, loop, resuming
 
 BENCHMARKS = (
     loop.empty_step,
+    loop.trainer_step,
     control.interrupt,
     control.status,
     control.command_during_transfer,

@@ -5,23 +5,29 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from busrun.bus import Bus, connect
+    from busrun.engine.evaluator import Evaluator
+    from busrun.engine.hooks import expose
+    from busrun.engine.trainer import Trainer
     from busrun.protocol.errors import BusrunError
     from busrun.protocol.records import Record
     from busrun.protocol.snapshot import Snapshot
     from busrun.worker.attach import attach
     from busrun.worker.run import Run
 
-__all__ = ["Bus", "BusrunError", "Record", "Run", "Snapshot", "attach", "connect"]
+__all__ = ["Bus", "BusrunError", "Evaluator", "Record", "Run", "Snapshot", "Trainer", "attach", "connect", "expose"]
 
 # Loaded on first use, so that a control script never pays for importing torch.
 _HOMES = {
     "Bus": "busrun.bus",
     "BusrunError": "busrun.protocol.errors",
+    "Evaluator": "busrun.engine.evaluator",
     "Record": "busrun.protocol.records",
     "Run": "busrun.worker.run",
     "Snapshot": "busrun.protocol.snapshot",
+    "Trainer": "busrun.engine.trainer",
     "attach": "busrun.worker.attach",
     "connect": "busrun.bus",
+    "expose": "busrun.engine.hooks",
 }
 
 

@@ -93,9 +93,13 @@ class Bus:
 
     def set(self, target: Target, values: Mapping[str, Any], *, timeout: float | None = None) -> list[Snapshot]:
         """Change params or the learning rate: all of the values, or none."""
-        if isinstance(values, Mapping):
-            values = {key: each.tolist() if hasattr(each, "tolist") else each for key, each in values.items()}
-        return self._command("set", target, timeout, values=values)
+        return self._command("set", target, timeout, values=_as_plain(values))
+
+    def call(
+        self, target: Target, name: str, arguments: Mapping[str, Any] | None = None, *, timeout: float | None = None
+    ) -> list[Any]:
+        """Run a function that the workers have exposed, at a safe point. Returns its results, one for each rank."""
+        return [outcome.result for outcome in self._call(target, name, arguments, timeout)]
 
     def evaluate(self, target: Target, *, timeout: float | None = None) -> list[Snapshot]:
         """Have evaluators score their trainers' present weights. Returns once the scores are published."""
@@ -170,6 +174,11 @@ class Bus:
     def _command(self, name: str, target: Target, timeout: float | None, **args: Any) -> list[Snapshot]:
         return [outcome.snapshot for outcome in self._give(name, target, Deadline(timeout), **args)]
 
+    def _call(
+        self, target: Target, name: str, arguments: Mapping[str, Any] | None, timeout: float | None
+    ) -> list[Outcome]:
+        return self._give("call", target, Deadline(timeout), function=name, arguments=_as_plain(arguments or {}))
+
     def _give(self, name: str, target: Target, deadline: Deadline, **args: Any) -> list[Outcome]:
         return commands.give(self._session, name, target, parse_arguments(name, args), deadline)
 
@@ -200,6 +209,12 @@ class Bus:
             # If this fails, the coordinator sweeps them up later.
             with contextlib.suppress(BusrunError):
                 self._session.ask(Release(blobs=[blob.id for blob in blobs]), Deadline(1.0))
+
+
+def _as_plain(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(values, Mapping):
+        return values  # To be refused with the other mistakes.
+    return {key: each.tolist() if hasattr(each, "tolist") else each for key, each in values.items()}
 
 
 def _followed(past: list[Record], subscription: Subscription) -> Iterator[Record]:

@@ -1,9 +1,21 @@
 """Commands that change a worker."""
 
+import json
+
 import click
 
 from busrun.bus import Bus
-from busrun.cli.common import prints_snapshots, targets_argument, tell
+from busrun.cli.common import (
+    bus_option,
+    json_option,
+    open_bus,
+    prints_snapshots,
+    targets_argument,
+    tell,
+    timeout_option,
+)
+from busrun.console.json_lines import json_line
+from busrun.console.text import printable
 from busrun.protocol.settings import parse_assignment
 from busrun.protocol.snapshot import Snapshot
 
@@ -107,4 +119,28 @@ def evaluate(bus: Bus, target: Names, timeout: float | None) -> list[Snapshot]:
     return bus.evaluate(target, timeout=timeout)
 
 
-COMMANDS = (interrupt, resume, step, terminate, abort, checkpoint, set_values, evaluate)
+@click.command()
+@click.argument("target")
+@click.argument("name")
+@click.argument("assignments", metavar="[KEY=VALUE]...", nargs=-1)
+@bus_option
+@timeout_option
+@json_option
+def call(target: str, name: str, assignments: Names, bus: str | None, timeout: float | None, as_json: bool) -> None:
+    """Run a function that a worker has exposed, and print its result.
+
+    Example: busrun call trainer sample length=200
+    """
+    arguments = dict(map(parse_assignment, assignments))
+    with open_bus(bus, timeout) as connected:
+        outcomes = connected._call(target, name, arguments, timeout)
+    for outcome in outcomes:
+        if as_json:
+            click.echo(json_line({**outcome.snapshot.model_dump(), "result": outcome.result}))
+        else:
+            text = outcome.result if isinstance(outcome.result, str) else json.dumps(outcome.result, ensure_ascii=False)
+            label = f"{outcome.snapshot.worker}: " if len(outcomes) > 1 else ""
+            click.echo(label + printable(text, keep="\n\t"))
+
+
+COMMANDS = (interrupt, resume, step, terminate, abort, checkpoint, set_values, evaluate, call)

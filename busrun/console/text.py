@@ -54,6 +54,9 @@ def status_table(snapshots: Sequence[Snapshot]) -> str:
     lines = columns([HEADINGS, *map(cells, snapshots)])
     for snapshot in snapshots:
         notes = [snapshot.traceback.rstrip() if snapshot.traceback else snapshot.reason]
+        if best := snapshot.best:
+            place = f", kept in {best.path}" if best.path else ""
+            notes.append(f"the best {best.metric} is {number(best.value)}, at step {best.step}{place}")
         if snapshot.dropped_records:
             notes.append(f"{snapshot.dropped_records} records were dropped while the coordinator was away")
         lines += [f"{snapshot.worker}: {printable(note, keep=chr(10))}" for note in notes if note]

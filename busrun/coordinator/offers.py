@@ -1,48 +1,13 @@
-"""Weights that wait to be scored, and which of them each evaluator gets next."""
+"""Which weights each evaluator gets next, and what their trainer hears of them."""
 
 from collections.abc import Mapping
 
 from busrun.coordinator.effects import DropBlobs, Publish, Remember, Route, Turn
+from busrun.coordinator.following import Backlog, Following, Source, have_same_content, restrict
 from busrun.coordinator.roster import Member, Roster
 from busrun.protocol.events import BranchEvent
 from busrun.protocol.lifecycle import FINISHED
-from busrun.protocol.messages import Branch, Follower, Followers, Offer, Reply, Scored, Weights
-from busrun.protocol.model import Model
-from busrun.protocol.records import Mark
-
-
-class Source(Model):
-    """What is kept for a trainer."""
-
-    branch: str | None = None
-    ancestors: list[Mark] = []
-    final: Weights | None = None
-
-    def includes(self, mark: Mark | None) -> bool:
-        if mark is None:
-            return False
-        return mark.branch == self.branch or mark.number <= dict(self.ancestors).get(mark.branch, -1)
-
-
-class Backlog(Model):
-    """What is kept for an evaluator."""
-
-    trainer: str | None = None
-    waiting: Weights | None = None
-    scoring: Weights | None = None
-    scored: Weights | None = None
-
-
-def restrict(weights: Weights, follower: Follower) -> Weights:
-    modules = {key: blob for key, blob in weights.modules.items() if key in follower.modules}
-    return weights.model_copy(update={"modules": modules})
-
-
-def have_same_content(one: Weights, other: Weights) -> bool:
-    def content(weights: Weights) -> tuple[int, dict[str, int]]:
-        return weights.step, {key: blob.crc32 for key, blob in weights.modules.items()}
-
-    return content(one) == content(other)
+from busrun.protocol.messages import Branch, Followers, Offer, Reply, Score, Scored, Scores, Weights
 
 
 class Offers:
@@ -51,12 +16,13 @@ class Offers:
         self._sources = dict(sources)
         self._backlogs = dict(backlogs)
         self._takers: dict[str, tuple[Route, str]] = {}
-        self._announced: dict[str, tuple[Route, list[Follower]]] = {}
+        self._following = Following(roster.members)
+        self._briefed: set[str] = set()
         self._followers: dict[str, Member] = {}
 
     def blobs_in_use(self) -> frozenset[str]:
         kept = [source.final for source in self._sources.values()]
-        kept += [weights for backlog in self._backlogs.values() for weights in (backlog.waiting, backlog.scoring)]
+        kept += [weights for each in self._backlogs.values() for weights in (each.waiting, each.scoring, *each.queue)]
         return frozenset(blob.id for weights in kept if weights for blob in weights.modules.values())
 
     def final_of(self, trainer: Member) -> Weights | None:
@@ -67,8 +33,12 @@ class Offers:
         self._followers.pop(member.name, None)
         if member.follower:
             self._followers[member.name] = member
-            if start_over or self._backlogs.get(member.name, Backlog()).trainer != member.snapshot.follows:
-                self._keep(turn, member.name, Backlog(trainer=member.snapshot.follows))
+            backlog, trainer = self._backlogs.get(member.name, Backlog()), member.snapshot.follows
+            if backlog.trainer != trainer:
+                self._keep(turn, member.name, Backlog(trainer=trainer))
+            elif start_over:
+                # The queue is the trainer's, which may have started over a moment sooner.
+                self._keep(turn, member.name, Backlog(trainer=trainer, queue=backlog.queue, scores=backlog.scores))
 
     def branched(self, turn: Turn, trainer: Member, message: Branch) -> None:
         source = self._sources.get(trainer.name, Source())
@@ -78,11 +48,14 @@ class Offers:
                 time=turn.wall_time, worker=trainer.name, branch=message.branch, ancestors=message.ancestors
             )
             turn.do(Publish(event, once=message.branch))
-            self._keep(turn, trainer.name, source.model_copy(update=lineage))
+            self._keep(turn, trainer.name, source := source.model_copy(update=lineage))
+            for name, backlog in list(self._backlogs.items()):
+                if backlog.trainer == trainer.name and (backlog.queue or backlog.scores):
+                    self._keep(turn, name, backlog.within(source))
 
     def offered(self, turn: Turn, trainer: Member, offer: Offer) -> None:
+        source = self._sources.get(trainer.name, Source())
         if offer.final:
-            source = self._sources.get(trainer.name, Source())
             self._keep(turn, trainer.name, source.model_copy(update={"final": offer.weights}))
         for name in offer.followers:
             member = self._followers.get(name)
@@ -90,6 +63,18 @@ class Offers:
                 # The newest replaces what waited: an evaluator that has fallen behind skips ahead.
                 waiting = restrict(offer.weights, member.follower)
                 self._keep(turn, name, self._backlogs[name].model_copy(update={"waiting": waiting}))
+                self._serve(turn, name)
+        for name in offer.queued:
+            # Also for one that has not joined yet.
+            backlog = self._backlogs.get(name)
+            if backlog is None or (backlog.trainer != trainer.name and name not in self._followers):
+                backlog = Backlog(trainer=trainer.name)
+            if (
+                backlog.trainer == trainer.name
+                and source.includes(offer.weights.basis)
+                and not self._has_finished(name)
+            ):
+                self._keep(turn, name, backlog.with_queued(offer.weights, offer.oldest))
                 self._serve(turn, name)
         self.release(turn, {blob.id for blob in offer.weights.modules.values()})
 
@@ -101,33 +86,51 @@ class Offers:
         if backlog := self._backlogs.get(evaluator.name):
             scoring = None if backlog.scoring == message.weights else backlog.scoring
             scored = backlog.scored if message.aborted else message.weights
-            self._keep(turn, evaluator.name, backlog.model_copy(update={"scoring": scoring, "scored": scored}))
+            backlog = backlog.model_copy(update={"scoring": scoring, "scored": scored})
+            weights, trainer = message.weights, self._roster.members.get(backlog.trainer or "")
+            if weights.basis and backlog.has_queued(weights.basis) and not message.aborted:
+                score = Score(evaluator=evaluator.name, step=weights.step, basis=weights.basis, values=message.values)
+                backlog = backlog.with_score(score)
+                if trainer and trainer.route:
+                    turn.send(trainer.route, Scores(scores=[score]))
+            self._keep(turn, evaluator.name, backlog)
 
     def release(self, turn: Turn, blobs: set[str] | frozenset[str]) -> None:
         if unused := frozenset(blobs) - self.blobs_in_use():
             turn.do(DropBlobs(unused))
 
     def members_changed(self, turn: Turn, names: set[str]) -> None:
-        trainers = set()
         for name, follower in self._followers.items():
-            if follower.snapshot.follows and (name in names or follower.snapshot.follows in names):
-                trainers.add(follower.snapshot.follows)
+            if name in names or follower.snapshot.follows in names:
                 self._serve(turn, name)
-        for trainer in sorted(trainers):
-            self._announce_followers(turn, trainer)
+        for name in names & self._backlogs.keys():
+            if self._backlogs[name].queue and self._has_finished(name):
+                self._keep(turn, name, self._backlogs[name].model_copy(update={"queue": []}))
+        for trainer in self._following.update({name: self._roster.members.get(name) for name in names}):
+            self._brief(turn, trainer)
 
-    def _announce_followers(self, turn: Turn, name: str) -> None:
+    def _has_finished(self, name: str) -> bool:
+        member = self._roster.members.get(name)
+        return member is not None and member.snapshot.state in FINISHED
+
+    def _brief(self, turn: Turn, name: str) -> None:
+        """Tell a trainer who follows it, and what has become of the weights that it has queued."""
         trainer = self._roster.members.get(name)
         if trainer is None or trainer.route is None:
             return
-        followers = [
-            each.follower
-            for each in self._followers.values()
-            if each.follower and each.live and each.snapshot.follows == name
-        ]
-        if self._announced.get(name) != (trainer.route, followers):
-            self._announced[name] = trainer.route, followers
-            turn.send(trainer.route, Followers(followers=followers))
+        live = [each for each in self._followers.values() if each.live and each.snapshot.follows == name]
+        backlogs = {key: each for key, each in self._backlogs.items() if each.trainer == name}
+        expected, ended = self._following.of(name)
+        if backlogs or expected or ended or name in self._briefed:
+            self._briefed.add(name)
+            briefing = Followers(
+                followers=[each.follower for each in live if each.follower],
+                expected=expected,
+                ended=ended,
+                queues={key: [w.basis for w in each.queue if w.basis] for key, each in backlogs.items()},
+                scores=[score for each in backlogs.values() for score in each.scores],
+            )
+            turn.send(trainer.route, briefing)
 
     def _serve(self, turn: Turn, name: str) -> None:
         evaluator = self._followers.get(name)
@@ -138,6 +141,11 @@ class Offers:
         if route != evaluator.route:
             return
         backlog = self._backlogs[name]
+        if backlog.queue:
+            # They stay in the queue until they are scored, whatever happens to the evaluator.
+            del self._takers[name]
+            turn.send(route, Reply(id=request_id, weights=restrict(backlog.queue[0], evaluator.follower)))
+            return
         trainer = self._roster.members.get(backlog.trainer or "")
         weights = backlog.waiting or backlog.scoring
         if trainer and (final := self.final_of(trainer)):

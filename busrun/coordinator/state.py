@@ -5,7 +5,8 @@ from typing import Any
 
 from busrun.coordinator.commands import Commands
 from busrun.coordinator.effects import FileRecords, Route, Send, SendWhenStored, Turn
-from busrun.coordinator.offers import Backlog, Offers, Source
+from busrun.coordinator.following import Backlog, Source
+from busrun.coordinator.offers import Offers
 from busrun.coordinator.roster import Member, Roster, StoredMember
 from busrun.coordinator.waits import Waits
 from busrun.protocol import messages

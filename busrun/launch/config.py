@@ -9,16 +9,16 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, ConfigDict, Field, JsonValue, StrictInt, ValidationError, model_validator
 
 from busrun.protocol.errors import UsageError
-from busrun.protocol.model import Model, first_problem
+from busrun.protocol.model import Model
 from busrun.protocol.names import unknown
-from busrun.protocol.settings import CheckedName, Positive, Settings, parse_assignment
+from busrun.protocol.settings import CheckedName, Positive, Settings, explain_settings, parse_assignment
 
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 
 
 def _check_job(job: str) -> str:
     if not re.fullmatch(r"\w+(\.\w+)*:\w+", job):
-        raise ValueError(f'{job!r} is not of the form "package.module:function"')
+        raise ValueError(f'{job!r} is not of the form "package.module:function" or "package.module:Class"')
     return job
 
 
@@ -69,6 +69,12 @@ def load_config(path: Path, assignments: Sequence[str] = ()) -> Config:
         others = config.workers.keys() - {name}
         if worker.follows is not None and worker.follows not in others:
             raise UsageError(f"{path}: workers.{name}.follows: {unknown('worker', worker.follows, others)}")
+        judge = worker.early_stopping and worker.early_stopping.evaluator
+        # An evaluator's script may say by itself whom it follows.
+        candidates = [other for other in others if config.workers[other].follows in (name, None)]
+        if judge and judge not in candidates:
+            place = f"workers.{name}.early_stopping.evaluator"
+            raise UsageError(f"{path}: {place}: {unknown('evaluator', judge, candidates)}")
         if worker.script is not None and not (path.parent / worker.script).is_file():
             raise UsageError(f"{path}: workers.{name}.script: there is no file {path.parent / worker.script}.")
     return config
@@ -99,10 +105,10 @@ def _dotted_keys(tables: dict[str, Any]) -> list[str]:
 def _explain(error: ValidationError) -> str:
     # A misspelt key also makes the right one missing, and the misspelling is the cause.
     for problem in error.errors():
-        if problem["type"] == "extra_forbidden":
+        if problem["type"] == "extra_forbidden" and len(problem["loc"]) <= 3:
             *table, key = map(str, problem["loc"])
             valid = (WorkerConfig if table else Config).model_fields
             return f"{'[' + '.'.join(table) + ']: ' if table else ''}{unknown('key', key, valid)}"
     if error.errors()[0]["loc"] == ("workers",):
         return "it needs at least one table such as [workers.trainer]."
-    return first_problem(error)
+    return explain_settings(error)

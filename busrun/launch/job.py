@@ -1,4 +1,4 @@
-"""The process of a config's `job`: calls the function with the config's settings."""
+"""The process of a config's `job`: calls the function, or makes and runs the class, with the config's settings."""
 
 import contextlib
 import importlib
@@ -7,10 +7,12 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from busrun.engine.evaluator import Evaluator
+from busrun.engine.trainer import Trainer
 from busrun.launch.plan import JobCall
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError, UsageError
@@ -30,10 +32,16 @@ def find_function(call: JobCall) -> Callable[..., object]:
             raise
         raise UsageError(f"{place}: there is no module {error.name!r}, installed or beside the config.") from None
     function = getattr(module, name, None)
-    if not inspect.isfunction(function):
-        functions = [key for key, each in vars(module).items() if inspect.isfunction(each) and not key.startswith("_")]
-        raise UsageError(f"{place}: {unknown('function', name, functions)}")
+    if inspect.isclass(function) and not _is_job(function):
+        raise UsageError(f"{place}: {name} is a class, but not a subclass of busrun.Trainer or busrun.Evaluator.")
+    if not _is_job(function):
+        jobs = [key for key, each in vars(module).items() if _is_job(each) and not key.startswith("_")]
+        raise UsageError(f"{place}: {unknown('function or class', name, jobs)}")
     return function
+
+
+def _is_job(value: object) -> TypeGuard[Callable[..., object]]:
+    return inspect.isfunction(value) or (inspect.isclass(value) and issubclass(value, Trainer | Evaluator))
 
 
 def check_settings(call: JobCall, function: Callable[..., object]) -> dict[str, Any]:
@@ -75,7 +83,9 @@ def main() -> None:
         note = LaunchNote.model_validate_json(os.environ[LAUNCH_VARIABLE])
         source = inspect.getsourcefile(inspect.unwrap(function))
         os.environ[LAUNCH_VARIABLE] = note.model_copy(update={"source": source}).model_dump_json()
-        function(**check_settings(call, function))
+        made = function(**check_settings(call, function))
+        if inspect.isclass(function) and isinstance(made, Trainer | Evaluator):
+            made.run()
     except BusrunError as error:
         say(f"error: {error}")
         sys.exit(error.exit_code)

@@ -11,6 +11,7 @@ from busrun.files import user_path
 from busrun.launch.config import Config
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Role
+from busrun.protocol.messages import Follower
 from busrun.protocol.model import Model
 from busrun.protocol.names import check_name
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings
@@ -38,6 +39,11 @@ class WorkerPlan:
     signals: Sequence[str] = ()
     script: Path | None = None
     """Set for a script with no config, which chooses its own name: `name` is then only the likeliest."""
+
+    @property
+    def follows(self) -> str | None:
+        follows = self.note.settings.get("follows")
+        return follows if isinstance(follows, str) else None
 
     @property
     def log_name(self) -> str:
@@ -75,7 +81,7 @@ def plan_worker(path: Path, config: Config, name: str, inherited: Mapping[str, s
         command = [sys.executable, str(home / (worker.script or "")), *worker.args]
         essence["script"] = worker.script
 
-    settings = {key: getattr(worker, key) for key in worker.model_fields_set & Settings.model_fields.keys()}
+    settings = worker.model_dump(include=worker.model_fields_set & Settings.model_fields.keys())
     if worker.checkpoint_dir is not None:
         settings["checkpoint_dir"] = str(home / user_path(worker.checkpoint_dir))
     variables = {**worker.env, "BUSRUN_NAME": name}
@@ -88,6 +94,11 @@ def plan_worker(path: Path, config: Config, name: str, inherited: Mapping[str, s
         params=worker.params,
         origin=f"{path}: [workers.{name}.params]",
         config=essence,
+        followers=[
+            Follower(name=other, every=each.every, modules=None, scores_all=each.score == "all")
+            for other, each in config.workers.items()
+            if each.follows == name
+        ],
         gpus=len(worker.gpus or ()),
     )
     return WorkerPlan(name, "evaluator" if worker.follows else "trainer", command, note, variables, worker.signals)

@@ -57,7 +57,13 @@ class WorkerProcess:
         state: State = "starting" if code is None else "completed" if code == 0 else "lost" if code < 0 else "failed"
         reason = None if code is None else f"its process {describe_exit(code)}; its log is {self.log}"
         snapshot = Snapshot(
-            worker=self.plan.name, role=self.plan.role, state=state, reason=reason, host=self.host, pid=self.pid
+            worker=self.plan.name,
+            role=self.plan.role,
+            state=state,
+            reason=reason,
+            follows=self.plan.follows,
+            host=self.host,
+            pid=self.pid,
         )
         return Launch(token=self._token, snapshot=snapshot, guessed=self.plan.script is not None)
 

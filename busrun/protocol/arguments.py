@@ -45,6 +45,11 @@ class Set(Arguments):
     values: Annotated[dict[str, JsonValue], Field(min_length=1)]
 
 
+class Call(Arguments):
+    function: Annotated[str, Field(max_length=200)]
+    arguments: dict[str, JsonValue] = {}
+
+
 class GetWeights(Arguments):
     follower: str | None = None
     """Send the modules that this evaluator scores, in place of the model."""
@@ -67,6 +72,7 @@ BY_COMMAND: dict[str, type[Arguments]] = {
     "abort": Abort,
     "checkpoint": Checkpoint,
     "set": Set,
+    "call": Call,
     "weights": GetWeights,
     "load_weights": LoadWeights,
     "evaluate": Evaluate,
@@ -84,4 +90,4 @@ def parse_arguments(command: str, args: Mapping[str, Any]) -> Arguments:
 
 def to_wire(arguments: Arguments) -> dict[str, JsonValue]:
     # JSON mode makes lists of tuples, but it would also make null of an infinity that is to be set.
-    return arguments.model_dump(mode="python" if isinstance(arguments, Set) else "json", exclude_defaults=True)
+    return arguments.model_dump(mode="python" if isinstance(arguments, Set | Call) else "json", exclude_defaults=True)

@@ -42,7 +42,21 @@ class Weights(Model):
 class Follower(Model):
     name: Name
     every: Annotated[int, Field(gt=0)] | None
-    modules: list[str]
+    modules: list[str] | None
+    """None for one that has not joined yet, and may want any."""
+    scores_all: bool = False
+
+    def wants(self, key: str) -> bool:
+        return self.modules is None or key in self.modules
+
+
+class Score(Model):
+    """What an evaluator made of weights from its queue."""
+
+    evaluator: Name
+    step: Count
+    basis: Mark
+    values: dict[str, float]
 
 
 class Outcome(Model):
@@ -52,6 +66,7 @@ class Outcome(Model):
     snapshot: Snapshot
     message: str | None = None
     weights: Weights | None = None
+    result: JsonValue = None
 
 
 class Message(Model):
@@ -177,6 +192,10 @@ class Offer(Message):
     type: Literal["offer"] = "offer"
     weights: Weights
     followers: list[Name] = []
+    queued: list[Name] = []
+    """Those for whom these weights wait behind earlier ones, and replace none."""
+    oldest: Count = 0
+    """The trainer has stored the scores of all earlier steps."""
     final: bool = False
 
 
@@ -188,6 +207,7 @@ class Scored(Message):
     type: Literal["scored"] = "scored"
     weights: Weights
     aborted: bool = False
+    values: dict[str, float] = {}
 
 
 class Bye(Message):
@@ -241,8 +261,18 @@ class Order(Message):
 class Followers(Message):
     type: Literal["followers"] = "followers"
     followers: list[Follower]
+    expected: list[Name] = []
+    """The trainer's evaluators that are live, those that are only starting included."""
+    ended: list[Name] = []
+    queues: dict[Name, list[Mark]] = {}
+    scores: list[Score] = []
+
+
+class Scores(Message):
+    type: Literal["scores"] = "scores"
+    scores: list[Score]
 
 
 FromClient = Ping | Status | Wait | Command | Withdraw | Read | Put | Get | Release | Launch
 FromWorker = Hello | Report | Ack | Records | Branch | Offer | Take | Scored | Bye
-FromCoordinator = Reply | Error | Progress | Order | Withdraw | Followers | Ping
+FromCoordinator = Reply | Error | Progress | Order | Withdraw | Followers | Scores | Ping

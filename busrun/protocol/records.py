@@ -27,6 +27,10 @@ class Mark(NamedTuple):
     number: Count
 
 
+def lies_within(mark: Mark | None, branch: str | None, ancestors: Iterable[Mark]) -> bool:
+    return mark is not None and (mark.branch == branch or mark.number <= dict(ancestors).get(mark.branch, -1))
+
+
 @dataclass(frozen=True, slots=True)
 class Record:
     """The values that one rank logged for one step."""

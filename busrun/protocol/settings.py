@@ -6,11 +6,22 @@ import signal
 import tomllib
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, ConfigDict, Field, JsonValue, PlainValidator, StrictBool, StrictInt
+from pydantic import (
+    AfterValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PlainValidator,
+    StrictBool,
+    StrictInt,
+    ValidationError,
+)
 
 from busrun.protocol.errors import UsageError
-from busrun.protocol.model import Model, is_unicode
-from busrun.protocol.names import check_name
+from busrun.protocol.messages import Follower
+from busrun.protocol.model import Model, first_problem, is_unicode
+from busrun.protocol.names import check_name, unknown
 
 LAUNCH_VARIABLE = "BUSRUN_LAUNCH"
 Resume = Literal["auto", "always", "never"]
@@ -51,6 +62,17 @@ CheckedName = Annotated[str, AfterValidator(check_name)]
 Positive = Annotated[StrictInt, Field(ge=1, lt=2**63)]
 
 
+class EarlyStopping(Model):
+    model_config = ConfigDict(extra="forbid")
+
+    metric: Annotated[str, Field(min_length=1)]
+    mode: Literal["min", "max"]
+    evaluator: CheckedName | None = None
+    patience: Positive = 3
+    min_delta: Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)] = 0.0
+    warm_up: Annotated[StrictInt, Field(ge=0)] = 0
+
+
 class Settings(Model):
     model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
 
@@ -60,6 +82,9 @@ class Settings(Model):
     keep: Positive = 3
     follows: CheckedName | None = None
     every: Positive | None = None
+    score: Literal["newest", "all"] = "newest"
+    early_stopping: EarlyStopping | None = None
+    max_backlog: ByteSize = ByteSize(10**10)
     signals: list[Annotated[str, PlainValidator(_check_signal)]] = list(DEFAULT_SIGNALS)
 
 
@@ -85,9 +110,20 @@ class LaunchNote(Model):
     """Where the params were written, for a message about them."""
     config: dict[str, JsonValue] = {}
     """The part of the resolved config that decides what is computed."""
+    followers: list[Follower] = []
+    """The config's evaluators of this trainer, which may be due weights before they have joined."""
     gpus: int | None = None
     source: str | None = None
     probe: Probe | None = None
+
+
+def explain_settings(error: ValidationError) -> str:
+    # A misspelt key also makes the right one missing, and the misspelling is the cause.
+    for problem in error.errors():
+        *table, key = map(str, problem["loc"])
+        if problem["type"] == "extra_forbidden" and table[-1:] == ["early_stopping"]:
+            return f"{'.'.join(table)}: {unknown('key', key, EarlyStopping.model_fields)}"
+    return first_problem(error)
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:

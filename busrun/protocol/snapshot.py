@@ -13,6 +13,16 @@ Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 
+class Best(Model):
+    """The best score that early stopping has seen."""
+
+    metric: str
+    value: float
+    step: Count
+    path: str | None = None
+    """The directory with those weights."""
+
+
 class Snapshot(Model):
     """A small record of where one rank of a worker stands. Every acknowledgement carries one."""
 
@@ -37,6 +47,7 @@ class Snapshot(Model):
     reason: str | None = None
     """Why it holds, waits or has ended."""
     traceback: str | None = None
+    best: Best | None = None
     follows: Name | None = None
     weights_step: Count | None = None
     """For an evaluator: the trainer's step of the weights that it is scoring, or scored last."""

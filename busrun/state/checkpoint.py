@@ -23,9 +23,15 @@ class CannotWrite(BusrunError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    path: Path
-    manifest: Manifest
+    path: Path | None
+    """None for one that is in memory only."""
     content: dict[str, Any]
+    outcome: Ending | None = None
+    reason: str | None = None
+
+    @property
+    def step(self) -> int:
+        return int(self.content["position"]["step"])
 
 
 def write_checkpoint(path: Path, content: dict[str, Any], outcome: Ending | None, reason: str | None) -> None:
@@ -67,7 +73,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             raise Damaged(f"its {STATE} does not match its checksum")
     except OSError as error:
         raise Damaged(f"its {STATE} cannot be read ({error.strerror})") from None
-    return Checkpoint(path, manifest, _load(path))
+    return Checkpoint(path, _load(path), manifest.outcome, manifest.reason)
 
 
 def _load(path: Path) -> dict[str, Any]:

@@ -19,7 +19,7 @@ class Offload:
             if not tensor.is_cpu:
                 self._homes.append((tensor, tensor.device))
                 tensor.data = tensor.data.cpu()
-        _free_cache()
+        free_cache()
 
     def move_back(self) -> None:
         """If the GPU has no room, this raises and leaves everything on the CPU."""
@@ -29,7 +29,7 @@ class Offload:
         except RuntimeError:
             for tensor, _ in self._homes:
                 tensor.data = tensor.data.cpu()
-            _free_cache()
+            free_cache()
             raise
         for module in self._registry.modules.values() if self._homes else ():
             for each in module.modules():
@@ -57,6 +57,6 @@ def gpu_memory() -> int | None:
     return sum(torch.cuda.memory_reserved(index) for index in range(torch.cuda.device_count()))
 
 
-def _free_cache() -> None:
+def free_cache() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

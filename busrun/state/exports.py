@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from busrun.notices import warn
@@ -29,7 +29,7 @@ def weights_in_checkpoint(path: Path) -> dict[str, Any]:
     return weights
 
 
-def write_safetensors(weights: Mapping[str, Any], path: Path) -> None:
+def write_safetensors(weights: Mapping[str, Any], path: Path, metadata: Mapping[str, str] | None = None) -> None:
     # Each name of a tied weight gets its own copy, so that a strict `load_state_dict` finds them all.
     tensors = {
         key: value.to_dense().clone(memory_format=torch.contiguous_format)
@@ -40,7 +40,7 @@ def write_safetensors(weights: Mapping[str, Any], path: Path) -> None:
         warn(f"safetensors holds only tensors, so this is left out: {listing(left_out)}.")
     partial = path.with_name(f".{path.name}.partial")
     try:
-        save_file(tensors, partial, metadata={"format": "pt"})
+        save_file(tensors, partial, metadata={"format": "pt", **(metadata or {})})
         partial.replace(path)
     except (OSError, SafetensorError, KeyError, ValueError) as error:
         partial.unlink(missing_ok=True)
@@ -52,3 +52,11 @@ def read_safetensors(path: Path) -> dict[str, torch.Tensor]:
         return load_file(path)
     except (OSError, SafetensorError) as error:
         raise UsageError(f"{path} is not a safetensors file ({error}). `busrun export` writes one.") from None
+
+
+def read_round(path: Path) -> int:
+    with safe_open(path, "pt") as file:
+        text = (file.metadata() or {}).get("round", "0")
+    if not text.isdecimal():
+        raise UsageError(f"the round in {path} is {text!r:.40}, which is no whole number.")
+    return int(text)

@@ -14,6 +14,9 @@ from busrun.protocol.model import Model, first_problem
 FORMAT = 1
 MANIFEST = "manifest.json"
 STATE = "state.pt"
+BEST = "best"
+EARLIER_BESTS = "bests"
+DISCARDED = "discarded"
 
 Ending = Literal["completed", "terminated"]
 

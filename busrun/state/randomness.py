@@ -1,8 +1,9 @@
 """The random generators of torch, NumPy and Python behind one interface."""
 
+import contextlib
 import hashlib
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -98,3 +99,13 @@ def restore_global_states(states: Mapping[str, Any]) -> None:
     _GLOBALS.restore(states)
     if states["cuda"]:
         torch.cuda.set_rng_state_all(states["cuda"][: torch.cuda.device_count()])
+
+
+@contextlib.contextmanager
+def randomness_kept() -> Iterator[None]:
+    """For code that an unbroken run would not have run."""
+    states = global_states()
+    try:
+        yield
+    finally:
+        restore_global_states(states)

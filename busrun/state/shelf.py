@@ -14,9 +14,20 @@ from busrun.notices import warn
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.model import Model
 from busrun.state.checkpoint import PARTIAL, CannotWrite, Checkpoint, read_checkpoint, write_checkpoint
-from busrun.state.manifest import FORMAT, Damaged, Ending, Entry, entries_in, entry_name, read_manifest
+from busrun.state.manifest import (
+    BEST,
+    DISCARDED,
+    EARLIER_BESTS,
+    FORMAT,
+    Damaged,
+    Ending,
+    Entry,
+    entries_in,
+    entry_name,
+    read_manifest,
+)
+from busrun.state.spool import WAITING
 
-_DISCARDED = "discarded"
 _DAMAGED = "damaged"
 _SINCE = "since.json"
 
@@ -57,9 +68,9 @@ class Shelf:
             raise BusrunError(
                 f"cannot keep checkpoints in {path}: {error.strerror}. Set another checkpoint_dir."
             ) from None
-        for leftover in (*path.glob(f"{PARTIAL}*"), *path.glob(f"{_DISCARDED}/{PARTIAL}*")):
+        for leftover in (*path.glob(f"{PARTIAL}*"), *path.glob(f"{DISCARDED}/{PARTIAL}*")):
             shutil.rmtree(leftover, ignore_errors=True)
-        known = [entry for folder in ("", _DISCARDED, _DAMAGED) for entry in entries_in(path / folder)]
+        known = [entry for folder in ("", DISCARDED, _DAMAGED) for entry in entries_in(path / folder)]
         self._serial = max((entry.serial for entry in known), default=0)
 
     def close(self) -> None:
@@ -78,7 +89,8 @@ class Shelf:
         self._damaged = []
 
     def put_run_aside(self) -> Path | None:
-        contents = [self.path / name for name in (_SINCE, _DISCARDED, _DAMAGED) if (self.path / name).exists()]
+        others = (_SINCE, DISCARDED, _DAMAGED, WAITING, BEST, EARLIER_BESTS)
+        contents = [self.path / name for name in others if (self.path / name).exists()]
         # Oldest first, so that a kill half-way leaves the head in place and not some older state.
         contents = [*(entry.path for entry in self.entries()), *contents]
         if not contents:
@@ -100,7 +112,7 @@ class Shelf:
 
     def go_back(self, target: Entry, present: dict[str, Any]) -> None:
         """Make `target` the head, durably. The present state and the checkpoints after `target` are kept aside."""
-        discarded = self.path / _DISCARDED
+        discarded = self.path / DISCARDED
         write_checkpoint(discarded / self._next_name(present), present, None, "aborted")
         try:
             self._move([entry for entry in self.entries() if entry.serial > target.serial], discarded)

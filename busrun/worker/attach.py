@@ -1,17 +1,18 @@
 """`attach`: the way into busrun for a training script."""
 
+import inspect
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
-from typing import Any
+from typing import Any, Literal
 
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import Role
 from busrun.protocol.settings import DEFAULT_SIGNALS, LAUNCH_VARIABLE, Resume
 from busrun.state.registry import Registry
-from busrun.worker.options import resolve_options
+from busrun.worker.options import Options, resolve_options
 from busrun.worker.run import Run
 
 
@@ -29,6 +30,10 @@ def attach(
     resume: Resume | None = None,
     follows: str | None = None,
     every: int | None = None,
+    score: Literal["newest", "all"] = "newest",
+    max_backlog: int | str = "10GB",
+    early_stopping: Mapping[str, Any] | None = None,
+    functions: Mapping[str, Callable[..., object]] | None = None,
     signals: Iterable[str | int] = DEFAULT_SIGNALS,
 ) -> Run:
     """Put a loop on a bus: `with busrun.attach(state={"model": model, "optimizer": optimizer}) as run: ...`
@@ -46,20 +51,40 @@ def attach(
         resume: "auto" continues an unedited run, "always" any run, and "never" starts over. By default $BUSRUN_RESUME.
         follows: For an evaluator, its trainer's name.
         every: The steps at whose multiples an evaluator scores. By default, the end of each epoch.
+        score: Whether an evaluator that has fallen behind takes the "newest" weights, or scores "all" due steps.
+        max_backlog: The size of unscored weights on disk past which a trainer waits for such evaluators.
+        early_stopping: `metric` and `mode`, and optionally `evaluator`, `patience`, `min_delta` and `warm_up`.
+        functions: What `busrun call` may run, by name.
         signals: The signals that mean preemption: write a checkpoint and exit.
     """
+    options = options_from(
+        role,
+        name=name,
+        bus=bus,
+        resume=resume,
+        params=params,
+        functions=functions,
+        start_interrupted=start_interrupted,
+        checkpoint_dir=checkpoint_dir,
+        checkpoint_every=checkpoint_every,
+        keep=keep,
+        follows=follows,
+        every=every,
+        score=score,
+        max_backlog=max_backlog,
+        early_stopping=early_stopping,
+        signals=signals,
+    )
+    return Run(options, Registry(state))
+
+
+KEYWORDS = inspect.signature(attach).parameters.keys() - {"state", "role"}
+
+
+def options_from(role: Role, **keywords: Any) -> Options:
     if LAUNCH_VARIABLE in os.environ and sys.excepthook is sys.__excepthook__:
         sys.excepthook = _report_briefly
-    settings = {
-        "start_interrupted": start_interrupted,
-        "checkpoint_dir": os.fspath(checkpoint_dir) if isinstance(checkpoint_dir, os.PathLike) else checkpoint_dir,
-        "checkpoint_every": checkpoint_every,
-        "keep": keep,
-        "follows": follows,
-        "every": every,
-        "signals": [signals] if isinstance(signals, str | int) else signals,
-    }
-    return Run(resolve_options(name, role, bus, resume, params, settings), Registry(state))
+    return resolve_options(role, **keywords)
 
 
 def _report_briefly(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

@@ -14,9 +14,11 @@ from busrun.worker.evaluating import Evaluating
 from busrun.worker.evaluator_point import EvaluatorPoint
 from busrun.worker.member import Member
 from busrun.worker.options import Options
+from busrun.worker.owner import Owner
 from busrun.worker.probe import ProbedPoint
 from busrun.worker.safe_point import Ending, Leave, SafePoint
 from busrun.worker.signals import Signals
+from busrun.worker.stopping import BestSoFar
 from busrun.worker.trainer_point import TrainerPoint
 from busrun.worker.training import Training
 
@@ -25,31 +27,38 @@ _HASTY_GOODBYE_SECONDS = 0.3
 
 
 class Attachment:
-    def __init__(self, options: Options, registry: Registry) -> None:
+    def __init__(self, options: Options, registry: Registry, owner: Owner | None = None) -> None:
         _check_process(options)
         self.member = member = Member(options, registry)
         self.recorder = member.recorder
-        self._signals = Signals(options.settings.signals, member.gate.knock)
+        self.signals = Signals(options.settings.signals, member.gate.knock)
         self.point: SafePoint
         self.loops: Training | Evaluating
         try:
             if member.link:
                 member.link.start()
             if options.role == "trainer":
-                self.point = trainer = (ProbedPoint if options.launch.probe else TrainerPoint)(member, self._signals)
-                self.loops = Training(trainer, self._signals)
+                self.point = trainer = (ProbedPoint if options.launch.probe else TrainerPoint)(
+                    member, self.signals, owner
+                )
+                self.loops = Training(trainer, self.signals)
             else:
-                self.point = evaluator = EvaluatorPoint(member, self._signals)
+                self.point = evaluator = EvaluatorPoint(member, self.signals, owner)
                 self.loops = Evaluating(evaluator)
         except BaseException:
             member.close()
             raise
         try:
-            self._signals.install()
+            self.signals.install()
             self.point.open()
         except BaseException as error:
             self.leave(error)
             raise
+
+    @property
+    def best(self) -> BestSoFar:
+        stopping = self.point.scoring.stopping if isinstance(self.point, TrainerPoint) else None
+        return stopping.best if stopping else BestSoFar()
 
     def leave(self, error: BaseException | None) -> State:
         """Raises if the end is a signal's doing, or if ending fails."""
@@ -62,23 +71,26 @@ class Attachment:
             self._depart(late_error)
             raise
         ending = self._depart(error)
-        self._signals.pass_on()
+        self.signals.pass_on()
         # Also when the signal came too late to cut the run short: whoever sent it wants the process gone.
-        if (received := self._signals.received) and (error is None or isinstance(error, Leave)):
+        if (received := self.signals.received) and (error is None or isinstance(error, Leave)):
             raise (KeyboardInterrupt() if received == signal.SIGINT else SystemExit(128 + received)) from None
         return ending.state
 
     def _depart(self, error: BaseException | None) -> Ending:
         member, point = self.member, self.point
         details = None
-        if point.ending is None:
+        # Code of the user's runs on the way out too.
+        if point.ending is None or isinstance(error, Exception):
             assert error is not None
             self.loops.note_failure(error)
+            applied = point.ending.applied if point.ending else []
             point.ending, details = _ending_for(error)
+            point.ending.applied = applied
             if member.options.role == "trainer":
                 # The step that failed may have logged the reason.
                 member.recorder.flush(math.inf, wait=False)
-        ending, hasty = point.ending, self._signals.impatient
+        ending, hasty = point.ending, self.signals.impatient
         try:
             # First, so that whoever hears of the end can start the next process at once.
             point.close(wait=not hasty)
@@ -87,7 +99,7 @@ class Attachment:
             member.leave(snapshot, point.outcomes(snapshot), _HASTY_GOODBYE_SECONDS if hasty else _GOODBYE_SECONDS)
         finally:
             member.close()
-            self._signals.release()
+            self.signals.release()
         if member.link and member.link.outbox.undelivered():
             kept = member.options.role == "trainer" and details is None
             fate = " They are in the checkpoint, and arrive when this worker is started again." if kept else ""

@@ -1,5 +1,6 @@
 """An evaluator's loops, `evaluations` and `batches`."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,8 @@ from busrun.worker.evaluator_point import EvaluatorPoint, Job
 from busrun.worker.gate import NEVER
 from busrun.worker.stepper import Batches, Stepper
 
+_MOST_REPORTED_VALUES = 2000
+
 
 class Evaluating:
     def __init__(self, point: EvaluatorPoint) -> None:
@@ -29,24 +32,28 @@ class Evaluating:
         self._conclude()
         if not self._member.link:
             say("with no bus there is no trainer to follow, so the weights that this evaluator has are scored once.")
-            point.reach()
-            point.job = Job(None, {})
-            yield self._begin(point.job)
-            self._conclude()
+            yield from self.own_weights()
             return
-        while job := point.next_job():
+        while job := (yield from point.next_job()):
             if not point.aborting:
                 yield self._begin(job)
             self._conclude()
         if self._progress.weights_step is None:
             say(f"{follows} has ended, and has left no weights that this evaluator has not scored.")
 
+    def own_weights(self) -> Iterator[int]:
+        """One evaluation, of the weights that it has."""
+        self._point.job = job = Job(None, {})
+        yield from self._point.pass_through()
+        yield self._begin(job)
+        self._conclude()
+
     def batches(self, loader: Any, accumulate: int, until_step: int | None) -> Batches:
         def start() -> Iterator[Any]:
             self._stepper.confirm_break()
             if not self._point.aborting:
-                until = NEVER if until_step is None else until_step
-                yield from self._stepper.run(iter(loader), self._progress.epoch_length, accumulate, until)
+                self._stepper.until = NEVER if until_step is None else until_step
+                yield from self._stepper.run(iter(loader), self._progress.epoch_length, accumulate)
             # The rest of an aborted evaluation's code still runs, and has nothing true to say.
             self._member.recorder.muted = self._point.aborting is not None
 
@@ -96,10 +103,11 @@ class Evaluating:
         if not aborted:
             recorder.flush(math.inf, wait=True)
         recorder.discard()
+        values = dict(itertools.islice(recorder.take_delivered().items(), _MOST_REPORTED_VALUES))
         recorder.muted = False
         if job := point.job:
             self._progress.epoch += not aborted
             self._progress.batch = 0
             if job.weights:
-                self._member.deliver(Scored(weights=job.weights, aborted=aborted))
+                self._member.deliver(Scored(weights=job.weights, aborted=aborted, values=values))
         point.conclude()

@@ -1,6 +1,8 @@
 """What an evaluator adds to the safe point: waiting for weights, and dropping an evaluation."""
 
+from collections.abc import Generator
 from dataclasses import dataclass
+from typing import Any
 
 from busrun.notices import say
 from busrun.protocol import arguments as orders
@@ -11,6 +13,7 @@ from busrun.transport.channel import Channel
 from busrun.worker.courier import download_modules
 from busrun.worker.member import Member
 from busrun.worker.orders import Task
+from busrun.worker.owner import Owner
 from busrun.worker.safe_point import SafePoint
 from busrun.worker.signals import Signals
 
@@ -27,8 +30,8 @@ class Job:
 
 
 class EvaluatorPoint(SafePoint):
-    def __init__(self, member: Member, signals: Signals) -> None:
-        super().__init__(member, signals)
+    def __init__(self, member: Member, signals: Signals, owner: Owner | None) -> None:
+        super().__init__(member, signals, owner)
         self.job: Job | None = None
         self.aborting: Task | None = None
         self._idle = False
@@ -38,11 +41,11 @@ class EvaluatorPoint(SafePoint):
         self._failures: list[BusrunError] = []
         member.on_weights = self._fetch
 
-    def next_job(self) -> Job | None:
+    def next_job(self) -> Generator[Any, None, Job | None]:
         """Wait at the safe point for something to score. None means that the trainer's final weights are done."""
         self.job, self._idle = None, True
         try:
-            self.reach()
+            yield from self.pass_through()
         finally:
             self._idle = False
         if self.job is None and self._offered:
@@ -81,7 +84,7 @@ class EvaluatorPoint(SafePoint):
         return self.aborting is not None
 
     def _standing(self) -> tuple[State, str | None]:
-        if self._hold is not None or self._has_work():
+        if self._hold is not None or self.owner.why_park or self._has_work():
             return super()._standing()
         follows = self._settings.follows
         return (

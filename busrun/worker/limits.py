@@ -5,6 +5,7 @@ from typing import Literal
 from busrun.notices import say, warn
 from busrun.protocol.errors import BusrunError
 from busrun.state.checkpoint import Checkpoint
+from busrun.worker.gate import NEVER
 from busrun.worker.progress import Progress
 from busrun.worker.resuming import START_OVER
 
@@ -30,14 +31,14 @@ def has_more_to_do(checkpoint: Checkpoint, completed: bool, unit: Unit, limit: i
             f"Give it more {unit} to continue it, or {START_OVER}."
         )
         return False
-    if limit > position["limit"] and has_schedule:
+    if position["limit"] < limit < NEVER and has_schedule:
         warn(
             f"the run is extended {change}, but keeps its saved learning rate schedule. Check that one which was "
             "laid out for the shorter run has not decayed to nothing."
         )
     if position["changed_after_loop"]:
         warn("the script changed the weights after its loop had ended, and the run continues from those.")
-    if limit != position["limit"] and position["loop"] and not checkpoint.manifest.outcome:
+    if limit != position["limit"] and position["loop"] and not checkpoint.outcome:
         warn(
             f"this resume may not be exact: the end of the loop that it stopped in has moved {change}. "
             "Work that out from fixed numbers, not from run.step or run.epoch."

@@ -93,20 +93,25 @@ class Link:
         """Whether it is worth waiting for the coordinator a little longer."""
         return self.joined or time.monotonic() - self._last_joined < _RETURN_SECONDS
 
-    def say_goodbye(self, bye: Bye, patience: float = _ANSWER_SECONDS) -> None:
-        """Wait for as long as the coordinator keeps taking what is left."""
-        self.deliver(bye)
+    def drain(self, patience: float = _ANSWER_SECONDS) -> bool:
+        """Wait for as long as the coordinator keeps taking what is left. True if it has taken all."""
         answered, since = self.outbox.answered, time.monotonic()
         with self._turned:
-            while not self.outbox.is_empty() and self.is_expected_back() and self._thread.is_alive():
+            while not self.outbox.is_empty():
                 if self.outbox.answered != answered:
                     answered, since = self.outbox.answered, time.monotonic()
-                elif time.monotonic() - since > patience:
-                    # A journal that cannot be written holds the outbox up, but must not hide how the run ended.
-                    self.post(bye)
-                    self._turned.wait(0.2)
-                    break
+                if time.monotonic() - since > patience or not (self.is_expected_back() and self._thread.is_alive()):
+                    return False
                 self._turned.wait(0.05)
+        return True
+
+    def say_goodbye(self, bye: Bye, patience: float = _ANSWER_SECONDS) -> None:
+        self.deliver(bye)
+        if not self.drain(patience) and self.joined:
+            # A journal that cannot be written holds the outbox up, but must not hide how the run ended.
+            with self._turned:
+                self.post(bye)
+                self._turned.wait(0.2)
 
     def stop(self) -> None:
         self._stopping = True

@@ -1,5 +1,6 @@
 """A worker as the bus sees it: its snapshot, the orders that reach it, and its acknowledgements."""
 
+import collections
 import os
 import socket
 import threading
@@ -8,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import psutil
+from pydantic import JsonValue
 
 from busrun.protocol.arguments import Evaluate, LoadWeights, parse_arguments
 from busrun.protocol.errors import BusrunError
@@ -19,16 +21,19 @@ from busrun.protocol.messages import (
     Followers,
     Hello,
     Message,
+    Offer,
     Order,
     Outcome,
     Reply,
     Report,
+    Scores,
     Weights,
     Withdraw,
     new_id,
 )
 from busrun.protocol.model import clip
-from busrun.protocol.snapshot import Snapshot
+from busrun.protocol.records import Mark
+from busrun.protocol.snapshot import Best, Snapshot
 from busrun.state.devices import gpu_memory
 from busrun.state.registry import Registry
 from busrun.transport.channel import Channel
@@ -66,7 +71,12 @@ class Member:
         """The state and its reason. Always a live one: the end is told by `leave` alone."""
         self.checkpoint: str | None = None
         self.followers: list[Follower] = []
+        self.best: Best | None = None
+        self.on_order: Callable[[Task], bool] = lambda _: False
+        """May answer a new order at once, and then returns True."""
         self.on_weights: Callable[[Weights | None], None] = lambda _: None
+        self.news: collections.deque[tuple[Followers | Scores, set[Mark | None]]] = collections.deque()
+        """Of a trainer's evaluators, each with the offers that it came too early to know of."""
         self._incarnation = new_id()
         self._rescore = options.resume == "never"
         # Held from making a snapshot until it is queued, so that an older one never overtakes a newer.
@@ -93,6 +103,7 @@ class Member:
             "metrics": self.recorder.latest,
             "params": self.tuning.shown(),
             "checkpoint": self.checkpoint,
+            "best": self.best,
             "follows": self.options.settings.follows,
             "dropped_records": self.link.outbox.dropped_records if self.link else 0,
             "host": self._host,
@@ -126,12 +137,13 @@ class Member:
         message: str | None = None,
         applied_at: Snapshot | None = None,
         weights: Weights | None = None,
+        result: JsonValue = None,
     ) -> None:
         """For any thread. `applied_at` is for work that was finished in the background."""
         with self._telling:
             latest = self._last_told = self.snapshot(wait_for_values=fate == "applied" and applied_at is None)
             text = message and clip(message, MOST_REASON_LENGTH)
-            outcome = Outcome(fate=fate, snapshot=applied_at or latest, message=text, weights=weights)
+            outcome = Outcome(fate=fate, snapshot=applied_at or latest, message=text, weights=weights, result=result)
             if fate != "pending":
                 self.orders.finish(order_id, outcome)
             self._post(Ack(id=order_id, outcome=outcome, latest=latest if applied_at else None))
@@ -151,7 +163,12 @@ class Member:
 
     def hello(self) -> Hello:
         options, settings = self.options, self.options.settings
-        follower = Follower(name=options.name, every=settings.every, modules=list(self.registry.modules))
+        follower = Follower(
+            name=options.name,
+            every=settings.every,
+            modules=list(self.registry.modules),
+            scores_all=settings.score == "all",
+        )
         return Hello(
             incarnation=self._incarnation,
             snapshot=self.snapshot(wait_for_values=False),
@@ -178,8 +195,12 @@ class Member:
                     self.answer(message.id, "withdrawn", "it had not come to a point where it could begin")
                 elif not self._answer_again(message.id):
                     self.answer(message.id, "pending", "it is under way")
-            case Followers():
-                self.followers = message.followers
+            case Followers() | Scores():
+                if isinstance(message, Followers):
+                    self.followers = message.followers
+                assert self.link
+                offers = {each.weights.basis for each in self.link.outbox.pending() if isinstance(each, Offer)}
+                self.news.append((message, offers))
                 self.gate.knock()
             case Reply():
                 self.on_weights(message.weights)
@@ -209,7 +230,7 @@ class Member:
         if isinstance(arguments, LoadWeights):
             weights = Weights(step=0, modules={"model": arguments.blob})
         task = Task(order.id, arguments, order.by, ready=weights is None)
-        if not self.orders.add(task):
+        if self.on_order(task) or not self.orders.add(task):
             return
         if weights is None:
             self.gate.knock()

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
@@ -12,11 +12,11 @@ from pydantic import ValidationError
 from busrun.files import user_path
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Role
-from busrun.protocol.model import first_problem
 from busrun.protocol.names import check_name, unknown
-from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings
+from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings, explain_settings
 from busrun.transport.credentials import ConnectionFile
 from busrun.transport.directory import RUNS, BusLocation, locate
+from busrun.worker.calls import Functions
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Options:
     params: dict[str, Any]
     settings: Settings
     launch: LaunchNote
+    functions: Functions = field(default_factory=dict)
 
     def checkpoint_directory(self) -> Path | None:
         if self.settings.checkpoint_dir is not None:
@@ -43,15 +44,22 @@ class Options:
         ).absolute()
 
 
+def read_launch_note() -> LaunchNote:
+    return LaunchNote.model_validate_json(os.environ.get(LAUNCH_VARIABLE, "{}"))
+
+
 def resolve_options(
-    name: str | None,
     role: Role,
-    bus: str | os.PathLike[str] | None,
-    resume: Resume | None,
-    params: Mapping[str, Any] | None,
-    settings: dict[str, Any],
+    name: str | None = None,
+    bus: str | os.PathLike[str] | None = None,
+    resume: Resume | None = None,
+    params: Mapping[str, Any] | None = None,
+    functions: Functions | None = None,
+    is_guest: bool = False,
+    **settings: Any,
 ) -> Options:
-    launch = LaunchNote.model_validate_json(os.environ.get(LAUNCH_VARIABLE, "{}"))
+    """A guest runs inside another worker's script, and takes neither its bus nor its launcher's settings."""
+    launch = read_launch_note() if not is_guest else LaunchNote()
     if role not in get_args(Role):
         raise UsageError(f"role= is 'trainer' or 'evaluator', not {role!r}.")
     mode: Any = os.environ.get("BUSRUN_RESUME") or "auto" if resume is None else resume
@@ -59,23 +67,41 @@ def resolve_options(
         raise UsageError(f"resume= (or $BUSRUN_RESUME) is 'auto', 'always' or 'never', not {mode!r}.")
     if params is not None and not (isinstance(params, Mapping) and all(isinstance(key, str) for key in params)):
         raise UsageError(f"params= takes a dict with string keys, not {params!r}.")
+    if functions is not None and not (
+        isinstance(functions, Mapping)
+        and all(isinstance(key, str) and callable(each) for key, each in functions.items())
+    ):
+        raise UsageError(f"functions= takes a dict of names and functions, not {functions!r}.")
     if strangers := launch.params.keys() - (params or {}).keys():
         raise UsageError(f"{launch.origin}: {unknown('param', min(strangers), params or ())}")
+    if isinstance(folder := settings.get("checkpoint_dir"), os.PathLike):
+        settings = settings | {"checkpoint_dir": os.fspath(folder)}
+    if isinstance(settings.get("signals"), str | int):
+        settings = settings | {"signals": [settings["signals"]]}
     try:
         checked = Settings.model_validate(settings | launch.settings)
     except ValidationError as error:
-        raise UsageError(f"attach: {first_problem(error)}") from None
-    if role == "trainer" and (checked.follows or checked.every):
-        raise UsageError("follows= and every= are for evaluators: add role='evaluator'.")
+        raise UsageError(f"attach: {explain_settings(error)}") from None
+    if role == "trainer" and (checked.follows or checked.every or checked.score == "all"):
+        raise UsageError("follows=, every= and score= are for evaluators: add role='evaluator'.")
+    if role == "evaluator" and checked.early_stopping:
+        raise UsageError("early_stopping= is for the trainer. Give it there, with this worker's name as its evaluator.")
     if checked.every and not checked.follows:
         raise UsageError("every= counts a trainer's steps, so it needs follows= with that trainer's name.")
     name = check_name(os.environ.get("BUSRUN_NAME") or role if name is None else name)
     if checked.follows == name:
         raise UsageError(f"{name!r} cannot follow itself: follows= takes the trainer's name.")
-    place = bus or os.environ.get("BUSRUN_BUS")
+    place = bus or (None if is_guest else os.environ.get("BUSRUN_BUS"))
     if launch.probe:
         # Whatever the script says, `busrun verify` must stay off its real bus.
         place, mode = None, "auto"
     return Options(
-        name, role, locate(place) if place else None, mode, {**(params or {}), **launch.params}, checked, launch
+        name,
+        role,
+        locate(place) if place else None,
+        mode,
+        {**(params or {}), **launch.params},
+        checked,
+        launch,
+        dict(functions or {}),
     )

@@ -19,6 +19,8 @@ class Task:
     ready: bool = True
     """False while its weights are still on their way."""
     modules: dict[str, bytearray] = field(default_factory=dict)
+    is_local: bool = False
+    """Given in the worker's own process."""
 
 
 class OrderBook:
@@ -56,7 +58,10 @@ class OrderBook:
     def forget_queued(self) -> None:
         """Nobody can withdraw them while the connection is down, so none may be applied late."""
         with self._lock:
-            self._queued.clear()
+            self._queued = {key: task for key, task in self._queued.items() if task.is_local}
+
+    def is_empty(self) -> bool:
+        return not self._queued
 
     def finish(self, order_id: str, outcome: Outcome) -> None:
         with self._lock:

@@ -54,12 +54,12 @@ class Outbox:
 
     def is_empty(self) -> bool:
         # A request for weights may never be answered, and does not have to be.
-        return all(isinstance(message, Take) for message in self._pending())
+        return all(isinstance(message, Take) for message in self.pending())
 
     def undelivered(self) -> list[Records]:
-        return [message for message in self._pending() if isinstance(message, Records)]
+        return [message for message in self.pending() if isinstance(message, Records)]
 
-    def _pending(self) -> list[Message]:
+    def pending(self) -> list[Message]:
         with self._lock:
             return [*self._sent.values(), *self._unsent]
 

@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from busrun.state.data.fingerprint import fingerprint
 from busrun.state.randomness import global_states
 from busrun.worker.member import Member
+from busrun.worker.owner import Owner
 from busrun.worker.safe_point import Ending
 from busrun.worker.signals import Signals
 from busrun.worker.trainer_point import TrainerPoint
@@ -21,8 +22,8 @@ _STATEFUL = (LRScheduler, torch.optim.Optimizer, torch.amp.GradScaler)
 
 
 class ProbedPoint(TrainerPoint):
-    def __init__(self, member: Member, signals: Signals) -> None:
-        super().__init__(member, signals)
+    def __init__(self, member: Member, signals: Signals, owner: Owner | None) -> None:
+        super().__init__(member, signals, owner)
         assert member.options.launch.probe
         self._probe = member.options.launch.probe
         self._traced_step = -1
@@ -54,6 +55,9 @@ class ProbedPoint(TrainerPoint):
 
     def _next_due(self) -> int:
         return self._progress.step + 1
+
+    def _begin_finishing(self) -> bool:
+        return False
 
     def _save_ending(self, ending: Ending, checkpoint: bool) -> None:
         # What comes after the block may publish a model, and this one is not worth it.

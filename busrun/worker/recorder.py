@@ -1,6 +1,7 @@
 """A worker's records: taken from the loop at the cost of an append, and packed into batches off its path."""
 
 import collections
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -9,10 +10,10 @@ from typing import Any
 from busrun.notices import warn
 from busrun.protocol.messages import Branch, Records, new_id
 from busrun.protocol.model import is_unicode
-from busrun.protocol.records import MOST_BATCH_BYTES, Mark, Row, pack_rows
+from busrun.protocol.records import MOST_BATCH_BYTES, Mark, Row, lies_within, pack_rows
 from busrun.worker.averages import Averages
 from busrun.worker.progress import Progress
-from busrun.worker.values import Share, has_arrived, to_number
+from busrun.worker.values import Number, Share, has_arrived, to_number
 
 MOST_KEY_LENGTH = 200
 MOST_SHOWN_METRICS = 256
@@ -37,14 +38,19 @@ class Recorder:
         self._averages = Averages()
         self._branch, self._mark = new_id(), 0
         self._ancestors: list[Mark] = []
-        self._good_keys: set[str] = set()
+        self.keys: set[str] = set()
+        """All that have been logged."""
         self._warned: set[str] = set()
+        self._watched_key: str | None = None
+        self._watched: list[Number | Share] = []
+        self._on_watched: Callable[[], None] = lambda: None
+        self._unreported: dict[str, float] = {}
 
     def log(self, values: dict[str, Any]) -> None:
         """Takes `values` over."""
         all_floats = True
         for key, value in values.items():
-            if key not in self._good_keys:
+            if key not in self.keys:
                 return self.log(self._usable(values))
             if type(value) is not float:
                 try:
@@ -54,6 +60,8 @@ class Recorder:
                     return self.log({other: each for other, each in values.items() if other != key})
                 all_floats = all_floats and type(value) is float
         if not self.muted:
+            if self._watched_key in values:
+                self._note_watched(values)
             self._logged.append((self._progress.filing_step, time.time(), values, all_floats))
         return None
 
@@ -64,7 +72,25 @@ class Recorder:
             self.warn_once(name, str(error))
             return
         if not self.muted:
+            if self._watched_key in values:
+                self._note_watched(values)
             self._logged.append((self._progress.filing_step, time.time(), values, False))
+
+    def watch(self, key: str, notify: Callable[[], None]) -> None:
+        self._watched_key, self._on_watched = key, notify
+
+    def take_watched(self) -> float | None:
+        """The mean of the watched key's values since the last call."""
+        if not self._watched:
+            return None
+        terms, self._watched = [each if isinstance(each, Share) else Share(each, 1.0) for each in self._watched], []
+        weight = sum(float(each.weight) for each in terms)
+        return sum(float(each.total) for each in terms) / weight if weight else math.nan
+
+    def take_delivered(self) -> dict[str, float]:
+        """For an evaluator: the latest values among those that were delivered since the last call."""
+        values, self._unreported = self._unreported, {}
+        return values
 
     def flush(self, through: float, wait: bool) -> None:
         """Deliver the records of steps up to `through`. Values still on a GPU stay behind unless it may `wait`."""
@@ -83,6 +109,8 @@ class Recorder:
             latest = dict(self.latest)
             for row in rows:
                 latest.update(row[2])
+                if not self._branches:
+                    self._unreported.update(row[2])
             self.latest = dict(list(latest.items())[:MOST_SHOWN_METRICS])
             for start in range(0, len(rows), _ROWS_PER_BATCH):
                 for packed in _pack_within_limit(rows[start : start + _ROWS_PER_BATCH]):
@@ -93,6 +121,7 @@ class Recorder:
         """Forget what has not been delivered, and start the next average afresh."""
         with self._lock:
             self._logged.clear()
+            self._watched = []
             self._averages = Averages()
 
     def mark(self) -> Mark:
@@ -102,6 +131,9 @@ class Recorder:
 
     def lineage(self) -> Branch:
         return Branch(branch=self._branch, ancestors=self._ancestors)
+
+    def includes(self, mark: Mark) -> bool:
+        return lies_within(mark, self._branch, self._ancestors)
 
     def capture(self) -> dict[str, Any]:
         with self._lock:
@@ -119,6 +151,10 @@ class Recorder:
             self._averages.restore(saved["open_step"])
             self.latest = dict(saved["latest"])
 
+    def _note_watched(self, values: Mapping[Any, Any]) -> None:
+        self._watched.append(values[self._watched_key])
+        self._on_watched()
+
     def _next_mark(self) -> Mark:
         self._mark += 1
         return Mark(self._branch, self._mark)
@@ -130,7 +166,7 @@ class Recorder:
                 usable[str.__str__(key)] = value
             else:
                 self.warn_once(key, f"a metric's name is text of at most {MOST_KEY_LENGTH} characters")
-        self._good_keys.update(usable)
+        self.keys.update(usable)
         return usable
 
     def warn_once(self, key: object, cause: str) -> None:

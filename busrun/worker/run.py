@@ -5,6 +5,7 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 from busrun.protocol.errors import UsageError
+from busrun.protocol.snapshot import Best
 from busrun.state.registry import Registry
 from busrun.worker.attachment import Attachment
 from busrun.worker.evaluating import Evaluating
@@ -12,6 +13,7 @@ from busrun.worker.options import Options
 from busrun.worker.progress import Progress
 from busrun.worker.safe_point import Leave
 from busrun.worker.stepper import Batches, check_count, check_iterable
+from busrun.worker.stopping import BestSoFar
 
 
 class Run:
@@ -25,6 +27,7 @@ class Run:
         self._pending: tuple[Options, Registry] | None = options, registry
         self._attachment: Attachment | None = None
         self._progress = Progress()
+        self._best = BestSoFar()
 
     def __enter__(self) -> Self:
         if self._pending is None:
@@ -32,6 +35,7 @@ class Run:
         (options, registry), self._pending = self._pending, None
         self._attachment = attachment = Attachment(options, registry)
         self._progress, self.params = attachment.member.progress, attachment.member.tuning.params
+        self._best = attachment.best
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: TracebackType | None) -> bool:
@@ -60,6 +64,15 @@ class Run:
     def ends_step(self) -> bool:
         """True on the last batch of an accumulation window, the short last window included."""
         return self._progress.ends_step
+
+    @property
+    def best(self) -> Best | None:
+        """With early stopping: the best score so far, its step, and where its weights are."""
+        return self._best.score
+
+    def best_weights(self, key: str | None = None) -> dict[str, Any]:
+        """The state dict that had the best score, of the model or of the module with this key. Also after the block."""
+        return self._best.weights(key)
 
     def epochs(self, n: int) -> Iterator[int]:
         """Yield epoch numbers, from 0 or from where the run stopped, up to `n - 1`."""

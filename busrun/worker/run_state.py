@@ -1,7 +1,8 @@
 """A trainer's whole state as a checkpoint's content, and back."""
 
+import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +30,8 @@ class Loop:
 
 
 class RunState:
-    def __init__(self, member: Member, resumable: bool) -> None:
+    def __init__(self, member: Member, resumable: bool, has_owner: bool) -> None:
+        """An owner can go back, and go on, with no checkpoint on disk."""
         self.member = member
         self.data = DataOrder(member.registry.holds, resumable, lenient=member.options.resume == "always")
         self.description = describe_run(member.options, member.registry)
@@ -38,7 +40,9 @@ class RunState:
         """How many times `set` has been applied."""
         self.returning_to: Checkpoint | None = None
         """Set from a restart or an abort until the loop stands where that checkpoint was made."""
-        self._resumable = resumable
+        self.capture_stopping: Callable[[], object] = lambda: None
+        self._is_stored = resumable
+        self._resumable = resumable or has_owner
         self._epoch_random: dict[str, Any] | None = None
         self._epoch_groups: dict[str, int] = {}
         self._loop_end_random: dict[str, Any] | None = None
@@ -73,11 +77,17 @@ class RunState:
         self.loop = Loop(self.loop.number + 1, limit)
         self._loop_end_random = self._loop_end_versions = self._epoch_random = None
         self._pin_modes(False)
-        if self.loop.number == 0:
+        if self.loop.number == 0 and self._is_stored:
             self._bystanders.lend_generators()
 
-    def capture(self, staging: Staging) -> dict[str, Any]:
-        member, progress = self.member, self.member.progress
+    def capture(self, staging: Staging, with_pieces: bool = True, after: str | None = None) -> dict[str, Any]:
+        """`after` is "step" or "epoch" if that is done, though the loop has yet to count it."""
+        member, progress = self.member, dataclasses.replace(self.member.progress)
+        if after == "step":
+            progress.step, progress.batch = progress.step + 1, progress.batch + 1
+        elif after == "epoch":
+            self.data.close_feed()
+            progress.epoch, progress.batch = progress.epoch + 1, 0
         member.recorder.flush(progress.step, wait=True)
         for key, piece in member.registry.optimizers.items():
             # The backward pass for a later optimizer may have left gradients in an earlier one's parameters.
@@ -106,7 +116,8 @@ class RunState:
                 "changed_after_loop": at_loop_end is not None and at_loop_end != self._parameter_versions(),
             },
             "description": self.description,
-            "state": member.registry.capture(staging),
+            "state": member.registry.capture(staging) if with_pieces else {},
+            "stopping": self.capture_stopping(),
             "params": freeze(member.tuning.params, "params", staging.copy_with_device),
             "rates": dict(member.tuning.rates),
             **{key: freeze(value, key, staging.copy) for key, value in own.items()},

@@ -1,7 +1,10 @@
 """The safe point: the one place where a command, a signal or a request of the user's code changes a worker."""
 
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any
+
+from pydantic import JsonValue
 
 from busrun.notices import say
 from busrun.protocol import arguments as orders
@@ -16,10 +19,12 @@ from busrun.state.devices import Offload
 from busrun.state.modules import load_weights, weights_of
 from busrun.state.weights import pack_weights, unpack_weights
 from busrun.transport.channel import Channel
+from busrun.worker.calls import call_exposed
 from busrun.worker.courier import upload_modules
 from busrun.worker.gate import NEVER
 from busrun.worker.member import Member
 from busrun.worker.orders import Task
+from busrun.worker.owner import PARKED, Owner
 from busrun.worker.signals import Signals
 
 
@@ -44,8 +49,9 @@ class Stepping:
 class SafePoint:
     """What trainers and evaluators share. All of it runs on the training thread."""
 
-    def __init__(self, member: Member, signals: Signals) -> None:
+    def __init__(self, member: Member, signals: Signals, owner: Owner | None) -> None:
         self.member = member
+        self.owner = owner or Owner()
         self.ending: Ending | None = None
         self._signals = signals
         self._progress = member.progress
@@ -54,6 +60,9 @@ class SafePoint:
         self._stepping: Stepping | None = None
         self._requested_end: str | None = None
         self._end_is_blocked = False
+        self._owner_knows_of_hold = False
+        self._is_with_owner = False
+        member.on_order = self._answer_while_parked
         self._offload = Offload(member.registry)
         self._settings = member.options.settings
         if self._settings.start_interrupted and member.link:
@@ -61,30 +70,51 @@ class SafePoint:
         elif self._settings.start_interrupted:
             say("start_interrupted is ignored: with no bus, nobody could resume this worker.")
 
-    def reach(self) -> bool:
+    def pass_through(self) -> Generator[Any, None, bool]:
+        """As `reach`, for a loop that may have an owner to hand its thread back to."""
+        owner = self.owner
+        while not self.reach():
+            if not owner.is_parked:
+                return False
+            yield PARKED
+            with owner.parking:
+                owner.is_parked = False
+        return True
+
+    def reach(self, may_park: bool = True) -> bool:
         """True when the next step may be made; False if the loop has to unwind first. Raises Leave at the end."""
-        member, gate = self.member, self.member.gate
+        member, gate, owner = self.member, self.member.gate, self.owner
         if member.link:
             member.link.give_turn()
         while not self.ending:
             gate.attention = False
             self._finish_stepping()
             self._do_what_is_due()
+            owner.at_safe_point()
+            if self._progress.step >= owner.park_at:
+                owner.why_park = owner.why_park or "it has made the steps that its script asked for"
             if self._requested_end is not None and not self._end_is_blocked:
                 self._end_as_requested()
             elif self._signals.received:
                 self._preempt(f"it got {self._signals.received.name}")
+            elif owner.why_leave:
+                self._preempt(owner.why_leave)
             elif task := member.orders.begin_next(self._can_begin):
                 self._obey(task)
                 if self._must_return():
                     return False
+            elif owner.why_park and may_park:
+                self._park()
+                return False
             elif self._hold is None and self._has_work():
+                if self.tell_owner(holds=False):
+                    continue
                 member.become("running")
-                gate.next_stop = min(self._stepping.last if self._stepping else NEVER, self._next_due())
+                gate.next_stop = min(self._stepping.last if self._stepping else NEVER, owner.park_at, self._next_due())
                 if member.link:
                     member.link.give_turn()
                 return True
-            else:
+            elif not self.tell_owner(holds=self._hold is not None):
                 member.become(*self._standing())
                 gate.wait()
         gate.attention = True
@@ -98,6 +128,8 @@ class SafePoint:
 
     def complete(self) -> None:
         """The block has come to its end."""
+        if not self.ending and self._requested_end is None and self._begin_finishing():
+            self.reach(may_park=False)
         while not self.ending:
             reason = self._requested_end
             try:
@@ -107,7 +139,7 @@ class SafePoint:
                     raise
                 self._end_is_blocked = True
                 self._hold_for(error)
-                self.reach()
+                self.reach(may_park=False)
 
     def outcomes(self, snapshot: Snapshot) -> dict[str, Outcome]:
         """The answers that go with the goodbye."""
@@ -140,11 +172,17 @@ class SafePoint:
     def _has_work(self) -> bool:
         return True
 
+    def _begin_finishing(self) -> bool:
+        """Whether there is to be one more safe point, after the last step."""
+        return False
+
     def _must_return(self) -> bool:
         """Whether the loop has to unwind before anything else is obeyed."""
         return False
 
     def _standing(self) -> tuple[State, str | None]:
+        if self.owner.why_park and self._hold is None:
+            return "interrupted", f"{self.owner.why_park}. Commands wait until its script calls run() again"
         return ("running", None) if self._hold is None else ("interrupted", self._hold)
 
     def _can_begin(self, arguments: orders.Arguments) -> bool:
@@ -164,6 +202,38 @@ class SafePoint:
 
     def _obey_own(self, task: Task) -> None:
         raise NotImplementedError
+
+    # The owner
+
+    def tell_owner(self, holds: bool) -> bool:
+        """True if that was news, on which the owner may have asked for something."""
+        if holds == self._owner_knows_of_hold:
+            return False
+        self._owner_knows_of_hold = holds
+        self._is_with_owner = True
+        (self.owner.hold_begins if holds else self.owner.hold_ends)()
+        self._is_with_owner = False
+        return True
+
+    def _park(self) -> None:
+        self.tell_owner(holds=True)
+        state, reason = self._standing()
+        self.member.become(state, f"{reason}, and its script has yet to call run() again" if self._hold else reason)
+        with self.owner.parking:
+            self.owner.is_parked = True
+
+    def _answer_while_parked(self, task: Task) -> bool:
+        """On the link's thread. An interrupt is the one order that touches nothing of the script's."""
+        with self.owner.parking:
+            if (
+                answered := self.owner.is_parked
+                and task.arguments == orders.Interrupt()
+                and self.member.orders.is_empty()
+            ):
+                self._cut_stepping_short("interrupt")
+                self._hold = self._hold or f"it was interrupted by {task.by}"
+                self.member.answer(task.id)
+        return answered
 
     # Orders
 
@@ -185,6 +255,9 @@ class SafePoint:
                     self._remember_change(params, rates)
                     self.member.tuning.apply(params, rates)
                     self._acknowledge(task)
+                case orders.Call(function=name, arguments=arguments):
+                    result = call_exposed(self.member.options.functions, name, arguments)
+                    self._acknowledge(task, result)
                 case orders.GetWeights(follower=follower):
                     self._send_weights(task, follower)
                 case orders.LoadWeights():
@@ -193,12 +266,16 @@ class SafePoint:
                 case _:
                     self._obey_own(task)
         except BusrunError as error:
+            if self._is_with_owner:
+                raise
             self.member.standing = self._standing()
             self.member.answer(task.id, "refused", str(error))
 
-    def _acknowledge(self, task: Task) -> None:
+    def _acknowledge(self, task: Task, result: JsonValue = None) -> None:
+        if self._hold:
+            self.tell_owner(holds=True)
         self.member.standing = self._standing()
-        self.member.answer(task.id)
+        self.member.answer(task.id, result=result)
 
     def _interrupt(self, task: Task, interrupt: orders.Interrupt) -> None:
         if interrupt.checkpoint:
@@ -206,6 +283,7 @@ class SafePoint:
         self._cut_stepping_short("interrupt")
         self._hold = self._hold or f"it was interrupted by {task.by}"
         if interrupt.offload:
+            self.tell_owner(holds=True)
             self._offload.move_out()
             self.member.measure_memory()
         self._acknowledge(task)
@@ -241,8 +319,10 @@ class SafePoint:
         if follower is None:
             keys = [model_key(list(modules))]
         else:
-            keys = next((each.modules for each in member.followers if each.name == follower), list(modules))
-        parcel = {key: pack_weights(weights_of(modules[key]), copy=True) for key in keys if key in modules}
+            keys = [
+                key for key in modules if all(each.wants(key) for each in member.followers if each.name == follower)
+            ]
+        parcel = {key: pack_weights(weights_of(modules[key]), copy=True) for key in keys}
         member.standing = self._standing()
         snapshot, basis = member.snapshot(), self._basis()
 

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from busrun.protocol.errors import BusrunError
 from busrun.protocol.settings import parse_duration
-from busrun.state.checkpoint import CannotWrite
-from busrun.state.manifest import Ending
+from busrun.state.checkpoint import CannotWrite, Checkpoint, read_checkpoint
+from busrun.state.manifest import Damaged, Ending, Entry
 from busrun.state.shelf import Shelf
 from busrun.state.staging import Staging
 from busrun.worker.gate import NEVER
@@ -56,7 +57,12 @@ class Saver:
             self._staging.finish()
 
     def save(
-        self, capture: Capture, written: Written, outcome: Ending | None = None, reason: str | None = None
+        self,
+        capture: Capture,
+        after: threading.Event,
+        written: Written,
+        outcome: Ending | None = None,
+        reason: str | None = None,
     ) -> None:
         """Returns once the state is copied. `written` is called on the writer's thread."""
         content = self.capture(capture)
@@ -65,6 +71,7 @@ class Saver:
 
         def write() -> None:
             result: Path | CannotWrite
+            after.wait()
             try:
                 result = self.shelf.add(content, outcome, reason)
             except CannotWrite as error:
@@ -79,6 +86,30 @@ class Saver:
         # A daemon, so that a second Ctrl-C does not wait for it. What it leaves is cleared at the next start.
         self._writer = threading.Thread(target=write, name="busrun-checkpoint", daemon=True)
         self._writer.start()
+
+    def steps(self) -> list[int]:
+        """Of its checkpoints, one that is being written included."""
+        return [*(entry.step for entry in self.shelf.entries()), self._last_step]
+
+    def read(self, step: int | None) -> tuple[Entry, Checkpoint]:
+        """The checkpoint at that step, or the last."""
+        self.wait()
+        entries = self.shelf.entries()
+        chosen = [entry for entry in entries if step is None or entry.step == step]
+        if not chosen:
+            steps = ", ".join(map(str, sorted({entry.step for entry in entries})))
+            raise BusrunError(
+                f"there is no checkpoint at step {step}; there are ones at: {steps}"
+                if steps
+                else "it has no checkpoint yet"
+            )
+        entry = chosen[-1]
+        try:
+            return entry, read_checkpoint(entry.path)
+        except Damaged as error:
+            raise BusrunError(
+                f"the checkpoint {entry.path} is damaged: {error}. Choose an older one with --to."
+            ) from None
 
     def wait(self) -> None:
         if self._writer:

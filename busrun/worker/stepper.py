@@ -40,14 +40,13 @@ class Stepper:
         """`pass_counts` says whether a pass that was left with `break` is a step."""
         self.has_made_a_pass = False
         """In the last call of `run`, if that was cut short."""
+        self.until = NEVER
         self._point = point
         self._files_by_step = files_by_step
         self._pass_counts = pass_counts
         self._before_break: tuple[int, int] | None = None
 
-    def run(
-        self, source: Iterator[Any], length: int | None, accumulate: int, until: int = NEVER
-    ) -> Generator[Any, None, bool]:
+    def run(self, source: Iterator[Any], length: int | None, accumulate: int) -> Generator[Any, None, bool]:
         """Returns True if the source ran out, and False at step `until` or when the safe point wants the loop left."""
         point, files_by_step = self._point, self._files_by_step
         gate, progress, has_mail = point.member.gate, point.member.progress, point.member.has_mail
@@ -55,9 +54,11 @@ class Stepper:
         try:
             while True:
                 # Before the fetch, so that holding neither consumes nor loses a batch.
-                if (gate.attention or has_mail[0] or progress.step >= gate.next_stop) and not point.reach():
+                if (gate.attention or has_mail[0] or progress.step >= gate.next_stop) and not (
+                    yield from point.pass_through()
+                ):
                     return False
-                if progress.step >= until:
+                if progress.step >= self.until:
                     return False
                 batch = next(source, _END)
                 if batch is _END:
@@ -74,7 +75,7 @@ class Stepper:
                 batch = None
         except GeneratorExit:
             self._before_break = progress.step, progress.batch
-            if self._pass_counts():
+            if not point.owner.is_parked and self._pass_counts():
                 progress.batch += 1
                 progress.step += 1
             raise

@@ -1,7 +1,6 @@
 """A trainer's weights on their way to its evaluators. The loop pays for a copy, and for nothing else."""
 
 import threading
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from busrun.notices import say
@@ -14,6 +13,7 @@ from busrun.transport.channel import Channel
 from busrun.worker.courier import Parcel, upload_modules
 from busrun.worker.gate import NEVER
 from busrun.worker.member import Member
+from busrun.worker.waitlist import Waitlist
 
 
 @dataclass
@@ -26,44 +26,55 @@ class Shipment:
 
 
 class Supplier:
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: Member, waitlist: Waitlist | None) -> None:
         self._member = member
+        self._waitlist = waitlist
         self._lock = threading.Lock()
         self._waiting: list[Shipment] = []
         self._last_step = 0
+        self._last_queued: dict[str, int] = {}
         self._complaint: str | None = None
 
     def continue_from(self, step: int) -> None:
-        self._last_step = step
+        self._last_step, self._last_queued = step, {}
         with self._lock:
             self._waiting.clear()
 
     def next_due(self) -> int:
-        intervals = (each.every for each in self._member.followers if each.every)
+        intervals = (each.every for each in self._followers() if each.every)
         return min(((self._member.progress.step // every + 1) * every for every in intervals), default=NEVER)
 
     def offer_if_due(self) -> None:
         step = self._member.progress.step
         if step != self._last_step:
             self._last_step = step
-            self._offer([each for each in self._member.followers if each.every and step % each.every == 0])
+            self._offer([each for each in self._followers() if each.every and step % each.every == 0])
 
     def offer_at_epoch_end(self) -> None:
-        self._offer([each for each in self._member.followers if each.every is None])
+        if self._waitlist:
+            self._waitlist.take_news()
+        self._offer([each for each in self._followers() if each.every is None])
 
-    def offer_final(self, basis: Mark) -> None:
-        """All modules, whoever follows: an evaluator may still be starting. Waits while the coordinator is there."""
+    def offer_last_to(self, name: str) -> None:
+        if self._last_queued.get(name) != self._member.progress.step:
+            self._offer([each for each in self._followers() if each.name == name])
+
+    def offer_final(self, basis: Mark) -> bool:
+        """All modules, whoever follows: an evaluator may still be starting.
+
+        Waits while the coordinator is there. True if it has then stored these weights and all that went before.
+        """
         member = self._member
         if not (member.link and member.courier and member.link.is_expected_back()):
-            if member.followers:
+            if self._followers():
                 say(
                     "the coordinator is away, so the final weights were not handed over. "
                     "Start this worker again to do so."
                 )
-            return
+            return False
         done = threading.Event()
         self.continue_from(member.progress.step)
-        self._ship(member.registry.modules, Shipment(member.progress.step, basis, {}, set(), final=True))
+        self._ship(Shipment(member.progress.step, basis, {}, set(), final=True), None)
         member.courier.send(lambda _: done.set(), lambda _: done.set())
         while not done.wait(0.1):
             if not member.link.is_expected_back():
@@ -71,25 +82,34 @@ class Supplier:
                     "the coordinator went away before it had the final weights. "
                     "Start this worker again to hand them over."
                 )
-                return
+                return False
+        return bool(self._waitlist and self._waitlist.followers) and member.link.drain()
+
+    def _followers(self) -> list[Follower]:
+        thorough = self._waitlist.followers if self._waitlist else {}
+        return [*thorough.values(), *(each for each in self._member.followers if each.name not in thorough)]
 
     def _offer(self, followers: list[Follower]) -> None:
-        if followers:
-            member = self._member
-            keys = {key for each in followers for key in each.modules}
-            self._ship(
-                keys, Shipment(member.progress.step, member.recorder.mark(), {}, {each.name for each in followers})
-            )
+        member, step = self._member, self._member.progress.step
+        thorough = [each for each in followers if self._waitlist and each.name in self._waitlist.followers]
+        if self._waitlist and thorough:
+            names = [each.name for each in thorough]
+            self._last_queued |= dict.fromkeys(names, step)
+            self._waitlist.add(step, member.recorder.mark(), lambda: self._pack(thorough, copy=True), names)
+        if others := [each for each in followers if each not in thorough]:
+            self._ship(Shipment(step, member.recorder.mark(), {}, {each.name for each in others}), others)
 
-    def _ship(self, keys: Iterable[str], shipment: Shipment) -> None:
-        modules = {key: module for key, module in self._member.registry.modules.items() if key in keys}
+    def _pack(self, followers: list[Follower] | None, copy: bool) -> Parcel:
+        return {
+            key: pack_weights(weights_of(module), copy)
+            for key, module in self._member.registry.modules.items()
+            if (followers is None or any(each.wants(key) for each in followers)) and not is_unbuilt(module)
+        }
+
+    def _ship(self, shipment: Shipment, followers: list[Follower] | None) -> None:
         try:
             # The final weights need no copy, since the loop waits for them.
-            shipment.parcel = {
-                key: pack_weights(weights_of(module), copy=not shipment.final)
-                for key, module in modules.items()
-                if not is_unbuilt(module)
-            }
+            shipment.parcel = self._pack(followers, copy=not shipment.final)
         except BusrunError as error:
             self._complain(error)
             return

@@ -1,5 +1,6 @@
 """What a trainer adds to the safe point: checkpoints, going back to one, and weights for its evaluators."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -7,33 +8,36 @@ from typing import Any
 
 from busrun.notices import say, warn
 from busrun.protocol import arguments as orders
-from busrun.protocol.errors import BusrunError
+from busrun.protocol.errors import BusrunError, UsageError
+from busrun.protocol.lifecycle import State
 from busrun.protocol.records import Mark
 from busrun.state import manifest
-from busrun.state.checkpoint import CannotWrite, Checkpoint, read_checkpoint
-from busrun.state.manifest import Damaged, Entry
+from busrun.state.checkpoint import CannotWrite, Checkpoint
 from busrun.state.modules import is_unbuilt
 from busrun.state.shelf import Change, Shelf, Since
 from busrun.worker.gate import NEVER
 from busrun.worker.identity import note_leaving
 from busrun.worker.member import Member
 from busrun.worker.orders import Task
+from busrun.worker.owner import Owner
+from busrun.worker.restore_point import RestorePoint
 from busrun.worker.resuming import choose_checkpoint
 from busrun.worker.run_state import RunState, last_mark
 from busrun.worker.safe_point import Ending, SafePoint
 from busrun.worker.saver import Saver
+from busrun.worker.scoring import Scoring
 from busrun.worker.signals import Signals
-from busrun.worker.supplier import Supplier
 
 _REMEMBERED_CHANGES = 1000
 
 
 class TrainerPoint(SafePoint):
-    def __init__(self, member: Member, signals: Signals) -> None:
-        super().__init__(member, signals)
+    def __init__(self, member: Member, signals: Signals, owner: Owner | None) -> None:
+        super().__init__(member, signals, owner)
         self._directory = member.options.checkpoint_directory()
-        self.state = RunState(member, resumable=self._directory is not None)
-        self.supplier = Supplier(member)
+        self.state = RunState(member, resumable=self._directory is not None, has_owner=owner is not None)
+        self.scoring = Scoring(member, self._directory, self._checkpoint_steps)
+        self.state.capture_stopping = self.scoring.capture
         self.obstacle_to_abort: Callable[[Checkpoint], str | None] = lambda _: None
         self.aborting: Task | None = None
         self.ended_before: tuple[manifest.Ending, str | None] | None = None
@@ -43,31 +47,48 @@ class TrainerPoint(SafePoint):
         self._saved_at: object = None
         self._has_doubted_accumulation = False
         self._write_failure: CannotWrite | None = None
+        self._restore_point = RestorePoint(wanted=owner is not None and owner.may_abort and not self._directory)
 
     def open(self) -> None:
         """Take the checkpoint directory, and restore from it if the run is to continue."""
-        member, checkpoint = self.member, None
+        member, carried = self.member, self.owner.carried
+        checkpoint, be_patient = carried, member.options.resume == "always"
         if self._directory:
             shelf = Shelf(self._directory, self._settings.keep)
             self._saver = Saver(shelf, self._settings.checkpoint_every, member.gate.knock)
-            checkpoint = choose_checkpoint(shelf, member.options.resume, member.registry, self.state.description)
-            self._since = shelf.read_since() if checkpoint else Since()
+            if not carried:
+                checkpoint = choose_checkpoint(shelf, member.options.resume, member.registry, self.state.description)
+                self._since = shelf.read_since() if checkpoint else Since()
+        self.scoring.open()
         if checkpoint is None:
             self.state.announce_branch()
         else:
-            self._return_to(checkpoint)
+            self._return_to(checkpoint, be_patient)
             self._note_earlier_ending(checkpoint)
+            self._owner_knows_of_hold = not (carried or checkpoint.outcome)
+        if carried:
+            self._write_since()
         # At once, it shows that the state can be saved, and gives abort somewhere to return to.
-        if self._saver and (checkpoint is None or member.options.resume == "always"):
+        if self._saver and (checkpoint is None or carried or be_patient):
             self._saver.want_one()
 
     def close(self, wait: bool) -> None:
+        if wait:
+            self.scoring.clerk.wait()
+        self.scoring.clerk.close()
+        self._restore_point = RestorePoint(wanted=False)
         if self._saver:
             if wait:
                 self._saver.wait()
             self._saver.close()
         note_leaving(self.member.registry, self.state.description)
         self.state.close()
+
+    def make_restore_point(self) -> None:
+        if self._saver:
+            self._save_now()
+        else:
+            self._restore_point.take(self.state)
 
     def request_end(self, reason: str) -> None:
         # Code that runs only on the way back to a checkpoint is undone, and so is its wish.
@@ -95,8 +116,7 @@ class TrainerPoint(SafePoint):
         self._end(Ending(*self.ended_before), checkpoint=False)
 
     def _note_earlier_ending(self, checkpoint: Checkpoint) -> None:
-        assert self._saver
-        outcome, reason = checkpoint.manifest.outcome, checkpoint.manifest.reason
+        outcome, reason = checkpoint.outcome, checkpoint.reason
         if self._since.terminated is not None:
             outcome, reason = "terminated", self._since.terminated
         if outcome and self.member.options.resume == "auto":
@@ -104,19 +124,23 @@ class TrainerPoint(SafePoint):
         elif self._since.terminated is not None:
             self._write_since(terminated=None)
 
-    def _return_to(self, checkpoint: Checkpoint) -> None:
-        assert self._saver
+    def _return_to(self, checkpoint: Checkpoint, be_patient: bool = False) -> None:
         self.state.return_to(checkpoint)
-        self.member.checkpoint = str(checkpoint.path)
-        self._saver.continue_from(checkpoint.manifest.step)
-        self.supplier.continue_from(checkpoint.manifest.step)
+        self.member.checkpoint = str(checkpoint.path) if checkpoint.path else None
+        if self._saver:
+            self._saver.continue_from(checkpoint.step)
+        self.scoring.continue_from(checkpoint.step, checkpoint.content.get("stopping"), be_patient)
         self._saved_at = None
+
+    def _checkpoint_steps(self) -> list[int]:
+        return self._saver.steps() if self._saver else []
 
     # What is due
 
     def _do_what_is_due(self) -> None:
         if self.state.returning_to:
             return
+        self._attend_to_scores()
         if task := self.aborting:
             self.aborting = None
             self._acknowledge(task)
@@ -124,7 +148,8 @@ class TrainerPoint(SafePoint):
             if change.position <= self._position():
                 self.member.tuning.apply(change.params, change.rates)
                 self.state.changes = change.number
-        self.supplier.offer_if_due()
+        if self._restore_point.is_wanted and not any(map(is_unbuilt, self.member.registry.modules.values())):
+            self._restore_point.take(self.state)
         ending = self._requested_end is not None or self._signals.received
         if self._saver and self._hold_allows_saving() and self._saver.is_due(self._progress.step) and not ending:
             self._save_periodically()
@@ -135,13 +160,41 @@ class TrainerPoint(SafePoint):
             else:
                 warn(f"{error}. Training goes on, and the next checkpoint is tried when it is due.")
 
+    def _attend_to_scores(self) -> None:
+        with self._saving_before_refusal():
+            if verdict := self.scoring.attend():
+                self.request_end(verdict)
+
+    def _begin_finishing(self) -> bool:
+        with self._saving_before_refusal():
+            return not self.state.returning_to and self.scoring.begin_finishing()
+
+    @contextlib.contextmanager
+    def _saving_before_refusal(self) -> Iterator[None]:
+        """A misspelt metric shows late, and is no fault of the state's."""
+        try:
+            yield
+        except UsageError:
+            self._save_now()
+            raise
+
+    def _has_work(self) -> bool:
+        return self.scoring.obstacle() is None
+
+    def _standing(self) -> tuple[State, str | None]:
+        state, reason = super()._standing()
+        obstacle = self.scoring.obstacle() if state == "running" else None
+        return ("waiting", obstacle) if obstacle else (state, reason)
+
     def _next_due(self) -> int:
+        if self._restore_point.is_wanted:
+            return 0
         changes = (change.position[0] for change in self._changes_to_repeat())
-        return min(self.supplier.next_due(), self._saver.next_due() if self._saver else NEVER, *changes)
+        return min(self.scoring.supplier.next_due(), self._saver.next_due() if self._saver else NEVER, *changes)
 
     def _hold_allows_saving(self) -> bool:
         # A timer must not fill the directory with copies of one held state, and push the older ones out.
-        return not (self._hold and self._saved_at == (self._position(), self.state.changes))
+        return not ((self._hold or not self._has_work()) and self._saved_at == (self._position(), self.state.changes))
 
     def _must_return(self) -> bool:
         return self.state.returning_to is not None
@@ -182,7 +235,9 @@ class TrainerPoint(SafePoint):
             written(result if isinstance(result, CannotWrite) else None)
 
         outcome = ending.state if ending and (ending.state == "completed" or ending.state == "terminated") else None
-        self._saver.save(self.state.capture, note, outcome, ending.reason if ending else None)
+        # No restart from this checkpoint would make the weights again that are due before it.
+        after = self.scoring.clerk.bookmark()
+        self._saver.save(self.state.capture, after, note, outcome, ending.reason if ending else None)
         self._saved_at = self._position(), self.state.changes
 
     def _save_periodically(self) -> None:
@@ -216,7 +271,7 @@ class TrainerPoint(SafePoint):
             # Nothing was trained, so there is nothing to save.
             if self._since.terminated is None and ending.state != "preempted":
                 self.state.announce_branch()
-                self.supplier.offer_final(last_mark(restored.content))
+                self.scoring.hand_over(last_mark(restored.content))
         elif ending.state == "preempted":
             self._save_now(ending)
             if self._saver:
@@ -226,10 +281,10 @@ class TrainerPoint(SafePoint):
             # Marked before the checkpoint, so that the final score stays in the history after a restart.
             basis = self.member.recorder.mark()
             if checkpoint:
-                self._save_now(ending, meanwhile=lambda: self.supplier.offer_final(basis))
+                self._save_now(ending, meanwhile=lambda: self.scoring.hand_over(basis))
             else:
                 self._write_since(terminated=ending.reason or "")
-                self.supplier.offer_final(basis)
+                self.scoring.hand_over(basis)
 
     # Orders
 
@@ -252,38 +307,21 @@ class TrainerPoint(SafePoint):
         self._save(answer)
 
     def _abort(self, task: Task, step: int | None) -> None:
-        assert self._saver
-        self._saver.wait()
-        entry = _choose(self._saver.shelf.entries(), step)
-        try:
-            checkpoint = read_checkpoint(entry.path)
-        except Damaged as error:
-            raise BusrunError(
-                f"the checkpoint {entry.path} is damaged: {error}. Choose an older one with --to."
-            ) from None
+        saver = self._saver
+        entry, checkpoint = saver.read(step) if saver else (None, self._restore_point.read(step))
         problems = [self.obstacle_to_abort(checkpoint), *self.member.registry.misfits(checkpoint.content["state"])]
         if problem := next(filter(None, problems), None):
-            raise BusrunError(f"it cannot go back to step {entry.step}: {problem}")
+            raise BusrunError(f"it cannot go back to step {checkpoint.step}: {problem}")
         # The user's code runs on the way back, and expects its model on the GPU.
         self._bring_back()
-        self._saver.shelf.go_back(entry, self._saver.capture(self.state.capture))
+        if saver and entry:
+            saver.shelf.go_back(entry, saver.capture(self.state.capture))
         self._cut_stepping_short("abort")
         self._return_to(checkpoint)
         self._write_since(changes=self._changes_made())
-        if checkpoint.manifest.outcome:
+        if saver and checkpoint.outcome:
             # It was continued past that ending, and a restart must not find it ended again.
-            self._saver.want_one()
-        self._hold, self.aborting = f"it was aborted to step {entry.step} by {task.by}", task
-        self.member.gate.attention = True
-
-
-def _choose(entries: list[Entry], step: int | None) -> Entry:
-    chosen = [entry for entry in entries if step is None or entry.step == step]
-    if not chosen:
-        steps = ", ".join(map(str, sorted({entry.step for entry in entries})))
-        raise BusrunError(
-            f"there is no checkpoint at step {step}; there are ones at: {steps}"
-            if steps
-            else "it has no checkpoint yet"
-        )
-    return chosen[-1]
+            saver.want_one()
+        if not task.is_local:
+            self._hold = f"it was aborted to step {checkpoint.step} by {task.by}"
+        self.aborting, self.member.gate.attention = task, True

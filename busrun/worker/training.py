@@ -42,6 +42,8 @@ class Training:
         self._has_made_no_pass = False
         """Whether this epoch was entered after its last batch."""
         self._inner: weakref.ref[Generator[Any, None, None]] | None = None
+        self.sets_epoch = False
+        """Whether the sampler's `set_epoch` is called for the script, also inside `epochs`."""
         point.obstacle_to_abort = self._obstacle_to_abort
 
     def epochs(self, count: int) -> Iterator[int]:
@@ -53,9 +55,10 @@ class Training:
             while True:
                 if state.returning_to and not state.returning_to.content["position"]["mid_epoch"]:
                     self._arrive()
-                    if point.aborting and not point.reach():
+                    if point.aborting and not (yield from point.pass_through()):
                         continue
-                if progress.epoch >= count:
+                at_last_step = progress.step >= self._stepper.until and not state.returning_to
+                if progress.epoch >= (state.loop.limit or 0) or at_last_step:
                     break
                 if state.returning_to:
                     state.restore(as_at_epoch_start=True)
@@ -66,8 +69,10 @@ class Training:
                 self._close_inner()
                 self._stepper.confirm_break()
                 if not (state.returning_to and point.aborting):
+                    if self.is_cut_short():
+                        break
                     self._end_epoch()
-                    point.reach()
+                    yield from point.pass_through()
         except GeneratorExit:
             # Settled later, since this may be an exception and not a `break`.
             self._left_epochs_early = True
@@ -90,6 +95,22 @@ class Training:
         self._check_call(until_step)
         self._point.check_accumulation(accumulate)
         return Batches(loader, start)
+
+    def set_limits(self, epochs: int, steps: int) -> None:
+        """For an owner, whose `epochs` may also end at a step, and can be given another end while it is parked."""
+        self._state.loop.limit, self._stepper.until = epochs, steps
+
+    def is_cut_short(self) -> bool:
+        """Whether the last step was made in the middle of the epoch, where a later run can then go on."""
+        progress = self._progress
+        return progress.step >= self._stepper.until and progress.batch != progress.epoch_length
+
+    def begin_batches_anew(self) -> None:
+        """For an owner that has other data for this epoch."""
+        self._close_inner()
+        self._has_had_batches, self._progress.batch = False, 0
+        self._state.data.forget_loader()
+        self._point.owner.is_parked, self._point.member.gate.attention = False, True
 
     def finish(self) -> None:
         """The block has come to its end with no exception."""
@@ -115,14 +136,15 @@ class Training:
     def _within_epoch(self, loader: Any, accumulate: int) -> Generator[Any, None, None]:
         state, stepper = self._state, self._stepper
         while True:
-            feed = self._open(loader, set_epoch=False)
+            feed = self._open(loader, self.sets_epoch)
             self._plan(feed, accumulate)
             epoch, step = self._progress.epoch, self._progress.step
             self._has_made_no_pass = False
             if (yield from stepper.run(*self._source(feed, accumulate), accumulate)):
                 self._has_made_no_pass = self._progress.step == step and self._progress.batch > 0
                 return
-            assert state.returning_to
+            if not state.returning_to:
+                return
             position = state.returning_to.content["position"]
             # An abort stays inside this loop where it can, since leaving it runs the epoch's closing code.
             untouched = not stepper.has_made_a_pass and position["step"] == step
@@ -143,9 +165,9 @@ class Training:
                     if feed and length_of(loader) != feed.notes.length:
                         self._end_epoch()
                     feed = self._open(loader, set_epoch=True)
+                self._stepper.until = NEVER if until_step is None else until_step
                 self._plan(feed, accumulate, until_step)
-                until = NEVER if until_step is None else until_step
-                ran_out = yield from self._stepper.run(*self._source(feed, accumulate), accumulate, until)
+                ran_out = yield from self._stepper.run(*self._source(feed, accumulate), accumulate)
                 if state.returning_to:
                     continue
                 if not ran_out:
@@ -160,7 +182,7 @@ class Training:
             self._left_epochs_early = True
             raise
         finally:
-            self._running = None
+            self._running, self._stepper.until = None, NEVER
             state.end_loop()
 
     def _open(self, loader: Any, set_epoch: bool) -> Feed:
@@ -183,6 +205,8 @@ class Training:
         if until_step is None and length is not None and epochs is not None:
             this_epoch = math.ceil(max(length - progress.batch, 0) / accumulate)
             total = progress.step + this_epoch + (epochs - progress.epoch - 1) * math.ceil(length / accumulate)
+        if self._stepper.until < NEVER:
+            total = self._stepper.until if total is None else min(total, self._stepper.until)
         # `epochs(sys.maxsize)` means for ever, and the product would not fit in a message.
         progress.total_steps = total if total is not None and total < NEVER else None
 
@@ -192,8 +216,8 @@ class Training:
         if restore:
             self._state.restore()
         self._state.arrive()
-        if not self._point.aborting:
-            where = checkpoint.manifest
+        if checkpoint.path and not self._point.aborting:
+            where = self._progress
             say(f"continuing from step {where.step} (epoch {where.epoch}, batch {where.batch}) of {checkpoint.path}.")
 
     def _end_epoch(self) -> None:
@@ -203,7 +227,7 @@ class Training:
         progress = self._progress
         progress.epoch, progress.batch = progress.epoch + 1, 0
         self._has_made_no_pass = False
-        self._point.supplier.offer_at_epoch_end()
+        self._point.scoring.supplier.offer_at_epoch_end()
 
     def _close_inner(self) -> None:
         # An iterator that the script still holds has not heard of its `break`.

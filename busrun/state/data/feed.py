@@ -144,6 +144,11 @@ class DataOrder:
             self._habits.observe()
             self.feed = None
 
+    def forget_loader(self) -> None:
+        """The next one is meant to be another."""
+        self.close_feed()
+        self._last = None
+
     def close(self) -> None:
         """Let go of the user's data, and with it of every loader worker."""
         self.close_feed()

@@ -34,6 +34,20 @@ _BATCHES_PER_DRAW = 256
 Task = tuple[int, Any]
 
 
+class Columns(Dataset[dict[str, torch.Tensor]]):
+    """Tensors of one length, by name. It takes a whole batch's indices at once."""
+
+    def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
+        self._tensors = tensors
+
+    def __len__(self) -> int:
+        return len(next(iter(self._tensors.values())))
+
+    def __getitem__(self, indices: list[int]) -> dict[str, torch.Tensor]:
+        rows = torch.tensor(indices)
+        return {key: tensor[rows] for key, tensor in self._tensors.items()}
+
+
 def is_stock(loader: object) -> bool:
     """Whether it iterates the way DataLoader itself does. Accelerate's loader is a DataLoader by type only."""
     kind = type(loader)
@@ -50,7 +64,8 @@ def draws_nothing(loader: DataLoader[Any]) -> bool:
     dataset = loader.dataset
     while type(dataset) is Subset:
         dataset = dataset.dataset
-    return type(dataset) in (TensorDataset, list, range, torch.Tensor) and loader.collate_fn is default_collate
+    is_plain = type(dataset) in (TensorDataset, list, range, torch.Tensor) and loader.collate_fn is default_collate
+    return is_plain or type(dataset) is Columns
 
 
 def index_source(loader: DataLoader[Any]) -> Any:

@@ -1,0 +1,46 @@
+"""The progress bar. A thread of rich's reads the counters, so a step does nothing for it."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from busrun.worker.progress import Progress
+
+# An evaluator that runs in a trainer's hook must not draw over the trainer's bar.
+_drawing = threading.Lock()
+
+
+@contextlib.contextmanager
+def progress_bar(wanted: bool | None, standing: Callable[[], tuple[Progress, Mapping[str, float]]]) -> Iterator[None]:
+    """By default, only in a terminal."""
+    console = None if wanted is False else Console(stderr=True)
+    if not (console and (wanted or console.is_terminal) and _drawing.acquire(blocking=False)):
+        yield
+        return
+    try:
+        # A script's standard output may be a file, and must then not be drawn above the bar.
+        with Live(console=console, get_renderable=lambda: _render(*standing()), redirect_stdout=Console().is_terminal):
+            yield
+    finally:
+        _drawing.release()
+
+
+def _render(progress: Progress, metrics: Mapping[str, float]) -> Table:
+    done, total = (
+        (progress.step, progress.total_steps) if progress.total_steps else (progress.batch, progress.epoch_length)
+    )
+    values = " ".join(f"{ascii(key)[1:-1]}={value:.4g}" for key, value in metrics.items())
+    row = Table.grid(padding=(0, 1))
+    row.add_row(
+        Text(f"epoch {progress.epoch}"),
+        ProgressBar(total=total, completed=done, width=20),
+        Text(f"step {progress.step}" + (f"/{progress.total_steps}" if progress.total_steps else "")),
+        Text(values, no_wrap=True, overflow="ellipsis"),
+    )
+    return row

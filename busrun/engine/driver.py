@@ -1,0 +1,215 @@
+"""Running a loop that can hand its thread back, and letting any thread ask things of it."""
+
+import atexit
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Generator, Hashable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from busrun.protocol.arguments import Abort
+from busrun.protocol.errors import BusrunError, UsageError
+from busrun.protocol.messages import new_id
+from busrun.state.randomness import global_states, randomness_kept, restore_global_states
+from busrun.worker.attachment import Attachment
+from busrun.worker.gate import NEVER
+from busrun.worker.options import Options
+from busrun.worker.orders import Task
+from busrun.worker.owner import Owner
+
+Result = TypeVar("Result")
+Loop = Generator[None, None, None]
+
+# Parked loops that hold a name on a bus or a checkpoint directory, by that place.
+_parked: dict[Hashable, "Driver"] = {}
+
+
+class Driver(Owner):
+    def __init__(
+        self, fire: Callable[[str], None], surroundings: Callable[[], contextlib.AbstractContextManager[None]]
+    ) -> None:
+        """`surroundings` is entered whenever the loop runs: a generator must not yield inside a `with` of torch's."""
+        super().__init__(may_abort=True)
+        self.loop: Loop | None = None
+        self.attachment: Attachment | None = None
+        self.on_safe_point: Callable[[], None] = lambda: None
+        self.is_at_safe_point = False
+        self._fire = fire
+        self._surroundings = surroundings
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._requests: collections.deque[Callable[[], object]] = collections.deque()
+        self._aborts: list[Callable[[], None]] = []
+        self._random: dict[str, Any] | None = None
+
+    @property
+    def is_on_this_thread(self) -> bool:
+        return self._thread is threading.current_thread()
+
+    @contextlib.contextmanager
+    def driving(self) -> Iterator[None]:
+        with self._lock:
+            if self._thread:
+                raise UsageError("run() is under way already. From a hook or another thread, interrupt() ends it.")
+            self._thread, self.why_park = threading.current_thread(), None
+        with self._letting_go():
+            yield
+
+    def advance(self) -> None:
+        """Run the loop until it parks or ends."""
+        assert self.loop
+        try:
+            with self._surroundings():
+                if self.attachment and self._random:
+                    restore_global_states(self._random)
+                    self.attachment.signals.install()
+                next(self.loop)
+                self._random = global_states()
+        except BaseException as error:
+            self._forget_loop()
+            if not isinstance(error, StopIteration):
+                raise
+        if attachment := self.attachment:
+            # The script has its thread back, and Ctrl-C with it.
+            attachment.signals.release()
+            _parked.update(dict.fromkeys(_places(attachment.member.options), self))
+            if attachment.signals.received:
+                self.advance()
+        while self._aborts:
+            self._aborts.pop()()
+
+    def interrupt(self) -> None:
+        with self._lock:
+            if self._thread:
+                self.why_park = self.why_park or "it was interrupted by its script"
+        self._knock()
+
+    def request(self, function: Callable[[], object]) -> None:
+        """Have it run at the next safe point, or now if the loop is not running. Does not wait for another thread."""
+        with self._lock:
+            self._requests.append(function)
+            is_idle, self._thread = self._thread is None, self._thread or threading.current_thread()
+        self._knock()
+        if is_idle:
+            with self._letting_go():
+                pass
+
+    def call(self, function: Callable[[], Result]) -> Result:
+        """As `request`, but waits for the result. On the loop's own thread there is no waiting, so it runs at once."""
+        if self.is_on_this_thread:
+            return function()
+        future: Future[Result] = Future()
+
+        def fulfil() -> None:
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+                if not isinstance(error, Exception):
+                    raise
+
+        self.request(fulfil)
+        return future.result()
+
+    def order_abort(self) -> None:
+        """At a safe point. A refusal is raised once the loop has parked, so that it does not fail the run."""
+        assert self.attachment
+        orders, task = self.attachment.member.orders, Task(new_id(), Abort(), "its script", is_local=True)
+        orders.add(task)
+        self.why_park = "it was aborted by its script"
+
+        def check() -> None:
+            outcome = orders.outcome_of(task.id)
+            if outcome and outcome.fate == "refused":
+                raise BusrunError(f"abort failed: {outcome.message}")
+
+        self._aborts.append(check)
+
+    def leave(self, reason: str) -> None:
+        """End a parked loop as a preemption would. For the thread that drives."""
+        if self.loop:
+            self.why_leave, self.park_at = reason, NEVER
+            with randomness_kept():
+                self.advance()
+
+    def make_room(self, options: Options) -> None:
+        """A notebook cell that runs again makes a new Trainer, and the one before may still hold its place."""
+        for other in {_parked[place] for place in _places(options) if place in _parked}:
+            other._give_way("another run in its process took its place")
+
+    # What the safe point calls
+
+    def at_safe_point(self) -> None:
+        self.on_safe_point()
+        while self._requests:
+            with self.aside():
+                self._requests.popleft()()
+
+    def hold_begins(self) -> None:
+        with self.aside():
+            self._fire("interrupt")
+
+    def hold_ends(self) -> None:
+        with self.aside():
+            self._fire("resume")
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For the user's code at a safe point, which an unbroken run would not have run."""
+        before, self.is_at_safe_point = self.is_at_safe_point, True
+        try:
+            with randomness_kept():
+                yield
+        finally:
+            self.is_at_safe_point = before
+
+    @contextlib.contextmanager
+    def _letting_go(self) -> Iterator[None]:
+        """Whatever was requested while this thread drove is done before another may."""
+        try:
+            yield
+        finally:
+            self._finish_requests()
+
+    def _finish_requests(self) -> None:
+        with self._lock:
+            if not self._requests:
+                self._thread = None
+                return
+        with self._letting_go():
+            if self.loop:
+                self.why_park = self.why_park or "it was interrupted by its script"
+                with randomness_kept():
+                    self.advance()
+            else:
+                self._requests.popleft()()
+
+    def _give_way(self, reason: str) -> None:
+        def ask() -> None:
+            self.why_leave = reason if self.loop else None
+
+        # One that another thread has set going again keeps its place.
+        if self._thread is None:
+            self.request(ask)
+
+    def _forget_loop(self) -> None:
+        self.loop = self.attachment = self._random = self.why_leave = None
+        self.park_at, self.is_parked = NEVER, False
+        for place in [place for place, driver in _parked.items() if driver is self]:
+            del _parked[place]
+
+    def _knock(self) -> None:
+        if attachment := self.attachment:
+            attachment.member.gate.knock()
+
+
+def _places(options: Options) -> list[Hashable]:
+    directory = options.checkpoint_directory() if options.role == "trainer" else None
+    return [place for place in (options.bus and (options.bus, options.name), directory) if place]
+
+
+@atexit.register
+def _leave_all() -> None:
+    for driver in set(_parked.values()):
+        driver._give_way("its script ended while it was interrupted")

@@ -1,0 +1,130 @@
+"""`Evaluator`: scores its own weights once, or a trainer's as they come."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from busrun.engine.bar import progress_bar
+from busrun.engine.driver import Loop
+from busrun.engine.engine import Engine
+from busrun.engine.models import evaluating
+from busrun.notices import say
+from busrun.protocol.errors import UsageError
+from busrun.worker.attachment import Attachment
+from busrun.worker.evaluating import Evaluating
+from busrun.worker.evaluator_point import EvaluatorPoint
+from busrun.worker.gate import NEVER
+from busrun.worker.options import read_launch_note
+from busrun.worker.owner import PARKED
+from busrun.worker.progress import Progress
+from busrun.worker.stepper import check_count
+
+
+class Evaluator(Engine):
+    """An evaluation loop with hooks, alone or on a bus. docs/classes.md lists its keywords."""
+
+    _ROLE = "evaluator"
+    _MAIN = "evaluate"
+
+    def __init__(
+        self, *, split: str | Sequence[str] | None = None, max_steps: int | None = None, **keywords: Any
+    ) -> None:
+        if max_steps is not None:
+            check_count("max_steps", max_steps, least=1)
+        super().__init__(**keywords)
+        self.split: str | None = None
+        """The one that is being scored."""
+        self._wanted, self._max_steps = split, max_steps
+        self._asked: tuple[Any, ...] = ()
+
+    @property
+    def weights_step(self) -> int | None:
+        """The trainer's step of the weights that it has."""
+        return self._progress.weights_step
+
+    def run(
+        self, split: Any = None, *, max_steps: int | None = None, steps: int | None = None, data: Any = None
+    ) -> dict[str, float]:
+        """Score until that is done or interrupted. Returns the last whole evaluation's metrics, if there was one.
+
+        Args:
+            split: The name of one, or a list of names. The metrics of all but the first get their split as a prefix.
+            max_steps: Score no more batches than this of each split.
+            steps: Hold, and return, after this many more batches.
+            data: Data of any kind to score in place of a split.
+        """
+        for name, count in (("max_steps", max_steps), ("steps", steps)):
+            if count is not None:
+                check_count(name, count, least=1)
+        with self._driver.driving():
+            if self.outcome == "terminated":
+                say(f"this evaluator was terminated ({self.reason}), so it scores no further.")
+                return self.metrics
+            asked = split, max_steps, data
+            if not self._driver.loop:
+                self._place()
+                loaders = self._loaders(split or self._wanted, data)
+                self._asked, self.metrics = asked, {}
+                self._driver.loop = self._attached(
+                    self._options(),
+                    lambda attachment: self._framed(
+                        attachment, self._evaluations(attachment, loaders, max_steps or self._max_steps)
+                    ),
+                )
+            elif any(
+                now is not None and now is not then and not (isinstance(now, str | int | list) and now == then)
+                for now, then in zip(asked, self._asked, strict=True)
+            ):
+                raise UsageError("an evaluation is interrupted. Finish it with run(), or drop it with abort().")
+            done = self._progress.step if self._driver.attachment else 0
+            self._driver.park_at = NEVER if steps is None else done + steps
+            with progress_bar(self._shows_progress, self._standing):
+                self._driver.advance()
+        return self.metrics
+
+    def _worker_keywords(self) -> dict[str, Any]:
+        launch, own = read_launch_note(), self._worker
+        is_job = str(launch.config.get("job")).endswith(f":{type(self).__name__}")
+        if is_job or launch.settings.get("follows") or any(own.get(key) for key in ("follows", "bus", "name")):
+            return own
+        # It may be part of a trainer's script, whose name, bus and signals are not its to take.
+        return {"is_guest": True, "signals": (), **own}
+
+    def _loaders(self, split: Any, data: Any) -> list[tuple[str | None, Any]]:
+        if data is not None:
+            return [(None, self._loader(data, trains=False))]
+        names = [split or self._default_split()] if split is None or isinstance(split, str) else split
+        if not (isinstance(names, list | tuple) and all(isinstance(each, str) for each in names)):
+            raise UsageError("split takes a name or a list of names. To score other data, pass it as data=.")
+        return [(name, self._loader(name, trains=False)) for name in names]
+
+    def _evaluations(self, attachment: Attachment, loaders: list[tuple[str | None, Any]], most: int | None) -> Loop:
+        point, loops = attachment.point, attachment.loops
+        assert isinstance(point, EvaluatorPoint) and isinstance(loops, Evaluating)
+        for step in loops.evaluations() if attachment.member.options.settings.follows else loops.own_weights():
+            if step is PARKED:
+                yield
+                continue
+            before = self.metrics
+            results: dict[str, float] = {}
+            for index, (self.split, loader) in enumerate(loaders):
+                if point.aborting:
+                    break
+                batches = loops.batches(loader, 1, None if most is None else self._progress.step + most)
+                for _ in self._score(batches, lambda: point.aborting is not None, is_main=True):
+                    # Part of an evaluation is no result.
+                    self.metrics = before
+                    yield
+                results |= {f"{self.split}_{key}" if index else key: value for key, value in self.metrics.items()}
+            self.metrics = before if point.aborting else results
+            attachment.recorder.log({**results, **self.measures, **(self._timers.take_laps() if self._timers else {})})
+
+    def _abort(self) -> None:
+        if self._driver.attachment:
+            self._driver.order_abort()
+
+    def _surroundings(self) -> contextlib.AbstractContextManager[None]:
+        return evaluating(self.models.values())
+
+    def _standing(self) -> tuple[Progress, Mapping[str, float]]:
+        return self._progress, self.metrics

@@ -1,0 +1,66 @@
+"""A Trainer's or an Evaluator's state outside a checkpoint: as a dict, as bytes, and from one run to the next."""
+
+import io
+import pickle
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from busrun.engine.reach import Position
+from busrun.protocol.errors import BusrunError, UsageError
+from busrun.state.registry import Registry
+
+FORMAT = 1
+Content = dict[str, Any]
+"""A checkpoint's, without the registered state."""
+
+
+def as_state(pieces: Mapping[str, Any], run: Content | None) -> dict[str, Any]:
+    return {"format": FORMAT, "state": pieces, "run": run}
+
+
+def check_state(state: Any, registry: Registry) -> None:
+    if not (isinstance(state, Mapping) and state.keys() >= {"format", "state", "run"}):
+        raise UsageError("that is not what state_dict() returns. For a model's weights alone, use update_weights.")
+    if state["format"] != FORMAT:
+        raise BusrunError(f"the state has format version {state['format']}, and this busrun reads version {FORMAT}.")
+    problems = registry.misfits(state["state"])
+    problems += [f"it has no {key!r}" for key in registry.pieces.keys() - state["state"].keys()]
+    if problems:
+        raise BusrunError(f"the state does not fit, so nothing was loaded: {'; '.join(problems)}.")
+
+
+def to_bytes(state: Mapping[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    return buffer.getvalue()
+
+
+def from_bytes(content: bytes) -> Any:
+    try:
+        # torch does not check the archive's checksums.
+        if zipfile.ZipFile(io.BytesIO(content)).testzip():
+            raise ValueError("a checksum does not match")
+        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, TypeError, ValueError) as error:
+        raise UsageError(f"these are not the bytes that state_bytes() returns: {error}") from None
+
+
+def without_pieces(content: Mapping[str, Any]) -> Content:
+    return {**content, "state": {}, "undelivered": []}
+
+
+def position_in(content: Content) -> Position:
+    position = content["position"]
+    return Position(position["epoch"], position["step"], position["mid_epoch"])
+
+
+def at_epoch_start(content: Content) -> Content:
+    """For going on with data that may be another, or that cannot be read again."""
+    return {
+        **content,
+        "position": {**content["position"], "batch": 0, "mid_epoch": False},
+        "data": {**content["data"], "notes": None, "mid_epoch": False},
+    }

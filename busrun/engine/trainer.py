@@ -1,0 +1,389 @@
+"""`Trainer`: runs, and how one follows on another in the same process."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from busrun.engine import stored
+from busrun.engine.bar import progress_bar
+from busrun.engine.driver import Loop
+from busrun.engine.learning import Learning, check_had_batches
+from busrun.engine.models import Modes, merge_weights, modes_of, set_modes
+from busrun.engine.reach import Position, Reach, check_is_ahead, has_more_to_do, reach_of
+from busrun.engine.updates import Updates, fresh_optimizer
+from busrun.notices import say
+from busrun.protocol.errors import BusrunError, UsageError
+from busrun.protocol.settings import LaunchNote, Settings
+from busrun.protocol.snapshot import Best
+from busrun.state.checkpoint import Checkpoint
+from busrun.state.randomness import derive_seed, randomness_kept
+from busrun.state.registry import Registry
+from busrun.state.staging import Staging
+from busrun.worker.attachment import Attachment
+from busrun.worker.gate import NEVER
+from busrun.worker.options import Options
+from busrun.worker.owner import PARKED
+from busrun.worker.progress import Progress
+from busrun.worker.resuming import START_OVER
+from busrun.worker.safe_point import Ending, Leave
+from busrun.worker.stepper import check_count
+from busrun.worker.stopping import BestSoFar
+from busrun.worker.trainer_point import TrainerPoint
+from busrun.worker.training import Training
+
+
+class Trainer(Learning):
+    """A training loop with hooks, alone or on a bus. docs/classes.md lists its keywords, which include `attach`'s."""
+
+    def __init__(self, *, max_epochs: int | None = None, max_steps: int | None = None, **keywords: Any) -> None:
+        self._reach = reach_of(max_epochs, max_steps)
+        super().__init__(**keywords)
+        self._source: Any = "train"
+        self._source_loader: Any = None
+        self._carried: stored.Content | None = None
+        self._finished: list[Reach] = []
+        """The runs that this process has completed."""
+        self._finished_before: list[Reach] = []
+        """Those of the process that wrote the checkpoint."""
+        self._is_catching_up = self._has_attached = self._has_new_source = False
+        self._modes: Modes = []
+        self._best = BestSoFar()
+        self._moment: str | None = None
+
+    def run(
+        self,
+        max_epochs: int | None = None,
+        *,
+        max_steps: int | None = None,
+        steps: int | None = None,
+        data: Any = None,
+        restart: bool = False,
+    ) -> dict[str, float]:
+        """Train until the run ends or is interrupted. Returns the last epoch's metrics; `outcome` says if it ended.
+
+        Args:
+            max_epochs: End after this many epochs in all. Repeating a number that was reached counts from 0 again.
+            max_steps: End at this step.
+            steps: Hold, and return, after this many more steps.
+            data: A split's name, or data of any kind, to train on from now on.
+            restart: Count from 0 again, and keep the checkpoints so far aside. The weights stay as they are.
+        """
+        given = reach_of(max_epochs, max_steps)
+        if steps is not None:
+            check_count("steps", steps, least=0)
+        with self._driver.driving():
+            if self.outcome == "terminated" and not restart:
+                say(f"this run was terminated ({self.reason}), so it trains no further. restart=True starts another.")
+                return self.metrics
+            reach, restart = self._plan(given, steps, data, restart)
+            if data is not None and data is not self._source and not (isinstance(data, str) and data == self._source):
+                self._source_loader = self._loader(data, trains=True)
+                self._source, self._has_new_source = data, True
+            self._reach = reach
+            if restart:
+                self._driver.leave("its script counts from 0 again")
+            if attachment := self._driver.attachment:
+                self._aim(attachment, steps)
+            else:
+                self._driver.loop = self._begin(steps, restart)
+            with progress_bar(self._shows_progress, self._standing):
+                self._driver.advance()
+        return self.metrics
+
+    def fine_tune(
+        self, max_epochs: int | None = None, *, steps: int | None = None, data: Any = "train", optimizer: Any = None
+    ) -> dict[str, float]:
+        """Train briefly with that mode's own hooks and optimizer, outside the run's counts and schedules.
+
+        `optimizer` is one, a function that makes one from the parameters, or a dict of settings such as `lr` for a
+        fresh copy of the run's. With no limit, it makes one epoch. Returns the last epoch's loss and metrics.
+        """
+        reach = reach_of(max_epochs, steps) or Reach(epochs=1)
+        return self._driver.call(lambda: self._fine_tune(reach, data, optimizer))
+
+    def checkpoint(self) -> None:
+        """Make a restore point at the next safe point: a checkpoint or, with no directory, a copy in memory."""
+
+        def make() -> None:
+            if attachment := self._driver.attachment:
+                _parts(attachment)[0].make_restore_point()
+
+        self._driver.request(make)
+
+    @property
+    def best(self) -> Best | None:
+        """With early stopping: the best score so far, its step, and where its weights are."""
+        return self._best.score
+
+    def load_best(self) -> None:
+        """Put the weights that had the best score into the models."""
+
+        def load() -> None:
+            for key, weights in self._best.modules().items():
+                merge_weights(self._registry().modules[key], weights, None, strict=True)
+
+        self._driver.call(load)
+
+    # From one run to the next
+
+    def _plan(self, given: Reach | None, steps: int | None, data: Any, restart: bool) -> tuple[Reach, bool]:
+        """How far to go, and whether from 0."""
+        has_completed = self.outcome == "completed" and not self._is_catching_up
+        reach = given or (None if has_completed and steps is not None else self._reach) or Reach()
+        source = self._training_data() if data is None else data
+        if (
+            reach == Reach()
+            and steps is None
+            and not (self._options().settings.early_stopping or isinstance(source, Iterator))
+        ):
+            raise UsageError("say how far to train: run(max_epochs=...), run(max_steps=...) or run(steps=...).")
+        position = self._carried and stored.position_in(self._carried)
+        if attachment := self._driver.attachment:
+            position = Position(self.epoch, self.step, _parts(attachment)[0].state.data.feed is not None)
+        if self._is_catching_up:
+            return reach, False
+        if restart or not position:
+            return reach, restart
+        check_is_ahead(reach, position)
+        return reach, has_completed and not has_more_to_do(reach, position)
+
+    def _begin(self, steps: int | None, restart: bool) -> Loop:
+        self._training_data()
+        if split := self._validation_split():
+            self._loader(split, trains=False)
+        self._place()
+        self._switch_to_training()
+        carried = None if restart else self._carried
+        options = self._options()
+        if restart or (self._has_attached and options.resume == "never"):
+            options = dataclasses.replace(options, resume="never" if restart else "auto")
+        if carried is None:
+            self._tally.reset()
+        elif self._has_new_source or not stored.position_in(carried).is_in_epoch:
+            carried = stored.at_epoch_start(carried)
+        else:
+            # The epoch's opening hooks run again, and what they do is then undone.
+            carried = {**carried, "state": self._registry().capture(Staging())}
+        self._driver.carried, self._has_new_source = Checkpoint(None, carried) if carried else None, False
+        return self._attached(options, lambda attachment: self._train(attachment, steps))
+
+    def _training_data(self) -> Any:
+        if self._source_loader is None:
+            self._source_loader = self._loader(self._source, trains=True)
+        return self._source_loader
+
+    def _aim(self, attachment: Attachment, steps: int | None) -> None:
+        _parts(attachment)[1].set_limits(*self._reach or Reach())
+        self._driver.park_at = NEVER if steps is None else self._progress.step + steps
+        attachment.member.gate.attention = True
+
+    def _train(self, attachment: Attachment, steps: int | None) -> Loop:
+        point, loops = _parts(attachment)
+        self._recorder, self._best, self._has_attached = attachment.recorder, attachment.best, True
+        self._carried = self._driver.carried = None
+        if self._has_done_this_before(point):
+            raise Leave
+        loops.sets_epoch = True
+        self._aim(attachment, steps)
+        yield from self._framed(attachment, self._epochs(point, loops))
+
+    def _has_done_this_before(self, point: TrainerPoint) -> bool:
+        """Whether an earlier process has left nothing for this call to do. The worker is then ended."""
+        checkpoint, reach, done = point.state.returning_to, self._reach or Reach(), len(self._finished)
+        self._is_catching_up = False
+        if checkpoint is None or checkpoint.path is None:
+            return False
+        position, ending = stored.position_in(checkpoint.content), point.ended_before
+        if self._finished_before[done : done + 1] == [reach]:
+            say("the checkpoint is from a later call of run(), so this one trains nothing.")
+            self._is_catching_up, point.ending = True, Ending("completed")
+            return True
+        if ending and ending[0] == "terminated":
+            way_on = 'Continue it with --resume (resume="always")'
+            say(
+                f"this run was terminated at step {position.step} ({ending[1]}), so it trains no further. "
+                f"{way_on}, or {START_OVER}."
+            )
+        else:
+            check_is_ahead(reach, position)
+            if not ending or has_more_to_do(reach, position):
+                point.ended_before = None
+                return False
+            say(
+                f"this run completed at step {position.step}, so it trains no further. "
+                f"Give it more epochs or steps to continue it, or {START_OVER}."
+            )
+        point.stay_ended()
+        return True
+
+    def _epochs(self, point: TrainerPoint, loops: Training) -> Loop:
+        progress = self._progress
+        for epoch in loops.epochs((self._reach or Reach()).epochs):
+            if epoch is PARKED:
+                yield
+                continue
+            self._moment = "between steps"
+            self._fire("epoch_start")
+            yield from self._batches(loops)
+            if point.state.returning_to or loops.is_cut_short():
+                continue
+            if isinstance(self._source_loader, Iterator) and (self._reach or Reach()).epochs == NEVER:
+                loops.set_limits(progress.epoch + 1, NEVER)
+            else:
+                check_had_batches(progress)
+            self._moment = "after the epoch"
+            self._close_epoch()
+        self._moment = "between steps"
+
+    def _batches(self, loops: Training) -> Loop:
+        self._has_new_source, self._moment = False, None
+        batches = loops.batches(self._source_loader, self._updates.accumulate, None)
+        for _ in self._learn(batches, self._progress, self._recorder):
+            yield
+            if self._has_new_source:
+                loops.begin_batches_anew()
+                break
+        if self._has_new_source:
+            yield from self._batches(loops)
+
+    def _before_leaving(self, attachment: Attachment) -> None:
+        state = _parts(attachment)[0].state
+        if self.outcome == "completed":
+            self._finished.append(self._reach or Reach())
+        if not self._is_catching_up:
+            content = state.returning_to.content if state.returning_to else state.capture(Staging(), with_pieces=False)
+            self._carried = stored.without_pieces(content)
+            # What was taken from it is gone, and must not be skipped a second time.
+            self._has_new_source |= isinstance(state.data.feed and state.data.feed.loader, Iterator)
+        self._recorder = None
+
+    def _carry(self, content: stored.Content | None) -> None:
+        self._carried, self._has_new_source, self._is_catching_up = content, False, False
+        position = content["position"] if content else {}
+        self._progress = Progress(position.get("step", 0), position.get("epoch", 0), position.get("batch", 0))
+
+    def _let_go(self) -> None:
+        super()._let_go()
+        self._source, self._source_loader = "train", None
+        for optimizer in self.optimizers.values():
+            optimizer.zero_grad()
+
+    def _abort(self) -> None:
+        if self._driver.attachment:
+            self._driver.order_abort()
+        elif self.outcome:
+            raise BusrunError(f"this run has ended as {self.outcome}, so there is nothing to abort.")
+
+    @contextlib.contextmanager
+    def _surroundings(self) -> Iterator[None]:
+        # While it was parked, the script may have called `eval()` to look at the model.
+        if self._driver.attachment:
+            set_modes(self._modes)
+        with torch.enable_grad():
+            yield
+        self._modes = modes_of(self.models.values())
+
+    def _standing(self) -> tuple[Progress, Mapping[str, float]]:
+        return self._progress, {**self._tally.running_loss(), **self.metrics}
+
+    # State
+
+    def _pieces(self) -> dict[str, Any]:
+        pieces: dict[str, Any] = dict(self.models)
+        has_weights = isinstance(self.loss_function, torch.nn.Module) and list(self.loss_function.parameters())
+        own = {"loss": self.loss_function if has_weights else None, "scaler": self.scaler, "trainer": _Own(self)}
+        for suffix, group in (("optimizer", self.optimizers), ("scheduler", self.schedulers), ("state", own)):
+            pieces |= {
+                f"{key}_{suffix}" if key in pieces else key: each for key, each in group.items() if each is not None
+            }
+        return pieces
+
+    def _capture(self) -> dict[str, Any]:
+        attachment = self._driver.attachment
+        if attachment is None:
+            return stored.as_state(self._registry().capture(Staging()), self._carried)
+        state, progress = _parts(attachment)[0].state, self._progress
+        moment = "between steps" if self._driver.is_at_safe_point else self._moment
+        if state.returning_to:
+            return stored.as_state(
+                self._registry().capture(Staging()), stored.without_pieces(state.returning_to.content)
+            )
+        if self.mode != "train" or (moment is None and self._last_made <= progress.step):
+            raise UsageError("the middle of a step has no state to continue from. Use apply(), or a batch_end hook.")
+        content = state.capture(Staging(), after={None: "step", "after the epoch": "epoch"}.get(moment))
+        return stored.as_state(content["state"], stored.without_pieces(content))
+
+    # Fine-tuning
+
+    def _fine_tune(self, reach: Reach, data: Any, optimizer: Any) -> dict[str, float]:
+        self._place()
+        if optimizer is None or (
+            isinstance(optimizer, Mapping) and not any(hasattr(each, "step") for each in optimizer.values())
+        ):
+            optimizers = [fresh_optimizer(each, optimizer or {}) for each in self.optimizers.values()]
+        else:
+            optimizers = list(self._optimizers_from(optimizer).values())
+        own, modes = self._updates, modes_of(self.models.values())
+        self._updates = Updates(optimizers, own.accumulate, own.clip_norm, self._new_scaler())
+        try:
+            with randomness_kept(), torch.enable_grad(), self._in_mode("fine_tune"):
+                self._switch_to_training()
+                torch.manual_seed(derive_seed(torch.initial_seed(), "fine_tune", self.step))
+                self._tune(reach, self._loader(data, trains=True))
+                return self.metrics
+        finally:
+            self._updates = own
+            set_modes(modes)
+
+    def _tune(self, reach: Reach, loader: Any) -> None:
+        """On a worker of its own, which has no bus, no checkpoints and no signals."""
+        alone = Options("fine_tune", "trainer", None, "auto", {}, Settings(signals=[]), LaunchNote())
+        attachment = Attachment(alone, Registry({}))
+        loops, progress = _parts(attachment)[1], attachment.member.progress
+        loops.sets_epoch = True
+        loops.set_limits(*reach)
+        try:
+            self._fire("fit_start")
+            for _ in loops.epochs(reach.epochs):
+                self._tally.reset()
+                self._fire("epoch_start")
+                for _ in self._learn(loops.batches(loader, self._updates.accumulate, None), progress, None):
+                    pass
+                check_had_batches(progress)
+                self.metrics = self._tally.results()
+                self._fire("epoch_end")
+            self._fire("fit_end")
+        except BaseException as error:
+            attachment.leave(error)
+            raise
+        attachment.leave(None)
+
+
+class _Own:
+    """What a Trainer itself must remember."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer = self._trainer
+        return {
+            "tally": trainer._tally.state_dict(),
+            "metrics": trainer.metrics,
+            "steering": {key: float(value) for key, value in trainer._steering.items()},
+            "finished": [tuple(each) for each in trainer._finished],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        trainer = self._trainer
+        trainer._tally.load_state_dict(state["tally"])
+        trainer.metrics, trainer._steering = state["metrics"], state["steering"]
+        trainer._finished_before = [Reach(*each) for each in state["finished"]]
+
+
+def _parts(attachment: Attachment) -> tuple[TrainerPoint, Training]:
+    assert isinstance(attachment.point, TrainerPoint) and isinstance(attachment.loops, Training)
+    return attachment.point, attachment.loops

@@ -1,0 +1,128 @@
+"""A trainer's dealings with scores: weights go out to evaluators, and early stopping hears what comes back."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from busrun.notices import say
+from busrun.protocol.names import listing
+from busrun.protocol.records import Mark
+from busrun.state.bests import Bests
+from busrun.state.spool import Spool
+from busrun.worker.clerk import Clerk
+from busrun.worker.member import Member
+from busrun.worker.stopping import Stopping
+from busrun.worker.supplier import Supplier
+from busrun.worker.waitlist import Waitlist
+
+
+class Scoring:
+    def __init__(self, member: Member, directory: Path | None, checkpoint_steps: Callable[[], Iterable[int]]) -> None:
+        rule = member.options.settings.early_stopping
+        self.clerk = Clerk()
+        self._member = member
+        self._judge = rule.evaluator if rule else None
+        self._spool = Spool(directory) if directory else None
+        self._waitlist = Waitlist(member, self._spool, self.clerk, self._judge) if self._spool and member.link else None
+        self.supplier = Supplier(member, self._waitlist)
+        bests = Bests(directory) if directory else None
+        self.stopping = Stopping(rule, member, self.clerk, bests, checkpoint_steps) if rule else None
+        self._is_tidy = True
+        self._is_finishing = False
+        self._checked_epoch = 0
+
+    def open(self) -> None:
+        """Once the directory is this process's, and holds the run that is to be continued."""
+        if self._waitlist:
+            self._waitlist.open()
+        if self._judge and self._member.link:
+            say(
+                f"early stopping goes by {self._judge}, whose scores come late. The best weights do not depend on how "
+                "late, but the step at which the run stops does."
+            )
+        elif self._judge:
+            say(f"early stopping is off: with no bus, no score can come from {self._judge}.")
+
+    def continue_from(self, step: int, saved: Mapping[str, Any] | None, be_patient: bool) -> None:
+        self.supplier.continue_from(step)
+        self._is_tidy, self._checked_epoch = False, self._member.progress.epoch
+        if self.stopping:
+            self.clerk.wait()
+            logged = self._spool.scores() if self._spool else []
+            self.stopping.restore(saved, [each for each in logged if self._is_current(each.basis)], be_patient)
+
+    def capture(self) -> dict[str, Any] | None:
+        return self.stopping.capture() if self.stopping else None
+
+    def attend(self) -> str | None:
+        """At a safe point. Returns the reason to stop early, if there is one."""
+        stopping, waitlist = self.stopping, self._waitlist
+        self._tidy()
+        if waitlist:
+            waitlist.take_news()
+        self.supplier.offer_if_due()
+        if waitlist:
+            waitlist.count_scores(stopping.judge if stopping else lambda *_: None)
+            waitlist.send_what_is_unsent()
+        if stopping is None:
+            return None
+        stopping.judge_own_score()
+        if self._member.progress.epoch > self._checked_epoch:
+            self._checked_epoch = self._member.progress.epoch
+            stopping.check_metric(is_last_chance=False)
+        return stopping.verdict()
+
+    def obstacle(self) -> str | None:
+        """What the trainer waits for, if it has to."""
+        waitlist, judge, link = self._waitlist, self._judge, self._member.link
+        if not (waitlist and link and self._is_finishing):
+            return waitlist.obstacle() if waitlist else None
+        if judge in waitlist.expected and judge and link.is_expected_back() and waitlist.steps_owed_to(judge):
+            return f"it has made its last step, and waits for {judge}'s last scores to know the best weights"
+        return None
+
+    def begin_finishing(self) -> bool:
+        """Whether there is anything to attend to between the last step and the end."""
+        if self.stopping is None:
+            return False
+        self._is_finishing = True
+        self.stopping.check_metric(is_last_chance=True)
+        if self._waitlist and self._judge:
+            self._waitlist.take_news()
+            if self._judge in self._waitlist.followers:
+                self.supplier.offer_last_to(self._judge)
+            else:
+                known = listing(each.name for each in self._member.followers) or "none"
+                self.stopping.warn_once(f"{self._judge} does not follow this trainer. Those that do: {known}.")
+        return True
+
+    def hand_over(self, basis: Mark) -> None:
+        """At the end of the run: all that is still to be scored goes to the coordinator."""
+        waitlist, stopping = self._waitlist, self.stopping
+        self._tidy()
+        if waitlist:
+            waitlist.send_what_is_unsent()
+        if self.supplier.offer_final(basis) and waitlist:
+            waitlist.take_news()
+            waitlist.count_scores(stopping.judge if stopping else lambda *_: None)
+            judge = self._judge if stopping and not stopping.verdict() else None
+            if waitlist.is_all_sent():
+                waitlist.let_go(but_for=judge)
+            if judge and (steps := waitlist.steps_owed_to(judge)):
+                say(
+                    f"{judge} has yet to score {len(steps)} step(s), from {steps[0]} on. "
+                    "Start this worker again when it has, for those to have a chance as the best weights."
+                )
+        self.clerk.wait()
+
+    def _tidy(self) -> None:
+        if not self._is_tidy:
+            self._is_tidy = True
+            if self._waitlist:
+                self._waitlist.keep_only(self._is_current)
+            if self.stopping:
+                self.stopping.tidy()
+            self.clerk.wait()
+
+    def _is_current(self, mark: Mark) -> bool:
+        return self._member.recorder.includes(mark)

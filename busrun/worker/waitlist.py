@@ -1,0 +1,202 @@
+"""A trainer's weights for the evaluators that must score every due step. They wait on its disk until then."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from busrun.notices import say
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.messages import Follower, Followers, Offer, Score, Weights
+from busrun.protocol.names import listing
+from busrun.protocol.records import Mark
+from busrun.state.bests import Modules
+from busrun.state.spool import Label, Spool
+from busrun.state.weights import unpack_weights
+from busrun.transport.channel import Channel
+from busrun.worker.clerk import Clerk
+from busrun.worker.courier import Parcel, upload_modules
+from busrun.worker.member import Member
+
+# However small they are: the coordinator goes through its whole list for each change.
+MOST_WAITING = 1000
+_RETRY_SECONDS = 5.0
+
+
+@dataclass
+class Item:
+    label: Label
+    owed: set[str]
+    """The evaluators whose scores have yet to be counted."""
+    parcel: Parcel | None = None
+    """Until it is on disk."""
+    scores: dict[str, Score] = field(default_factory=dict)
+    is_sent: bool = False
+    is_on_its_way: bool = False
+    disk_error: str | None = None
+
+
+class Waitlist:
+    def __init__(self, member: Member, spool: Spool, clerk: Clerk, judge: str | None) -> None:
+        """`judge` is the evaluator that early stopping goes by."""
+        self.followers: dict[str, Follower] = {}
+        self.expected: list[str] = []
+        self._member = member
+        self._spool = spool
+        self._clerk = clerk
+        self._judge = judge
+        self._retry_at = 0.0
+        self._items: list[Item] = []
+
+    def open(self) -> None:
+        self._items = [Item(label, set(label.evaluators)) for label in self._spool.labels()]
+        self._recognize([*self._spool.evaluators(), *self._member.options.launch.followers], ended=())
+
+    def keep_only(self, is_current: Callable[[Mark], bool]) -> None:
+        for item in self._items:
+            if not is_current(item.label.basis):
+                item.owed.clear()
+        self._drop_settled()
+
+    def add(self, step: int, basis: Mark, pack: Callable[[], Parcel], evaluators: list[str]) -> None:
+        if done := [item for item in self._items if item.label.step == step]:
+            evaluators = [name for name in evaluators if not any(name in item.owed for item in done)]
+        if not evaluators:
+            return
+        # One copy in memory at a time.
+        self._clerk.wait()
+        parcel = pack()
+        sizes = {key: sum(map(len, pieces)) for key, pieces in parcel.items()}
+        item = Item(Label(step=step, basis=basis, sizes=sizes, evaluators=evaluators), set(evaluators), parcel)
+        self._items = [*self._items, item]
+        self._clerk.do(lambda: self._write(item))
+        self._send(item)
+
+    def take_news(self) -> None:
+        while self._member.news:
+            message, unknown_to_it = self._member.news.popleft()
+            by_basis = {item.label.basis: item for item in self._items}
+            for score in message.scores:
+                if score.basis in by_basis:
+                    by_basis[score.basis].scores[score.evaluator] = score
+            if isinstance(message, Followers):
+                self.expected = message.expected
+                self._recognize(message.followers, message.ended)
+                queues = {name: set(marks) for name, marks in message.queues.items()}
+                for basis, item in by_basis.items():
+                    if basis not in unknown_to_it:
+                        # If it was sent just after all, the coordinator knows the repeat by its mark.
+                        item.is_sent = all(basis in queues.get(name, ()) for name in item.owed - item.scores.keys())
+
+    def count_scores(self, judge: Callable[[Score, Callable[[], Modules]], None]) -> None:
+        """The judge's come in step order."""
+        is_next = True
+        for item in self._items:
+            if self._judge in item.owed and (is_next := is_next and self._judge in item.scores):
+                self._count(item, judge)
+            item.owed -= item.scores.keys() - {self._judge}
+        self._drop_settled()
+
+    def send_what_is_unsent(self) -> None:
+        if time.monotonic() >= self._retry_at:
+            for item in self._items:
+                if not (item.is_sent or item.is_on_its_way):
+                    self._send(item)
+
+    def is_all_sent(self) -> bool:
+        return all(item.is_sent for item in self._items)
+
+    def let_go(self, but_for: str | None) -> None:
+        """At the end of the run, once the coordinator has its own copies."""
+        for item in self._items:
+            item.owed &= {but_for}
+        self._drop_settled()
+
+    def steps_owed_to(self, evaluator: str) -> list[int]:
+        return [item.label.step for item in self._items if evaluator in item.owed]
+
+    def obstacle(self) -> str | None:
+        """Why no further step may be made."""
+        if not self._items:
+            return None
+        most, size = self._member.options.settings.max_backlog, sum(sum(i.label.sizes.values()) for i in self._items)
+        cause = next((f"cannot be written ({item.disk_error})" for item in self._items if item.disk_error), None)
+        if size > most:
+            cause = f"have passed max_backlog, which is {most.human_readable(decimal=True)}"
+        elif len(self._items) >= MOST_WAITING:
+            cause = f"have reached {MOST_WAITING} steps"
+        if cause is None:
+            return None
+        owed = self._items[0].owed
+        absent = owed - set(self.expected)
+        way_out = f". Start {listing(absent)}, and terminate it if it is no longer wanted" if absent else ""
+        if not (self._member.link and self._member.link.joined):
+            way_out = ". Start the coordinator"
+        return f"it waits for {listing(owed)} to catch up: the unscored weights in {self._spool.path} {cause}{way_out}"
+
+    def _recognize(self, followers: Iterable[Follower], ended: Iterable[str]) -> None:
+        known = self.followers | {each.name: each for each in followers}
+        kept = {
+            name: each for name, each in known.items() if (each.scores_all or name == self._judge) and name not in ended
+        }
+        if kept != self.followers:
+            self.followers = kept
+            self._clerk.do(lambda: self._spool.write_evaluators(list(kept.values())))
+        for item in self._items:
+            # One that has scored and then ended still has its say.
+            item.owed &= kept.keys() | item.scores.keys()
+
+    def _count(self, item: Item, judge: Callable[[Score, Callable[[], Modules]], None]) -> None:
+        assert self._judge
+        score, follower = item.scores[self._judge], self.followers.get(self._judge)
+
+        def weights() -> Modules:
+            return {
+                key: unpack_weights(bytearray().join(pieces))
+                for key, pieces in self._parcel(item).items()
+                if follower is None or follower.wants(key)
+            }
+
+        judge(score, weights)
+        self._clerk.do(lambda: self._spool.add_score(score))
+        item.owed.remove(self._judge)
+
+    def _drop_settled(self) -> None:
+        for item in self._items:
+            if not item.owed:
+                self._clerk.do(lambda label=item.label: self._spool.remove(label))  # type: ignore[misc]
+        self._items = [item for item in self._items if item.owed]
+
+    def _parcel(self, item: Item) -> Parcel:
+        parcel = item.parcel
+        return self._spool.read(item.label) if parcel is None else parcel
+
+    def _write(self, item: Item) -> None:
+        try:
+            self._spool.write(item.label, self._parcel(item))
+            item.parcel = None
+        except OSError as error:
+            item.disk_error = error.strerror
+            self._member.gate.knock()
+
+    def _send(self, item: Item) -> None:
+        member, label = self._member, item.label
+        item.is_on_its_way = True
+        # Its scores may go only when no restart can miss them.
+        oldest, stored = self._items[0].label.step, self._clerk.bookmark()
+
+        def upload(channel: Channel) -> None:
+            stored.wait()
+            if item.owed and not item.is_sent:
+                blobs = upload_modules(channel, self._parcel(item))
+                available = list(member.registry.modules)
+                weights = Weights(step=label.step, basis=label.basis, modules=blobs, available=available)
+                member.deliver(Offer(weights=weights, queued=sorted(item.owed), oldest=oldest))
+            item.is_sent, item.is_on_its_way = True, False
+
+        def try_later(error: BusrunError) -> None:
+            if item.owed and time.monotonic() >= self._retry_at:
+                say(f"the weights of step {label.step} stay here for now: {error}")
+            self._retry_at, item.is_on_its_way = time.monotonic() + _RETRY_SECONDS, False
+
+        assert member.courier
+        member.courier.send(upload, try_later)
