@@ -8,6 +8,7 @@ import torch
 from busrun.protocol.errors import UsageError
 from busrun.protocol.names import listing
 
+PAIRS = (list, tuple)
 _INPUT_KEYS = ("x", "input", "inputs", "image", "images", "features")
 _TARGET_KEYS = ("y", "target", "targets", "label", "labels")
 
@@ -30,8 +31,9 @@ def inputs_and_targets(batch: Any) -> tuple[Any, Any]:
 
 def count_samples(batch: Any) -> int | None:
     """The length of its first tensor."""
-    if isinstance(batch, torch.Tensor):
-        return batch.shape[0] if batch.ndim else None
+    first = batch[0] if type(batch) in PAIRS and batch else batch
+    if isinstance(first, torch.Tensor) and (shape := first.shape):
+        return shape[0]
     for part in batch if isinstance(batch, list | tuple) else batch.values() if isinstance(batch, Mapping) else ():
         if (count := count_samples(part)) is not None:
             return count

@@ -4,6 +4,7 @@ import atexit
 import collections
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Generator, Hashable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ Loop = Generator[None, None, None]
 
 # Parked loops that hold a name on a bus or a checkpoint directory, by that place.
 _parked: dict[Hashable, "Driver"] = {}
+_drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
 
 
 class Driver(Owner):
@@ -42,6 +44,7 @@ class Driver(Owner):
         self._requests: collections.deque[Callable[[], object]] = collections.deque()
         self._aborts: list[Callable[[], None]] = []
         self._random: dict[str, Any] | None = None
+        _drivers.add(self)
 
     @property
     def is_on_this_thread(self) -> bool:
@@ -211,5 +214,5 @@ def _places(options: Options) -> list[Hashable]:
 
 @atexit.register
 def _leave_all() -> None:
-    for driver in set(_parked.values()):
+    for driver in list(_drivers):
         driver._give_way("its script ended while it was interrupted")

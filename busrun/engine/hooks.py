@@ -37,6 +37,9 @@ class Hooks:
         self._own: dict[tuple[Mode, str], Hook] = {}
         self.table: dict[Mode, dict[str, tuple[Hook, ...]]] = {}
         """Tuples, so that a hook can change the hooks of its own event."""
+        self.busy: dict[Mode, dict[str, tuple[Hook, ...]]] = {}
+        """The same without the methods that do nothing: with cold caches, each call costs a step a microsecond."""
+        self._idle: set[Hook] = set()
         valid = set()
         for mode in get_args(Mode) if main == "train" else (main,):
             self.table[mode] = {}
@@ -51,11 +54,17 @@ class Hooks:
             if name.startswith("on_") and name not in valid and callable(getattr(kind, name)):
                 short = {f"on_{event}" for event in self.table[main]}
                 raise UsageError(f"{kind.__name__}: {unknown('hook', name, valid if name.count('_') > 2 else short)}")
+        self.busy = {mode: dict(events) for mode, events in self.table.items()}
+
+    def skip(self, *idle: Hook) -> None:
+        self._idle.update(idle)
+        self._refresh()
 
     def add(self, event: str, hook: Hook, mode: Modes) -> None:
         _check_callable(hook)
         for each in self._modes(event, self._main if mode is None else mode):
             self.table[each][event] += (hook,)
+        self._refresh()
 
     def replace(self, event: str, old: Hook | None, new: Hook | None, mode: Modes) -> None:
         """`old` is by default the class's own method. With no `new`, it is removed."""
@@ -72,10 +81,18 @@ class Hooks:
                 self.table[each][event] = (*hooks[:place], *filter(None, [new]), *hooks[place + 1 :])
                 if is_own and new:
                     self._own[each, event] = new
+        self._refresh()
         if not found:
             present = {_name(hook) for each in self._modes(event, mode) for hook in self.table[each][event]}
             missing = "no method of its class" if old is None else f"no hook {_name(old)}"
             raise UsageError(f"{event} has {missing}. Its hooks are: {listing(present) or 'none'}.")
+
+    def _refresh(self) -> None:
+        idle = set(map(id, self._idle))
+        for mode, events in self.table.items():
+            self.busy[mode].update(
+                {event: tuple(each for each in hooks if id(each) not in idle) for event, hooks in events.items()}
+            )
 
     def _modes(self, event: str, mode: Modes) -> list[Mode]:
         """By default all that have the event, the main one last."""

@@ -47,6 +47,8 @@ class Learning(Engine):
         self._schedules = Schedules(self.schedulers, schedule)
         self._updates = Updates(list(self.optimizers.values()), int(accumulate), clip_norm, self._new_scaler())
         self._regularizer, self._validate = regularizer, validate
+        if regularizer is None:
+            self._hooks.skip(Learning.on_regularizer)
         self._recorder: Recorder | None = None
         self._steering: dict[str, Any] = {}
         """The latest value of each metric that a scheduler steps on."""
@@ -70,11 +72,18 @@ class Learning(Engine):
     def on_backward(self) -> None:
         if self.loss is None:
             raise UsageError("there is no loss. Pass loss=, or set self.loss in on_forward.")
-        self._updates.backward(self.loss, self.samples)
+        if self._updates.is_plain:
+            self.loss.backward()
+        else:
+            self._updates.backward(self.loss, self.samples)
 
     def on_update(self) -> None:
         """Unscale, clip, and step every optimizer. Once a step, after its last batch."""
-        self._updates.update()
+        if self._updates.is_plain:
+            for optimizer in self._updates.optimizers:
+                optimizer.step()
+        else:
+            self._updates.update()
 
     @property
     def optimizer(self) -> Optimizer:
@@ -122,7 +131,9 @@ class Learning(Engine):
         self, batches: Iterable[Any], progress: Progress, recorder: Recorder | None
     ) -> Generator[None, None, None]:
         """With no `recorder`, the steps are not the run's own."""
-        updates, fire, timers = self._updates, self._fire, self._timers if recorder else None
+        # Written out flat: between torch's calls the caches are cold, and each call of Python's costs a microsecond.
+        updates, hooks, timers = self._updates, self._hooks_now, self._timers if recorder else None
+        schedules = self._schedules.each_step if recorder else ()
         begins_step = True
         if timers:
             timers.lap(None)
@@ -135,24 +146,35 @@ class Learning(Engine):
             if timers:
                 timers.lap("data")
             if begins_step:
-                updates.begin_step()
-            fire("batch_start")
-            with self._autocast():
-                fire("forward")
-                fire("regularizer")
+                for optimizer in updates.optimizers:
+                    optimizer.zero_grad()
+                if not updates.is_plain:
+                    updates.begin_window()
+            for hook in hooks["batch_start"]:
+                hook(self)
+            if self._dtype:
+                with self._autocast():
+                    self._fire("forward")
+                    self._fire("regularizer")
+            else:
+                for hook in hooks["forward"] + hooks["regularizer"]:
+                    hook(self)
             if timers:
                 timers.lap("forward")
-            fire("backward")
+            for hook in hooks["backward"]:
+                hook(self)
             if timers:
                 timers.lap("backward")
             if begins_step := progress.ends_step:
-                fire("update")
-                for step_scheduler in self._schedules.each_step if recorder else ():
+                for hook in hooks["update"]:
+                    hook(self)
+                for step_scheduler in schedules:
                     step_scheduler()
                 if timers:
                     timers.lap("update")
             self._report(progress, recorder)
-            fire("batch_end")
+            for hook in hooks["batch_end"]:
+                hook(self)
             # A trainer that holds must not keep them on the GPU.
             self.batch = self.output = self.loss = None
             if timers:
@@ -160,7 +182,7 @@ class Learning(Engine):
 
     def _report(self, progress: Progress, recorder: Recorder | None) -> None:
         loss: Any = self.loss
-        if isinstance(loss, torch.Tensor) and loss.is_cpu and loss.numel() == 1:
+        if self._is_on_cpu and loss is not None:
             loss = loss.item()
         self._count(loss)
         if recorder is None:

@@ -1,6 +1,7 @@
 """What hooks see and do: the models, the batch at hand, and a pass over data that only scores."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal
@@ -8,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import nn
 
-from busrun.engine.batches import count_samples, inputs_and_targets, to_device
+from busrun.engine.batches import PAIRS, count_samples, inputs_and_targets, to_device
 from busrun.engine.hooks import Hook, Hooks, Mode, Modes
 from busrun.engine.measures import Timers, count_flops, size_of
 from busrun.engine.models import by_key, choose_device, evaluating, place
@@ -22,7 +23,6 @@ from busrun.worker.stepper import check_count
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _AT_HAND = ("mode", "batch", "batch_index", "samples", "output", "loss", "metrics", "_hooks_now", "_tally")
-_FULL_PRECISION = contextlib.nullcontext()
 
 
 class Stage:
@@ -48,12 +48,14 @@ class Stage:
             raise UsageError(unknown("precision", str(precision), _PRECISIONS))
         check_count("batch_size", batch_size, least=1)
         self._hooks = Hooks(type(self), self._MAIN)
+        self._hooks.skip(Stage.on_batch_start, Stage.on_batch_end)
         self.models: dict[str, nn.Module] = by_key(
             "model", self.build_model() if model is None else model, lambda each: isinstance(each, nn.Module)
         )
         if not self.models:
             raise UsageError(f"a {type(self).__name__} needs a model. Pass model=, or override build_model.")
         self.device = choose_device(self.models.values(), device)
+        self._is_on_cpu = self.device.type == "cpu"
         self.loss_function = loss
         self._place()
         self.metrics: dict[str, float] = {}
@@ -78,7 +80,7 @@ class Stage:
         self.samples = 0
         self.output: Any = None
         self.loss: torch.Tensor | None = None
-        self._hooks_now = self._hooks.table[self._MAIN]
+        self._hooks_now = self._hooks.busy[self._MAIN]
         self._tally = Tally(self._metrics, self.device)
 
     # To override
@@ -93,7 +95,7 @@ class Stage:
 
     def split_batch(self, batch: Any) -> tuple[Any, Any]:
         """The model's input, and the targets."""
-        return inputs_and_targets(batch)
+        return batch if type(batch) in PAIRS and len(batch) == 2 else inputs_and_targets(batch)
 
     def on_forward(self) -> None:
         """Set `output` and `loss` from `batch`."""
@@ -128,10 +130,10 @@ class Stage:
 
     # What hooks read
 
-    @property
+    @functools.cached_property
     def model(self) -> nn.Module:
         """The one under the key "model", or the only one."""
-        return self.models.get("model") or self.models[model_key(list(self.models))]
+        return self.models[model_key(list(self.models))]
 
     @property
     def step(self) -> int:
@@ -160,7 +162,7 @@ class Stage:
             hook(self)
 
     def _fire_main(self, event: str) -> None:
-        for hook in self._hooks.table[self._MAIN][event]:
+        for hook in self._hooks.busy[self._MAIN][event]:
             hook(self)
 
     def _place(self, device: torch.device | None = None) -> None:
@@ -168,12 +170,12 @@ class Stage:
         place([*self.models.values(), *losses], (), device or self.device)
 
     def _take(self, batch: Any, index: int) -> None:
-        self.batch = batch if self.device.type == "cpu" else to_device(batch, self.device)
+        self.batch = batch if self._is_on_cpu else to_device(batch, self.device)
         self.batch_index, self.samples = index, count_samples(batch) or 1
         self.output = self.loss = None
 
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self._dtype) if self._dtype else _FULL_PRECISION
+        return torch.autocast(self.device.type, self._dtype) if self._dtype else contextlib.nullcontext()
 
     def _count(self, loss: Any) -> None:
         if loss is not None:
@@ -202,7 +204,7 @@ class Stage:
     def _in_mode(self, mode: Mode) -> Iterator[None]:
         """A hook may evaluate or fine-tune, and finds its own batch again afterwards."""
         before = {name: getattr(self, name) for name in _AT_HAND}
-        self.mode, self._hooks_now, self._tally = mode, self._hooks.table[mode], Tally(self._metrics, self.device)
+        self.mode, self._hooks_now, self._tally = mode, self._hooks.busy[mode], Tally(self._metrics, self.device)
         try:
             yield
         finally:

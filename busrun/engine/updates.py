@@ -22,12 +22,12 @@ class Updates:
         self.accumulate = accumulate
         self.scaler = scaler
         self.clip_norm = clip_norm
+        self.is_plain = accumulate == 1 and clip_norm is None and scaler is None
+        """Whether there is nothing to do but `backward` and `step`."""
         self._planned = self._samples = 0
 
-    def begin_step(self) -> None:
+    def begin_window(self) -> None:
         self._planned = self._samples = 0
-        for optimizer in self.optimizers:
-            optimizer.zero_grad()
 
     def backward(self, loss: torch.Tensor, samples: int) -> None:
         if self.accumulate > 1:

@@ -13,7 +13,7 @@ from busrun.transport.directory import BusLocation
 from busrun.transport.sockets import Doorbell
 from busrun.worker.outbox import Outbox
 
-REPORT_SECONDS = 0.1
+REPORT_SECONDS = 0.25
 _OFFLINE_REPORT_SECONDS = 5.0
 _FIRST_CONTACT_SECONDS = 1.0
 _REFUSAL_SECONDS = 0.5

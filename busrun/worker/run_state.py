@@ -31,7 +31,7 @@ class Loop:
 
 class RunState:
     def __init__(self, member: Member, resumable: bool, has_owner: bool) -> None:
-        """An owner can go back, and go on, with no checkpoint on disk."""
+        """An owner can go back, and go on, with no checkpoint on disk. It clears the gradients before each step."""
         self.member = member
         self.data = DataOrder(member.registry.holds, resumable, lenient=member.options.resume == "always")
         self.description = describe_run(member.options, member.registry)
@@ -41,6 +41,7 @@ class RunState:
         self.returning_to: Checkpoint | None = None
         """Set from a restart or an abort until the loop stands where that checkpoint was made."""
         self.capture_stopping: Callable[[], object] = lambda: None
+        self._has_owner = has_owner
         self._is_stored = resumable
         self._resumable = resumable or has_owner
         self._epoch_random: dict[str, Any] | None = None
@@ -53,6 +54,7 @@ class RunState:
         self._hooks = [
             piece.value.register_step_post_hook(functools.partial(self._note_update, key))
             for key, piece in member.registry.optimizers.items()
+            if not has_owner
         ]
 
     def updated_in(self, step: int) -> bool:
@@ -91,7 +93,7 @@ class RunState:
         member.recorder.flush(progress.step, wait=True)
         for key, piece in member.registry.optimizers.items():
             # The backward pass for a later optimizer may have left gradients in an earlier one's parameters.
-            piece.has_used_gradients = self._last_update == (key, progress.step)
+            piece.has_used_gradients = self._has_owner or self._last_update == (key, progress.step)
         undelivered = member.link.outbox.undelivered() if member.link else []
         at_loop_end = self._loop_end_versions
         own = {

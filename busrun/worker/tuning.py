@@ -14,7 +14,7 @@ from busrun.protocol.errors import BusrunError
 from busrun.protocol.names import listing, nearest
 from busrun.state.plain import displayable
 
-# A snapshot goes out ten times a second, and has to fit in a message.
+# A snapshot goes out several times a second, and has to fit in a message.
 _MOST_SHOWN = 256
 _MOST_SHOWN_BYTES = 2048
 

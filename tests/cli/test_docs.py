@@ -9,6 +9,8 @@ import pytest
 import busrun
 from busrun.launch.config import WorkerConfig
 from busrun.protocol import arguments, messages
+from busrun.protocol.settings import EarlyStopping
+from busrun.worker.attach import KEYWORDS
 from tests.support import ROOT, cli, json_lines
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,6 +26,11 @@ def _examples(tmp_path):
 def test_the_loop_runs_alone_and_resumes_exactly(processes):
     assert processes.start("train.py").ends() == "completed\n"
     assert "The runs match" in cli("verify", "train.py").stdout
+
+
+def test_the_classes_stop_early_and_resume_exactly(processes):
+    assert "\nterminated {'loss': " in processes.start("classes.py").ends()
+    assert "The runs match" in cli("verify", "classes.py").stdout
 
 
 def test_the_config_is_steered_by_the_control_script_and_the_bare_client(processes):
@@ -46,7 +53,7 @@ def test_cool_down_halves_the_rate_and_then_stops(live, processes):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = (page.parent / path) if path else page
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
         assert not anchor or anchor in [each.lower().replace("`", "").replace(" ", "-") for each in headings]
@@ -63,6 +70,11 @@ def test_every_public_name_is_documented():
             *(name for name in vars(busrun.Run) if name[0] != "_"),
         ],
         "control.md": [*busrun.Snapshot.model_fields, *(name for name in vars(busrun.Bus) if name[0] != "_")],
+        "classes.md": [
+            *(name for kind in (busrun.Trainer, busrun.Evaluator) for name in kind._keywords() - KEYWORDS),
+            *(name.removeprefix("on_") for name in (*dir(busrun.Trainer), *dir(busrun.Evaluator)) if name[0] != "_"),
+        ],
+        "scoring.md": EarlyStopping.model_fields,
         "configs.md": WorkerConfig.model_fields,
     }
     for page, expected in names.items():

@@ -122,8 +122,15 @@ def make_evaluator_of(model, data):
 
 
 def test_a_script_that_ends_while_interrupted_leaves_a_checkpoint(processes):
-    script = "from tests.engine.parts import make; make(checkpoint_dir='saved').run(2, steps=7)"
-    assert "stops at step 7" in processes.start("-c", script, PYTHONPATH=ROOT).ends()
+    script = (
+        "from tests.engine.parts import make; make(checkpoint_dir='saved').run(2, steps=7); alone = make(); "
+        "alone.run(steps=1)"
+    )
+    assert (
+        processes.start("-c", script, PYTHONPATH=ROOT)
+        .ends()
+        .endswith("stops at step 7. Start it again to continue from there.\n")
+    )
     trainer = make(checkpoint_dir="saved", resume="always")
     trainer.run(2)
     assert_identical(trainer.weights(), unbroken(2))
