@@ -9,12 +9,13 @@ from busrun.client import commands
 from busrun.client.commands import Target, patterns
 from busrun.client.session import Deadline, Session
 from busrun.client.subscription import Subscription
-from busrun.protocol.arguments import parse_arguments
+from busrun.protocol.arguments import Stack, parse_arguments
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.events import RecordsEvent, history
 from busrun.protocol.lifecycle import FINISHED, State
 from busrun.protocol.messages import Blob, Outcome, Ping, Release, Status, Weights
 from busrun.protocol.names import is_glob, listing, model_key
+from busrun.protocol.ranks import label_of
 from busrun.protocol.records import Record
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport import bulk
@@ -76,9 +77,15 @@ class Bus:
         """Make exactly `n` more steps, and return when the worker holds again."""
         return self._command("step", target, timeout, n=n)
 
-    def terminate(self, target: Target, checkpoint: bool = True, *, timeout: float | None = None) -> list[Snapshot]:
-        """End the run. Returns once its checkpoint is on disk."""
-        return self._command("terminate", target, timeout, checkpoint=checkpoint)
+    def terminate(
+        self, target: Target, checkpoint: bool = True, *, force: bool = False, timeout: float | None = None
+    ) -> list[Snapshot]:
+        """End the run. Returns once its checkpoint is on disk. `force` ends its processes at once, with none."""
+        return self._command("terminate", target, timeout, checkpoint=checkpoint, force=force)
+
+    def stack(self, target: Target = "*", *, timeout: float | None = 5.0) -> list[str]:
+        """Each rank's Python stacks under a heading, or why it gives none. It needs no safe point."""
+        return [describe_stack(outcome) for outcome in self._stack(target, timeout)]
 
     def abort(self, target: Target, to: int | None = None, *, timeout: float | None = None) -> list[Snapshot]:
         """Have a trainer go back to its last checkpoint, or the one at step `to`, and hold.
@@ -108,7 +115,7 @@ class Bus:
         evaluators = [
             each
             for each in selected
-            if each.worker in names or (each.role == "evaluator" and each.state not in FINISHED)
+            if each.rank == 0 and (each.worker in names or (each.role == "evaluator" and each.state not in FINISHED))
         ]
         if not evaluators:
             known = [each.worker for each in self.status(timeout=deadline.left())]
@@ -179,13 +186,16 @@ class Bus:
     ) -> list[Outcome]:
         return self._give("call", target, Deadline(timeout), function=name, arguments=_as_plain(arguments or {}))
 
+    def _stack(self, target: Target, timeout: float | None) -> list[Outcome]:
+        return commands.give(self._session, "stack", target, Stack(), Deadline(timeout), any_will_do=True)
+
     def _give(self, name: str, target: Target, deadline: Deadline, **args: Any) -> list[Outcome]:
         return commands.give(self._session, name, target, parse_arguments(name, args), deadline)
 
     def _evaluate(self, evaluator: Snapshot, deadline: Deadline) -> list[Snapshot]:
         if evaluator.state == "starting":
             # Only then does it say whom it follows.
-            [evaluator] = self.wait(evaluator.worker, timeout=deadline.left())
+            evaluator = self.wait(evaluator.worker, timeout=deadline.left())[0]
         with contextlib.ExitStack() as borrowed:
             weights = None
             if evaluator.follows and evaluator.state not in FINISHED:
@@ -209,6 +219,14 @@ class Bus:
             # If this fails, the coordinator sweeps them up later.
             with contextlib.suppress(BusrunError):
                 self._session.ask(Release(blobs=[blob.id for blob in blobs]), Deadline(1.0))
+
+
+def describe_stack(outcome: Outcome) -> str:
+    snapshot = outcome.snapshot
+    heading = f"{label_of(snapshot)}, pid {snapshot.pid} on {snapshot.host}, {snapshot.state} at step {snapshot.step}"
+    silent = outcome.fate == "pending"
+    why = "it does not answer: it is stopped, or in a call that holds the GIL" if silent else outcome.message
+    return f"{heading}:\n{outcome.result if outcome.fate == 'applied' else why}".rstrip()
 
 
 def _as_plain(values: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -18,7 +18,7 @@ import busrun
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(__file__).parent / "scripts"
-PATIENCE = 90
+PATIENCE = int(os.environ.get("P", 90))
 
 
 def eventually(condition, what="the condition"):

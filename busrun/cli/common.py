@@ -17,6 +17,7 @@ bus_option = click.option(
     "--bus", envvar="BUSRUN_BUS", metavar="PATH", help="A bus directory or connection file.  [env: BUSRUN_BUS]"
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line.")
+ranks_option = click.option("--ranks", "each_rank", is_flag=True, help="Show each rank, not their average.")
 timeout_option = click.option(
     "--timeout", type=click.FloatRange(min=0), metavar="SECONDS", help="Give up after this long. By default, wait."
 )
@@ -37,15 +38,16 @@ def prints_snapshots(function: Callable[..., Sequence[Snapshot]]) -> Callable[..
     @bus_option
     @timeout_option
     @json_option
+    @ranks_option
     @functools.wraps(function)
-    def command(bus: str | None, timeout: float | None, as_json: bool, **arguments: Any) -> None:
+    def command(bus: str | None, timeout: float | None, as_json: bool, each_rank: bool, **arguments: Any) -> None:
         with open_bus(bus, timeout) as connected:
             snapshots = function(connected, timeout=timeout, **arguments)
         if as_json:
             for snapshot in snapshots:
                 click.echo(snapshot_json(snapshot))
         elif snapshots:
-            click.echo(status_table(snapshots))
+            click.echo(status_table(snapshots, each_rank))
         else:
             say("no workers to show.")
 

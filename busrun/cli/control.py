@@ -16,6 +16,7 @@ from busrun.cli.common import (
 )
 from busrun.console.json_lines import json_line
 from busrun.console.text import printable
+from busrun.protocol.ranks import label_of
 from busrun.protocol.settings import parse_assignment
 from busrun.protocol.snapshot import Snapshot
 
@@ -61,13 +62,14 @@ def step(bus: Bus, target: Names, n: int, timeout: float | None) -> list[Snapsho
 @click.command()
 @targets_argument
 @click.option("--checkpoint/--no-checkpoint", default=True, help="Write a last checkpoint.  [default: yes]")
+@click.option("--force", is_flag=True, help="End its processes now, with no safe point and no checkpoint.")
 @prints_snapshots
-def terminate(bus: Bus, target: Names, checkpoint: bool, timeout: float | None) -> list[Snapshot]:
+def terminate(bus: Bus, target: Names, checkpoint: bool, force: bool, timeout: float | None) -> list[Snapshot]:
     """End the run.
 
     Example: busrun terminate trainer
     """
-    return bus.terminate(target, checkpoint, timeout=timeout)
+    return bus.terminate(target, checkpoint, force=force, timeout=timeout)
 
 
 @click.command()
@@ -92,7 +94,8 @@ def checkpoint(bus: Bus, target: Names, timeout: float | None) -> list[Snapshot]
     """
     snapshots = bus.checkpoint(target, timeout=timeout)
     for snapshot in snapshots:
-        tell(f"{snapshot.worker} wrote {snapshot.checkpoint}")
+        if snapshot.rank == 0:
+            tell(f"{snapshot.worker} wrote {snapshot.checkpoint}")
     return snapshots
 
 
@@ -139,7 +142,7 @@ def call(target: str, name: str, assignments: Names, bus: str | None, timeout: f
             click.echo(json_line({**outcome.snapshot.model_dump(), "result": outcome.result}))
         else:
             text = outcome.result if isinstance(outcome.result, str) else json.dumps(outcome.result, ensure_ascii=False)
-            label = f"{outcome.snapshot.worker}: " if len(outcomes) > 1 else ""
+            label = f"{label_of(outcome.snapshot)}: " if len(outcomes) > 1 else ""
             click.echo(label + printable(text, keep="\n\t"))
 
 

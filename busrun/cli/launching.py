@@ -37,6 +37,8 @@ fresh_option = click.option("--fresh", is_flag=True, help="Start over, and keep 
 @click.argument("file", type=click.Path(path_type=Path))
 @click.argument("arguments", metavar="[-- ARGS]", nargs=-1)
 @click.option("--name", help="Use the bus runs/NAME.  [default: after FILE]")
+@click.option("--ranks", type=click.IntRange(1, 1024), help="Start the script as this many ranks, through torchrun.")
+@click.option("--restarts", type=click.IntRange(min=0), help="Start a script that has failed again, this many times.")
 @set_option
 @resume_option
 @fresh_option
@@ -47,6 +49,8 @@ def run(
     file: Path,
     arguments: Words,
     name: str | None,
+    ranks: int | None,
+    restarts: int | None,
     assignments: Words,
     resume: bool,
     fresh: bool,
@@ -59,12 +63,17 @@ def run(
     \b
     Examples:
       busrun run configs/quickstart.toml --set settings.width=96
-      busrun run train.py -- --lr 0.01
+      busrun run train.py --ranks 4 -- --lr 0.01
     """
     from busrun.console.progress import LineView, LiveView
     from busrun.launch.supervisor import Supervisor
 
     mode, plans = _resume_mode(resume, fresh), _plan(file, arguments, assignments)
+    if file.suffix == ".py":
+        plans = [dataclasses.replace(plans[0], ranks=ranks, restarts=restarts or 0)]
+    elif ranks or restarts is not None:
+        key, value = ("ranks", ranks) if ranks else ("restarts", restarts)
+        raise UsageError(f"--{key} is for a script. For a config, write --set workers.{plans[0].name}.{key}={value}.")
     own = RUNS / (check_name(name, "run") if name is not None else file.stem)
     location = locate(bus or own)
     if bus and name:
@@ -123,7 +132,7 @@ def worker(config: Path, name: str, assignments: Words, resume: bool, fresh: boo
     plan, location = plan_worker(config, loaded, name, os.environ), choose_bus(bus)
     Bus(location).close()
     # The worker takes this process over, so that signals and the exit code need no passing on.
-    os.execve(plan.command[0], plan.command, plan.environment(os.environ, str(location), mode, token=None))
+    os.execve(plan.command_line[0], plan.command_line, plan.environment(os.environ, str(location), mode, token=None))
 
 
 @click.command()

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from busrun.cli import control, launching, watching, weights
+from busrun.cli import control, launching, sharing, watching, weights
 from busrun.console.text import printable
 from busrun.protocol.errors import BusrunError
 
@@ -16,6 +16,7 @@ _SECTIONS = {
     "Control": control.COMMANDS,
     "Watch": watching.COMMANDS,
     "Weights": weights.COMMANDS,
+    "Share": sharing.COMMANDS,
 }
 
 

@@ -11,6 +11,7 @@ from busrun.protocol.lifecycle import STATES, Fate, State
 from busrun.protocol.messages import Command, Outcome, Progress, Reply, Wait, Withdraw, new_id
 from busrun.protocol.model import is_unicode
 from busrun.protocol.names import listing
+from busrun.protocol.ranks import label_of
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.channel import Channel
 
@@ -37,7 +38,9 @@ def patterns(target: Target) -> list[str]:
     return [str(pattern) for pattern in given]
 
 
-def give(session: Session, name: str, target: Target, arguments: Arguments, deadline: Deadline) -> list[Outcome]:
+def give(
+    session: Session, name: str, target: Target, arguments: Arguments, deadline: Deadline, any_will_do: bool = False
+) -> list[Outcome]:
     """Return once every worker has applied the command. Otherwise raise, naming each one's fate."""
     command_id, names, args = new_id(), patterns(target), to_wire(arguments)
     pinned: dict[str, str] | None = None
@@ -68,7 +71,7 @@ def give(session: Session, name: str, target: Target, arguments: Arguments, dead
             raise
         kind = TimedOut if deadline.left() == 0 else NoCoordinator
         raise kind(f"{error} {name} had been sent: it was applied already or is still pending; check status.") from None
-    if all(outcome.fate == "applied" for outcome in reply.outcomes):
+    if (any if any_will_do else all)(outcome.fate == "applied" for outcome in reply.outcomes):
         return reply.outcomes
     if reply.timed_out and deadline.timeout is not None:
         raise TimedOut(f"{name} timed out after {deadline.timeout:g} s. {describe_fates(reply.outcomes)}")
@@ -79,7 +82,7 @@ def describe_fates(outcomes: Sequence[Outcome]) -> str:
     groups: dict[str, list[str]] = {}
     for outcome in outcomes:
         cause = f": {outcome.message.rstrip('.')}" if outcome.message and outcome.fate != "applied" else ""
-        groups.setdefault(f"{_FATES[outcome.fate]}{cause}", []).append(outcome.snapshot.worker)
+        groups.setdefault(f"{_FATES[outcome.fate]}{cause}", []).append(label_of(outcome.snapshot))
     return " ".join(f"On {listing(workers)}: {fate}." for fate, workers in groups.items())
 
 

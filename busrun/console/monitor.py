@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from busrun.console import json_lines, text
+from busrun.console.merging import Merger, unmerged
 from busrun.protocol.events import BranchEvent, Event, RecordsEvent
 from busrun.protocol.records import Record
 
@@ -20,22 +21,25 @@ def as_json(events: Iterable[Event]) -> Iterator[str]:
 class Readable:
     """When `thinned`, a worker's metric is shown about once a second, and just before anything that happens to it."""
 
-    def __init__(self, thinned: bool) -> None:
+    def __init__(self, thinned: bool, each_rank: bool) -> None:
         self._gap = _READABLE_SECONDS if thinned else -float("inf")
-        self._shown_at: dict[tuple[str, str], float] = {}
+        self._each_rank = each_rank
+        self._news = unmerged if each_rank else Merger()
+        self._shown_at: dict[tuple[str, int, str], float] = {}
         self._skipped: dict[str, Record] = {}
 
     def __call__(self, events: Iterable[Event]) -> Iterator[str]:
-        for event in events:
-            if isinstance(event, RecordsEvent):
-                yield from map(text.record_line, filter(self._is_due, event.records()))
-            elif line := text.event_line(event):
-                if skipped := self._skipped.pop(event.worker, None):
-                    yield text.record_line(skipped)
+        for news in self._news(events):
+            if isinstance(news, Record):
+                if self._is_due(news):
+                    yield text.record_line(news, self._each_rank)
+            elif line := text.event_line(news, self._each_rank):
+                if skipped := self._skipped.pop(news.worker, None):
+                    yield text.record_line(skipped, self._each_rank)
                 yield line
 
     def _is_due(self, record: Record) -> bool:
-        keys = [(record.worker, key) for key in record.values]
+        keys = [(record.worker, record.rank, key) for key in record.values]
         if all(key in self._shown_at and record.time - self._shown_at[key] < self._gap for key in keys):
             self._skipped[record.worker] = record
             return False

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from busrun.protocol.events import BranchEvent, CommandEvent, StateEvent
+from busrun.protocol.ranks import by_worker, label_of, summary
 from busrun.protocol.records import Record
 from busrun.protocol.snapshot import Snapshot
 
@@ -28,6 +29,12 @@ def pairs(values: Mapping[str, object]) -> str:
     return printable(" ".join(f"{key}={number(value)}" for key, value in values.items()))
 
 
+def name_of(snapshot: Snapshot, each_rank: bool = False) -> str:
+    if snapshot.world_size == 1 or each_rank:
+        return label_of(snapshot)
+    return f"{snapshot.worker} ({snapshot.world_size} ranks)"
+
+
 def cells(snapshot: Snapshot) -> tuple[str, ...]:
     """One for each of HEADINGS."""
     step = f"{snapshot.step}/{snapshot.total_steps}" if snapshot.total_steps else str(snapshot.step)
@@ -35,7 +42,7 @@ def cells(snapshot: Snapshot) -> tuple[str, ...]:
         step = "-" if snapshot.weights_step is None else f"@{snapshot.weights_step}"
     batch = f"{snapshot.batch}/{'?' if snapshot.epoch_length is None else snapshot.epoch_length}"
     return (
-        snapshot.worker,
+        name_of(snapshot),
         snapshot.state,
         step,
         str(snapshot.epoch),
@@ -50,10 +57,13 @@ def columns(rows: Iterable[Sequence[str]]) -> list[str]:
     return ["  ".join(itertools.starmap(str.ljust, zip(row, widths, strict=True))).rstrip() for row in rows]
 
 
-def status_table(snapshots: Sequence[Snapshot]) -> str:
-    lines = columns([HEADINGS, *map(cells, snapshots)])
-    for snapshot in snapshots:
-        notes = [snapshot.traceback.rstrip() if snapshot.traceback else snapshot.reason]
+def status_table(snapshots: Sequence[Snapshot], each_rank: bool = False) -> str:
+    workers = by_worker(snapshots)
+    shown = snapshots if each_rank else [summary(ranks) for ranks in workers]
+    lines = columns([HEADINGS, *((name_of(each, each_rank), *cells(each)[1:]) for each in shown)])
+    for snapshot in map(summary, workers):
+        notes = [snapshot.reason] if snapshot.world_size > 1 or not snapshot.traceback else []
+        notes.append(snapshot.traceback and snapshot.traceback.rstrip())
         if best := snapshot.best:
             place = f", kept in {best.path}" if best.path else ""
             notes.append(f"the best {best.metric} is {number(best.value)}, at step {best.step}{place}")
@@ -63,10 +73,11 @@ def status_table(snapshots: Sequence[Snapshot]) -> str:
     return "\n".join(lines)
 
 
-def history_table(records: Sequence[Record]) -> list[str]:
+def history_table(records: Sequence[Record], each_rank: bool) -> list[str]:
     keys = list(dict.fromkeys(key for record in records for key in record.values))
     rows = (
-        (record.worker, str(record.step), *(number(record.values.get(key, "")) for key in keys)) for record in records
+        (_source(record, each_rank), str(record.step), *(number(record.values.get(key, "")) for key in keys))
+        for record in records
     )
     return columns([("WORKER", "STEP", *map(printable, keys)), *rows])
 
@@ -81,11 +92,11 @@ def standing(snapshot: Snapshot) -> str:
     return f"{snapshot.state}{place}{reason}"
 
 
-def record_line(record: Record) -> str:
-    return _line(record.time, record.worker, f"step {record.step}  {pairs(record.values)}")
+def record_line(record: Record, each_rank: bool) -> str:
+    return _line(record.time, _source(record, each_rank), f"step {record.step}  {pairs(record.values)}")
 
 
-def event_line(event: StateEvent | CommandEvent | BranchEvent) -> str | None:
+def event_line(event: StateEvent | CommandEvent | BranchEvent, each_rank: bool) -> str | None:
     if isinstance(event, BranchEvent):
         text = "went back to a checkpoint; any records from after it are abandoned" if event.ancestors else None
     elif isinstance(event, StateEvent):
@@ -96,7 +107,13 @@ def event_line(event: StateEvent | CommandEvent | BranchEvent) -> str | None:
         given = f"{printable(event.command)} {pairs(values if isinstance(values, dict) else event.args)}".rstrip()
         cause = f": {printable(event.message)}" if event.message else ""
         text = f"> {given}, from {printable(event.by)}: {event.fate} at step {event.snapshot.step}{cause}"
-    return text and _line(event.time, event.worker, text)
+    return text and _line(
+        event.time, label_of(event.snapshot) if each_rank and isinstance(event, StateEvent) else event.worker, text
+    )
+
+
+def _source(record: Record, each_rank: bool) -> str:
+    return f"{record.worker} rank {record.rank}" if each_rank else record.worker
 
 
 def _line(when: float, worker: str, text: str) -> str:

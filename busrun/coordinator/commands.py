@@ -7,9 +7,10 @@ from busrun.coordinator.offers import Offers
 from busrun.coordinator.roster import Member, Roster
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.events import CommandEvent
-from busrun.protocol.lifecycle import COMMANDS, FINISHED, Fate, cannot_obey, describe_ending, is_already_done
+from busrun.protocol.lifecycle import COMMANDS, FINISHED, LIVE, Fate, cannot_obey, describe_ending, is_already_done
 from busrun.protocol.messages import Command, Order, Outcome, Progress, Reply, Withdraw
 from busrun.protocol.names import check_known, listing, unknown_worker
+from busrun.protocol.ranks import label_of, most_telling
 from busrun.protocol.snapshot import Snapshot
 
 WITHDRAW_SECONDS = 1.0
@@ -19,6 +20,10 @@ PROGRESS_SECONDS = 10.0
 
 # Their arguments are references to blobs, which mean nothing to a reader of the journal.
 _UNRECORDED_ARGUMENTS = ("load_weights", "evaluate")
+
+
+Seat = tuple[str, int]
+"""A worker's name and a rank."""
 
 
 @dataclass
@@ -42,9 +47,16 @@ class Pending:
     next_progress: float
     pin_at: float | None
     """When to tell the client whom the command is for. Most commands are over before then."""
-    deliveries: dict[str, Delivery] = field(default_factory=dict)
-    unsettled: set[str] = field(default_factory=set)
+    deliveries: dict[Seat, Delivery] = field(default_factory=dict)
+    unsettled: set[Seat] = field(default_factory=set)
     withdrawing: bool = False
+
+    @property
+    def skips_safe_point(self) -> bool:
+        """Each rank then acts by itself. Any other command goes to all through rank 0, which alone can take it back."""
+        return self.request.name == "stack" or (
+            self.request.name == "terminate" and self.request.args.get("force") is True
+        )
 
 
 class Commands:
@@ -62,51 +74,49 @@ class Commands:
 
     def submit(self, turn: Turn, client: Route, by: str, request: Command) -> None:
         if pending := self._pending.get(request.id):
+            if pending.by != by:
+                raise BusrunError("another user's command has that id.")
             pending.client = client
             return
         deadline = None if request.timeout is None else turn.now + request.timeout
         pending = Pending(request, by, client, deadline, turn.now + FIRST_PROGRESS_SECONDS, turn.now + PIN_SECONDS)
         for member in self._resolve(request):
             pinned = (request.pinned or {}).get(member.name)
-            pending.deliveries[member.name] = Delivery(member.snapshot, pinned or member.incarnation)
+            pending.deliveries[member.name, 0] = Delivery(member.snapshot, pinned or member.incarnation)
         pending.unsettled = set(pending.deliveries)
         self._pending[request.id] = pending
-        for name in pending.deliveries:
-            self._advance(turn, pending, name)
-        self._reply_if_settled(turn, pending)
+        self._advance_all(turn, pending, [name for name, _ in pending.deliveries])
 
     def acknowledged(self, turn: Turn, member: Member, command_id: str, outcome: Outcome) -> None:
-        pending = self._pending.get(command_id)
-        if pending is None or member.name not in pending.unsettled:
+        pending, seat = self._pending.get(command_id), (member.name, member.snapshot.rank)
+        if pending is None or seat not in pending.unsettled:
             return
-        delivery = pending.deliveries[member.name]
+        delivery = pending.deliveries[seat]
         if delivery.incarnation != member.incarnation:
             return
         if outcome.fate == "pending":
             delivery.under_way = outcome
         else:
-            self._settle(turn, pending, member.name, outcome)
+            self._settle(turn, pending, seat, outcome)
         self._reply_if_settled(turn, pending)
 
     def members_changed(self, turn: Turn, names: set[str]) -> None:
         for pending in list(self._pending.values()):
-            if affected := pending.unsettled & names:
-                for name in sorted(affected):
-                    self._advance(turn, pending, name)
-                self._reply_if_settled(turn, pending)
+            if affected := {name for name, _ in pending.unsettled} & names:
+                self._advance_all(turn, pending, sorted(affected))
 
-    def withdraw(self, turn: Turn, command_id: str) -> None:
+    def withdraw(self, turn: Turn, command_id: str, by: str | None = None) -> None:
         pending = self._pending.get(command_id)
-        if pending is None or pending.withdrawing:
+        if pending is None or pending.withdrawing or by not in (None, pending.by):
             return
         pending.withdrawing, pending.deadline = True, turn.now + WITHDRAW_SECONDS
-        for name in sorted(pending.unsettled):
-            delivery = pending.deliveries[name]
+        for seat in sorted(pending.unsettled):
+            delivery = pending.deliveries[seat]
             if delivery.sent_on:
                 turn.send(delivery.sent_on, Withdraw(id=command_id))
-            else:
+            elif seat in pending.unsettled and (seat[1] == 0 or pending.skips_safe_point):
                 fate: Fate = "withdrawn" if pending.request.pinned is None else "unknown"
-                self._conclude(turn, pending, name, fate, "it had not joined the bus")
+                self._conclude(turn, pending, seat, fate, "it had not joined the bus")
         self._reply_if_settled(turn, pending)
 
     def disconnected(self, turn: Turn, route: Route) -> None:
@@ -146,21 +156,43 @@ class Commands:
         ]
         return concerned or selected
 
-    def _advance(self, turn: Turn, pending: Pending, name: str) -> None:
+    def _advance_all(self, turn: Turn, pending: Pending, names: list[str]) -> None:
+        for name in names:
+            ranks, first = self._roster.ranks_of(name), pending.deliveries[name, 0]
+            if ranks and first.incarnation in (None, ranks[0].incarnation):
+                # How many ranks it has is known only once one has joined.
+                for rank, member in enumerate(ranks):
+                    if (name, rank) not in pending.deliveries:
+                        pending.deliveries[name, rank] = Delivery(member.snapshot, member.incarnation)
+                        pending.unsettled.add((name, rank))
+                self._refuse_if_incomplete(turn, pending, ranks)
+            for seat in sorted(seat for seat in pending.unsettled if seat[0] == name):
+                if seat in pending.unsettled:
+                    self._advance(turn, pending, seat, ranks[seat[1]] if seat[1] < len(ranks) else None)
+        self._reply_if_settled(turn, pending)
+
+    def _refuse_if_incomplete(self, turn: Turn, pending: Pending, ranks: list[Member]) -> None:
+        """A command that one rank could not acknowledge is not begun."""
+        seat, worst = (ranks[0].name, 0), most_telling([each.snapshot for each in ranks])
+        is_new = seat in pending.unsettled and not pending.deliveries[seat].sent_on and pending.request.pinned is None
+        if is_new and worst.rank and worst.state not in LIVE | FINISHED and not pending.skips_safe_point:
+            message = f"rank {worst.rank} {describe_ending(worst.state, worst.step, worst.reason)}"
+            self._conclude(turn, pending, seat, "refused", message)
+
+    def _advance(self, turn: Turn, pending: Pending, seat: Seat, member: Member | None) -> None:
         """Send the order, or settle it, if the member's present state allows either."""
-        delivery, request = pending.deliveries[name], pending.request
-        member = self._roster.members.get(name)
+        delivery, request = pending.deliveries[seat], pending.request
         maybe_applied = delivery.sent_on is not None or request.pinned is not None
         if member is None or delivery.incarnation not in (None, member.incarnation):
-            self._conclude(turn, pending, name, "unknown" if maybe_applied else "refused", "its process is gone")
+            self._conclude(turn, pending, seat, "unknown" if maybe_applied else "refused", "its process is gone")
             return
         delivery.snapshot, delivery.incarnation = member.snapshot, member.incarnation
         if not member.live:
-            self._settle(turn, pending, name, self._outcome_without(member, request, maybe_applied))
+            self._settle(turn, pending, seat, self._outcome_without(member, request, maybe_applied))
         elif member.route is None or member.route == delivery.sent_on:
             return
         elif problem := cannot_obey(request.name, member.snapshot.role, member.commands):
-            self._conclude(turn, pending, name, "refused", problem)
+            self._conclude(turn, pending, seat, "refused", problem)
         else:
             # After a reconnection the order goes out again. The worker knows its id, and applies it once.
             delivery.sent_on = member.route
@@ -173,21 +205,30 @@ class Commands:
         if is_already_done(request.name, snapshot.state):
             return Outcome(fate="applied", snapshot=snapshot)
         if request.name == "weights" and (final := self._offers.final_of(member)):
-            return Outcome(fate="applied", snapshot=snapshot, weights=final)
+            return Outcome(fate="applied", snapshot=snapshot, weights=None if snapshot.rank else final)
         # A worker that ends in good order has answered all that it applied, but only to the coordinator of that time.
         unknown = maybe_applied and (snapshot.state == "lost" or request.pinned is not None)
         message = f"it {describe_ending(snapshot.state, snapshot.step, snapshot.reason)}"
         return Outcome(fate="unknown" if unknown else "refused", snapshot=snapshot, message=message)
 
-    def _conclude(self, turn: Turn, pending: Pending, name: str, fate: Fate, message: str) -> None:
+    def _conclude(self, turn: Turn, pending: Pending, seat: Seat, fate: Fate, message: str) -> None:
         self._settle(
-            turn, pending, name, Outcome(fate=fate, snapshot=pending.deliveries[name].snapshot, message=message)
+            turn, pending, seat, Outcome(fate=fate, snapshot=pending.deliveries[seat].snapshot, message=message)
         )
 
-    def _settle(self, turn: Turn, pending: Pending, name: str, outcome: Outcome) -> None:
-        pending.deliveries[name].outcome = outcome
-        pending.unsettled.discard(name)
-        request = pending.request
+    def _settle(self, turn: Turn, pending: Pending, seat: Seat, outcome: Outcome) -> None:
+        pending.deliveries[seat].outcome = outcome
+        pending.unsettled.discard(seat)
+        request, (name, rank) = pending.request, seat
+        if rank:
+            return
+        # The others may never hear of an order that rank 0 has not applied. Only a call has a fate of its own on each.
+        is_own_fate = pending.skips_safe_point or (
+            request.name == "call" and outcome.fate == "refused" and pending.deliveries[seat].sent_on
+        )
+        if outcome.fate != "applied" and not is_own_fate:
+            for other in [each for each in pending.unsettled if each[0] == name]:
+                self._conclude(turn, pending, other, outcome.fate, outcome.message or "")
         event = CommandEvent(
             time=turn.wall_time,
             worker=name,
@@ -204,7 +245,9 @@ class Commands:
         if not pending.unsettled:
             del self._pending[pending.request.id]
             self._reply(turn, pending)
-        elif pending.withdrawing and all(pending.deliveries[name].under_way for name in pending.unsettled):
+        elif pending.withdrawing and all(
+            pending.deliveries[name, 0].under_way and (name, 0) in pending.unsettled for name, _ in pending.unsettled
+        ):
             self._reply(turn, pending)
 
     def _reply(self, turn: Turn, pending: Pending) -> None:
@@ -212,21 +255,21 @@ class Commands:
             silent = "it has not answered"
             outcomes = [
                 each.outcome or each.under_way or Outcome(fate="pending", snapshot=each.snapshot, message=silent)
-                for each in pending.deliveries.values()
+                for _, each in sorted(pending.deliveries.items())
             ]
             turn.send(pending.client, Reply(id=pending.request.id, outcomes=outcomes, timed_out=pending.withdrawing))
         pending.client = pending.deadline = None
 
     def _report_progress(self, turn: Turn, pending: Pending, text: str) -> None:
         if pending.client:
-            pinned = {name: each.incarnation or "" for name, each in pending.deliveries.items()}
+            pinned = {name: each.incarnation or "" for (name, _), each in pending.deliveries.items()}
             turn.send(pending.client, Progress(id=pending.request.id, text=text, pinned=pinned))
 
 
 def _waiting_for(pending: Pending) -> str:
-    def describe(name: str) -> str:
-        delivery = pending.deliveries[name]
-        snapshot = delivery.snapshot
+    def describe(seat: Seat) -> str:
+        delivery = pending.deliveries[seat]
+        snapshot, name = delivery.snapshot, label_of(delivery.snapshot)
         if delivery.sent_on is None:
             return f"{name} to join the bus"
         reason = f": {snapshot.reason}" if snapshot.reason else ""

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from busrun.coordinator.effects import Route
 from busrun.coordinator.roster import Member
-from busrun.protocol.lifecycle import FINISHED
+from busrun.protocol.lifecycle import State
 from busrun.protocol.messages import Follower, Score, Weights
 from busrun.protocol.model import Model
 from busrun.protocol.records import Mark, lies_within
@@ -69,8 +69,8 @@ def have_same_content(one: Weights, other: Weights) -> bool:
 class _Presence(NamedTuple):
     follows: str | None
     route: Route | None
-    live: bool
-    finished: bool
+    state: State
+    """Always "running" for any live one."""
 
 
 class Following:
@@ -87,13 +87,11 @@ class Following:
             before, now = self._presences.pop(name, None), None
             if member:
                 snapshot = member.snapshot
-                now = _Presence(snapshot.follows, member.route, member.live, snapshot.state in FINISHED)
+                now = _Presence(snapshot.follows, member.route, "running" if member.live else snapshot.state)
                 self._presences[name] = now
             if before != now:
                 trainers |= {each.follows or name for each in (before, now) if each}
         return sorted(trainers)
 
-    def of(self, trainer: str) -> tuple[list[str], list[str]]:
-        """Its evaluators that are live, and those that have finished."""
-        own = {name: each for name, each in self._presences.items() if each.follows == trainer}
-        return [name for name in own if own[name].live], [name for name in own if own[name].finished]
+    def of(self, trainer: str, state: State) -> list[str]:
+        return [name for name, each in self._presences.items() if (each.follows, each.state) == (trainer, state)]

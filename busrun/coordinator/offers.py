@@ -6,8 +6,10 @@ from busrun.coordinator.effects import DropBlobs, Publish, Remember, Route, Turn
 from busrun.coordinator.following import Backlog, Following, Source, have_same_content, restrict
 from busrun.coordinator.roster import Member, Roster
 from busrun.protocol.events import BranchEvent
-from busrun.protocol.lifecycle import FINISHED
+from busrun.protocol.lifecycle import FINISHED, State
 from busrun.protocol.messages import Branch, Followers, Offer, Reply, Score, Scored, Scores, Weights
+
+_STANDINGS: tuple[State, ...] = "running", "completed", "terminated"
 
 
 class Offers:
@@ -47,7 +49,7 @@ class Offers:
             event = BranchEvent(
                 time=turn.wall_time, worker=trainer.name, branch=message.branch, ancestors=message.ancestors
             )
-            turn.do(Publish(event, once=message.branch))
+            turn.do(Publish(event, once=f"{trainer.name}/{message.branch}"))
             self._keep(turn, trainer.name, source := source.model_copy(update=lineage))
             for name, backlog in list(self._backlogs.items()):
                 if backlog.trainer == trainer.name and (backlog.queue or backlog.scores):
@@ -67,12 +69,14 @@ class Offers:
         for name in offer.queued:
             # Also for one that has not joined yet.
             backlog = self._backlogs.get(name)
-            if backlog is None or (backlog.trainer != trainer.name and name not in self._followers):
+            if backlog is None or (
+                backlog.trainer != trainer.name and name not in self._followers and not backlog.queue
+            ):
                 backlog = Backlog(trainer=trainer.name)
             if (
                 backlog.trainer == trainer.name
                 and source.includes(offer.weights.basis)
-                and not self._has_finished(name)
+                and not self._was_terminated(name)
             ):
                 self._keep(turn, name, backlog.with_queued(offer.weights, offer.oldest))
                 self._serve(turn, name)
@@ -104,14 +108,14 @@ class Offers:
             if name in names or follower.snapshot.follows in names:
                 self._serve(turn, name)
         for name in names & self._backlogs.keys():
-            if self._backlogs[name].queue and self._has_finished(name):
+            if self._backlogs[name].queue and self._was_terminated(name):
                 self._keep(turn, name, self._backlogs[name].model_copy(update={"queue": []}))
         for trainer in self._following.update({name: self._roster.members.get(name) for name in names}):
             self._brief(turn, trainer)
 
-    def _has_finished(self, name: str) -> bool:
+    def _was_terminated(self, name: str) -> bool:
         member = self._roster.members.get(name)
-        return member is not None and member.snapshot.state in FINISHED
+        return member is not None and member.snapshot.state == "terminated"
 
     def _brief(self, turn: Turn, name: str) -> None:
         """Tell a trainer who follows it, and what has become of the weights that it has queued."""
@@ -120,13 +124,14 @@ class Offers:
             return
         live = [each for each in self._followers.values() if each.live and each.snapshot.follows == name]
         backlogs = {key: each for key, each in self._backlogs.items() if each.trainer == name}
-        expected, ended = self._following.of(name)
-        if backlogs or expected or ended or name in self._briefed:
+        expected, completed, terminated = (self._following.of(name, state) for state in _STANDINGS)
+        if backlogs or expected or completed or terminated or name in self._briefed:
             self._briefed.add(name)
             briefing = Followers(
                 followers=[each.follower for each in live if each.follower],
                 expected=expected,
-                ended=ended,
+                completed=completed,
+                terminated=terminated,
                 queues={key: [w.basis for w in each.queue if w.basis] for key, each in backlogs.items()},
                 scores=[score for each in backlogs.values() for score in each.scores],
             )

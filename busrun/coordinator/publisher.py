@@ -66,7 +66,7 @@ class Publisher(Desk[Job]):
             self._answer(Send(job.route, Error(id=message.id, code=error.code, message=str(error))))
             return
         event = RecordsEvent(time=time.time(), worker=job.worker, rank=job.rank, basis=message.basis, rows=message.rows)
-        self._events.append(Publish(event, once=f"{message.mark.branch}/{message.mark.number}"))
+        self._events.append(Publish(event, once=f"{job.worker}/{message.mark.branch}/{message.mark.number}"))
         self._promises.append(Send(job.route, Reply(id=message.id)))
 
     def _store(self) -> None:

@@ -1,7 +1,8 @@
 """Who is on the bus, and where each of them stands."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from busrun.coordinator.effects import Publish, Remember, Route, Turn
 from busrun.protocol.errors import BusrunError
@@ -10,19 +11,26 @@ from busrun.protocol.lifecycle import LIVE
 from busrun.protocol.messages import Follower, Hello, Launch
 from busrun.protocol.model import Model
 from busrun.protocol.names import is_glob, matches
+from busrun.protocol.ranks import progress_of
 from busrun.protocol.snapshot import Snapshot, name_taken
 
 REJOIN_SECONDS = 2.0
 """How long a new coordinator waits for the workers that its predecessor knew, before it calls them lost."""
+RANK_SECONDS = 10.0
+"""The same for a worker's other ranks, once the first has joined."""
+MOST_RANKS = 4096
 
 
 class StoredMember(Model):
     incarnation: str
     snapshot: Snapshot
+    others: list[Snapshot] = []
 
 
 @dataclass
 class Member:
+    """One rank of a worker."""
+
     snapshot: Snapshot
     incarnation: str | None
     """None stands for a process that was launched and has not said hello yet."""
@@ -33,6 +41,11 @@ class Member:
     launcher: Route | None = None
     predecessor: "Member | None" = None
     """Whom a launched process hides. It comes back if that process joins under another name."""
+    others: "list[Member]" = field(default_factory=list)
+    """For rank 0: the worker's other ranks."""
+    expected_by: float = math.inf
+    """When it counts as lost, if it has no connection by then."""
+    moved_at: float = 0.0
 
     @property
     def name(self) -> str:
@@ -49,15 +62,24 @@ class Member:
 
 class Roster:
     def __init__(self, stored: Iterable[StoredMember], now: float) -> None:
-        self.members = {each.snapshot.worker: Member(each.snapshot, each.incarnation) for each in stored}
+        self.members: dict[str, Member] = {}
+        """Each worker's rank 0."""
+        for each in stored:
+            ranks = [
+                Member(one, each.incarnation, expected_by=now + REJOIN_SECONDS) for one in (each.snapshot, *each.others)
+            ]
+            self.members[each.snapshot.worker], ranks[0].others = ranks[0], ranks[1:]
         self._by_route: dict[Route, Member] = {}
-        self._rejoin_deadline = now + REJOIN_SECONDS
         self._unsaved: set[str] = set()
         self.changed: set[str] = set()
         """The names whose member has changed. Whoever reacts to that clears it."""
 
     def at(self, route: Route) -> Member | None:
         return self._by_route.get(route)
+
+    def ranks_of(self, name: str) -> list[Member]:
+        first = self.members.get(name)
+        return [first, *first.others] if first else []
 
     def select(self, target: Sequence[str]) -> list[Member]:
         globs = [pattern for pattern in target if is_glob(pattern)]
@@ -70,26 +92,42 @@ class Roster:
         return {*self._by_route, *(member.launcher for member in self.members.values() if member.launcher)}
 
     def join(self, turn: Turn, route: Route, hello: Hello) -> Member:
-        name = hello.snapshot.worker
-        holder = self.members.get(name)
-        if holder and holder.route and holder.incarnation != hello.incarnation:
+        told, name = hello.snapshot, hello.snapshot.worker
+        if not told.rank < told.world_size <= MOST_RANKS:
+            raise BusrunError(f"a worker cannot be rank {told.rank} of {told.world_size}; the most is {MOST_RANKS}.")
+        ranks = self.ranks_of(name)
+        is_known = len(ranks) == told.world_size and ranks[0].incarnation == hello.incarnation
+        if not is_known and (holder := next((each for each in ranks if each.route), None)):
             raise name_taken(holder.snapshot)
-        if route in self._by_route and self._by_route[route] is not holder:
+        if route in self._by_route and not (is_known and self._by_route[route] is ranks[told.rank]):
             raise BusrunError("this connection belongs to another worker already.")
         if hello.token:
             self._forget_launches(lambda member: member.token == hello.token and member.name != name)
-        if holder and holder.route:
-            del self._by_route[holder.route]
+        if not is_known:
+            ranks = [
+                Member(
+                    _yet_to_join(told, rank), hello.incarnation, token=hello.token, expected_by=turn.now + RANK_SECONDS
+                )
+                for rank in range(told.world_size)
+            ]
+            self.members[name], ranks[0].others = ranks[0], ranks[1:]
 
-        member = Member(hello.snapshot, hello.incarnation, route, hello.commands, hello.follower, hello.token)
-        self.members[name] = self._by_route[route] = member
-        same = holder and (holder.incarnation, holder.snapshot.state) == (hello.incarnation, hello.snapshot.state)
-        self._store(turn, member, hello.snapshot, announce=not same)
+        member = ranks[told.rank]
+        if member.route:
+            del self._by_route[member.route]
+        member.route, member.commands, member.follower, member.token = (
+            route,
+            hello.commands,
+            hello.follower,
+            hello.token,
+        )
+        self._by_route[route] = member
+        self._store(turn, member, told, announce=not is_known or member.snapshot.state != told.state)
         return member
 
     def update(self, turn: Turn, member: Member, snapshot: Snapshot) -> None:
-        if snapshot.worker != member.name:
-            raise BusrunError(f"{member.name!r} cannot report for {snapshot.worker!r}.")
+        if (snapshot.worker, snapshot.rank) != (member.name, member.snapshot.rank):
+            raise BusrunError(f"{member.name!r} cannot report for rank {snapshot.rank} of {snapshot.worker!r}.")
         self._store(turn, member, snapshot, announce=snapshot.state != member.snapshot.state)
 
     def launched(self, turn: Turn, launcher: Route | None, launch: Launch) -> None:
@@ -97,7 +135,7 @@ class Roster:
         told = launch.snapshot
         if told.state == "starting":
             holder = self.members.get(told.worker)
-            if known is None and not (holder and holder.route):
+            if known is None and not any(each.route for each in self.ranks_of(told.worker)):
                 self.members[told.worker] = Member(
                     told, None, token=launch.token, launcher=launcher, predecessor=holder
                 )
@@ -107,19 +145,23 @@ class Roster:
         elif known and known.incarnation is None:
             known.incarnation, known.launcher, known.predecessor = launch.token, None, None
             self.update(turn, known, told)
-        elif known and (known.live or known.snapshot.state == "lost"):
-            self._lose(turn, known, told.reason)
+        elif known:
+            for rank in self.ranks_of(known.name):
+                if rank.live or rank.snapshot.state == "lost":
+                    self._lose(turn, rank, told.reason)
 
-    def disconnected(self, turn: Turn, route: Route) -> None:
+    def disconnected(self, turn: Turn, route: Route, why: str) -> None:
         if member := self._by_route.get(route):
-            self._lose(turn, member, "its connection broke: it was killed, stopped or cut off")
+            self._lose(turn, member, why)
         self._forget_launches(lambda member: member.launcher == route)
 
     def tick(self, turn: Turn) -> None:
-        if turn.now >= self._rejoin_deadline:
-            for member in self.members.values():
-                if member.rejoining:
-                    self._lose(turn, member, "it has not come back since the coordinator restarted")
+        for first in self.members.values():
+            for member in (first, *first.others):
+                if member.rejoining and turn.now >= member.expected_by:
+                    has_joined = member.snapshot.pid
+                    why = "it has not come back since the coordinator restarted" if has_joined else "it has not joined"
+                    self._lose(turn, member, why)
         for name in list(self._unsaved):
             self._save(turn, name)
 
@@ -127,6 +169,8 @@ class Roster:
         self.update(turn, member, member.snapshot.model_copy(update={"state": "lost", "reason": reason}))
 
     def _store(self, turn: Turn, member: Member, snapshot: Snapshot, announce: bool) -> None:
+        if progress_of(snapshot) != progress_of(member.snapshot) or announce:
+            member.moved_at = turn.now
         member.snapshot = snapshot
         if not member.live and member.route:
             del self._by_route[member.route]
@@ -141,7 +185,14 @@ class Roster:
         self._unsaved.discard(name)
         member = self.members.get(name)
         if member and member.incarnation:
-            turn.do(Remember("member", name, StoredMember(incarnation=member.incarnation, snapshot=member.snapshot)))
+            others = [each.snapshot for each in member.others]
+            turn.do(
+                Remember(
+                    "member",
+                    name,
+                    StoredMember(incarnation=member.incarnation, snapshot=member.snapshot, others=others),
+                )
+            )
 
     def _forget_launches(self, chosen: Callable[[Member], bool]) -> None:
         for member in [each for each in self.members.values() if each.incarnation is None and chosen(each)]:
@@ -149,3 +200,8 @@ class Roster:
             if member.predecessor:
                 self.members[member.name] = member.predecessor
             self.changed.add(member.name)
+
+
+def _yet_to_join(sibling: Snapshot, rank: int) -> Snapshot:
+    same = sibling.model_dump(include={"worker", "role", "world_size", "follows"})
+    return Snapshot(**same, rank=rank, state="starting", host="", pid=0)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from filelock import FileLock, Timeout
 
+from busrun.coordinator.door import Door
 from busrun.coordinator.effects import DropBlobs, Route, Send, SendWhenStored, Turn
 from busrun.coordinator.journal import Journal
 from busrun.coordinator.publisher import Closing, Job, Publisher, Reading
@@ -15,7 +16,7 @@ from busrun.coordinator.state import CoordinatorState
 from busrun.coordinator.store import Store, Sweep, Transfer
 from busrun.protocol import codec, messages
 from busrun.protocol.errors import BusrunError
-from busrun.transport.credentials import ConnectionFile, Keys
+from busrun.transport.credentials import ConnectionFile, Guests, Keys
 from busrun.transport.directory import BusDirectory
 from busrun.transport.listener import Incoming, Listener, parse_bind
 from busrun.transport.sockets import Doorbell
@@ -63,9 +64,12 @@ class Coordinator:
                 f"a coordinator is already running on {directory.path}. Use that one, or give --bus another directory."
             ) from None
         self._keys = Keys.load_or_create(directory.keys)
+        self._door = Door(self._keys.owner.public, Guests.read(directory.guests))
         journal = resources.enter_context(contextlib.closing(Journal(directory.journal, writable=True)))
         self._doorbell = resources.enter_context(contextlib.closing(Doorbell()))
-        self._listener = resources.enter_context(contextlib.closing(Listener(self._keys, bind, self._doorbell)))
+        self._listener = resources.enter_context(
+            contextlib.closing(Listener(self._keys, self._door.admits, bind, self._doorbell))
+        )
         self.address = self._listener.address
         self._memory = journal.memory()
         self._publisher = Publisher(journal, self._answer_later)
@@ -112,7 +116,7 @@ class Coordinator:
                 self._state.tick(turn)
             if turn.now >= next_tick:
                 next_tick = turn.now + _TICK_SECONDS
-                self._state.probe(turn)
+                self._state.probe(turn, self._door.routes())
                 if not (self._publisher.is_working() and self._store.is_working()):
                     raise RuntimeError("a thread of the coordinator has died; its traceback is above")
             if turn.now >= next_sweep:
@@ -157,24 +161,37 @@ class Coordinator:
         except codec.Undecodable as refusal:
             turn.send(route, messages.Error(id=refusal.id, code=refusal.error.code, message=str(refusal.error)))
         else:
-            if isinstance(message, messages.Put | messages.Get):
-                self._store.submit(Transfer(route, message))
-            elif isinstance(message, messages.Read):
-                self._last_read = turn.now
-                if message.follow:
-                    self._subscribers.add(route)
-                self._file(Reading(route, message))
-            else:
-                if isinstance(message, messages.Hello):
-                    self._probe_holder(turn, message.snapshot.worker)
-                self._state.receive(turn, route, incoming.user, message)
+            try:
+                self._take(turn, route, *self._door.check(route, incoming.key, message))
+            except BusrunError as error:
+                turn.send(route, messages.Error(id=message.id, code=error.code, message=str(error)))
         self._carry_out(turn)
 
-    def _probe_holder(self, turn: Turn, name: str) -> None:
+    def _take(self, turn: Turn, route: Route, user: str, message: messages.Message) -> None:
+        if isinstance(message, messages.Put | messages.Get):
+            self._store.submit(Transfer(route, message))
+        elif isinstance(message, messages.Read):
+            self._last_read = turn.now
+            if message.follow:
+                self._subscribers.add(route)
+            self._file(Reading(route, message))
+        elif isinstance(message, messages.Rekey):
+            for revoked in self._door.change_guests(Guests.read(self.directory.guests)):
+                self._subscribers.discard(revoked)
+                turn.send(revoked, messages.Ping())
+                self._state.disconnected(turn, revoked, "its invitation was revoked")
+            turn.send(route, messages.Reply(id=message.id))
+        else:
+            if isinstance(message, messages.Hello):
+                self._probe_holders(turn, message.snapshot.worker, message.incarnation)
+            self._state.receive(turn, route, user, message)
+
+    def _probe_holders(self, turn: Turn, name: str, incarnation: str) -> None:
         # A worker that was killed a moment ago must not keep its successor out.
-        holder = self._state.roster.members.get(name)
-        if holder and holder.route and not self._listener.send(holder.route, codec.encode(messages.Ping())):
-            self._state.disconnected(turn, holder.route)
+        for holder in self._state.roster.ranks_of(name):
+            is_other = holder.route and holder.incarnation != incarnation
+            if is_other and holder.route and not self._listener.send(holder.route, codec.encode(messages.Ping())):
+                self._state.disconnected(turn, holder.route)
 
     def _carry_out(self, turn: Turn) -> None:
         while turn.effects:
@@ -188,7 +205,10 @@ class Coordinator:
                     # Kept back a moment, or the journal's thread would compete with the reply that is on its way.
                     self._unfiled.append(effect)
                     self._file_at = min(self._file_at, turn.now + _FILING_SECONDS)
-                elif not self._listener.send(effect.route, codec.encode(effect.message)):
+                elif not self._listener.send(
+                    effect.route, codec.encode(self._door.screen(effect.route, effect.message))
+                ):
+                    self._door.forget(effect.route)
                     self._subscribers.discard(effect.route)
                     self._state.disconnected(turn, effect.route)
 

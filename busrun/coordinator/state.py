@@ -1,6 +1,6 @@
 """The coordinator's decisions: an input comes in, and effects go out. No sockets, threads, disks or clocks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from busrun.coordinator.commands import Commands
@@ -43,8 +43,10 @@ class CoordinatorState:
         self.roster.launched(turn, None, launch)
         self._react(turn)
 
-    def disconnected(self, turn: Turn, route: Route) -> None:
-        self.roster.disconnected(turn, route)
+    def disconnected(
+        self, turn: Turn, route: Route, why: str = "its connection broke: it was killed, stopped or cut off"
+    ) -> None:
+        self.roster.disconnected(turn, route, why)
         self._waits.disconnected(route)
         self._commands.disconnected(turn, route)
         self._react(turn)
@@ -55,10 +57,10 @@ class CoordinatorState:
         self._commands.tick(turn)
         self._waits.tick(turn)
 
-    def probe(self, turn: Turn) -> None:
+    def probe(self, turn: Turn, others: Iterable[Route] = ()) -> None:
         """ZeroMQ tells of a closed connection only to someone who sends on it."""
         ping = Ping()
-        for route in self.roster.routes() | self._commands.routes() | self._waits.routes():
+        for route in self.roster.routes() | self._commands.routes() | self._waits.routes() | set(others):
             turn.send(route, ping)
 
     def next_deadline(self) -> float | None:
@@ -82,8 +84,8 @@ class CoordinatorState:
             case messages.Wait():
                 self._waits.submit(turn, route, message)
             case messages.Withdraw():
-                self._commands.withdraw(turn, message.id)
-                self._waits.withdraw(turn, message.id)
+                self._commands.withdraw(turn, message.id, user)
+                self._waits.withdraw(turn, message.id, route)
             case messages.Launch():
                 self.roster.launched(turn, route, message)
                 turn.send(route, Reply(id=message.id))
@@ -96,7 +98,8 @@ class CoordinatorState:
     def _from_worker(self, turn: Turn, route: Route, message: messages.FromWorker) -> None:
         if isinstance(message, messages.Hello):
             joined = self.roster.join(turn, route, message)
-            self.offers.joined(turn, joined, message.rescore)
+            if joined.snapshot.rank == 0:
+                self.offers.joined(turn, joined, message.rescore)
             turn.send(route, Reply(id=message.id))
         elif member := self.roster.at(route):
             self._from_member(turn, route, member, message)

@@ -35,13 +35,14 @@ class Store(Desk[Job]):
     def __init__(self, directory: Path, answer: Callable[[Send], None]) -> None:
         super().__init__("busrun-weights", answer)
         self._directory = directory
+        self._writers: dict[str, Route] = {}
         directory.mkdir(exist_ok=True)
 
     def work(self, jobs: list[Job]) -> None:
         for job in jobs:
             match job:
                 case Transfer():
-                    self._answer(Send(job.route, self._transfer(job.request)))
+                    self._answer(Send(job.route, self._transfer(job.route, job.request)))
                 case DropBlobs():
                     for blob in job.ids:
                         self._delete(self._directory / blob)
@@ -51,14 +52,17 @@ class Store(Desk[Job]):
                             if path.name not in job.in_use and time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
                                 self._delete(path)
 
-    def _transfer(self, request: Put | Get) -> Reply | Error:
+    def _transfer(self, route: Route, request: Put | Get) -> Reply | Error:
         path = self._directory / request.blob
         try:
             if isinstance(request, Get):
                 with path.open("rb", buffering=0) as source:
                     return Reply(id=request.id, data=os.pread(source.fileno(), CHUNK_BYTES, request.offset))
             with path.open("xb" if request.offset == 0 else "ab") as file:
-                if file.tell() != request.offset:
+                if request.offset == 0:
+                    self._writers[request.blob] = route
+                # An evaluator knows the ids of a trainer's blobs, and must not be able to add to them.
+                if file.tell() != request.offset or self._writers.get(request.blob) != route:
                     return Error(id=request.id, code=BusrunError.code, message="a chunk of weights is out of order.")
                 file.write(request.data)
             return Reply(id=request.id)
@@ -70,5 +74,6 @@ class Store(Desk[Job]):
             return Error(id=request.id, code=BusrunError.code, message=message)
 
     def _delete(self, path: Path) -> None:
+        self._writers.pop(path.name, None)
         with contextlib.suppress(OSError):
             path.unlink()

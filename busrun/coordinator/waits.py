@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 
 from busrun.coordinator.commands import FIRST_PROGRESS_SECONDS, PROGRESS_SECONDS
 from busrun.coordinator.effects import Route, Turn
-from busrun.coordinator.roster import Member, Roster
+from busrun.coordinator.roster import Roster
 from busrun.protocol.errors import BusrunError, TimedOut
-from busrun.protocol.lifecycle import describe_ending
+from busrun.protocol.lifecycle import LIVE, describe_ending
 from busrun.protocol.messages import Error, Progress, Reply, Status, Wait
 from busrun.protocol.names import check_known, listing, matches
+from busrun.protocol.ranks import mark_laggards, most_telling
 from busrun.protocol.snapshot import Snapshot
 
 LOST_SECONDS = 5.0
@@ -21,7 +22,7 @@ class Waiter:
     client: Route
     deadline: float | None
     next_progress: float
-    arrived: dict[str, Snapshot] = field(default_factory=dict)
+    arrived: dict[str, list[Snapshot]] = field(default_factory=dict)
     lost_since: dict[str, float] = field(default_factory=dict)
 
 
@@ -54,19 +55,20 @@ class Waits:
         if problem := check_known(request.target, list(self._roster.members)):
             turn.send(client, Error(id=request.id, code=BusrunError.code, message=problem))
             return
-        members = self._roster.select(request.target)
+        members = [rank for each in self._roster.select(request.target) for rank in self._roster.ranks_of(each.name)]
         if any(member.rejoining for member in members):
             self._statuses.append((client, request))
         else:
-            turn.send(client, Reply(id=request.id, snapshots=[member.snapshot for member in members]))
+            snapshots = mark_laggards([(member.snapshot, turn.now - member.moved_at) for member in members])
+            turn.send(client, Reply(id=request.id, snapshots=snapshots))
 
     def submit(self, turn: Turn, client: Route, request: Wait) -> None:
         deadline = None if request.timeout is None else turn.now + request.timeout
         waiter = self._waiters[request.id] = Waiter(request, client, deadline, turn.now + FIRST_PROGRESS_SECONDS)
         self._look(turn, waiter)
 
-    def withdraw(self, turn: Turn, request_id: str) -> None:
-        if waiter := self._waiters.get(request_id):
+    def withdraw(self, turn: Turn, request_id: str, route: Route) -> None:
+        if (waiter := self._waiters.get(request_id)) and waiter.client == route:
             self._fail(turn, waiter, BusrunError("the wait was withdrawn."))
 
     def members_changed(self, turn: Turn, names: set[str]) -> None:
@@ -100,29 +102,41 @@ class Waits:
             if pattern not in known and not any(matches(member.name, [pattern]) for member in members)
         ]
         for member in members:
-            snapshot = member.snapshot
-            if has_reached(snapshot, goal) and not member.rejoining:
+            ranks = self._roster.ranks_of(member.name)
+            behind = [each for each in ranks if each.rejoining or not has_reached(each.snapshot, goal)]
+            snapshot = most_telling([each.snapshot for each in behind or ranks])
+            if not behind:
                 # Kept, because one worker may pass through the state before another gets to it.
-                waiter.arrived[member.name] = snapshot
+                waiter.arrived[member.name] = [each.snapshot for each in ranks]
             elif member.name in waiter.arrived:
                 continue
-            elif self._is_gone_for_good(turn, waiter, member):
+            elif self._is_gone_for_good(turn, waiter, snapshot):
                 ending = describe_ending(snapshot.state, snapshot.step, snapshot.reason)
-                self._fail(turn, waiter, BusrunError(f"{member.name} will not {describe_goal(goal)}: it {ending}."))
+                self._fail(
+                    turn,
+                    waiter,
+                    BusrunError(
+                        f"{member.name} will not {describe_goal(goal)}: "
+                        f"{f'rank {snapshot.rank}' if len(ranks) > 1 else 'it'} {ending}."
+                    ),
+                )
                 return None
             else:
                 missing.append(f"{member.name} to {describe_goal(goal)} ({snapshot.state} at step {snapshot.step})")
         if missing:
             return listing(missing, most=5)
         del self._waiters[goal.id]
-        turn.send(waiter.client, Reply(id=goal.id, snapshots=[waiter.arrived[member.name] for member in members]))
+        turn.send(
+            waiter.client,
+            Reply(id=goal.id, snapshots=[each for member in members for each in waiter.arrived[member.name]]),
+        )
         return None
 
-    def _is_gone_for_good(self, turn: Turn, waiter: Waiter, member: Member) -> bool:
-        if member.snapshot.state == "lost":
-            return turn.now - waiter.lost_since.setdefault(member.name, turn.now) >= LOST_SECONDS
-        waiter.lost_since.pop(member.name, None)
-        return not member.live and member.snapshot.state != "preempted"
+    def _is_gone_for_good(self, turn: Turn, waiter: Waiter, snapshot: Snapshot) -> bool:
+        if snapshot.state == "lost":
+            return turn.now - waiter.lost_since.setdefault(snapshot.worker, turn.now) >= LOST_SECONDS
+        waiter.lost_since.pop(snapshot.worker, None)
+        return snapshot.state not in LIVE and snapshot.state != "preempted"
 
     def _fail(self, turn: Turn, waiter: Waiter, error: BusrunError) -> None:
         del self._waiters[waiter.request.id]

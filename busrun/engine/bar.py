@@ -10,6 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from busrun.engine.ranks import place_among_ranks
 from busrun.worker.progress import Progress
 
 # An evaluator that runs in a trainer's hook must not draw over the trainer's bar.
@@ -20,7 +21,9 @@ _drawing = threading.Lock()
 def progress_bar(wanted: bool | None, standing: Callable[[], tuple[Progress, Mapping[str, float]]]) -> Iterator[None]:
     """By default, only in a terminal."""
     console = None if wanted is False else Console(stderr=True)
-    if not (console and (wanted or console.is_terminal) and _drawing.acquire(blocking=False)):
+    if not (
+        console and (wanted or console.is_terminal) and place_among_ranks()[0] == 0 and _drawing.acquire(blocking=False)
+    ):
         yield
         return
     try:

@@ -1,5 +1,6 @@
 """What the default step assumes of a batch."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,6 +35,8 @@ def count_samples(batch: Any) -> int | None:
     first = batch[0] if type(batch) in PAIRS and batch else batch
     if isinstance(first, torch.Tensor) and (shape := first.shape):
         return shape[0]
+    if dataclasses.is_dataclass(batch):
+        batch = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
     for part in batch if isinstance(batch, list | tuple) else batch.values() if isinstance(batch, Mapping) else ():
         if (count := count_samples(part)) is not None:
             return count
@@ -45,6 +48,9 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return batch.to(device, non_blocking=device.type == "cuda")
     if hasattr(batch, "to"):
         return batch.to(device)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        fields = (field.name for field in dataclasses.fields(batch) if field.init)
+        return dataclasses.replace(batch, **{name: to_device(getattr(batch, name), device) for name in fields})
     if isinstance(batch, Mapping):
         return {key: to_device(part, device) for key, part in batch.items()}
     if isinstance(batch, list | tuple):

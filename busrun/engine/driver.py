@@ -9,14 +9,11 @@ from collections.abc import Callable, Generator, Hashable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from busrun.protocol.arguments import Abort
-from busrun.protocol.errors import BusrunError, UsageError
-from busrun.protocol.messages import new_id
+from busrun.protocol.errors import UsageError
 from busrun.state.randomness import global_states, randomness_kept, restore_global_states
 from busrun.worker.attachment import Attachment
 from busrun.worker.gate import NEVER
 from busrun.worker.options import Options
-from busrun.worker.orders import Task
 from busrun.worker.owner import Owner
 
 Result = TypeVar("Result")
@@ -32,17 +29,18 @@ class Driver(Owner):
         self, fire: Callable[[str], None], surroundings: Callable[[], contextlib.AbstractContextManager[None]]
     ) -> None:
         """`surroundings` is entered whenever the loop runs: a generator must not yield inside a `with` of torch's."""
-        super().__init__(may_abort=True)
+        super().__init__()
         self.loop: Loop | None = None
         self.attachment: Attachment | None = None
         self.on_safe_point: Callable[[], None] = lambda: None
         self.is_at_safe_point = False
         self._fire = fire
         self._surroundings = surroundings
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
+        self._is_running = False
+        """Whether `_thread` is in `run()`, and does not merely serve a request."""
         self._thread: threading.Thread | None = None
-        self._requests: collections.deque[Callable[[], object]] = collections.deque()
-        self._aborts: list[Callable[[], None]] = []
+        self._requests: collections.deque[tuple[Callable[[], object], bool]] = collections.deque()
         self._random: dict[str, Any] | None = None
         _drivers.add(self)
 
@@ -53,9 +51,11 @@ class Driver(Owner):
     @contextlib.contextmanager
     def driving(self) -> Iterator[None]:
         with self._lock:
-            if self._thread:
-                raise UsageError("run() is under way already. From a hook or another thread, interrupt() ends it.")
-            self._thread, self.why_park = threading.current_thread(), None
+            while self._thread:
+                if self._is_running or self.is_on_this_thread:
+                    raise UsageError("run() is under way already. From a hook or another thread, interrupt() ends it.")
+                self._lock.wait()
+            self._thread, self._is_running, self.why_park = threading.current_thread(), True, None
         with self._letting_go():
             yield
 
@@ -79,19 +79,20 @@ class Driver(Owner):
             _parked.update(dict.fromkeys(_places(attachment.member.options), self))
             if attachment.signals.received:
                 self.advance()
-        while self._aborts:
-            self._aborts.pop()()
+        refusal, self.refusal = self.refusal, None
+        if refusal:
+            raise refusal
 
     def interrupt(self) -> None:
         with self._lock:
-            if self._thread:
+            if self._is_running:
                 self.why_park = self.why_park or "it was interrupted by its script"
         self._knock()
 
-    def request(self, function: Callable[[], object]) -> None:
+    def request(self, function: Callable[[], object], is_abort: bool = False) -> None:
         """Have it run at the next safe point, or now if the loop is not running. Does not wait for another thread."""
         with self._lock:
-            self._requests.append(function)
+            self._requests.append((function, is_abort))
             is_idle, self._thread = self._thread is None, self._thread or threading.current_thread()
         self._knock()
         if is_idle:
@@ -115,20 +116,6 @@ class Driver(Owner):
         self.request(fulfil)
         return future.result()
 
-    def order_abort(self) -> None:
-        """At a safe point. A refusal is raised once the loop has parked, so that it does not fail the run."""
-        assert self.attachment
-        orders, task = self.attachment.member.orders, Task(new_id(), Abort(), "its script", is_local=True)
-        orders.add(task)
-        self.why_park = "it was aborted by its script"
-
-        def check() -> None:
-            outcome = orders.outcome_of(task.id)
-            if outcome and outcome.fate == "refused":
-                raise BusrunError(f"abort failed: {outcome.message}")
-
-        self._aborts.append(check)
-
     def leave(self, reason: str) -> None:
         """End a parked loop as a preemption would. For the thread that drives."""
         if self.loop:
@@ -143,11 +130,18 @@ class Driver(Owner):
 
     # What the safe point calls
 
-    def at_safe_point(self) -> None:
-        self.on_safe_point()
-        while self._requests:
+    def has_requests(self) -> bool:
+        return bool(self._requests)
+
+    def serve_requests(self) -> None:
+        while self._requests and not self.command:
             with self.aside():
-                self._requests.popleft()()
+                self._requests.popleft()[0]()
+
+    def catch_up_to_abort(self) -> None:
+        self.on_safe_point()
+        if any(is_abort for _, is_abort in list(self._requests)):
+            self.serve_requests()
 
     def hold_begins(self) -> None:
         with self.aside():
@@ -178,15 +172,20 @@ class Driver(Owner):
     def _finish_requests(self) -> None:
         with self._lock:
             if not self._requests:
-                self._thread = None
+                self._thread, self._is_running = None, False
+                self._lock.notify_all()
                 return
         with self._letting_go():
-            if self.loop:
-                self.why_park = self.why_park or "it was interrupted by its script"
-                with randomness_kept():
+            if not self.attachment:
+                self._requests.popleft()[0]()
+                return
+            with randomness_kept():
+                with self._surroundings():
+                    self.serve_requests()
+                # Only then, since it takes all ranks.
+                if self.command or self.why_leave or self.attachment.point.requested_end is not None:
+                    self.why_park = self.why_park or "it was interrupted by its script"
                     self.advance()
-            else:
-                self._requests.popleft()()
 
     def _give_way(self, reason: str) -> None:
         def ask() -> None:
@@ -197,7 +196,7 @@ class Driver(Owner):
             self.request(ask)
 
     def _forget_loop(self) -> None:
-        self.loop = self.attachment = self._random = self.why_leave = None
+        self.loop = self.attachment = self._random = self.why_leave = self.command = None
         self.park_at, self.is_parked = NEVER, False
         for place in [place for place, driver in _parked.items() if driver is self]:
             del _parked[place]

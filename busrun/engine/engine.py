@@ -42,11 +42,11 @@ class Engine(Stage):
         self._worker = {key: keywords.pop(key) for key in KEYWORDS & keywords.keys()}
         self._extra_state = dict(state or {})
         self.params: dict[str, Any] = dict(options_from(self._ROLE, **self._worker_keywords()).params)
+        self._driver = Driver(self._fire_main, self._surroundings)
+        self._driver.on_safe_point = self._at_safe_point
         super().__init__(**keywords)
         self.outcome: Literal["completed", "terminated"] | None = None
         self.reason: str | None = None
-        self._driver = Driver(self._fire_main, self._surroundings)
-        self._driver.on_safe_point = self._at_safe_point
         self._is_terminating = False
 
     # Control
@@ -62,7 +62,7 @@ class Engine(Stage):
 
     def abort(self) -> None:
         """Discard a trainer's updates since its restore point, or an evaluator's partial metrics. `run()` returns."""
-        self._driver.request(self._abort)
+        self._driver.request(self._abort, is_abort=True)
 
     def apply(self, function: Callable[[Self], Result]) -> Result | None:
         """Run `function(self)` at a safe point and return its result. From a hook, it is only queued."""
@@ -95,6 +95,8 @@ class Engine(Stage):
             self.outcome = self.reason = None
 
     def state_bytes(self) -> bytes:
+        if self._registry().is_sharded():
+            raise UsageError("a sharded state has no bytes of its own. Use a checkpoint to move it.")
         return stored.to_bytes(self.state_dict())
 
     def load_state_bytes(self, content: bytes) -> None:
@@ -127,7 +129,8 @@ class Engine(Stage):
         raise NotImplementedError
 
     def _abort(self) -> None:
-        raise NotImplementedError
+        if self._driver.attachment:
+            self._driver.command = "abort"
 
     def _pieces(self) -> dict[str, Any]:
         return dict(self.models)
@@ -160,7 +163,7 @@ class Engine(Stage):
         exposed = {name: getattr(self, name) for name in exposed_names(type(self))}
         options = options_from(self._ROLE, **self._worker_keywords())
         functions = {name: self._at_a_safe_point(each) for name, each in {**exposed, **options.functions}.items()}
-        return dataclasses.replace(options, functions=functions)
+        return dataclasses.replace(options, functions=functions, params=dict(self.params))
 
     def _at_a_safe_point(self, function: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(function)
@@ -237,6 +240,18 @@ class Engine(Stage):
         self._tally.reset()
         self._place(torch.device("cpu"))
         free_cache()
+
+    def _place(self, device: torch.device | None = None) -> None:
+        attachment = self._driver.attachment
+        # An operator who has lent the GPU to someone else is the one to take it back.
+        if device or not (attachment and attachment.point.is_offloaded):
+            super()._place(device)
+
+    def _other_modules(self) -> list[nn.Module]:
+        return [
+            *super()._other_modules(),
+            *(each for each in self._extra_state.values() if isinstance(each, nn.Module)),
+        ]
 
     def _model_at(self, key: str | None) -> nn.Module:
         if key is not None and key not in self.models:

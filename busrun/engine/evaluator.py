@@ -8,6 +8,7 @@ from busrun.engine.bar import progress_bar
 from busrun.engine.driver import Loop
 from busrun.engine.engine import Engine
 from busrun.engine.models import evaluating
+from busrun.engine.ranks import place_among_ranks
 from busrun.notices import say
 from busrun.protocol.errors import UsageError
 from busrun.worker.attachment import Attachment
@@ -60,9 +61,9 @@ class Evaluator(Engine):
             if self.outcome == "terminated":
                 say(f"this evaluator was terminated ({self.reason}), so it scores no further.")
                 return self.metrics
+            self._place()
             asked = split, max_steps, data
             if not self._driver.loop:
-                self._place()
                 loaders = self._loaders(split or self._wanted, data)
                 self._asked, self.metrics = asked, {}
                 self._driver.loop = self._attached(
@@ -91,15 +92,16 @@ class Evaluator(Engine):
         return {"is_guest": True, "signals": (), **own}
 
     def _loaders(self, split: Any, data: Any) -> list[tuple[str | None, Any]]:
+        share = (0, 1) if self._worker_keywords().get("is_guest") else place_among_ranks()
         if data is not None:
-            return [(None, self._loader(data, trains=False))]
+            return [(None, self._loader(data, False, share))]
         names = [split or self._default_split()] if split is None or isinstance(split, str) else split
         if not (isinstance(names, list | tuple) and all(isinstance(each, str) for each in names)):
             raise UsageError("split takes a name or a list of names. To score other data, pass it as data=.")
-        return [(name, self._loader(name, trains=False)) for name in names]
+        return [(name, self._loader(name, False, share)) for name in names]
 
     def _evaluations(self, attachment: Attachment, loaders: list[tuple[str | None, Any]], most: int | None) -> Loop:
-        point, loops = attachment.point, attachment.loops
+        point, loops, crew = attachment.point, attachment.loops, attachment.member.crew
         assert isinstance(point, EvaluatorPoint) and isinstance(loops, Evaluating)
         for step in loops.evaluations() if attachment.member.options.settings.follows else loops.own_weights():
             if step is PARKED:
@@ -111,17 +113,16 @@ class Evaluator(Engine):
                 if point.aborting:
                     break
                 batches = loops.batches(loader, 1, None if most is None else self._progress.step + most)
-                for _ in self._score(batches, lambda: point.aborting is not None, is_main=True):
+                for _ in self._score(batches, lambda: point.aborting is not None, crew):
                     # Part of an evaluation is no result.
                     self.metrics = before
                     yield
                 results |= {f"{self.split}_{key}" if index else key: value for key, value in self.metrics.items()}
             self.metrics = before if point.aborting else results
-            attachment.recorder.log({**results, **self.measures, **(self._timers.take_laps() if self._timers else {})})
-
-    def _abort(self) -> None:
-        if self._driver.attachment:
-            self._driver.order_abort()
+            if crew.leads:
+                attachment.recorder.log(
+                    {**results, **self.measures, **(self._timers.take_laps() if self._timers else {})}
+                )
 
     def _surroundings(self) -> contextlib.AbstractContextManager[None]:
         return evaluating(self.models.values())

@@ -1,5 +1,6 @@
 """The steps and epochs that change weights, in training and in fine-tuning."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
@@ -9,10 +10,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from busrun.engine.engine import Engine
-from busrun.engine.models import by_key, place
+from busrun.engine.measures import Timers
+from busrun.engine.models import by_key, place_state
+from busrun.engine.ranks import Replicas, place_among_ranks
 from busrun.engine.updates import Schedules, Updates
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.names import unknown
+from busrun.state.exchange import ALONE, Exchange
 from busrun.worker.owner import PARKED
 from busrun.worker.progress import Progress
 from busrun.worker.recorder import Recorder
@@ -33,12 +37,18 @@ class Learning(Engine):
         accumulate: int = 1,
         clip_norm: float | None = None,
         validate: str | bool = True,
+        find_unused_parameters: bool = False,
         **keywords: Any,
     ) -> None:
         check_count("accumulate", accumulate, least=1)
         if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
             raise UsageError(f"clip_norm takes a number above 0, not {clip_norm!r}.")
+        if regularizer is not None and not callable(regularizer):
+            raise UsageError(f"regularizer takes a function of the model that returns a term, not {regularizer!r}.")
+        self.optimizers: dict[str, Optimizer] = {}
         super().__init__(**keywords)
+        self._find_unused_parameters = find_unused_parameters
+        self._replicas: Replicas | None = None
         self.optimizers = self._optimizers_from(self.build_optimizer() if optimizer is None else optimizer)
         if not self.optimizers:
             raise UsageError("a Trainer needs an optimizer. Pass optimizer=, or override build_optimizer.")
@@ -111,15 +121,22 @@ class Learning(Engine):
 
     def _optimizers_from(self, given: Any) -> dict[str, Optimizer]:
         if callable(given):
-            given = given(list(nn.ModuleList(self.models.values()).parameters()))
+            given = given(list(nn.ModuleList(self._learners()).parameters()))
         return by_key("optimizer", given, lambda each: isinstance(each, Optimizer))
+
+    def _learners(self) -> list[nn.Module]:
+        return [each for each in (*self.models.values(), self.loss_function) if isinstance(each, nn.Module)]
+
+    def _replicate(self) -> None:
+        if self._replicas is None and place_among_ranks()[1] > 1:
+            self._replicas = Replicas(self._learners(), self._find_unused_parameters)
 
     def _new_scaler(self) -> torch.amp.GradScaler | None:
         return torch.amp.GradScaler(self.device.type) if self._dtype == torch.float16 else None
 
     def _place(self, device: torch.device | None = None) -> None:
         super()._place(device)
-        place((), getattr(self, "optimizers", {}).values(), device or self.device)
+        place_state(self.optimizers.values())
 
     def _switch_to_training(self) -> None:
         for model in self.models.values():
@@ -134,7 +151,7 @@ class Learning(Engine):
         # Written out flat: between torch's calls the caches are cold, and each call of Python's costs a microsecond.
         updates, hooks, timers = self._updates, self._hooks_now, self._timers if recorder else None
         schedules = self._schedules.each_step if recorder else ()
-        begins_step = True
+        begins_step, is_bare = True, not (self._dtype or self._replicas or timers)
         if timers:
             timers.lap(None)
         for batch in batches:
@@ -152,19 +169,11 @@ class Learning(Engine):
                     updates.begin_window()
             for hook in hooks["batch_start"]:
                 hook(self)
-            if self._dtype:
-                with self._autocast():
-                    self._fire("forward")
-                    self._fire("regularizer")
-            else:
-                for hook in hooks["forward"] + hooks["regularizer"]:
+            if is_bare:
+                for hook in hooks["forward"] + hooks["regularizer"] + hooks["backward"]:
                     hook(self)
-            if timers:
-                timers.lap("forward")
-            for hook in hooks["backward"]:
-                hook(self)
-            if timers:
-                timers.lap("backward")
+            else:
+                self._forward_and_backward(progress.ends_step, timers)
             if begins_step := progress.ends_step:
                 for hook in hooks["update"]:
                     hook(self)
@@ -180,11 +189,29 @@ class Learning(Engine):
             if timers:
                 timers.lap(None)
 
+    def _forward_and_backward(self, ends_step: bool, timers: Timers | None) -> None:
+        def forward() -> torch.Tensor | None:
+            with self._autocast():
+                self._fire("forward")
+                self._fire("regularizer")
+            return self.loss
+
+        replicas = self._replicas
+        with replicas.keeping_gradients_local() if replicas and not ends_step else contextlib.nullcontext():
+            self.loss = replicas.forward(forward) if replicas else forward()
+            if timers:
+                timers.lap("forward")
+            self._fire("backward")
+        if timers:
+            timers.lap("backward")
+
     def _report(self, progress: Progress, recorder: Recorder | None) -> None:
         loss: Any = self.loss
         if self._is_on_cpu and loss is not None:
             loss = loss.item()
         self._count(loss)
+        if progress.ends_step:
+            self._last_made = progress.step + 1
         if recorder is None:
             return
         if loss is not None and self._updates.accumulate == 1:
@@ -194,16 +221,18 @@ class Learning(Engine):
         if self._measures_wanted:
             self._measure()
             recorder.log(dict(self.measures))
-        if progress.ends_step:
-            self._last_made = progress.step + 1
-            if self._timers:
-                recorder.log(self._timers.take_laps())
+        if self._timers and progress.ends_step:
+            recorder.log(self._timers.take_laps())
 
-    def _close_epoch(self) -> None:
-        results = {f"train_{name}": value for name, value in self._tally.results().items()}
+    def _close_epoch(self, ranks: Exchange) -> None:
+        results = {f"train_{name}": value for name, value in self._tally.results(ranks).items()}
         self._tally.reset()
         if split := self._validation_split():
-            results |= {f"{split}_{name}": value for name, value in self._evaluate(split, None).items()}
+            if self._replicas:
+                self._replicas.share_buffers()
+            # Each forward pass of a sharded model takes all ranks, so they cannot have shares of different lengths.
+            scorers = ALONE if self._registry().is_sharded() else ranks
+            results |= {f"{split}_{name}": value for name, value in self._evaluate(split, None, scorers).items()}
         self.metrics = results
         self.log(results)
         for step_scheduler in self._schedules.each_epoch:

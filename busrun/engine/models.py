@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.names import listing
-from busrun.state.modules import load_weights, weights_of
+from busrun.state.modules import load_weights, modes_kept, weights_of
 from busrun.state.plain import freeze, thaw
 from busrun.state.randomness import randomness_kept
+from busrun.state.shards import is_sharded, made_whole
 from busrun.state.staging import Staging
 
 NameFilter = str | Sequence[str] | Callable[[str], bool] | None
-Modes = list[tuple[nn.Module, bool]]
 
 
 def by_key(what: str, given: Any, fits: Callable[[object], bool]) -> dict[str, Any]:
@@ -35,48 +35,43 @@ def by_key(what: str, given: Any, fits: Callable[[object], bool]) -> dict[str, A
 def choose_device(models: Iterable[nn.Module], wanted: str | torch.device | None) -> torch.device:
     if wanted is None:
         placed = (each.device for model in models for each in model.parameters() if not each.is_cpu)
-        return next(placed, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        return next(placed, None) or torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
     try:
         return torch.empty(0, device=wanted).device
     except (AssertionError, RuntimeError, TypeError, ImportError) as error:
         raise UsageError(f"cannot use device={wanted!r}: {error}. Leave it out to use a GPU if there is one.") from None
 
 
-def place(modules: Iterable[nn.Module], optimizers: Iterable[Optimizer], device: torch.device) -> None:
-    for module in modules:
-        module.to(device)
+def is_spread(model: nn.Module) -> bool:
+    """Whether the user has put it on several devices, where it is then to stay."""
+    return len({each.device for each in model.parameters()}) > 1 or any(map(is_sharded, model.parameters()))
+
+
+def place_state(optimizers: Iterable[Optimizer]) -> None:
     for optimizer in optimizers:
-        values = (each for state in optimizer.state.values() for key, each in state.items() if key != "step")
-        if any(isinstance(each, torch.Tensor) and each.device.type != device.type for each in values):
+        values = (
+            (parameter, each)
+            for parameter, state in optimizer.state.items()
+            for key, each in state.items()
+            if key != "step"
+        )
+        if any(isinstance(each, torch.Tensor) and each.device != parameter.device for parameter, each in values):
             # Loading puts each part of the state where torch wants it.
             optimizer.load_state_dict(optimizer.state_dict())
-
-
-def modes_of(models: Iterable[nn.Module]) -> Modes:
-    return [(each, each.training) for model in models for each in model.modules()]
-
-
-def set_modes(modes: Modes) -> None:
-    for module, training in modes:
-        module.training = training
 
 
 @contextlib.contextmanager
 def evaluating(models: Iterable[nn.Module]) -> Iterator[None]:
     """Leaves no trace that training could feel."""
     models = list(models)
-    modes = modes_of(models)
-    try:
+    with modes_kept(models), torch.no_grad(), randomness_kept():
         for model in models:
             model.eval()
-        with torch.no_grad(), randomness_kept():
-            yield
-    finally:
-        set_modes(modes)
+        yield
 
 
 def copy_weights(model: nn.Module, only: NameFilter) -> dict[str, Any]:
-    chosen = _chosen(weights_of(model), only)
+    chosen = made_whole(_chosen(weights_of(model), only))
     copy: dict[str, Any] = thaw(freeze(chosen, "weights", Staging().copy), lambda tensor: tensor)
     return copy
 
@@ -102,7 +97,7 @@ def _has_memory(value: object) -> bool:
     return (
         isinstance(value, torch.Tensor)
         and value.layout == torch.strided
-        and not nn.parameter.is_lazy(value)
+        and not (nn.parameter.is_lazy(value) or is_sharded(value))
         and value.numel() > 0
     )
 

@@ -10,12 +10,24 @@ from typing import Any
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
-from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from busrun.notices import say
 from busrun.protocol.errors import UsageError
 from busrun.protocol.names import listing, unknown
 from busrun.state.data.indexed import Columns
+from busrun.worker.ranks.shares import unpadded
+
+Share = tuple[int, int]
+"""A rank, and the number of ranks."""
 
 _QUIET_SECONDS = 2.0
 
@@ -28,22 +40,42 @@ class Loading:
     shuffle: bool
     num_workers: int
 
-    def loader(self, source: Any, trains: bool) -> Any:
+    def loader(self, source: Any, trains: bool, share: Share) -> Any:
         shuffle = self.shuffle and trains
         if _is_arrays(source):
             columns = Columns(_as_tensors(source))
-            order = (RandomSampler if shuffle else SequentialSampler)(columns)
-            return DataLoader(columns, batch_size=None, sampler=BatchSampler(order, self.batch_size, drop_last=False))
+            batches = BatchSampler(_order(columns, shuffle, trains, share), self.batch_size, drop_last=False)
+            return DataLoader(columns, batch_size=None, sampler=batches)
+        if isinstance(source, IterableDataset):
+            return DataLoader(source, self.batch_size, num_workers=self.num_workers)
         # torch takes anything with these two methods as a data set. A list or a tensor is one of batches.
         is_indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__") and not hasattr(source, "__iter__")
         if isinstance(source, Dataset) or is_indexed or hasattr(source, "__getitems__"):
-            shuffle = shuffle and not isinstance(source, IterableDataset)
-            return DataLoader(source, self.batch_size, shuffle, num_workers=self.num_workers)
+            order = _order(source, shuffle, trains, share)
+            return DataLoader(source, self.batch_size, sampler=order, num_workers=self.num_workers)
+        if isinstance(source, list) and source and _is_one_sample(source[0]):
+            raise UsageError("a list is taken as batches, and this one holds single samples. Put it in a DataLoader.")
         if isinstance(source, str | bytes | Mapping) or not hasattr(source, "__iter__"):
             raise UsageError(
                 f"data is a DataLoader, a Dataset, a dict of arrays or an iterable of batches, not {source!r:.80}."
             )
-        return source
+        if trains and share[0] == 0 < share[1] - 1 and type(getattr(source, "sampler", None)) is RandomSampler:
+            say("every rank trains on the whole of its DataLoader. Pass the Dataset to have it dealt out among them.")
+        return source if trains else unpadded(source, whole=share[1] == 1)
+
+
+def _order(dataset: Any, shuffle: bool, trains: bool, share: Share) -> Any:
+    rank, ranks = share
+    if not trains:
+        return range(rank, len(dataset), ranks)
+    if ranks > 1:
+        return DistributedSampler(dataset, ranks, rank, shuffle)
+    return (RandomSampler if shuffle else SequentialSampler)(dataset)
+
+
+def _is_one_sample(item: Any) -> bool:
+    is_pair = isinstance(item, list | tuple) and len(item) == 2
+    return is_pair and (isinstance(item[1], int | float) or getattr(item[1], "ndim", None) == 0)
 
 
 class Splits:
@@ -51,7 +83,7 @@ class Splits:
         """Data that is not in a dict of splits becomes the split `default`."""
         self._default = default
         self._loading = loading
-        self._loaders: dict[tuple[str, bool], Any] = {}
+        self._loaders: dict[tuple[str, bool, Share], Any] = {}
         self._sources = None if data is None else self._by_name(data)
 
     def build(self, builder: Callable[[], Any]) -> None:
@@ -61,17 +93,20 @@ class Splits:
     def names(self) -> list[str]:
         return list(self._sources or ())
 
-    def loader(self, split: Any, trains: bool) -> Any:
+    def loader(self, split: Any, trains: bool, share: Share) -> Any:
         """`split` is a name, or data."""
         if not isinstance(split, str):
-            return self._loading.loader(split, trains)
+            return self._loading.loader(split, trains, share)
         if not self._sources:
-            raise UsageError("there is no data. Pass data=, or override build_data. A terminate drops it.")
+            raise UsageError(
+                "there is no data. Pass data=, or override build_data. After a terminate, which drops it, "
+                "give it to run()."
+            )
         if split not in self._sources:
             raise UsageError(unknown("split", split, self._sources))
-        if (split, trains) not in self._loaders:
-            self._loaders[split, trains] = self._loading.loader(self._sources[split], trains)
-        return self._loaders[split, trains]
+        if (split, trains, share) not in self._loaders:
+            self._loaders[split, trains, share] = self._loading.loader(self._sources[split], trains, share)
+        return self._loaders[split, trains, share]
 
     def drop(self) -> None:
         self._sources, self._loaders = None, {}
@@ -98,18 +133,21 @@ def _one_process_at_a_time(builder: Callable[[], Any]) -> Any:
 
 def _is_arrays(source: Any) -> bool:
     is_table = isinstance(source, Mapping) and bool(source)
-    return is_table and all(isinstance(each, np.ndarray | torch.Tensor) for each in source.values())
+    return is_table and any(isinstance(each, np.ndarray | torch.Tensor) for each in source.values())
 
 
 def _as_tensors(arrays: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    lengths = {key: len(array) if array.ndim else 0 for key, array in arrays.items()}
+    tensors = {
+        key: array if isinstance(array, torch.Tensor) else _from_numpy(key, array) for key, array in arrays.items()
+    }
+    lengths = {key: len(array) if array.ndim else 0 for key, array in tensors.items()}
     if len(set(lengths.values())) > 1 or not all(lengths.values()):
         found = listing(f"{key} has {length}" for key, length in lengths.items())
         raise UsageError(f"the arrays of a split need the same number of samples, and at least one: {found}.")
-    return {key: array if isinstance(array, torch.Tensor) else _from_numpy(key, array) for key, array in arrays.items()}
+    return tensors
 
 
-def _from_numpy(key: str, array: np.ndarray) -> torch.Tensor:
+def _from_numpy(key: str, array: Any) -> torch.Tensor:
     try:
         tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
     except (TypeError, ValueError) as error:

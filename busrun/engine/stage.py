@@ -12,11 +12,13 @@ from torch import nn
 from busrun.engine.batches import PAIRS, count_samples, inputs_and_targets, to_device
 from busrun.engine.hooks import Hook, Hooks, Mode, Modes
 from busrun.engine.measures import Timers, count_flops, size_of
-from busrun.engine.models import by_key, choose_device, evaluating, place
-from busrun.engine.splits import Loading, Splits
+from busrun.engine.models import by_key, choose_device, evaluating, is_spread
+from busrun.engine.ranks import join_ranks
+from busrun.engine.splits import Loading, Share, Splits
 from busrun.engine.tally import Tally, name_metrics
-from busrun.protocol.errors import UsageError
+from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.names import model_key, unknown
+from busrun.state.exchange import ALONE, Exchange
 from busrun.worker.owner import PARKED
 from busrun.worker.progress import Progress
 from busrun.worker.stepper import check_count
@@ -47,6 +49,7 @@ class Stage:
         if precision not in _PRECISIONS:
             raise UsageError(unknown("precision", str(precision), _PRECISIONS))
         check_count("batch_size", batch_size, least=1)
+        join_ranks(device)
         self._hooks = Hooks(type(self), self._MAIN)
         self._hooks.skip(Stage.on_batch_start, Stage.on_batch_end)
         self.models: dict[str, nn.Module] = by_key(
@@ -166,8 +169,12 @@ class Stage:
             hook(self)
 
     def _place(self, device: torch.device | None = None) -> None:
-        losses = [self.loss_function] if isinstance(self.loss_function, nn.Module) else []
-        place([*self.models.values(), *losses], (), device or self.device)
+        for module in (*self.models.values(), *self._other_modules()):
+            if device or not is_spread(module):
+                module.to(device or self.device)
+
+    def _other_modules(self) -> list[nn.Module]:
+        return [self.loss_function] if isinstance(self.loss_function, nn.Module) else []
 
     def _take(self, batch: Any, index: int) -> None:
         self.batch = batch if self._is_on_cpu else to_device(batch, self.device)
@@ -190,10 +197,10 @@ class Stage:
 
     # Evaluation
 
-    def _loader(self, split: Any, trains: bool) -> Any:
+    def _loader(self, split: Any, trains: bool, share: Share = (0, 1)) -> Any:
         if isinstance(split, str):
             self._splits.build(self.build_data)
-        return self._splits.loader(split, trains)
+        return self._splits.loader(split, trains, share)
 
     def _default_split(self) -> str:
         self._splits.build(self.build_data)
@@ -210,20 +217,21 @@ class Stage:
         finally:
             vars(self).update(before)
 
-    def _evaluate(self, split: Any, steps: int | None) -> dict[str, float]:
+    def _evaluate(self, split: Any, steps: int | None, ranks: Exchange = ALONE) -> dict[str, float]:
         self._place()
         with evaluating(self.models.values()), self._in_mode("evaluate"):
-            loader = self._loader(self._default_split() if split is None else split, trains=False)
+            loader = self._loader(self._default_split() if split is None else split, False, (ranks.rank, ranks.size))
             self._fire("fit_start")
-            for _ in self._score(itertools.islice(loader, steps), lambda: False, is_main=False):
+            for _ in self._score(itertools.islice(loader, steps), lambda: False, ranks):
                 pass
             self._fire("fit_end")
-            return self.metrics
+            return self._tally.results(ranks)
 
     def _score(
-        self, batches: Iterable[Any], is_aborted: Callable[[], bool], is_main: bool
+        self, batches: Iterable[Any], is_aborted: Callable[[], bool], ranks: Exchange
     ) -> Generator[None, None, None]:
         """One pass over a split. Its results are in `metrics`."""
+        is_main = self._MAIN == "evaluate"
         timers, index = self._timers if is_main else None, 0
         self._tally.reset()
         self.samples = 0
@@ -254,6 +262,8 @@ class Stage:
             self.batch = self.output = self.loss = None
         self.samples = 0
         if not is_aborted():
-            self.metrics = self._tally.results()
+            if not any(ranks.gather("the end of a split", index)):
+                raise BusrunError("the data to score gave no batch. An iterator is used up after one pass.")
+            self.metrics = self._tally.results(ranks)
             self._fire("epoch_end")
-            self.metrics = self._tally.results()
+            self.metrics = self._tally.results(ranks)

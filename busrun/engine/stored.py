@@ -57,10 +57,6 @@ def position_in(content: Content) -> Position:
     return Position(position["epoch"], position["step"], position["mid_epoch"])
 
 
-def at_epoch_start(content: Content) -> Content:
-    """For going on with data that may be another, or that cannot be read again."""
-    return {
-        **content,
-        "position": {**content["position"], "batch": 0, "mid_epoch": False},
-        "data": {**content["data"], "notes": None, "mid_epoch": False},
-    }
+def origin_of(content: Content) -> str:
+    """The branch that its run began with."""
+    return str(content["records"]["lineage"][0][0])

@@ -10,6 +10,7 @@ from torch import nn
 
 from busrun.protocol.errors import UsageError
 from busrun.protocol.names import unknown
+from busrun.state.exchange import Exchange
 
 
 def accuracy(output: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -86,11 +87,20 @@ class Tally:
         for metric in self._objects.values():
             metric.update(output, targets)
 
-    def results(self) -> dict[str, float]:
-        results = {name: float(total) / count if count else math.nan for name, (total, count) in self._sums.items()}
-        for name, metric in self._objects.items():
-            if metric.update_called:
-                results |= _flatten(name, metric.compute())
+    def results(self, ranks: Exchange) -> dict[str, float]:
+        """Over all those ranks' samples."""
+        sums: dict[str, tuple[float, int]] = {}
+        was_scored = any(each.update_called for each in self._objects.values())
+        all_ranks = ranks.gather("an epoch's metrics", (self._plain_sums(), was_scored))
+        for each_ranks, _ in all_ranks:
+            for name, (total, count) in each_ranks.items():
+                sums[name] = sums.get(name, (0.0, 0))[0] + total, sums.get(name, (0.0, 0))[1] + count
+        results = {name: total / count if count else math.nan for name, (total, count) in sums.items()}
+        for name, metric in self._objects.items() if any(scored for _, scored in all_ranks) else ():
+            for part in metric.modules():
+                # torchmetrics would go by the process group, also where one rank scores by itself.
+                part.distributed_available_fn = lambda: ranks.size > 1
+            results |= _flatten(name, metric.compute())
         return results
 
     def running_loss(self) -> dict[str, float]:
@@ -105,9 +115,12 @@ class Tally:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "sums": {name: (float(total), count) for name, (total, count) in self._sums.items()},
+            "sums": self._plain_sums(),
             "objects": {name: (each.update_count, each.state_dict()) for name, each in self._objects.items()},
         }
+
+    def _plain_sums(self) -> dict[str, tuple[float, int]]:
+        return {name: (float(total), count) for name, (total, count) in self._sums.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.reset()

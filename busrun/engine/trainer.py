@@ -10,32 +10,32 @@ import torch
 from busrun.engine import stored
 from busrun.engine.bar import progress_bar
 from busrun.engine.driver import Loop
-from busrun.engine.learning import Learning, check_had_batches
-from busrun.engine.models import Modes, merge_weights, modes_of, set_modes
+from busrun.engine.fine_tuning import FineTuning
+from busrun.engine.learning import check_had_batches
+from busrun.engine.models import merge_weights
+from busrun.engine.ranks import place_among_ranks
 from busrun.engine.reach import Position, Reach, check_is_ahead, has_more_to_do, reach_of
-from busrun.engine.updates import Updates, fresh_optimizer
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError, UsageError
-from busrun.protocol.settings import LaunchNote, Settings
 from busrun.protocol.snapshot import Best
-from busrun.state.checkpoint import Checkpoint
-from busrun.state.randomness import derive_seed, randomness_kept
-from busrun.state.registry import Registry
+from busrun.state.checkpoint import Checkpoint, at_epoch_start
+from busrun.state.modules import TrainingFlags, modes_of, set_modes
+from busrun.state.plain import freeze, thaw
 from busrun.state.staging import Staging
 from busrun.worker.attachment import Attachment
 from busrun.worker.gate import NEVER
-from busrun.worker.options import Options
+from busrun.worker.obeying import Ending
 from busrun.worker.owner import PARKED
 from busrun.worker.progress import Progress
 from busrun.worker.resuming import START_OVER
-from busrun.worker.safe_point import Ending, Leave
+from busrun.worker.safe_point import Leave
 from busrun.worker.stepper import check_count
 from busrun.worker.stopping import BestSoFar
 from busrun.worker.trainer_point import TrainerPoint
 from busrun.worker.training import Training
 
 
-class Trainer(Learning):
+class Trainer(FineTuning):
     """A training loop with hooks, alone or on a bus. docs/classes.md lists its keywords, which include `attach`'s."""
 
     def __init__(self, *, max_epochs: int | None = None, max_steps: int | None = None, **keywords: Any) -> None:
@@ -44,12 +44,12 @@ class Trainer(Learning):
         self._source: Any = "train"
         self._source_loader: Any = None
         self._carried: stored.Content | None = None
-        self._finished: list[Reach] = []
-        """The runs that this process has completed."""
-        self._finished_before: list[Reach] = []
+        self._finished: list[tuple[int, int, str]] = []
+        """The reach and the outcome of each run that has ended in this process."""
+        self._finished_before: list[tuple[int, int, str]] = []
         """Those of the process that wrote the checkpoint."""
-        self._is_catching_up = self._has_attached = self._has_new_source = False
-        self._modes: Modes = []
+        self._is_catching_up = self._has_attached = self._has_new_source = self._is_another_run = False
+        self._modes: TrainingFlags = []
         self._best = BestSoFar()
         self._moment: str | None = None
 
@@ -80,11 +80,12 @@ class Trainer(Learning):
                 return self.metrics
             reach, restart = self._plan(given, steps, data, restart)
             if data is not None and data is not self._source and not (isinstance(data, str) and data == self._source):
-                self._source_loader = self._loader(data, trains=True)
+                self._source_loader = self._loader(data, True, place_among_ranks())
                 self._source, self._has_new_source = data, True
             self._reach = reach
             if restart:
                 self._driver.leave("its script counts from 0 again")
+            self._place()
             if attachment := self._driver.attachment:
                 self._aim(attachment, steps)
             else:
@@ -93,23 +94,14 @@ class Trainer(Learning):
                 self._driver.advance()
         return self.metrics
 
-    def fine_tune(
-        self, max_epochs: int | None = None, *, steps: int | None = None, data: Any = "train", optimizer: Any = None
-    ) -> dict[str, float]:
-        """Train briefly with that mode's own hooks and optimizer, outside the run's counts and schedules.
-
-        `optimizer` is one, a function that makes one from the parameters, or a dict of settings such as `lr` for a
-        fresh copy of the run's. With no limit, it makes one epoch. Returns the last epoch's loss and metrics.
-        """
-        reach = reach_of(max_epochs, steps) or Reach(epochs=1)
-        return self._driver.call(lambda: self._fine_tune(reach, data, optimizer))
-
     def checkpoint(self) -> None:
         """Make a restore point at the next safe point: a checkpoint or, with no directory, a copy in memory."""
 
         def make() -> None:
-            if attachment := self._driver.attachment:
-                _parts(attachment)[0].make_restore_point()
+            if self._driver.attachment:
+                self._driver.command = "checkpoint"
+            elif self.outcome:
+                raise BusrunError("this run has ended, and has its last checkpoint. save_model keeps later changes.")
 
         self._driver.request(make)
 
@@ -154,25 +146,28 @@ class Trainer(Learning):
         self._training_data()
         if split := self._validation_split():
             self._loader(split, trains=False)
-        self._place()
+        self._replicate()
         self._switch_to_training()
         carried = None if restart else self._carried
+        restart, self._is_another_run = restart or self._is_another_run, False
         options = self._options()
         if restart or (self._has_attached and options.resume == "never"):
             options = dataclasses.replace(options, resume="never" if restart else "auto")
         if carried is None:
             self._tally.reset()
         elif self._has_new_source or not stored.position_in(carried).is_in_epoch:
-            carried = stored.at_epoch_start(carried)
+            carried = at_epoch_start(carried)
         else:
             # The epoch's opening hooks run again, and what they do is then undone.
             carried = {**carried, "state": self._registry().capture(Staging())}
+        if carried:
+            carried = {**carried, "params": freeze(self.params, "params", Staging().copy_with_device)}
         self._driver.carried, self._has_new_source = Checkpoint(None, carried) if carried else None, False
         return self._attached(options, lambda attachment: self._train(attachment, steps))
 
     def _training_data(self) -> Any:
         if self._source_loader is None:
-            self._source_loader = self._loader(self._source, trains=True)
+            self._source_loader = self._loader(self._source, True, place_among_ranks())
         return self._source_loader
 
     def _aim(self, attachment: Attachment, steps: int | None) -> None:
@@ -197,9 +192,13 @@ class Trainer(Learning):
         if checkpoint is None or checkpoint.path is None:
             return False
         position, ending = stored.position_in(checkpoint.content), point.ended_before
-        if self._finished_before[done : done + 1] == [reach]:
+        earlier = self._finished_before[done : done + 1]
+        if earlier and earlier[0][:2] == reach:
             say("the checkpoint is from a later call of run(), so this one trains nothing.")
-            self._is_catching_up, point.ending = True, Ending("completed")
+            self._is_catching_up, point.ending = (
+                True,
+                Ending("completed" if earlier[0][2] == "completed" else "terminated"),
+            )
             return True
         if ending and ending[0] == "terminated":
             way_on = 'Continue it with --resume (resume="always")'
@@ -235,7 +234,7 @@ class Trainer(Learning):
             else:
                 check_had_batches(progress)
             self._moment = "after the epoch"
-            self._close_epoch()
+            self._close_epoch(point.member.crew)
         self._moment = "between steps"
 
     def _batches(self, loops: Training) -> Loop:
@@ -251,8 +250,8 @@ class Trainer(Learning):
 
     def _before_leaving(self, attachment: Attachment) -> None:
         state = _parts(attachment)[0].state
-        if self.outcome == "completed":
-            self._finished.append(self._reach or Reach())
+        if self.outcome:
+            self._finished.append((*(self._reach or Reach()), self.outcome))
         if not self._is_catching_up:
             content = state.returning_to.content if state.returning_to else state.capture(Staging(), with_pieces=False)
             self._carried = stored.without_pieces(content)
@@ -261,20 +260,25 @@ class Trainer(Learning):
         self._recorder = None
 
     def _carry(self, content: stored.Content | None) -> None:
+        # Checkpoints of another run are not this one's to prune.
+        self._is_another_run |= not (
+            content and self._carried and stored.origin_of(content) == stored.origin_of(self._carried)
+        )
         self._carried, self._has_new_source, self._is_catching_up = content, False, False
+        self._best = BestSoFar.saved_in(content and content["stopping"])
+        self.params.update(thaw(content["params"]) if content else {})
         position = content["position"] if content else {}
         self._progress = Progress(position.get("step", 0), position.get("epoch", 0), position.get("batch", 0))
 
     def _let_go(self) -> None:
         super()._let_go()
-        self._source, self._source_loader = "train", None
+        self._source, self._source_loader, self._replicas = "train", None, None
         for optimizer in self.optimizers.values():
             optimizer.zero_grad()
 
     def _abort(self) -> None:
-        if self._driver.attachment:
-            self._driver.order_abort()
-        elif self.outcome:
+        super()._abort()
+        if self.outcome and not self._driver.attachment:
             raise BusrunError(f"this run has ended as {self.outcome}, so there is nothing to abort.")
 
     @contextlib.contextmanager
@@ -302,6 +306,14 @@ class Trainer(Learning):
         return pieces
 
     def _capture(self) -> dict[str, Any]:
+        state = self._capture_run()
+        run = state["run"]
+        if run and run["stopping"] and self._best.score and self._best.score.path:
+            weights = freeze(self._best.modules(), "the best weights", Staging().copy)
+            state["run"] = {**run, "stopping": {**run["stopping"], "weights": weights}}
+        return state
+
+    def _capture_run(self) -> dict[str, Any]:
         attachment = self._driver.attachment
         if attachment is None:
             return stored.as_state(self._registry().capture(Staging()), self._carried)
@@ -316,51 +328,6 @@ class Trainer(Learning):
         content = state.capture(Staging(), after={None: "step", "after the epoch": "epoch"}.get(moment))
         return stored.as_state(content["state"], stored.without_pieces(content))
 
-    # Fine-tuning
-
-    def _fine_tune(self, reach: Reach, data: Any, optimizer: Any) -> dict[str, float]:
-        self._place()
-        if optimizer is None or (
-            isinstance(optimizer, Mapping) and not any(hasattr(each, "step") for each in optimizer.values())
-        ):
-            optimizers = [fresh_optimizer(each, optimizer or {}) for each in self.optimizers.values()]
-        else:
-            optimizers = list(self._optimizers_from(optimizer).values())
-        own, modes = self._updates, modes_of(self.models.values())
-        self._updates = Updates(optimizers, own.accumulate, own.clip_norm, self._new_scaler())
-        try:
-            with randomness_kept(), torch.enable_grad(), self._in_mode("fine_tune"):
-                self._switch_to_training()
-                torch.manual_seed(derive_seed(torch.initial_seed(), "fine_tune", self.step))
-                self._tune(reach, self._loader(data, trains=True))
-                return self.metrics
-        finally:
-            self._updates = own
-            set_modes(modes)
-
-    def _tune(self, reach: Reach, loader: Any) -> None:
-        """On a worker of its own, which has no bus, no checkpoints and no signals."""
-        alone = Options("fine_tune", "trainer", None, "auto", {}, Settings(signals=[]), LaunchNote())
-        attachment = Attachment(alone, Registry({}))
-        loops, progress = _parts(attachment)[1], attachment.member.progress
-        loops.sets_epoch = True
-        loops.set_limits(*reach)
-        try:
-            self._fire("fit_start")
-            for _ in loops.epochs(reach.epochs):
-                self._tally.reset()
-                self._fire("epoch_start")
-                for _ in self._learn(loops.batches(loader, self._updates.accumulate, None), progress, None):
-                    pass
-                check_had_batches(progress)
-                self.metrics = self._tally.results()
-                self._fire("epoch_end")
-            self._fire("fit_end")
-        except BaseException as error:
-            attachment.leave(error)
-            raise
-        attachment.leave(None)
-
 
 class _Own:
     """What a Trainer itself must remember."""
@@ -374,14 +341,15 @@ class _Own:
             "tally": trainer._tally.state_dict(),
             "metrics": trainer.metrics,
             "steering": {key: float(value) for key, value in trainer._steering.items()},
-            "finished": [tuple(each) for each in trainer._finished],
+            "finished": trainer._finished,
+            "fine_tunings": trainer._fine_tunings,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         trainer = self._trainer
         trainer._tally.load_state_dict(state["tally"])
         trainer.metrics, trainer._steering = state["metrics"], state["steering"]
-        trainer._finished_before = [Reach(*each) for each in state["finished"]]
+        trainer._finished_before, trainer._fine_tunings = state["finished"], state["fine_tunings"]
 
 
 def _parts(attachment: Attachment) -> tuple[TrainerPoint, Training]:

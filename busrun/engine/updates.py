@@ -69,12 +69,18 @@ def fresh_optimizer(optimizer: Optimizer, settings: Mapping[str, Any]) -> Optimi
         raise UsageError(unknown(f"setting of {type(optimizer).__name__}", min(strangers), optimizer.defaults))
     accepted = inspect.signature(type(optimizer)).parameters
     defaults = {key: value for key, value in optimizer.defaults.items() if key in accepted}
-    groups = [{**group, "params": list(group["params"]), **settings} for group in optimizer.param_groups]
+    # The rate from before the schedule, which may have come down to nothing.
+    groups = [
+        {**group, "params": list(group["params"]), "lr": group.get("initial_lr", group["lr"]), **settings}
+        for group in optimizer.param_groups
+    ]
     return type(optimizer)(groups, **defaults)
 
 
 class Schedules:
     def __init__(self, schedulers: Mapping[str, Any], schedule: str | Mapping[str, str] | None) -> None:
+        if schedule is not None and not schedulers:
+            raise UsageError("schedule= says when to step a scheduler, and there is none. Pass scheduler= too.")
         if isinstance(schedule, Mapping) and (strangers := schedule.keys() - schedulers.keys()):
             raise UsageError(f"schedule=: {unknown('scheduler', min(strangers), schedulers)}")
         timings = [

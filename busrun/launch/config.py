@@ -29,6 +29,8 @@ class WorkerConfig(Settings):
     args: list[Text] = []
     params: dict[str, JsonValue] = {}
     gpus: list[Annotated[StrictInt, Field(ge=0)]] | None = None
+    ranks: Annotated[StrictInt, Field(ge=1, le=1024)] | None = None
+    restarts: Annotated[StrictInt, Field(ge=0)] = 0
     threads: Positive | None = None
     env: dict[Annotated[str, Field(pattern=r"^\w+$")], Text] = {}
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import inspect
 import os
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -86,6 +87,9 @@ def main() -> None:
         made = function(**check_settings(call, function))
         if inspect.isclass(function) and isinstance(made, Trainer | Evaluator):
             made.run()
+            if made.outcome is None:
+                # It has interrupted itself, and writes its checkpoint at the exit.
+                sys.exit(128 + signal.SIGTERM)
     except BusrunError as error:
         say(f"error: {error}")
         sys.exit(error.exit_code)

@@ -39,6 +39,13 @@ class WorkerPlan:
     signals: Sequence[str] = ()
     script: Path | None = None
     """Set for a script with no config, which chooses its own name: `name` is then only the likeliest."""
+    ranks: int | None = None
+    restarts: int = 0
+
+    @property
+    def command_line(self) -> list[str]:
+        through_torchrun = [sys.executable, "-m", "busrun.launch.torchrun", str(self.ranks)] if self.ranks else []
+        return [*through_torchrun, *self.command]
 
     @property
     def follows(self) -> str | None:
@@ -87,6 +94,10 @@ def plan_worker(path: Path, config: Config, name: str, inherited: Mapping[str, s
     variables = {**worker.env, "BUSRUN_NAME": name}
     if worker.threads:
         variables |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(worker.threads))
+    if worker.gpus and len(worker.gpus) < (worker.ranks or 1):
+        raise UsageError(
+            f"{path}: workers.{name}: {worker.ranks} ranks need a GPU each, and gpus has {len(worker.gpus)}."
+        )
     if worker.gpus is not None:
         variables["CUDA_VISIBLE_DEVICES"] = _visible_devices(f"{path}: workers.{name}.gpus", worker.gpus, inherited)
     note = LaunchNote(
@@ -101,7 +112,16 @@ def plan_worker(path: Path, config: Config, name: str, inherited: Mapping[str, s
         ],
         gpus=len(worker.gpus or ()),
     )
-    return WorkerPlan(name, "evaluator" if worker.follows else "trainer", command, note, variables, worker.signals)
+    return WorkerPlan(
+        name,
+        "evaluator" if worker.follows else "trainer",
+        command,
+        note,
+        variables,
+        worker.signals,
+        ranks=worker.ranks,
+        restarts=worker.restarts,
+    )
 
 
 def _visible_devices(place: str, gpus: Sequence[int], inherited: Mapping[str, str]) -> str:

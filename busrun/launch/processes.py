@@ -33,7 +33,7 @@ class WorkerProcess:
             with log.open("ab") as output:
                 self._offset = output.tell()
                 self._process = subprocess.Popen(
-                    plan.command,
+                    plan.command_line,
                     env=plan.environment(os.environ, bus, resume, self._token),
                     stdin=subprocess.DEVNULL,
                     stdout=output,
@@ -43,6 +43,16 @@ class WorkerProcess:
             raise BusrunError(f"cannot start {plan.name} with its log in {log}: {error.strerror}.") from None
         self.pid = self._process.pid
         self.host = socket.gethostname()
+        self._pids = {self.pid}
+
+    def is_behind(self, snapshot: Snapshot) -> bool:
+        """Whether the snapshot is of this process, or of a rank that it has started."""
+        return snapshot.host == self.host and snapshot.pid in self._pids
+
+    def look_for_ranks(self) -> None:
+        if len(self._pids) <= (self.plan.ranks or 0):
+            with contextlib.suppress(psutil.Error):
+                self._pids |= {each.pid for each in psutil.Process(self.pid).children()}
 
     def exit_code(self) -> int | None:
         """Negative for a signal that killed it."""

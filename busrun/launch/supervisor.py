@@ -12,8 +12,9 @@ from busrun.launch.plan import WorkerPlan
 from busrun.launch.processes import WorkerProcess, adopt_orphans, describe_exit, end_descendants
 from busrun.notices import PREFIX
 from busrun.protocol.errors import UsageError
-from busrun.protocol.lifecycle import FINISHED, LIVE
+from busrun.protocol.lifecycle import FINISHED, FORCED, LIVE
 from busrun.protocol.names import listing, unknown_worker
+from busrun.protocol.ranks import by_worker, summary
 from busrun.protocol.settings import DEFAULT_SIGNALS, DUPLICATE_SECONDS, Resume
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import BusDirectory, BusLocation
@@ -31,7 +32,8 @@ class View(Protocol):
 
 
 class Watched:
-    def __init__(self, process: WorkerProcess) -> None:
+    def __init__(self, process: WorkerProcess, restarts: int = 0) -> None:
+        self.restarts = restarts
         self.process = process
         self.name = process.plan.name
         self.snapshot: Snapshot | None = None
@@ -48,12 +50,19 @@ class Watched:
         return self.snapshot is not None and self.snapshot.memory is not None
 
     @property
+    def was_forced(self) -> bool:
+        return (
+            self.snapshot is not None and self.snapshot.state == "terminated" and FORCED in (self.snapshot.reason or "")
+        )
+
+    @property
     def failed(self) -> bool:
         state = self.snapshot.state if self.snapshot else None
         return (
             self.code is not None
             and not self.dismissed
             and state != "preempted"
+            and not self.was_forced
             and (self.code != 0 or state == "failed")
         )
 
@@ -65,12 +74,13 @@ class Supervisor:
         self._shows_all_output = shows_all_output
         self._watched: list[Watched] = []
         self._signal: int | None = None
+        self._resume: Resume | None = None
         self._signalled_at = 0.0
         self._kill_at: float | None = None
 
     def run(self, plans: Sequence[WorkerPlan], logs: BusDirectory, bind: str | None, resume: Resume | None) -> int:
         """Returns the exit code."""
-        hosting = Hosting(self._bus, bind)
+        hosting, self._resume = Hosting(self._bus, bind), resume
         adopt_orphans()
         with self._passing_signals_on([name for plan in plans for name in plan.signals]):
             try:
@@ -99,9 +109,12 @@ class Supervisor:
                     "the coordinator is away. The workers go on; "
                     f"`busrun coordinator --bus {self._bus}` brings it back."
                 )
-            by_process = {(each.host, each.pid): each for each in snapshots or ()}
+            workers = by_worker(snapshots or ())
+            snapshots = [summary(ranks) for ranks in workers]
             for each in self._watched:
-                each.snapshot = by_process.get((each.process.host, each.process.pid), each.snapshot)
+                each.process.look_for_ranks()
+                own = (summary(ranks) for ranks in workers if any(map(each.process.is_behind, ranks)))
+                each.snapshot = next(own, each.snapshot)
                 if each.code is not None and each.snapshot and each.snapshot.state in LIVE:
                     each.snapshot = None
                 each.name = each.snapshot.worker if each.snapshot else each.name
@@ -109,10 +122,9 @@ class Supervisor:
             self._view.show([each.snapshot for each in self._watched if each.snapshot])
             for each in exited:
                 self._report_exit(each)
-            self._dismiss_stranded(snapshots or ())
-            if all(each.code is not None for each in self._watched) and not self._is_still_needed(
-                hosting, snapshots or ()
-            ):
+                self._restart_if_allowed(each, hosting)
+            self._dismiss_stranded(snapshots)
+            if all(each.code is not None for each in self._watched) and not self._is_still_needed(hosting, snapshots):
                 return
             if self._kill_at is not None and time.monotonic() > self._kill_at:
                 for each in self._watched:
@@ -136,14 +148,37 @@ class Supervisor:
         if watched.failed:
             for line in watched.unshown:
                 self._view.output(watched.name, line)
-            self._view.tell(
-                f"{watched.name} failed: it {describe_exit(watched.code)}. Its log is {watched.process.log}"
+            snapshot = watched.snapshot
+            has_culprit = snapshot and snapshot.world_size > 1 and snapshot.state in ("lost", "failed")
+            cause = (
+                (snapshot.reason or "").splitlines()[0]
+                if snapshot and has_culprit
+                else f"it {describe_exit(watched.code)}"
             )
-        elif not watched.dismissed and watched.code and (followers := self._followers_of({watched.name})):
+            again = f" after {watched.restarts} restart(s)" if watched.restarts else ""
+            self._view.tell(f"{watched.name} failed{again}: {cause}. Its log is {watched.process.log}")
+        elif (
+            not (watched.dismissed or watched.was_forced)
+            and watched.code
+            and (followers := self._followers_of({watched.name}))
+        ):
             self._view.tell(
                 f"{watched.name} was preempted, and {followers[0].name} goes on waiting for it. "
                 "Start it again with `busrun worker`, or stop with Ctrl-C."
             )
+
+    def _restart_if_allowed(self, watched: Watched, hosting: Hosting) -> None:
+        plan = watched.process.plan
+        # One that never got as far as `attach` would fail in the same way again.
+        if not (watched.failed and watched.has_attached and watched.restarts < plan.restarts and self._signal is None):
+            return
+        resume: Resume = "always" if self._resume == "always" else "auto"
+        again = Watched(WorkerProcess(plan, str(self._bus), resume, watched.process.log), watched.restarts + 1)
+        self._watched[self._watched.index(watched)] = again
+        hosting.announce(again.process.announcement())
+        self._view.tell(
+            f"starting {watched.name} again from its last checkpoint: restart {again.restarts} of {plan.restarts}."
+        )
 
     def _followers_of(self, trainers: set[str]) -> list[Watched]:
         return [
@@ -193,7 +228,10 @@ class Supervisor:
         if codes:
             return UsageError.exit_code if set(codes) == {UsageError.exit_code} else 1
         # What is left is a worker that was preempted by a signal of its own.
-        return next((128 - code if code < 0 else code for each in self._watched if (code := each.code)), 0)
+        return next(
+            (128 - code if code < 0 else code for each in self._watched if (code := each.code) and not each.was_forced),
+            0,
+        )
 
     @contextlib.contextmanager
     def _passing_signals_on(self, configured: list[str]) -> Iterator[None]:

@@ -31,6 +31,7 @@ class Step(Arguments):
 
 class Terminate(Arguments):
     checkpoint: bool = True
+    force: bool = False
 
 
 class Abort(Arguments):
@@ -38,6 +39,10 @@ class Abort(Arguments):
 
 
 class Checkpoint(Arguments):
+    pass
+
+
+class Stack(Arguments):
     pass
 
 
@@ -73,6 +78,7 @@ BY_COMMAND: dict[str, type[Arguments]] = {
     "checkpoint": Checkpoint,
     "set": Set,
     "call": Call,
+    "stack": Stack,
     "weights": GetWeights,
     "load_weights": LoadWeights,
     "evaluate": Evaluate,

@@ -76,8 +76,9 @@ def history(events: Iterable[Event], abandoned: bool = False) -> list[Record]:
 
     last_kept: dict[str, float] = {}
     for head in heads.values():
-        last_kept.update(head.ancestors)
-        last_kept[head.branch] = float("inf")
+        # No worker's word can take anything from another's history.
+        for branch, number in (*head.ancestors, (head.branch, float("inf"))):
+            last_kept[branch] = max(number, last_kept.get(branch, -1))
 
     def counts(batch: RecordsEvent) -> bool:
         return batch.basis is None or batch.basis.number <= last_kept.get(batch.basis.branch, -1)

@@ -14,7 +14,10 @@ STATES: tuple[State, ...] = get_args(State)
 LIVE: frozenset[State] = frozenset({"starting", "running", "interrupted", "waiting"})
 FINISHED: frozenset[State] = frozenset({"completed", "terminated"})
 
-_SHARED = ("interrupt", "resume", "step", "terminate", "abort", "set", "call", "weights", "load_weights")
+FORCED = "by force"
+"""In the reason of a worker whose process was ended with no checkpoint, and without the rest of its script."""
+
+_SHARED = ("interrupt", "resume", "step", "terminate", "abort", "set", "call", "stack", "weights", "load_weights")
 COMMANDS: dict[Role, tuple[str, ...]] = {"trainer": (*_SHARED, "checkpoint"), "evaluator": (*_SHARED, "evaluate")}
 
 # What is already true of a worker that has ended, and so succeeds without reaching it.

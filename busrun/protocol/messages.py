@@ -136,6 +136,12 @@ class Release(Message):
     blobs: list[Id]
 
 
+class Rekey(Message):
+    """The list of invitations has changed."""
+
+    type: Literal["rekey"] = "rekey"
+
+
 class Launch(Message):
     """A launcher's word on a process of its own: `starting` when it is spawned, and its ending when it exits."""
 
@@ -263,7 +269,8 @@ class Followers(Message):
     followers: list[Follower]
     expected: list[Name] = []
     """The trainer's evaluators that are live, those that are only starting included."""
-    ended: list[Name] = []
+    completed: list[Name] = []
+    terminated: list[Name] = []
     queues: dict[Name, list[Mark]] = {}
     scores: list[Score] = []
 
@@ -273,6 +280,6 @@ class Scores(Message):
     scores: list[Score]
 
 
-FromClient = Ping | Status | Wait | Command | Withdraw | Read | Put | Get | Release | Launch
+FromClient = Ping | Status | Wait | Command | Withdraw | Read | Put | Get | Release | Launch | Rekey
 FromWorker = Hello | Report | Ack | Records | Branch | Offer | Take | Scored | Bye
 FromCoordinator = Reply | Error | Progress | Order | Withdraw | Followers | Scores | Ping

@@ -33,7 +33,7 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 
 
 def listing(words: Iterable[str], most: int = 20) -> str:
-    ordered = sorted(words)
+    ordered = sorted(set(words))
     more = f" and {len(ordered) - most} more" if len(ordered) > most else ""
     return ", ".join(ordered[:most]) + more
 

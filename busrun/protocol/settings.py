@@ -24,6 +24,7 @@ from busrun.protocol.model import Model, first_problem, is_unicode
 from busrun.protocol.names import check_name, unknown
 
 LAUNCH_VARIABLE = "BUSRUN_LAUNCH"
+GRACE_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 Resume = Literal["auto", "always", "never"]
 DEFAULT_SIGNALS = ("SIGTERM", "SIGHUP", "SIGINT", "SIGUSR1")
 PREEMPTING_SIGNALS = (*DEFAULT_SIGNALS, "SIGUSR2", "SIGQUIT", "SIGXCPU", "SIGALRM", "SIGURG")

@@ -47,6 +47,12 @@ class Snapshot(Model):
     reason: str | None = None
     """Why it holds, waits or has ended."""
     traceback: str | None = None
+    blames: Count | None = None
+    """For a rank that has failed because another has: that one."""
+    collectives: Count | None = None
+    """How many it has begun, while it runs."""
+    behind_seconds: float | None = None
+    """For a rank that the others wait for: how long it has not moved."""
     best: Best | None = None
     follows: Name | None = None
     weights_step: Count | None = None

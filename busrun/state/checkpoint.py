@@ -3,16 +3,21 @@
 import pickle
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from busrun.files import sync
 from busrun.protocol.errors import BusrunError
+from busrun.state.exchange import ALONE, Exchange
 from busrun.state.manifest import MANIFEST, STATE, Damaged, Ending, Manifest, digest, read_manifest
+from busrun.state.parts import digests_of, filled_in, take_out_shards, without_repeats
+from busrun.state.shards import SHARDS, Shard, write_shards
+
+Result = TypeVar("Result")
 
 PARTIAL = ".partial-"
 
@@ -28,66 +33,140 @@ class Checkpoint:
     content: dict[str, Any]
     outcome: Ending | None = None
     reason: str | None = None
+    ranks: int = 1
 
     @property
     def step(self) -> int:
         return int(self.content["position"]["step"])
 
 
-def write_checkpoint(path: Path, content: dict[str, Any], outcome: Ending | None, reason: str | None) -> None:
-    partial = path.with_name(PARTIAL + path.name)
-    try:
+@dataclass(frozen=True)
+class Writers:
+    """The ranks that write a checkpoint together."""
+
+    exchange: Exchange = ALONE
+    group: Any = None
+    """For sharded state: a process group that nothing else uses."""
+
+
+def write_checkpoint(
+    path: Path, content: dict[str, Any], outcome: Ending | None, reason: str | None, writers: Writers
+) -> None:
+    """All ranks call it. The checkpoint gets its name only when every rank's part is on disk."""
+    partial, ranks = path.with_name(PARTIAL + path.name), writers.exchange
+    finite, position = _all_finite(_parameters_in(content)), content["position"]
+    content, shards = take_out_shards(content) if writers.group else (content, {})
+
+    def begin() -> dict[str, bytes]:
         partial.mkdir(parents=True)
+        return digests_of(content) if ranks.size > 1 else {}
+
+    def write_part() -> dict[str, str]:
+        name = _part_name(ranks.rank)
         # Through a file object, since only then does torch pass on what the disk said.
-        with (partial / STATE).open("wb") as file:
-            torch.save(content, file)
-        sync(partial / STATE)
+        with (partial / name).open("wb") as file:
+            torch.save(content if ranks.leads else without_repeats(content, leaders), file)
+        sync(partial / name)
         # Before this one can push an older one out.
-        _load(partial)
-        position = content["position"]
+        _load(partial / name)
+        own = [
+            *partial.glob(f"{SHARDS}/__{ranks.rank}_*"),
+            *(partial.glob(f"{SHARDS}/.metadata") if ranks.leads else ()),
+        ]
+        return {str(each.relative_to(partial)): digest(each) for each in (partial / name, *own)}
+
+    def commit() -> None:
+        files = {name: checksum for _, checksums in reports for name, checksum in checksums.items()}
         manifest = Manifest(
             step=position["step"],
             epoch=position["epoch"],
             batch=position["batch"],
             time=time.time(),
-            finite=_all_finite(_parameters_in(content)),
+            finite=all(is_finite for is_finite, _ in reports),
             outcome=outcome,
             reason=reason,
-            sha256=digest(partial / STATE),
+            sha256=files.pop(STATE),
+            ranks=ranks.size,
+            parts=files,
         )
         (partial / MANIFEST).write_bytes(manifest.encode())
-        sync(partial / MANIFEST)
-        sync(partial)
+        for each in (partial / MANIFEST, *partial.glob(SHARDS), partial):
+            sync(each)
         partial.rename(path)
         sync(path.parent)
-    except (OSError, RuntimeError, Damaged) as error:
-        shutil.rmtree(partial, ignore_errors=True)
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise CannotWrite(f"cannot write a checkpoint in {path.parent}: {getattr(cause, 'strerror', cause)}") from error
+
+    def explained(work: Callable[[], Result]) -> Result:
+        try:
+            return work()
+        except (OSError, RuntimeError, Damaged) as error:
+            cause = next((each for each in (error.__cause__, error.__context__) if isinstance(each, OSError)), error)
+            raise CannotWrite(
+                f"cannot write a checkpoint in {path.parent}: {getattr(cause, 'strerror', cause)}"
+            ) from error
+
+    try:
+        leaders = ranks.decide("a checkpoint's start", lambda: explained(begin))
+        if writers.group:
+            ranks.together(
+                "its shards", lambda: explained(lambda: write_shards(shards, partial / SHARDS, writers.group))
+            )
+        reports = ranks.gather("its files", (finite, ranks.together("its parts", lambda: explained(write_part))))
+        ranks.decide("its end", lambda: explained(commit))
+    except CannotWrite:
+        if ranks.leads:
+            shutil.rmtree(partial, ignore_errors=True)
+        raise
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    """Rank 0's part, after a check of all of them."""
     manifest = read_manifest(path)
-    try:
-        if digest(path / STATE) != manifest.sha256:
-            raise Damaged(f"its {STATE} does not match its checksum")
-    except OSError as error:
-        raise Damaged(f"its {STATE} cannot be read ({error.strerror})") from None
-    return Checkpoint(path, _load(path), manifest.outcome, manifest.reason)
+    for name, checksum in {STATE: manifest.sha256, **manifest.parts}.items():
+        try:
+            if digest(path / name) != checksum:
+                raise Damaged(f"its {name} does not match its checksum")
+        except OSError as error:
+            raise Damaged(f"its {name} cannot be read ({error.strerror})") from None
+    return read_part(path, 0, manifest.ranks)
 
 
-def _load(path: Path) -> dict[str, Any]:
+def read_part(path: Path, rank: int, ranks: int) -> Checkpoint:
+    """With another number of ranks than it has, each gets rank 0's."""
+    manifest, content = read_manifest(path), _load(path / STATE)
+    if manifest.parts:
+        own = _load(path / _part_name(rank)) if rank and ranks == manifest.ranks else content
+        content = filled_in(own, content, path)
+    return Checkpoint(path, content, manifest.outcome, manifest.reason, manifest.ranks)
+
+
+def at_epoch_start(content: dict[str, Any]) -> dict[str, Any]:
+    """For going on with data that may be another, or that cannot be read again."""
+    return {
+        **content,
+        "position": {**content["position"], "batch": 0, "mid_epoch": False},
+        "data": {**content["data"], "notes": None, "mid_epoch": False},
+    }
+
+
+def _part_name(rank: int) -> str:
+    return f"rank-{rank}.pt" if rank else STATE
+
+
+def _load(file: Path) -> dict[str, Any]:
     try:
-        content: dict[str, Any] = torch.load(path / STATE, map_location="cpu", weights_only=True, mmap=True)
+        content: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except (OSError, RuntimeError, pickle.UnpicklingError) as error:
-        raise Damaged(f"its {STATE} cannot be loaded ({error})") from None
+        raise Damaged(f"its {file.name} cannot be loaded ({error})") from None
     return content
 
 
 def _parameters_in(content: dict[str, Any]) -> list[torch.Tensor]:
     # Not buffers: an attention mask may hold infinities on purpose.
     saved = [piece["saved"] for piece in content["state"].values() if piece["kind"] == "module"]
-    return [module["weights"][key] for module in saved for key in module["requires_grad"] if key in module["weights"]]
+    weights = [
+        module["weights"][key] for module in saved for key in module["requires_grad"] if key in module["weights"]
+    ]
+    return [each.local if isinstance(each, Shard) else each for each in weights]
 
 
 def _all_finite(tensors: Sequence[torch.Tensor]) -> bool:

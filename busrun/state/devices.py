@@ -14,6 +14,10 @@ class Offload:
         self._registry = registry
         self._homes: list[tuple[torch.Tensor, torch.device]] = []
 
+    @property
+    def is_out(self) -> bool:
+        return bool(self._homes)
+
     def move_out(self) -> None:
         for tensor in list(self._tensors()):
             if not tensor.is_cpu:

@@ -13,6 +13,7 @@ from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.names import listing, model_key
 from busrun.state.checkpoint import read_checkpoint
 from busrun.state.manifest import MANIFEST, Damaged
+from busrun.state.shards import laid_out
 from busrun.state.shelf import read_newest
 
 
@@ -25,8 +26,7 @@ def weights_in_checkpoint(path: Path) -> dict[str, Any]:
     if checkpoint is None:
         raise UsageError(f"{path} is neither a checkpoint nor a directory of checkpoints.")
     modules = {key: piece["saved"] for key, piece in checkpoint.content["state"].items() if piece["kind"] == "module"}
-    weights: dict[str, Any] = modules[model_key(list(modules))]["weights"]
-    return weights
+    return laid_out(modules[model_key(list(modules))]["weights"], {})
 
 
 def write_safetensors(weights: Mapping[str, Any], path: Path, metadata: Mapping[str, str] | None = None) -> None:

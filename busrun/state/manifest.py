@@ -37,6 +37,9 @@ class Manifest(Model):
     reason: str | None
     sha256: str
     """Of the state file."""
+    ranks: int = 1
+    parts: dict[str, str] = {}
+    """The same for the other ranks' files and for shards, by name."""
 
     def encode(self) -> bytes:
         return _seal(self.model_dump())

@@ -1,6 +1,7 @@
 """A module's weights under the same keys whether it is plain, wrapped for data parallelism or compiled."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +9,9 @@ from torch import nn
 
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.names import listing
+from busrun.state.shards import Shard, Stored, laid_out
+
+TrainingFlags = list[tuple[nn.Module, bool]]
 
 _COMPILED = "_orig_mod"
 
@@ -34,6 +38,24 @@ def parameters_of(module: nn.Module) -> dict[str, nn.Parameter]:
 
 def submodules_of(module: nn.Module) -> dict[str, nn.Module]:
     return {canonical(key): value for key, value in unwrap(module).named_modules()}
+
+
+def modes_of(modules: Iterable[nn.Module]) -> TrainingFlags:
+    return [(each, each.training) for module in modules for each in module.modules()]
+
+
+def set_modes(modes: TrainingFlags) -> None:
+    for module, training in modes:
+        module.training = training
+
+
+@contextlib.contextmanager
+def modes_kept(modules: Iterable[nn.Module]) -> Iterator[None]:
+    modes = modes_of(modules)
+    try:
+        yield
+    finally:
+        set_modes(modes)
 
 
 def is_unbuilt(module: nn.Module) -> bool:
@@ -65,8 +87,7 @@ def load_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
     inner = unwrap(module)
     # The module's own state dict has its spelling of the keys, and the version notes that loading looks at.
     state = inner.state_dict()
-    for key in state:
-        state[key] = weights[canonical(key)]
+    state.update(laid_out({key: weights[canonical(key)] for key in state}, state))
     inner.load_state_dict(state)
 
 
@@ -82,6 +103,8 @@ def _self_loading_buffers(module: nn.Module) -> set[str]:
 
 
 def _shape(value: object) -> str:
+    if isinstance(value, Shard | Stored):
+        return str(list(value.shape))
     if not isinstance(value, torch.Tensor):
         return f"a {type(value).__name__}"
     return f"{'' if value.layout == torch.strided else 'sparse '}{list(value.shape)}"

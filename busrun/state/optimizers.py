@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from busrun.state.pieces import Piece
 from busrun.state.plain import freeze, thaw
+from busrun.state.shards import laid_out
 from busrun.state.staging import Staging
 
 NamedParameters = Callable[[], Mapping[str, torch.Tensor]]
@@ -74,6 +75,12 @@ class OptimizerPiece(Piece):
         self.value.param_groups[:] = wanted
         optimizer, parameters, groups = self.value, self.parameters(), list(self.value.param_groups)
         state_dict = thaw(saved["state_dict"])
+        states = state_dict["state"]
+        flat = {
+            (index, name): value for index in range(len(parameters)) for name, value in states.get(index, {}).items()
+        }
+        for (index, name), value in laid_out(flat, {key: parameters[key[0]] for key in flat}).items():
+            states[index][name] = value
         optimizer.load_state_dict(state_dict)
         # The user's code may hold on to a group.
         for group, loaded in zip(groups, optimizer.param_groups, strict=True):
@@ -86,8 +93,9 @@ class OptimizerPiece(Piece):
                 if isinstance(value, torch.Tensor) and isinstance(cast, torch.Tensor) and cast.dtype != value.dtype:
                     optimizer.state[parameter][name] = value.to(cast.device)
 
-        self.has_used_gradients = not any(isinstance(each, torch.Tensor) for each in saved["gradients"])
-        for parameter, gradient in zip(parameters, saved["gradients"], strict=True):
+        gradients = laid_out(dict(enumerate(saved["gradients"])), dict(enumerate(parameters))).values()
+        self.has_used_gradients = not any(isinstance(each, torch.Tensor) for each in gradients)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
             if isinstance(gradient, torch.Tensor):
                 parameter.grad = gradient.to(parameter, copy=True)
             elif gradient is None or parameter.grad is None or parameter.grad.is_sparse:

@@ -17,6 +17,7 @@ from busrun.state.modules import parameters_of
 from busrun.state.optimizers import NamedParameters, OptimizerPiece
 from busrun.state.pieces import ContainerPiece, GeneratorPiece, ModulePiece, Piece, TensorPiece
 from busrun.state.randomness import Generators, kind_of
+from busrun.state.shards import is_sharded
 from busrun.state.staging import Staging
 
 
@@ -44,6 +45,9 @@ class Registry:
 
     def model(self) -> nn.Module:
         return self.modules[model_key(list(self.modules))]
+
+    def is_sharded(self) -> bool:
+        return any(is_sharded(each) for module in self.modules.values() for each in module.parameters())
 
     def holds(self, value: object) -> bool:
         return any(piece.value is value for piece in self.pieces.values())

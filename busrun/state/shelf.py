@@ -1,11 +1,14 @@
 """A worker's checkpoint directory: which checkpoint is the head, what is kept, and what is put aside."""
 
 import contextlib
+import os
 import shutil
+import socket
 import time
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 from pydantic import JsonValue, ValidationError
 
@@ -13,7 +16,8 @@ from busrun.files import sync, write_atomically
 from busrun.notices import warn
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.model import Model
-from busrun.state.checkpoint import PARTIAL, CannotWrite, Checkpoint, read_checkpoint, write_checkpoint
+from busrun.state.checkpoint import PARTIAL, CannotWrite, Checkpoint, Writers, read_checkpoint, write_checkpoint
+from busrun.state.exchange import Exchange
 from busrun.state.manifest import (
     BEST,
     DISCARDED,
@@ -28,6 +32,7 @@ from busrun.state.manifest import (
 )
 from busrun.state.spool import WAITING
 
+_SHARING_SECONDS = 3.0
 _DAMAGED = "damaged"
 _SINCE = "since.json"
 
@@ -51,11 +56,16 @@ class Since(Model, ser_json_inf_nan="constants"):
 
 
 class Shelf:
-    def __init__(self, path: Path, keep: int) -> None:
+    def __init__(self, path: Path, keep: int, ranks: Exchange) -> None:
+        """Each rank has one and writes its own part of a checkpoint. All else is rank 0's to do."""
         self.path = path
+        self._ranks = ranks
+        self._writers = Writers(ranks)
         self._keep = keep
         self._damaged: list[Entry] = []
         self._lock = FileLock(path / "lock", timeout=0.5, thread_local=False)
+        if not ranks.leads:
+            return
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
@@ -73,8 +83,17 @@ class Shelf:
         known = [entry for folder in ("", DISCARDED, _DAMAGED) for entry in entries_in(path / folder)]
         self._serial = max((entry.serial for entry in known), default=0)
 
+    def prepare(self, is_sharded: bool) -> None:
+        if self._ranks.size > 1:
+            self._check_is_shared()
+        if is_sharded:
+            self._writers = Writers(self._ranks, torch.distributed.new_group(backend="gloo"))
+
     def close(self) -> None:
         self._lock.release()
+        if self._writers.group and torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group(self._writers.group)
+        self._writers = Writers(self._ranks)
 
     def entries(self) -> list[Entry]:
         return entries_in(self.path)
@@ -106,20 +125,26 @@ class Shelf:
 
     def add(self, content: dict[str, Any], outcome: Ending | None, reason: str | None) -> Path:
         path = self.path / self._next_name(content)
-        write_checkpoint(path, content, outcome, reason)
-        self._prune()
+        write_checkpoint(path, content, outcome, reason, self._writers)
+        if self._ranks.leads:
+            self._prune()
         return path
 
-    def go_back(self, target: Entry, present: dict[str, Any]) -> None:
+    def go_back(self, target: Path, present: dict[str, Any]) -> None:
         """Make `target` the head, durably. The present state and the checkpoints after `target` are kept aside."""
         discarded = self.path / DISCARDED
-        write_checkpoint(discarded / self._next_name(present), present, None, "aborted")
-        try:
-            self._move([entry for entry in self.entries() if entry.serial > target.serial], discarded)
-        except OSError as error:
-            raise CannotWrite(f"cannot move checkpoints in {self.path}: {error.strerror}") from error
-        for entry in entries_in(discarded)[: -self._keep]:
-            _delete(entry)
+        write_checkpoint(discarded / self._next_name(present), present, None, "aborted", self._writers)
+
+        def move() -> None:
+            entries = self.entries()
+            try:
+                self._move(entries[[entry.path for entry in entries].index(target) + 1 :], discarded)
+            except OSError as error:
+                raise CannotWrite(f"cannot move checkpoints in {self.path}: {error.strerror}") from error
+            for entry in entries_in(discarded)[: -self._keep]:
+                _delete(entry)
+
+        self._ranks.decide("going back", move)
 
     def read_since(self) -> Since:
         path = self.path / _SINCE
@@ -136,13 +161,41 @@ class Shelf:
 
     def write_since(self, since: Since) -> None:
         try:
-            write_atomically(self.path / _SINCE, since.model_dump_json().encode())
+            if self._ranks.leads:
+                write_atomically(self.path / _SINCE, since.model_dump_json().encode())
         except OSError as error:
             warn(f"cannot write {self.path / _SINCE}: {error.strerror}. A restart will not know of the last command.")
 
     def _next_name(self, content: dict[str, Any]) -> str:
-        self._serial += 1
-        return entry_name(self._serial, content["position"]["step"])
+        def name() -> str:
+            self._serial += 1
+            return entry_name(self._serial, content["position"]["step"])
+
+        return self._ranks.decide("a checkpoint's name", name)
+
+    def _check_is_shared(self) -> None:
+        def leave_token() -> str:
+            name = PARTIAL + os.urandom(8).hex()
+            (self.path / name).mkdir()
+            return name
+
+        def look() -> None:
+            # A network file system may take a moment.
+            deadline = time.monotonic() + _SHARING_SECONDS
+            while not os.access(token, os.W_OK):
+                if time.monotonic() > deadline:
+                    raise BusrunError(
+                        f"{self.path} on {socket.gethostname()} is not the directory that rank 0 writes its "
+                        "checkpoints to. Set checkpoint_dir to one on a file system that all ranks share."
+                    )
+                time.sleep(0.05)
+
+        token = self.path / self._ranks.decide("the directory", leave_token)
+        try:
+            self._ranks.together("the directory", look)
+        finally:
+            if self._ranks.leads:
+                token.rmdir()
 
     def _move(self, entries: list[Entry], folder: Path) -> None:
         # Newest first, so that after a kill half-way the head is still a state that the run went through.

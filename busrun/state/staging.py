@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from busrun.state.plain import tagged
+from busrun.state.shards import Shard, is_sharded
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
@@ -24,7 +25,9 @@ class Staging:
         self._filled: dict[str, torch.Tensor] = {}
         self._copies: dict[Hashable, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def copy(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
+    def copy(self, tensor: torch.Tensor, path: str) -> Any:
+        if is_sharded(tensor):
+            return Shard(tensor, lambda local: self.copy(local, path))
         key = identity(tensor)
         if key not in self._copies:
             # The source is kept until `finish`, so that no other tensor can take its address.
@@ -33,6 +36,8 @@ class Staging:
 
     def copy_with_device(self, tensor: torch.Tensor, path: str) -> Any:
         """For state whose owner does not put loaded tensors on the right device by itself."""
+        if is_sharded(tensor):
+            raise ValueError("a sharded tensor is saved only as part of a module or an optimizer")
         copy = self.copy(tensor, path)
         return copy if tensor.device.type == "cpu" else tagged("placed", device=str(tensor.device), tensor=copy)
 

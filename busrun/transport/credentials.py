@@ -9,8 +9,10 @@ from pydantic import Field, ValidationError
 
 from busrun.files import write_atomically
 from busrun.protocol import codec
+from busrun.protocol.access import Access
 from busrun.protocol.errors import BusrunError, NoCoordinator
 from busrun.protocol.model import Model, first_problem
+from busrun.protocol.snapshot import Name
 
 FORMAT = 1
 OWNER = "owner"
@@ -50,8 +52,21 @@ class Keys(_File):
             cls(server=KeyPair.generate(), owner=KeyPair.generate()).write(path)
         return _read(cls, path, "key file", "Delete it to have new keys made; copies of bus.json then stop working.")
 
-    def user_of(self, public_key: str) -> str | None:
-        return OWNER if public_key == self.owner.public else None
+
+class Guest(Model):
+    name: Name
+    role: Access
+    public: Key
+
+
+class Guests(_File):
+    """Those who were invited. Their secret keys are in their connection files only."""
+
+    guests: list[Guest] = []
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return _read(cls, path, "list of invitations", "Delete it to revoke them all.") if path.exists() else cls()
 
 
 class ConnectionFile(_File):
@@ -60,6 +75,8 @@ class ConnectionFile(_File):
     server_key: Key
     public_key: Key
     secret_key: Key
+    name: Name = OWNER
+    role: Access = "owner"
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -10,7 +10,7 @@ import zmq
 
 from busrun.protocol import codec
 from busrun.protocol.errors import BusrunError, NoCoordinator, WrongKey, WrongVersion
-from busrun.protocol.messages import Message
+from busrun.protocol.messages import Error, Message
 from busrun.transport.credentials import ConnectionFile
 from busrun.transport.directory import BusLocation
 from busrun.transport.sockets import Doorbell, has_input, milliseconds, open_connections, set_heartbeat
@@ -137,7 +137,10 @@ class Dialer:
         # Even on a broken line: the coordinator's last replies came before its exit.
         while has_input(dealer):
             try:
-                happened.append(codec.decode_answer(dealer.recv()))
+                happened.append(message := codec.decode_answer(dealer.recv()))
+                if isinstance(message, Error) and message.code == WrongKey.code:
+                    # Whatever it answers, it ends all that is outstanding.
+                    problem = WrongKey(message.message)
             except codec.Undecodable as refusal:
                 if isinstance(refusal.error, WrongVersion):
                     problem = refusal.error
@@ -177,7 +180,8 @@ class Dialer:
     def _wrong_key(self) -> WrongKey:
         return WrongKey(
             f"wrong key: the coordinator at {self._address} does not accept the keys in {self.bus.connection_file}. "
-            "That file is out of date or belongs to another bus; take the bus's present bus.json."
+            "That file was revoked, is out of date or belongs to another bus; "
+            "take the bus's present bus.json, or ask for a new invitation."
         )
 
     def _fail(self, problem: BusrunError) -> None:

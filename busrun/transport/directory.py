@@ -25,6 +25,10 @@ class BusDirectory:
         return self.path / "keys.json"
 
     @property
+    def guests(self) -> Path:
+        return self.path / "guests.json"
+
+    @property
     def lock(self) -> Path:
         return self.path / "coordinator.lock"
 

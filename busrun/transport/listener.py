@@ -22,15 +22,16 @@ _FIRST_FRAME = int(zmq.SNDMORE | zmq.NOBLOCK)
 
 class Incoming(NamedTuple):
     route: bytes
-    user: str
+    key: str
+    """The public one of its sender."""
     frame: bytes
 
 
 class Listener:
-    def __init__(self, keys: Keys, bind: str, doorbell: Doorbell) -> None:
+    def __init__(self, keys: Keys, admits: Callable[[str], bool], bind: str, doorbell: Doorbell) -> None:
         host, port = parse_bind(bind)
         _allow_many_descriptors()
-        self._user_of: Callable[[str], str | None] = keys.user_of
+        self._admits = admits
         self._doorbell = doorbell
         self._context = zmq.Context()
         self._authenticator = self._context.socket(zmq.REP)
@@ -103,16 +104,16 @@ class Listener:
             version, request, _domain, _address, _identity, mechanism, *credentials = (
                 self._authenticator.recv_multipart()
             )
-            user = self._user_of(zmq.utils.z85.encode(credentials[0]).decode()) if mechanism == b"CURVE" else None
-            verdict = [b"200", b"OK", user.encode()] if user else [b"400", b"unknown key", b""]
+            key = zmq.utils.z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
+            verdict = [b"200", b"OK", key] if self._admits(key.decode()) else [b"400", b"unknown key", b""]
             self._authenticator.send_multipart([version, request, *verdict, b""])
 
 
-def parse_bind(bind: str) -> tuple[str, int]:
+def parse_bind(bind: str, option: str = "--bind") -> tuple[str, int]:
     """A host and a port, where 0 stands for any free one."""
     match = re.fullmatch(r"(?:tcp://)?(\[[0-9a-fA-F:]+\]|[\w.*-]+):(\d{1,5})", bind)
     if not match or int(match[2]) > 65535:
-        raise UsageError(f"--bind takes HOST:PORT, such as 0.0.0.0:5555 (port 0 is any free one), not {bind!r}.")
+        raise UsageError(f"{option} takes HOST:PORT, such as 0.0.0.0:5555 (port 0 is any free one), not {bind!r}.")
     return match[1], int(match[2])
 
 

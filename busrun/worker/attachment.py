@@ -1,7 +1,9 @@
 """A worker's life, from entering the `with` block to leaving it."""
 
 import math
+import os
 import signal
+import threading
 import traceback
 
 import torch
@@ -13,15 +15,19 @@ from busrun.state.registry import Registry
 from busrun.worker.evaluating import Evaluating
 from busrun.worker.evaluator_point import EvaluatorPoint
 from busrun.worker.member import Member
+from busrun.worker.obeying import Ending
 from busrun.worker.options import Options
+from busrun.worker.orders import Task
 from busrun.worker.owner import Owner
 from busrun.worker.probe import ProbedPoint
-from busrun.worker.safe_point import Ending, Leave, SafePoint
+from busrun.worker.safe_point import Leave, SafePoint
 from busrun.worker.signals import Signals
 from busrun.worker.stopping import BestSoFar
+from busrun.worker.stuck import end_by_force
 from busrun.worker.trainer_point import TrainerPoint
 from busrun.worker.training import Training
 
+_BLAME_SECONDS = 0.5
 _GOODBYE_SECONDS = 5.0
 _HASTY_GOODBYE_SECONDS = 0.3
 
@@ -32,11 +38,14 @@ class Attachment:
         self.member = member = Member(options, registry)
         self.recorder = member.recorder
         self.signals = Signals(options.settings.signals, member.gate.knock)
+        self._departing = threading.Lock()
         self.point: SafePoint
         self.loops: Training | Evaluating
         try:
+            member.on_force = self._force
+            _check_alike(member)
             if member.link:
-                member.link.start()
+                member.crew.together("joining the bus", member.link.start)
             if options.role == "trainer":
                 self.point = trainer = (ProbedPoint if options.launch.probe else TrainerPoint)(
                     member, self.signals, owner
@@ -45,7 +54,9 @@ class Attachment:
             else:
                 self.point = evaluator = EvaluatorPoint(member, self.signals, owner)
                 self.loops = Evaluating(evaluator)
-        except BaseException:
+        except BaseException as error:
+            member.crew.fail(repr(error))
+            member.crew.close()
             member.close()
             raise
         try:
@@ -77,9 +88,18 @@ class Attachment:
             raise (KeyboardInterrupt() if received == signal.SIGINT else SystemExit(128 + received)) from None
         return ending.state
 
+    def _force(self, task: Task) -> None:
+        """On the link's thread."""
+        if self._departing.acquire(blocking=False):
+            point = getattr(self, "point", None)
+            note = point.note_forced_end if isinstance(point, TrainerPoint) else lambda _: None
+            end_by_force(self.member, task, note)
+
     def _depart(self, error: BaseException | None) -> Ending:
         member, point = self.member, self.point
-        details = None
+        details = blamed = None
+        # A forced end has it, and does not give it back.
+        self._departing.acquire()
         # Code of the user's runs on the way out too.
         if point.ending is None or isinstance(error, Exception):
             assert error is not None
@@ -87,6 +107,10 @@ class Attachment:
             applied = point.ending.applied if point.ending else []
             point.ending, details = _ending_for(error)
             point.ending.applied = applied
+            # A collective fails with a RuntimeError when another rank has died, a moment before that is known here.
+            if blame := member.crew.blame(_BLAME_SECONDS if isinstance(error, RuntimeError) else 0):
+                blamed, point.ending.reason = blame[0], f"rank {blame[0]} {blame[1]}"
+            member.crew.fail(point.ending.reason or "")
             if member.options.role == "trainer":
                 # The step that failed may have logged the reason.
                 member.recorder.flush(math.inf, wait=False)
@@ -95,9 +119,14 @@ class Attachment:
             # First, so that whoever hears of the end can start the next process at once.
             point.close(wait=not hasty)
             # A GPU that has failed would fail again when asked for a value.
-            snapshot = member.snapshot(details is None, state=ending.state, reason=ending.reason, traceback=details)
+            snapshot = member.snapshot(
+                details is None, state=ending.state, reason=ending.reason, traceback=details, blames=blamed
+            )
             member.leave(snapshot, point.outcomes(snapshot), _HASTY_GOODBYE_SECONDS if hasty else _GOODBYE_SECONDS)
+            if not hasty:
+                member.crew.see_others_out()
         finally:
+            member.crew.close()
             member.close()
             self.signals.release()
         if member.link and member.link.outbox.undelivered():
@@ -116,9 +145,24 @@ def _ending_for(error: BaseException) -> tuple[Ending, str | None]:
     return Ending("failed", reason), "".join(traceback.format_exception(error))
 
 
+def _check_alike(member: Member) -> None:
+    options = member.options
+    own = f"name={options.name!r}, role={options.role!r}, {'a' if options.bus else 'no'} bus"
+    own += f", {'a' if options.checkpoint_directory() else 'no'} checkpoint directory"
+    for rank, other in enumerate(all_ranks := member.crew.gather("the start", own)):
+        if other != all_ranks[0]:
+            raise BusrunError(
+                f"all ranks are one worker, and attach alike. Rank 0 has {all_ranks[0]}; rank {rank} has {other}."
+            )
+
+
 def _check_process(options: Options) -> None:
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if distributed and torch.distributed.get_world_size() > 1 and (options.bus or options.settings.checkpoint_dir):
-        raise BusrunError("this release of busrun runs workers of one rank only, and this process group has several.")
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    is_one_of_several = os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ
+    if is_one_of_several and not is_distributed and (options.bus or options.settings.checkpoint_dir):
+        raise BusrunError(
+            f"this process is one of {os.environ['WORLD_SIZE']} ranks, and has no process group. "
+            "Call torch.distributed.init_process_group() before attach."
+        )
     if options.launch.gpus and torch.cuda.device_count() < options.launch.gpus:
         warn(f"the config gives this worker {options.launch.gpus} GPU(s), but torch sees {torch.cuda.device_count()}.")

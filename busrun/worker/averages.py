@@ -50,6 +50,9 @@ class Averages:
         rows, self._rows, self._changed = self._rows, [], {}
         return rows
 
+    def shares(self) -> dict[str, tuple[float, float]]:
+        return {key: self._sums.get(key, (mean, 1.0)) for key, mean in self._means.items()}
+
     def capture(self) -> dict[str, Any]:
         return {"step": self._step, "means": dict(self._means), "sums": dict(self._sums)}
 

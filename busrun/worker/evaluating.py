@@ -14,6 +14,8 @@ from busrun.state.modules import load_weights
 from busrun.state.weights import unpack_weights
 from busrun.worker.evaluator_point import EvaluatorPoint, Job
 from busrun.worker.gate import NEVER
+from busrun.worker.ranks.shares import unpadded
+from busrun.worker.safe_point import AFTER_BATCHES
 from busrun.worker.stepper import Batches, Stepper
 
 _MOST_REPORTED_VALUES = 2000
@@ -44,7 +46,7 @@ class Evaluating:
     def own_weights(self) -> Iterator[int]:
         """One evaluation, of the weights that it has."""
         self._point.job = job = Job(None, {})
-        yield from self._point.pass_through()
+        yield from self._point.pass_through(is_meeting=True)
         yield self._begin(job)
         self._conclude()
 
@@ -54,9 +56,13 @@ class Evaluating:
             if not self._point.aborting:
                 self._stepper.until = NEVER if until_step is None else until_step
                 yield from self._stepper.run(iter(loader), self._progress.epoch_length, accumulate)
+            # The code after the batches may have collectives, and a rank with more batches may yet be interrupted.
+            if self._member.crew.size > 1 and not self._point.aborting:
+                yield from self._point.linger(AFTER_BATCHES)
             # The rest of an aborted evaluation's code still runs, and has nothing true to say.
             self._member.recorder.muted = self._point.aborting is not None
 
+        loader = unpadded(loader)
         self._progress.batch, self._progress.epoch_length = 0, length_of(loader)
         return Batches(loader, start)
 
@@ -95,19 +101,29 @@ class Evaluating:
             except BusrunError as error:
                 raise BusrunError(f"state[{key!r}] is not the model that {trainer} trains: {error}") from None
 
+    def _publish(self) -> None:
+        crew, recorder = self._member.crew, self._member.recorder
+        others = crew.gather("an evaluation's end", {} if crew.leads else recorder.take_shares())[1:]
+        if crew.leads:
+            for shares in others:
+                for key, (total, weight) in shares.items():
+                    recorder.mean(key, total, weight)
+            recorder.flush(math.inf, wait=True)
+        recorder.latest = crew.decide("an evaluation's scores", lambda: recorder.latest)
+
     def _conclude(self) -> None:
         point, recorder = self._point, self._member.recorder
         self._stepper.confirm_break()
         point.take_late_abort()
         aborted = point.aborting is not None
         if not aborted:
-            recorder.flush(math.inf, wait=True)
+            self._publish()
         recorder.discard()
         values = dict(itertools.islice(recorder.take_delivered().items(), _MOST_REPORTED_VALUES))
         recorder.muted = False
         if job := point.job:
             self._progress.epoch += not aborted
             self._progress.batch = 0
-            if job.weights:
+            if job.weights and self._member.crew.leads:
                 self._member.deliver(Scored(weights=job.weights, aborted=aborted, values=values))
         point.conclude()

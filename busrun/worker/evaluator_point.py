@@ -7,14 +7,13 @@ from typing import Any
 from busrun.notices import say
 from busrun.protocol import arguments as orders
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.lifecycle import State
 from busrun.protocol.messages import Take, Weights
 from busrun.transport.channel import Channel
 from busrun.worker.courier import download_modules
 from busrun.worker.member import Member
 from busrun.worker.orders import Task
 from busrun.worker.owner import Owner
-from busrun.worker.safe_point import SafePoint
+from busrun.worker.safe_point import AFTER_EVALUATION, SafePoint
 from busrun.worker.signals import Signals
 
 _MOST_FAILED_DOWNLOADS = 3
@@ -45,16 +44,18 @@ class EvaluatorPoint(SafePoint):
         """Wait at the safe point for something to score. None means that the trainer's final weights are done."""
         self.job, self._idle = None, True
         try:
-            yield from self.pass_through()
+            yield from self.pass_through(is_meeting=True)
         finally:
             self._idle = False
-        if self.job is None and self._offered:
-            self.job, self._offered, self._asked = self._offered, None, False
+        if self.job is None:
+            self.job = self._take_offer()
         return self.job
 
     def take_late_abort(self) -> None:
         """One may have come after the evaluation's last safe point, and must still keep its scores back."""
-        if self.job and not self.aborting:
+        if self._crew.size > 1:
+            self.wait_for_all(AFTER_EVALUATION)
+        elif self.job and not self.aborting:
             self.aborting = self.member.orders.begin_next(lambda arguments: arguments == orders.Abort())
 
     def conclude(self) -> None:
@@ -70,27 +71,30 @@ class EvaluatorPoint(SafePoint):
             self._acknowledge(abort)
         self._idle = False
 
+    def _take_offer(self) -> Job | None:
+        crew, job = self._crew, self._offered
+        fields = crew.decide("an evaluation", lambda: job and job.weights and job.weights.model_dump())
+        if not fields:
+            return None
+        self._offered, self._asked = None, False
+        weights = Weights.model_validate(fields)
+        return Job(weights, {key: crew.spread("weights", job.modules[key] if job else None) for key in weights.modules})
+
     def _do_what_is_due(self) -> None:
         if len(self._failures) >= _MOST_FAILED_DOWNLOADS:
             raise self._failures[-1]
-        if self._idle and self._settings.follows and not self._asked:
+        if self._idle and self._settings.follows and self._crew.leads and not self._asked:
             self._asked = True
             self.member.deliver(Take())
 
-    def _has_work(self) -> bool:
-        return not self._idle or self.job is not None or self._offered is not None or self._no_more
+    def _find_obstacle(self) -> str | None:
+        if not self._idle or self.job is not None or self._offered is not None or self._no_more:
+            return None
+        follows = self._settings.follows
+        return f"it waits for weights from {follows}" if follows else "it follows no trainer, and waits for `evaluate`"
 
     def _must_return(self) -> bool:
         return self.aborting is not None
-
-    def _standing(self) -> tuple[State, str | None]:
-        if self._hold is not None or self.owner.why_park or self._has_work():
-            return super()._standing()
-        follows = self._settings.follows
-        return (
-            "waiting",
-            f"it waits for weights from {follows}" if follows else "it follows no trainer, and waits for `evaluate`",
-        )
 
     def _can_begin(self, arguments: orders.Arguments) -> bool:
         if isinstance(arguments, orders.Evaluate):

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 from pydantic import JsonValue
 
-from busrun.protocol.arguments import Evaluate, LoadWeights, parse_arguments
+from busrun.protocol.arguments import Arguments, Evaluate, LoadWeights, Stack, Terminate, parse_arguments
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import COMMANDS, Fate, State
 from busrun.protocol.messages import (
@@ -35,7 +35,9 @@ from busrun.protocol.model import clip
 from busrun.protocol.records import Mark
 from busrun.protocol.snapshot import Best, Snapshot
 from busrun.state.devices import gpu_memory
+from busrun.state.modules import weights_of
 from busrun.state.registry import Registry
+from busrun.state.shards import is_sharded, made_whole
 from busrun.transport.channel import Channel
 from busrun.worker.courier import Courier, download_modules
 from busrun.worker.gate import Gate
@@ -43,7 +45,9 @@ from busrun.worker.link import Link
 from busrun.worker.options import Options
 from busrun.worker.orders import OrderBook, Task
 from busrun.worker.progress import SHOWN, Progress, read_shown
+from busrun.worker.ranks.group import form_crew
 from busrun.worker.recorder import Recorder
+from busrun.worker.stuck import describe_stacks
 from busrun.worker.tuning import Tuning
 
 MOST_REASON_LENGTH = 4000
@@ -59,25 +63,32 @@ class Member:
         self.registry = registry
         self.progress = Progress()
         self.gate = Gate()
+        self.crew = crew = form_crew(self.gate, self.progress, options.is_guest)
+        crew.on_summons = self.whole_weights
         self.orders = OrderBook()
         self.tuning = Tuning(options.params, {key: piece.value for key, piece in registry.optimizers.items()})
         self.link = Link(options.bus, self) if options.bus else None
         self.has_mail: Sequence[int] = self.link.has_mail if self.link else (0,)
         self.courier = Courier(options.bus) if options.bus else None
         self.recorder = Recorder(
-            self.progress, self.link.outbox.add if self.link else None, branches=options.role == "trainer"
+            self.progress,
+            self.link.outbox.add if self.link else None,
+            branches=options.role == "trainer" and crew.leads,
         )
         self.standing: tuple[State, str | None] = "starting", None
         """The state and its reason. Always a live one: the end is told by `leave` alone."""
         self.checkpoint: str | None = None
         self.followers: list[Follower] = []
         self.best: Best | None = None
+        self.is_frozen = False
+        self.on_force: Callable[[Task], None] = lambda _: None
         self.on_order: Callable[[Task], bool] = lambda _: False
         """May answer a new order at once, and then returns True."""
         self.on_weights: Callable[[Weights | None], None] = lambda _: None
         self.news: collections.deque[tuple[Followers | Scores, set[Mark | None]]] = collections.deque()
         """Of a trainer's evaluators, each with the offers that it came too early to know of."""
-        self._incarnation = new_id()
+        self._incarnation = crew.decide("the start", new_id)
+        self._training_thread = threading.get_ident()
         self._rescore = options.resume == "never"
         # Held from making a snapshot until it is queued, so that an older one never overtakes a newer.
         self._telling = threading.RLock()
@@ -98,8 +109,11 @@ class Member:
         fields = {
             "worker": self.options.name,
             "role": self.options.role,
+            "rank": self.crew.rank,
+            "world_size": self.crew.size,
+            "collectives": self.crew.collectives() if state == "running" else None,
             "state": state,
-            "reason": reason,
+            "reason": reason or self.crew.waiting_for,
             "metrics": self.recorder.latest,
             "params": self.tuning.shown(),
             "checkpoint": self.checkpoint,
@@ -116,6 +130,15 @@ class Member:
             if fields.get(key):
                 fields[key] = clip(fields[key], most)
         return Snapshot(**fields)
+
+    def whole_weights(self, keys: list[str]) -> dict[str, dict[str, Any]]:
+        """For rank 0, inside a decision. The others help if the weights are sharded."""
+        weights = {key: weights_of(self.registry.modules[key]) for key in keys}
+        if not any(is_sharded(value) for each in weights.values() for value in each.values()):
+            return weights
+        if self.crew.leads:
+            self.crew.summon(keys)
+        return {key: made_whole(each, keep=self.crew.leads) for key, each in weights.items()}
 
     def measure_memory(self) -> None:
         self._memory = {"memory": self._process.memory_info().rss, "gpu_memory": gpu_memory()}
@@ -138,10 +161,11 @@ class Member:
         applied_at: Snapshot | None = None,
         weights: Weights | None = None,
         result: JsonValue = None,
+        wait: bool = True,
     ) -> None:
         """For any thread. `applied_at` is for work that was finished in the background."""
         with self._telling:
-            latest = self._last_told = self.snapshot(wait_for_values=fate == "applied" and applied_at is None)
+            latest = self._last_told = self.snapshot(wait_for_values=wait and fate == "applied" and applied_at is None)
             text = message and clip(message, MOST_REASON_LENGTH)
             outcome = Outcome(fate=fate, snapshot=applied_at or latest, message=text, weights=weights, result=result)
             if fate != "pending":
@@ -174,7 +198,7 @@ class Member:
             snapshot=self.snapshot(wait_for_values=False),
             commands=list(COMMANDS[options.role]),
             token=options.launch.token,
-            follower=follower if settings.follows else None,
+            follower=follower if settings.follows and self.crew.leads else None,
             rescore=self._rescore and self.progress.weights_step is None,
         )
 
@@ -190,6 +214,8 @@ class Member:
         match message:
             case Order():
                 self._receive(message)
+            case Withdraw() if not self.crew.leads:
+                self._answer_again(message.id)
             case Withdraw():
                 if self.orders.take_back(message.id):
                     self.answer(message.id, "withdrawn", "it had not come to a point where it could begin")
@@ -226,6 +252,15 @@ class Member:
         except BusrunError as error:
             self.answer(order.id, "refused", str(error))
             return
+        if isinstance(arguments, Stack):
+            self.answer(order.id, result=describe_stacks(self._training_thread), wait=False)
+        elif isinstance(arguments, Terminate) and arguments.force:
+            self.on_force(Task(order.id, arguments, order.by))
+        elif self.crew.leads:
+            # The other ranks get it from this one, in one order with all else.
+            self._enqueue(order, arguments)
+
+    def _enqueue(self, order: Order, arguments: Arguments) -> None:
         weights = arguments.weights if isinstance(arguments, Evaluate) else None
         if isinstance(arguments, LoadWeights):
             weights = Weights(step=0, modules={"model": arguments.blob})

@@ -29,6 +29,8 @@ class Options:
     settings: Settings
     launch: LaunchNote
     functions: Functions = field(default_factory=dict)
+    is_guest: bool = False
+    """It runs inside another worker's script, and takes neither its bus, its ranks nor its launcher's settings."""
 
     def checkpoint_directory(self) -> Path | None:
         if self.settings.checkpoint_dir is not None:
@@ -58,7 +60,6 @@ def resolve_options(
     is_guest: bool = False,
     **settings: Any,
 ) -> Options:
-    """A guest runs inside another worker's script, and takes neither its bus nor its launcher's settings."""
     launch = read_launch_note() if not is_guest else LaunchNote()
     if role not in get_args(Role):
         raise UsageError(f"role= is 'trainer' or 'evaluator', not {role!r}.")
@@ -88,20 +89,20 @@ def resolve_options(
         raise UsageError("early_stopping= is for the trainer. Give it there, with this worker's name as its evaluator.")
     if checked.every and not checked.follows:
         raise UsageError("every= counts a trainer's steps, so it needs follows= with that trainer's name.")
-    name = check_name(os.environ.get("BUSRUN_NAME") or role if name is None else name)
-    if checked.follows == name:
-        raise UsageError(f"{name!r} cannot follow itself: follows= takes the trainer's name.")
     place = bus or (None if is_guest else os.environ.get("BUSRUN_BUS"))
     if launch.probe:
         # Whatever the script says, `busrun verify` must stay off its real bus.
         place, mode = None, "auto"
-    return Options(
-        name,
-        role,
-        locate(place) if place else None,
-        mode,
-        {**(params or {}), **launch.params},
-        checked,
-        launch,
-        dict(functions or {}),
-    )
+    location = locate(place) if place else None
+    name = check_name(os.environ.get("BUSRUN_NAME") or _invited_name(location) or role if name is None else name)
+    if checked.follows == name:
+        raise UsageError(f"{name!r} cannot follow itself: follows= takes the trainer's name.")
+    all_params = {**(params or {}), **launch.params}
+    return Options(name, role, location, mode, all_params, checked, launch, dict(functions or {}), is_guest)
+
+
+def _invited_name(location: BusLocation | None) -> str | None:
+    if location is None or location.directory:
+        return None
+    file = ConnectionFile.read(location.connection_file)
+    return file.name if file.role == "worker" else None

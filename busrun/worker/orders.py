@@ -4,8 +4,9 @@ import collections
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, Self
 
-from busrun.protocol.arguments import Arguments
+from busrun.protocol.arguments import BY_COMMAND, Arguments, parse_arguments, to_wire
 from busrun.protocol.messages import Outcome
 
 _REMEMBERED = 1000
@@ -21,6 +22,16 @@ class Task:
     modules: dict[str, bytearray] = field(default_factory=dict)
     is_local: bool = False
     """Given in the worker's own process."""
+
+    def describe(self) -> list[Any]:
+        """For the other ranks."""
+        name = next(name for name, kind in BY_COMMAND.items() if type(self.arguments) is kind)
+        return [self.id, name, to_wire(self.arguments), self.by, list(self.modules)]
+
+    @classmethod
+    def described_by(cls, description: list[Any]) -> Self:
+        order_id, name, args, by, keys = description
+        return cls(order_id, parse_arguments(name, args), by, modules={key: bytearray() for key in keys})
 
 
 class OrderBook:
@@ -58,7 +69,7 @@ class OrderBook:
     def forget_queued(self) -> None:
         """Nobody can withdraw them while the connection is down, so none may be applied late."""
         with self._lock:
-            self._queued = {key: task for key, task in self._queued.items() if task.is_local}
+            self._queued.clear()
 
     def is_empty(self) -> bool:
         return not self._queued

@@ -1,10 +1,12 @@
 """What a worker's loop has in addition when a Trainer or an Evaluator runs it, and not the user's own `for`."""
 
 import threading
-from typing import Final
+from typing import Final, Literal
 
+from busrun.protocol.errors import BusrunError
 from busrun.state.checkpoint import Checkpoint
 from busrun.worker.gate import NEVER
+from busrun.worker.identity import Described
 
 PARKED: Final = object()
 """Comes in place of an epoch or a batch when the loop is to hand its thread back. Ask again to go on."""
@@ -13,10 +15,13 @@ PARKED: Final = object()
 class Owner:
     """Its methods are called on the training thread, at a safe point."""
 
-    def __init__(self, carried: Checkpoint | None = None, may_abort: bool = False) -> None:
-        self.may_abort = may_abort
-        self.carried = carried
+    def __init__(self) -> None:
+        self.carried: Checkpoint | None = None
         """Where an earlier loop of this process left off. It takes the place of the checkpoints on disk."""
+        self.description: dict[str, Described] | None = None
+        """Of its first run. What the script changes between runs is no edit."""
+        self.command: Literal["abort", "checkpoint"] | None = None
+        self.refusal: BusrunError | None = None
         self.why_park: str | None = None
         self.why_leave: str | None = None
         """Set to end the loop as a signal would."""
@@ -25,8 +30,14 @@ class Owner:
         self.parking = threading.Lock()
         """Held to change `is_parked`, and to act on it from another thread."""
 
-    def at_safe_point(self) -> None:
-        pass
+    def has_requests(self) -> bool:
+        return False
+
+    def serve_requests(self) -> None:
+        """In order, up to the first that sets `command`."""
+
+    def catch_up_to_abort(self) -> None:
+        """At the start of each round: serve requests now if an abort is among them."""
 
     def hold_begins(self) -> None:
         pass

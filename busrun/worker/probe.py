@@ -13,8 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from busrun.state.data.fingerprint import fingerprint
 from busrun.state.randomness import global_states
 from busrun.worker.member import Member
+from busrun.worker.obeying import Ending
 from busrun.worker.owner import Owner
-from busrun.worker.safe_point import Ending
 from busrun.worker.signals import Signals
 from busrun.worker.trainer_point import TrainerPoint
 

@@ -1,7 +1,6 @@
 """A worker's records: taken from the loop at the cost of an append, and packed into batches off its path."""
 
 import collections
-import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -27,7 +26,7 @@ class Recorder:
         self.muted = False
         """While code runs for the second time, or is about to be undone."""
         self.basis: Mark | None = None
-        """For an evaluator: where in its trainer's history the weights belong."""
+        """Where in a trainer's history the records belong, unless this is that trainer's rank 0."""
         self._progress = progress
         self._deliver = deliver
         self._branches = branches
@@ -79,13 +78,22 @@ class Recorder:
     def watch(self, key: str, notify: Callable[[], None]) -> None:
         self._watched_key, self._on_watched = key, notify
 
-    def take_watched(self) -> float | None:
-        """The mean of the watched key's values since the last call."""
+    def watched_share(self) -> tuple[float, float] | None:
+        """The total and the weight of the watched key's values."""
         if not self._watched:
             return None
-        terms, self._watched = [each if isinstance(each, Share) else Share(each, 1.0) for each in self._watched], []
-        weight = sum(float(each.weight) for each in terms)
-        return sum(float(each.total) for each in terms) / weight if weight else math.nan
+        terms = [each if isinstance(each, Share) else Share(each, 1.0) for each in self._watched]
+        return sum(float(each.total) for each in terms), sum(float(each.weight) for each in terms)
+
+    def forget_watched(self) -> None:
+        self._watched = []
+
+    def take_shares(self) -> dict[str, tuple[float, float]]:
+        """For an evaluator's rank, which hands its values to rank 0: each key's total and weight."""
+        with self._lock:
+            while self._logged:
+                self._averages.add(*self._logged.popleft())
+            return self._averages.shares()
 
     def take_delivered(self) -> dict[str, float]:
         """For an evaluator: the latest values among those that were delivered since the last call."""

@@ -1,15 +1,21 @@
 """Deciding at the start whether a run continues from its checkpoint, and saying so."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from busrun.notices import say, warn
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.names import listing
 from busrun.protocol.settings import Resume
-from busrun.state.checkpoint import Checkpoint
+from busrun.state.checkpoint import Checkpoint, at_epoch_start, read_part
+from busrun.state.plain import freeze
+from busrun.state.randomness import global_states
 from busrun.state.registry import Registry
 from busrun.state.shelf import Shelf
+from busrun.state.staging import Staging
 from busrun.worker.identity import Described, differences
+from busrun.worker.member import Member
 
 START_OVER = 'start over with --fresh (resume="never"), which keeps the old run aside'
 
@@ -54,6 +60,40 @@ def choose_checkpoint(
         warn(f"this resume may not be exact, since arithmetic can differ with {'; '.join(moved)}.")
     shelf.put_damaged_aside()
     return checkpoint
+
+
+def read_together(member: Member, choose: Callable[[], Checkpoint | None]) -> Checkpoint | None:
+    """Rank 0 chooses a checkpoint and checks all its files. Each rank then has its own part of it."""
+    crew, chosen = member.crew, None
+
+    def look() -> str | None:
+        nonlocal chosen
+        chosen = choose()
+        return str(chosen.path) if chosen else None
+
+    path = crew.decide("the choice of a checkpoint", look)
+    if path is None:
+        return None
+    checkpoint = crew.together("reading a checkpoint", lambda: chosen or read_part(Path(path), crew.rank, crew.size))
+    if checkpoint.ranks == crew.size:
+        return checkpoint
+    content = at_epoch_start(checkpoint.content)
+    if crew.leads:
+        say(
+            f"the checkpoint is of {checkpoint.ranks} rank(s), and there are {crew.size} now. Its state is loaded, and "
+            f"epoch {content['position']['epoch']} starts from its beginning: this resume is not exact."
+        )
+    else:
+        # Rank 0's would give all ranks the same dropout masks.
+        own = {"global": global_states(), "registered": member.registry.generators.states()}
+        fresh: dict[str, object] = {
+            "random": own,
+            "epoch_random": None,
+            "records": member.recorder.capture(),
+            "undelivered": [],
+        }
+        content |= {key: freeze(value, key, Staging().copy) for key, value in fresh.items()}
+    return dataclasses.replace(checkpoint, content=content)
 
 
 def _lines(items: list[str]) -> str:

@@ -33,7 +33,9 @@ class RunState:
     def __init__(self, member: Member, resumable: bool, has_owner: bool) -> None:
         """An owner can go back, and go on, with no checkpoint on disk. It clears the gradients before each step."""
         self.member = member
-        self.data = DataOrder(member.registry.holds, resumable, lenient=member.options.resume == "always")
+        self.data = DataOrder(
+            member.registry.holds, resumable, lenient=member.options.resume == "always", rank=member.crew.rank
+        )
         self.description = describe_run(member.options, member.registry)
         self.loop = Loop()
         self.changes = 0
@@ -103,7 +105,7 @@ class RunState:
             "data": self.data.capture(),
             "records": member.recorder.capture(),
             # A kill would take these with it, and no restart would log them again.
-            "undelivered": [(tuple(each.mark), each.rows) for each in undelivered],
+            "undelivered": [(tuple(each.mark), each.rows, tuple(each.basis or each.mark)) for each in undelivered],
         }
         return {
             "position": {
@@ -166,9 +168,10 @@ class RunState:
     def announce_branch(self) -> None:
         """From now on, history leaves out what came after the checkpoint."""
         if self.returning_to:
-            for mark, rows in thaw(self.returning_to.content["undelivered"]):
-                self.member.deliver(Records(mark=Mark(*mark), basis=Mark(*mark), rows=rows))
-        self.member.deliver(self.member.recorder.lineage())
+            for mark, rows, *basis in thaw(self.returning_to.content["undelivered"]):
+                self.member.deliver(Records(mark=Mark(*mark), basis=Mark(*[*basis, mark][0]), rows=rows))
+        if self.member.crew.leads:
+            self.member.deliver(self.member.recorder.lineage())
 
     def close(self) -> None:
         for hook in self._hooks:

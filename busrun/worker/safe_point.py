@@ -1,137 +1,109 @@
 """The safe point: the one place where a command, a signal or a request of the user's code changes a worker."""
 
+import signal
+import threading
 from collections.abc import Generator
-from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import JsonValue
-
-from busrun.notices import say
 from busrun.protocol import arguments as orders
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.lifecycle import State
-from busrun.protocol.messages import Outcome, Weights
-from busrun.protocol.names import model_key
-from busrun.protocol.records import Mark
-from busrun.protocol.snapshot import Snapshot
+from busrun.protocol.messages import new_id
 from busrun.state.checkpoint import CannotWrite
-from busrun.state.devices import Offload
-from busrun.state.modules import load_weights, weights_of
-from busrun.state.weights import pack_weights, unpack_weights
-from busrun.transport.channel import Channel
-from busrun.worker.calls import call_exposed
-from busrun.worker.courier import upload_modules
 from busrun.worker.gate import NEVER
 from busrun.worker.member import Member
+from busrun.worker.obeying import Ending, Obeying
 from busrun.worker.orders import Task
 from busrun.worker.owner import PARKED, Owner
 from busrun.worker.signals import Signals
+from busrun.worker.wishes import Wishes, agree
+
+# How far a rank has come that waits for the others there.
+AFTER_BATCHES, AFTER_EVALUATION, AFTER_BLOCK = 1, 2, 3
 
 
 class Leave(BaseException):
     """Carries the loop from a safe point to the end of the `with` block. `except Exception` does not stop it."""
 
 
-@dataclass
-class Ending:
-    state: State
-    reason: str | None = None
-    applied: list[str] = field(default_factory=list)
-
-
-@dataclass
-class Stepping:
-    task: Task
-    first: int
-    last: int
-
-
-class SafePoint:
-    """What trainers and evaluators share. All of it runs on the training thread."""
+class SafePoint(Obeying):
+    """What trainers and evaluators share. With several ranks, rank 0 decides what only it can know, and all act."""
 
     def __init__(self, member: Member, signals: Signals, owner: Owner | None) -> None:
-        self.member = member
-        self.owner = owner or Owner()
-        self.ending: Ending | None = None
+        super().__init__(member, owner)
+        self.requested_end: str | None = None
         self._signals = signals
-        self._progress = member.progress
-        self._hold: str | None = None
-        """Why it holds."""
-        self._stepping: Stepping | None = None
-        self._requested_end: str | None = None
-        self._end_is_blocked = False
-        self._owner_knows_of_hold = False
-        self._is_with_owner = False
+        self._agreed = Wishes()
+        self._lingers = 0
+        self._may_park = True
         member.on_order = self._answer_while_parked
-        self._offload = Offload(member.registry)
-        self._settings = member.options.settings
-        if self._settings.start_interrupted and member.link:
-            self._hold = "it was started interrupted"
-        elif self._settings.start_interrupted:
-            say("start_interrupted is ignored: with no bus, nobody could resume this worker.")
 
-    def pass_through(self) -> Generator[Any, None, bool]:
+    def pass_through(self, is_meeting: bool = False) -> Generator[Any, None, bool]:
         """As `reach`, for a loop that may have an owner to hand its thread back to."""
-        owner = self.owner
+        if is_meeting:
+            self._crew.schedule()
         while not self.reach():
-            if not owner.is_parked:
+            if not self.owner.is_parked:
                 return False
             yield PARKED
-            with owner.parking:
-                owner.is_parked = False
+            with self.owner.parking:
+                self.owner.is_parked = False
         return True
 
-    def reach(self, may_park: bool = True) -> bool:
+    def linger(self, after: int) -> Generator[Any, None, bool]:
+        """Stay at a safe point until all ranks have come this far. False if the loop has to unwind first."""
+        self._lingers = after
+        try:
+            while (yield from self.pass_through(is_meeting=True)):
+                if self._agreed.lingers == after:
+                    return True
+            return False
+        finally:
+            self._lingers = 0
+
+    def wait_for_all(self, after: int) -> None:
+        """As `linger`, where there is no loop to unwind or to park."""
+        self._may_park = False
+        try:
+            self._agreed = Wishes()
+            while self._agreed.lingers != after:
+                for _ in self.linger(after):
+                    pass
+        finally:
+            self._may_park = True
+
+    def reach(self) -> bool:
         """True when the next step may be made; False if the loop has to unwind first. Raises Leave at the end."""
-        member, gate, owner = self.member, self.member.gate, self.owner
-        if member.link:
-            member.link.give_turn()
+        link, gate = self.member.link, self.member.gate
+        if link:
+            link.give_turn()
+        if self.member.is_frozen:
+            threading.Event().wait()
+        if not (self.ending or self._crew.convene()):
+            return True
         while not self.ending:
             gate.attention = False
-            self._finish_stepping()
-            self._do_what_is_due()
-            owner.at_safe_point()
-            if self._progress.step >= owner.park_at:
-                owner.why_park = owner.why_park or "it has made the steps that its script asked for"
-            if self._requested_end is not None and not self._end_is_blocked:
-                self._end_as_requested()
-            elif self._signals.received:
-                self._preempt(f"it got {self._signals.received.name}")
-            elif owner.why_leave:
-                self._preempt(owner.why_leave)
-            elif task := member.orders.begin_next(self._can_begin):
-                self._obey(task)
-                if self._must_return():
-                    return False
-            elif owner.why_park and may_park:
-                self._park()
-                return False
-            elif self._hold is None and self._has_work():
-                if self.tell_owner(holds=False):
-                    continue
-                member.become("running")
-                gate.next_stop = min(self._stepping.last if self._stepping else NEVER, owner.park_at, self._next_due())
-                if member.link:
-                    member.link.give_turn()
-                return True
-            elif not self.tell_owner(holds=self._hold is not None):
-                member.become(*self._standing())
-                gate.wait()
+            goes_on = self._hold_a_round()
+            if goes_on is not None:
+                if link and goes_on:
+                    link.give_turn()
+                return goes_on
         gate.attention = True
         raise Leave
 
     def request_end(self, reason: str) -> None:
         """For any thread."""
-        if self._requested_end is None:
-            self._requested_end = reason
+        if self.requested_end is None:
+            self.requested_end = reason
             self.member.gate.knock()
 
     def complete(self) -> None:
         """The block has come to its end."""
-        if not self.ending and self._requested_end is None and self._begin_finishing():
-            self.reach(may_park=False)
+        if not self.ending and self._crew.size > 1:
+            self.wait_for_all(AFTER_BLOCK)
+        if not self.ending and self._agreed_end() is None and self._begin_finishing():
+            self.wait_for_all(AFTER_BLOCK)
         while not self.ending:
-            reason = self._requested_end
+            reason = self._agreed_end()
             try:
                 self._end(Ending("completed" if reason is None else "terminated", reason), checkpoint=True)
             except CannotWrite as error:
@@ -139,21 +111,7 @@ class SafePoint:
                     raise
                 self._end_is_blocked = True
                 self._hold_for(error)
-                self.reach(may_park=False)
-
-    def outcomes(self, snapshot: Snapshot) -> dict[str, Outcome]:
-        """The answers that go with the goodbye."""
-        assert self.ending
-        answers = {order: Outcome(fate="applied", snapshot=snapshot) for order in self.ending.applied}
-        if stepping := self._stepping:
-            made, asked = self._progress.step - stepping.first, stepping.last - stepping.first
-            message = (
-                None if made >= asked else f"it made {made} of the {asked} steps, and then ended as {self.ending.state}"
-            )
-            answers[stepping.task.id] = Outcome(
-                fate="refused" if message else "applied", snapshot=snapshot, message=message
-            )
-        return answers
+                self.wait_for_all(AFTER_BLOCK)
 
     def open(self) -> None:
         """Prepare, once the name is the worker's."""
@@ -169,9 +127,6 @@ class SafePoint:
     def _next_due(self) -> int:
         return NEVER
 
-    def _has_work(self) -> bool:
-        return True
-
     def _begin_finishing(self) -> bool:
         """Whether there is to be one more safe point, after the last step."""
         return False
@@ -180,40 +135,122 @@ class SafePoint:
         """Whether the loop has to unwind before anything else is obeyed."""
         return False
 
-    def _standing(self) -> tuple[State, str | None]:
-        if self.owner.why_park and self._hold is None:
-            return "interrupted", f"{self.owner.why_park}. Commands wait until its script calls run() again"
-        return ("running", None) if self._hold is None else ("interrupted", self._hold)
-
     def _can_begin(self, arguments: orders.Arguments) -> bool:
         return not (self._stepping and isinstance(arguments, orders.Step))
 
-    def _save_now(self) -> None:
-        pass
-
-    def _save_ending(self, ending: Ending, checkpoint: bool) -> None:
-        pass
-
-    def _remember_change(self, params: dict[str, Any], rates: dict[str, tuple[float, float]]) -> None:
-        pass
-
-    def _basis(self) -> Mark | None:
+    def _own_score(self) -> tuple[float, float] | None:
         return None
 
-    def _obey_own(self, task: Task) -> None:
+    def _make_restore_point(self) -> None:
         raise NotImplementedError
+
+    # A meeting
+
+    def _hold_a_round(self) -> bool | None:
+        """Do the one most pressing thing. None if the meeting goes on, and otherwise what `reach` returns."""
+        owner = self.owner
+        # An abort comes before all that is due, since that would save, score or send what it is to discard.
+        owner.catch_up_to_abort()
+        self._agreed = wishes = agree(self._crew.confer(self._wishes))
+        if wishes.signal:
+            self._signals.received = self._signals.received or signal.Signals(wishes.signal)
+        if wishes.command == "abort":
+            return self._obey_owner(Task(new_id(), orders.Abort(), "its script", is_local=True))
+        self._do_what_is_due()
+        if (stepping := self._stepping) and wishes.has_stepped:
+            self._stepping, self._hold = None, self._hold or f"it made the steps that {stepping.task.by} asked for"
+            self._acknowledge(stepping.task)
+        elif wishes.command:
+            return self._obey_owner(None)
+        elif wishes.has_requests:
+            owner.serve_requests()
+        elif self._agreed.end is not None and not self._end_is_blocked:
+            self._end_as_requested(self._agreed.end)
+        elif wishes.signal or wishes.leave:
+            self._preempt(wishes.leave or f"it got {signal.Signals(wishes.signal or 0).name}")
+        else:
+            return self._obey_or_go_on(wishes)
+        return None
+
+    def _obey_or_go_on(self, wishes: Wishes) -> bool | None:
+        member, owner = self.member, self.owner
+        task, self._obstacle, next_due = self._ask_leader()
+        if task:
+            self._obey(task)
+            return self._unwind_if_need_be()
+        if wishes.park and wishes.may_park:
+            owner.why_park = wishes.park
+            self._park()
+            return False
+        if self.tell_owner(holds=self._hold is not None):
+            return None
+        if self._hold is not None or self._obstacle is not None:
+            member.become(*self._standing())
+            self._crew.wait()
+            return None
+        member.become("running")
+        member.gate.next_stop = min(self._stepping.last if self._stepping else NEVER, owner.park_at, next_due)
+        self._crew.adjourn()
+        return True
+
+    def _wishes(self) -> Wishes:
+        owner, step, received = self.owner, self._progress.step, self._signals.received
+        has_made_its_steps = "it has made the steps that its script asked for" if step >= owner.park_at else None
+        return Wishes(
+            end=self.requested_end,
+            signal=received and int(received),
+            leave=owner.why_leave,
+            park=owner.why_park or has_made_its_steps,
+            may_park=self._may_park,
+            has_stepped=self._stepping is not None and step >= self._stepping.last,
+            lingers=self._lingers,
+            score=self._own_score(),
+            command=owner.command,
+            has_requests=owner.has_requests(),
+        )
+
+    def _agreed_end(self) -> str | None:
+        """A lone rank need not wait for a meeting to agree with itself."""
+        return self._agreed.end if self._crew.size > 1 else self.requested_end
+
+    def _ask_leader(self) -> tuple[Task | None, str | None, int]:
+        crew, task = self._crew, None
+
+        def look() -> tuple[Any, str | None, int]:
+            nonlocal task
+            task = self.member.orders.begin_next(self._can_begin)
+            return task and crew.size > 1 and task.describe(), self._find_obstacle(), self._next_due()
+
+        description, obstacle, next_due = crew.decide("an order", look)
+        if description:
+            task = task or Task.described_by(description)
+            task.modules = {key: crew.spread("weights", task.modules[key]) for key in task.modules}
+        return task, obstacle, next_due
+
+    def _unwind_if_need_be(self) -> bool | None:
+        if self.ending or not self._must_return():
+            return None
+        self._crew.adjourn()
+        self._crew.schedule()
+        return False
 
     # The owner
 
-    def tell_owner(self, holds: bool) -> bool:
-        """True if that was news, on which the owner may have asked for something."""
-        if holds == self._owner_knows_of_hold:
-            return False
-        self._owner_knows_of_hold = holds
-        self._is_with_owner = True
-        (self.owner.hold_begins if holds else self.owner.hold_ends)()
-        self._is_with_owner = False
-        return True
+    def _obey_owner(self, abort: Task | None) -> bool | None:
+        owner = self.owner
+        if owner.command == self._agreed.command:
+            owner.command = None
+        try:
+            if abort:
+                owner.why_park = "it was aborted by its script"
+                self._obey_own(abort)
+            else:
+                self._make_restore_point()
+        except BusrunError as error:
+            # Raised once the loop has parked, so that it does not fail the run.
+            owner.refusal = BusrunError(f"{self._agreed.command} failed: {error}")
+            owner.why_park = f"its script's {owner.refusal}"
+        return self._unwind_if_need_be()
 
     def _park(self) -> None:
         self.tell_owner(holds=True)
@@ -224,152 +261,10 @@ class SafePoint:
 
     def _answer_while_parked(self, task: Task) -> bool:
         """On the link's thread. An interrupt is the one order that touches nothing of the script's."""
+        is_simple = task.arguments == orders.Interrupt() and self._crew.size == 1 and self.member.orders.is_empty()
         with self.owner.parking:
-            if (
-                answered := self.owner.is_parked
-                and task.arguments == orders.Interrupt()
-                and self.member.orders.is_empty()
-            ):
+            if answered := self.owner.is_parked and is_simple:
                 self._cut_stepping_short("interrupt")
                 self._hold = self._hold or f"it was interrupted by {task.by}"
                 self.member.answer(task.id)
         return answered
-
-    # Orders
-
-    def _obey(self, task: Task) -> None:
-        try:
-            match task.arguments:
-                case orders.Interrupt() as interrupt:
-                    self._interrupt(task, interrupt)
-                case orders.Resume():
-                    self._release("resume")
-                    self._acknowledge(task)
-                case orders.Step(n=count):
-                    self._release("step")
-                    self._stepping = Stepping(task, self._progress.step, self._progress.step + count)
-                case orders.Terminate(checkpoint=checkpoint):
-                    self._terminate(task, checkpoint)
-                case orders.Set(values=values):
-                    params, rates = self.member.tuning.plan(values)
-                    self._remember_change(params, rates)
-                    self.member.tuning.apply(params, rates)
-                    self._acknowledge(task)
-                case orders.Call(function=name, arguments=arguments):
-                    result = call_exposed(self.member.options.functions, name, arguments)
-                    self._acknowledge(task, result)
-                case orders.GetWeights(follower=follower):
-                    self._send_weights(task, follower)
-                case orders.LoadWeights():
-                    load_weights(self.member.registry.model(), unpack_weights(task.modules["model"]))
-                    self._acknowledge(task)
-                case _:
-                    self._obey_own(task)
-        except BusrunError as error:
-            if self._is_with_owner:
-                raise
-            self.member.standing = self._standing()
-            self.member.answer(task.id, "refused", str(error))
-
-    def _acknowledge(self, task: Task, result: JsonValue = None) -> None:
-        if self._hold:
-            self.tell_owner(holds=True)
-        self.member.standing = self._standing()
-        self.member.answer(task.id, result=result)
-
-    def _interrupt(self, task: Task, interrupt: orders.Interrupt) -> None:
-        if interrupt.checkpoint:
-            self._save_now()
-        self._cut_stepping_short("interrupt")
-        self._hold = self._hold or f"it was interrupted by {task.by}"
-        if interrupt.offload:
-            self.tell_owner(holds=True)
-            self._offload.move_out()
-            self.member.measure_memory()
-        self._acknowledge(task)
-
-    def _bring_back(self) -> None:
-        try:
-            self._offload.move_back()
-        except RuntimeError as error:
-            raise BusrunError(f"its state cannot go back to the GPU, so it still holds: {error}") from None
-
-    def _release(self, command: str) -> None:
-        self._bring_back()
-        self._cut_stepping_short(command)
-        self._hold, self._end_is_blocked = None, False
-
-    def _finish_stepping(self) -> None:
-        if (stepping := self._stepping) and self._progress.step >= stepping.last:
-            # What is due at this step comes first, so that the acknowledgement finds it done.
-            self._do_what_is_due()
-            self._stepping, self._hold = None, self._hold or f"it made the steps that {stepping.task.by} asked for"
-            self._acknowledge(stepping.task)
-
-    def _cut_stepping_short(self, command: str) -> None:
-        if stepping := self._stepping:
-            self._stepping = None
-            made, asked = self._progress.step - stepping.first, stepping.last - stepping.first
-            self.member.answer(
-                stepping.task.id, "refused", f"it made {made} of the {asked} steps, and then came {command}"
-            )
-
-    def _send_weights(self, task: Task, follower: str | None) -> None:
-        member, modules = self.member, self.member.registry.modules
-        if follower is None:
-            keys = [model_key(list(modules))]
-        else:
-            keys = [
-                key for key in modules if all(each.wants(key) for each in member.followers if each.name == follower)
-            ]
-        parcel = {key: pack_weights(weights_of(modules[key]), copy=True) for key in keys}
-        member.standing = self._standing()
-        snapshot, basis = member.snapshot(), self._basis()
-
-        def upload(channel: Channel) -> None:
-            blobs = upload_modules(channel, parcel)
-            weights = Weights(step=snapshot.step, basis=basis, modules=blobs, available=list(modules))
-            member.answer(task.id, applied_at=snapshot, weights=weights)
-
-        assert member.courier
-        member.courier.send(upload, lambda error: member.answer(task.id, "refused", str(error)))
-
-    # Endings
-
-    def _terminate(self, task: Task, checkpoint: bool) -> None:
-        try:
-            self._end(Ending("terminated", f"it was terminated by {task.by}", [task.id]), checkpoint)
-        except CannotWrite as error:
-            self._hold_for(error)
-            raise BusrunError(f"{error}. It holds; make room and try again, or terminate with no checkpoint.") from None
-
-    def _end_as_requested(self) -> None:
-        try:
-            self._end(Ending("terminated", self._requested_end), checkpoint=True)
-        except CannotWrite as error:
-            if not self.member.link:
-                raise
-            self._end_is_blocked = True
-            self._hold_for(error)
-
-    def _preempt(self, reason: str) -> None:
-        try:
-            self._end(Ending("preempted", reason), checkpoint=True)
-        except CannotWrite as error:
-            say(f"{error}. A restart continues from the checkpoint before.")
-            self.ending = Ending("preempted", f"{reason}, and {error}")
-
-    def _end(self, ending: Ending, checkpoint: bool) -> None:
-        self._save_ending(ending, checkpoint)
-        self.ending = ending
-        if ending.state != "preempted":
-            # The script goes on after the block, and expects its model where it put it.
-            try:
-                self._offload.move_back()
-            except RuntimeError:
-                say("the GPU has no room, so the model and the optimizer stay on the CPU.")
-
-    def _hold_for(self, error: BusrunError) -> None:
-        self._cut_stepping_short("a failed checkpoint")
-        self._hold = f"{error}. Make room, then resume"
-        say(f"{self._hold}.")

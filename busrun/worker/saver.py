@@ -1,17 +1,22 @@
 """Writing checkpoints behind the loop's back, and knowing when the next is due."""
 
+import os
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from busrun.notices import warn
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.settings import parse_duration
+from busrun.protocol.settings import GRACE_VARIABLE, parse_duration
 from busrun.state.checkpoint import CannotWrite, Checkpoint, read_checkpoint
-from busrun.state.manifest import Damaged, Ending, Entry
+from busrun.state.manifest import Damaged, Ending
 from busrun.state.shelf import Shelf
 from busrun.state.staging import Staging
 from busrun.worker.gate import NEVER
+
+_TORCHRUNS_GRACE_SECONDS = 30
 
 Capture = Callable[[Staging], dict[str, Any]]
 Written = Callable[[Path | CannotWrite], None]
@@ -30,7 +35,7 @@ class Saver:
         self._timer: threading.Timer | None = None
         self._timer_lock = threading.Lock()
         self._closed = False
-        self._wanted = False
+        self._wanted = self._has_warned = False
         self._last_step = 0
 
     def want_one(self) -> None:
@@ -73,7 +78,9 @@ class Saver:
             result: Path | CannotWrite
             after.wait()
             try:
+                began = time.monotonic()
                 result = self.shelf.add(content, outcome, reason)
+                self._mind_grace_period(time.monotonic() - began)
             except CannotWrite as error:
                 result = error
             except Exception as error:
@@ -91,7 +98,7 @@ class Saver:
         """Of its checkpoints, one that is being written included."""
         return [*(entry.step for entry in self.shelf.entries()), self._last_step]
 
-    def read(self, step: int | None) -> tuple[Entry, Checkpoint]:
+    def read(self, step: int | None) -> Checkpoint:
         """The checkpoint at that step, or the last."""
         self.wait()
         entries = self.shelf.entries()
@@ -105,7 +112,7 @@ class Saver:
             )
         entry = chosen[-1]
         try:
-            return entry, read_checkpoint(entry.path)
+            return read_checkpoint(entry.path)
         except Damaged as error:
             raise BusrunError(
                 f"the checkpoint {entry.path} is damaged: {error}. Choose an older one with --to."
@@ -120,6 +127,15 @@ class Saver:
         self._stop_timer()
         self._staging = Staging()
         self.shelf.close()
+
+    def _mind_grace_period(self, seconds: float) -> None:
+        grace = float(os.environ.get(GRACE_VARIABLE, _TORCHRUNS_GRACE_SECONDS))
+        if "TORCHELASTIC_RUN_ID" in os.environ and seconds > grace / 3 and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"a checkpoint took {seconds:.0f} s, and torchrun kills its ranks {grace:g} s after a signal. "
+                f"Start it with {GRACE_VARIABLE}=3600, so that it cannot cut a save off."
+            )
 
     def _stop_timer(self) -> None:
         with self._timer_lock:

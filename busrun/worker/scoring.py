@@ -1,12 +1,14 @@
 """A trainer's dealings with scores: weights go out to evaluators, and early stopping hears what comes back."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from busrun.notices import say
+from busrun.protocol.errors import UsageError
 from busrun.protocol.names import listing
 from busrun.protocol.records import Mark
+from busrun.protocol.snapshot import Best
 from busrun.state.bests import Bests
 from busrun.state.spool import Spool
 from busrun.worker.clerk import Clerk
@@ -23,7 +25,11 @@ class Scoring:
         self._member = member
         self._judge = rule.evaluator if rule else None
         self._spool = Spool(directory) if directory else None
-        self._waitlist = Waitlist(member, self._spool, self.clerk, self._judge) if self._spool and member.link else None
+        self._waitlist = (
+            Waitlist(member, self._spool, self.clerk, self._judge)
+            if self._spool and member.link and member.crew.leads
+            else None
+        )
         self.supplier = Supplier(member, self._waitlist)
         bests = Bests(directory) if directory else None
         self.stopping = Stopping(rule, member, self.clerk, bests, checkpoint_steps) if rule else None
@@ -33,6 +39,8 @@ class Scoring:
 
     def open(self) -> None:
         """Once the directory is this process's, and holds the run that is to be continued."""
+        if self.stopping and self._member.crew.size > 1 and self._spool is None:
+            raise UsageError("with several ranks, early stopping needs a bus or a checkpoint_dir for the best weights.")
         if self._waitlist:
             self._waitlist.open()
         if self._judge and self._member.link:
@@ -54,7 +62,7 @@ class Scoring:
     def capture(self) -> dict[str, Any] | None:
         return self.stopping.capture() if self.stopping else None
 
-    def attend(self) -> str | None:
+    def attend(self, own_score: Sequence[float] | None) -> str | None:
         """At a safe point. Returns the reason to stop early, if there is one."""
         stopping, waitlist = self.stopping, self._waitlist
         self._tidy()
@@ -66,11 +74,23 @@ class Scoring:
             waitlist.send_what_is_unsent()
         if stopping is None:
             return None
-        stopping.judge_own_score()
+        if own_score:
+            stopping.judge_own_score(*own_score)
         if self._member.progress.epoch > self._checked_epoch:
             self._checked_epoch = self._member.progress.epoch
             stopping.check_metric(is_last_chance=False)
         return stopping.verdict()
+
+    def best_for_others(self) -> dict[str, Any] | None:
+        if not (self.stopping and self._member.crew.size > 1):
+            return None
+        # They may load those weights at once.
+        self.stopping.wait_until_kept()
+        return self.stopping.best.score.model_dump() if self.stopping.best.score else None
+
+    def hear_of_best(self, fields: Mapping[str, Any] | None) -> None:
+        if self.stopping and not self._member.crew.leads:
+            self.stopping.best.score = self._member.best = Best(**fields) if fields else None
 
     def obstacle(self) -> str | None:
         """What the trainer waits for, if it has to."""

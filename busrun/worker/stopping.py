@@ -1,9 +1,10 @@
 """Early stopping in a trainer: scores come in, the best weights are kept, and a verdict goes out."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from busrun.notices import say, warn
 from busrun.protocol.errors import BusrunError, UsageError
@@ -12,7 +13,6 @@ from busrun.protocol.names import listing, model_key, nearest, unknown
 from busrun.protocol.settings import EarlyStopping
 from busrun.protocol.snapshot import Best
 from busrun.state.bests import Bests, Modules, read_best
-from busrun.state.modules import weights_of
 from busrun.state.plain import freeze, thaw
 from busrun.state.spool import name_for
 from busrun.state.staging import Staging
@@ -40,6 +40,13 @@ class BestSoFar:
             raise BusrunError(f"there are no best weights: {cause}.")
         modules: Modules = thaw(self.frozen)
         return modules
+
+    @classmethod
+    def saved_in(cls, saved: Mapping[str, Any] | None) -> Self:
+        if not (saved and saved["count"]["highs"]):
+            return cls()
+        high = High(*saved["count"]["highs"][-1])
+        return cls(Best(metric=saved["subject"][1], value=high.value, step=high.step), saved["weights"])
 
     def weights(self, key: str | None) -> dict[str, Any]:
         modules = self.modules()
@@ -71,10 +78,14 @@ class Stopping:
     def verdict(self) -> str | None:
         return verdict(self.rule, self._count)
 
-    def judge_own_score(self) -> None:
-        if (value := self._member.recorder.take_watched()) is not None:
-            step = self._member.progress.step
-            self._judge(step, value, name_for(step, self._member.recorder.mark()), self._copy_weights)
+    def judge_own_score(self, total: float, weight: float) -> None:
+        step, value = self._member.progress.step, total / weight if weight else math.nan
+        self._judge(step, value, name_for(step, self._member.recorder.mark()), self._copy_weights)
+
+    def wait_until_kept(self) -> None:
+        best, shown = self._count.best, self.best.score
+        if best and (shown is None or shown.step != best.step):
+            self._clerk.wait()
 
     def judge(self, score: Score, weights: Callable[[], Modules]) -> None:
         if self.rule.metric not in score.values:
@@ -86,7 +97,8 @@ class Stopping:
         metric, logged = self.rule.metric, self._member.recorder.keys
         if self.rule.evaluator or self._count.last_step >= 0 or metric in logged:
             return
-        if is_last_chance or nearest(metric, logged, _SURELY_MISSPELT):
+        is_like_another = nearest(metric, logged, _SURELY_MISSPELT) or any(metric in key for key in logged)
+        if self._member.progress.epoch > 0 and (is_last_chance or is_like_another):
             raise UsageError(f"early_stopping: {unknown('metric', metric, logged)}")
         self.warn_once(f"{metric!r} has not been logged so far. These have: {listing(logged) or 'none'}.")
 
@@ -125,6 +137,9 @@ class Stopping:
         if bests := self._bests:
             highs = self._count.highs
             self._clerk.do(lambda: bests.discard_unless_among([each.name for each in highs]))
+            if highs and self.best.frozen is not None:
+                # They have come with a loaded state.
+                self._clerk.do(lambda: self._keep(highs, thaw(self.best.frozen)))
             self._clerk.do(lambda: self._file(bests, highs))
 
     def _subject(self) -> list[str | None]:
@@ -170,6 +185,6 @@ class Stopping:
         self.best.score = self._member.best = score
 
     def _copy_weights(self) -> Modules:
-        live = {key: weights_of(module) for key, module in self._member.registry.modules.items()}
+        live = self._member.whole_weights(list(self._member.registry.modules))
         copy: Modules = thaw(freeze(live, "the best weights", Staging().copy), lambda tensor: tensor)
         return copy

@@ -7,7 +7,7 @@ from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Follower, Offer, Weights
 from busrun.protocol.records import Mark
-from busrun.state.modules import is_unbuilt, weights_of
+from busrun.state.modules import is_unbuilt
 from busrun.state.weights import pack_weights
 from busrun.transport.channel import Channel
 from busrun.worker.courier import Parcel, upload_modules
@@ -32,11 +32,12 @@ class Supplier:
         self._lock = threading.Lock()
         self._waiting: list[Shipment] = []
         self._last_step = 0
+        self._epoch_has_ended = False
         self._last_queued: dict[str, int] = {}
         self._complaint: str | None = None
 
     def continue_from(self, step: int) -> None:
-        self._last_step, self._last_queued = step, {}
+        self._last_step, self._last_queued, self._epoch_has_ended = step, {}, False
         with self._lock:
             self._waiting.clear()
 
@@ -46,14 +47,18 @@ class Supplier:
 
     def offer_if_due(self) -> None:
         step = self._member.progress.step
-        if step != self._last_step:
-            self._last_step = step
-            self._offer([each for each in self._followers() if each.every and step % each.every == 0])
+        is_new, self._last_step = step != self._last_step, step
+        epoch_has_ended, self._epoch_has_ended = self._epoch_has_ended, False
+        self._offer(
+            [
+                each
+                for each in self._followers()
+                if (is_new and step % each.every == 0 if each.every else epoch_has_ended)
+            ]
+        )
 
-    def offer_at_epoch_end(self) -> None:
-        if self._waitlist:
-            self._waitlist.take_news()
-        self._offer([each for each in self._followers() if each.every is None])
+    def note_epoch_end(self) -> None:
+        self._epoch_has_ended = True
 
     def offer_last_to(self, name: str) -> None:
         if self._last_queued.get(name) != self._member.progress.step:
@@ -100,11 +105,12 @@ class Supplier:
             self._ship(Shipment(step, member.recorder.mark(), {}, {each.name for each in others}), others)
 
     def _pack(self, followers: list[Follower] | None, copy: bool) -> Parcel:
-        return {
-            key: pack_weights(weights_of(module), copy)
+        keys = [
+            key
             for key, module in self._member.registry.modules.items()
             if (followers is None or any(each.wants(key) for each in followers)) and not is_unbuilt(module)
-        }
+        ]
+        return {key: pack_weights(weights, copy) for key, weights in self._member.whole_weights(keys).items()}
 
     def _ship(self, shipment: Shipment, followers: list[Follower] | None) -> None:
         try:

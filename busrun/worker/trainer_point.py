@@ -4,29 +4,33 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from busrun.notices import say, warn
 from busrun.protocol import arguments as orders
 from busrun.protocol.errors import BusrunError, UsageError
-from busrun.protocol.lifecycle import State
 from busrun.protocol.records import Mark
 from busrun.state import manifest
 from busrun.state.checkpoint import CannotWrite, Checkpoint
 from busrun.state.modules import is_unbuilt
 from busrun.state.shelf import Change, Shelf, Since
+from busrun.state.staging import Staging
 from busrun.worker.gate import NEVER
 from busrun.worker.identity import note_leaving
 from busrun.worker.member import Member
+from busrun.worker.obeying import Ending
 from busrun.worker.orders import Task
 from busrun.worker.owner import Owner
+from busrun.worker.ranks.replicas import settle_buckets
 from busrun.worker.restore_point import RestorePoint
-from busrun.worker.resuming import choose_checkpoint
+from busrun.worker.resuming import choose_checkpoint, read_together
 from busrun.worker.run_state import RunState, last_mark
-from busrun.worker.safe_point import Ending, SafePoint
+from busrun.worker.safe_point import SafePoint
 from busrun.worker.saver import Saver
 from busrun.worker.scoring import Scoring
 from busrun.worker.signals import Signals
+
+Result = TypeVar("Result")
 
 _REMEMBERED_CHANGES = 1000
 
@@ -36,6 +40,7 @@ class TrainerPoint(SafePoint):
         super().__init__(member, signals, owner)
         self._directory = member.options.checkpoint_directory()
         self.state = RunState(member, resumable=self._directory is not None, has_owner=owner is not None)
+        self.state.description = self.owner.description = self.owner.description or self.state.description
         self.scoring = Scoring(member, self._directory, self._checkpoint_steps)
         self.state.capture_stopping = self.scoring.capture
         self.obstacle_to_abort: Callable[[Checkpoint], str | None] = lambda _: None
@@ -47,29 +52,35 @@ class TrainerPoint(SafePoint):
         self._saved_at: object = None
         self._has_doubted_accumulation = False
         self._write_failure: CannotWrite | None = None
-        self._restore_point = RestorePoint(wanted=owner is not None and owner.may_abort and not self._directory)
+        self._restore_point = RestorePoint(wanted=owner is not None and not self._directory)
 
     def open(self) -> None:
         """Take the checkpoint directory, and restore from it if the run is to continue."""
-        member, carried = self.member, self.owner.carried
-        checkpoint, be_patient = carried, member.options.resume == "always"
-        if self._directory:
-            shelf = Shelf(self._directory, self._settings.keep)
-            self._saver = Saver(shelf, self._settings.checkpoint_every, member.gate.knock)
-            if not carried:
-                checkpoint = choose_checkpoint(shelf, member.options.resume, member.registry, self.state.description)
-                self._since = shelf.read_since() if checkpoint else Since()
-        self.scoring.open()
+        member, crew, carried = self.member, self._crew, self.owner.carried
+        checkpoint, mode = carried, member.options.resume
+        if crew.size > 1:
+            settle_buckets(member.registry.modules.values())
+        if directory := self._directory:
+            shelf = crew.together("the start", lambda: Shelf(directory, self._settings.keep, crew.disk))
+            self._saver = Saver(shelf, self._settings.checkpoint_every if crew.leads else None, member.gate.knock)
+            shelf.prepare(member.registry.is_sharded())
+            if not carried or mode == "never":
+                stored = read_together(
+                    member, lambda: choose_checkpoint(shelf, mode, member.registry, self.state.description)
+                )
+                self._since, checkpoint = shelf.read_since() if stored else Since(), carried or stored
+        crew.decide("the start", self.scoring.open)
         if checkpoint is None:
             self.state.announce_branch()
+            self._share_mark()
         else:
-            self._return_to(checkpoint, be_patient)
+            self._return_to(checkpoint, be_patient=mode == "always")
             self._note_earlier_ending(checkpoint)
             self._owner_knows_of_hold = not (carried or checkpoint.outcome)
         if carried:
             self._write_since()
         # At once, it shows that the state can be saved, and gives abort somewhere to return to.
-        if self._saver and (checkpoint is None or carried or be_patient):
+        if self._saver and (checkpoint is None or carried or mode == "always" or checkpoint.ranks != crew.size):
             self._saver.want_one()
 
     def close(self, wait: bool) -> None:
@@ -84,11 +95,9 @@ class TrainerPoint(SafePoint):
         note_leaving(self.member.registry, self.state.description)
         self.state.close()
 
-    def make_restore_point(self) -> None:
-        if self._saver:
-            self._save_now()
-        else:
-            self._restore_point.take(self.state)
+    def note_forced_end(self, reason: str) -> None:
+        """For any thread."""
+        self._write_since(terminated=reason)
 
     def request_end(self, reason: str) -> None:
         # Code that runs only on the way back to a checkpoint is undone, and so is its wish.
@@ -131,6 +140,12 @@ class TrainerPoint(SafePoint):
             self._saver.continue_from(checkpoint.step)
         self.scoring.continue_from(checkpoint.step, checkpoint.content.get("stopping"), be_patient)
         self._saved_at = None
+        self._share_mark()
+
+    def _share_mark(self) -> None:
+        """Only rank 0 has a lineage. The others file their records under its first mark after a capture."""
+        if self._crew.size > 1:
+            self.member.recorder.basis = Mark(*self._crew.decide("a mark", self.member.recorder.mark))
 
     def _checkpoint_steps(self) -> list[int]:
         return self._saver.steps() if self._saver else []
@@ -140,34 +155,51 @@ class TrainerPoint(SafePoint):
     def _do_what_is_due(self) -> None:
         if self.state.returning_to:
             return
-        self._attend_to_scores()
+        self.member.recorder.forget_watched()
+        with self._saving_before_refusal():
+            verdict, last_change, is_save_due, failure = self._decide(self._find_what_is_due)
+        if verdict and self._agreed.end is None:
+            self.requested_end, self._agreed = verdict, self._agreed._replace(end=verdict)
         if task := self.aborting:
             self.aborting = None
             self._acknowledge(task)
         for change in self._changes_to_repeat():
-            if change.position <= self._position():
+            if change.number <= last_change:
                 self.member.tuning.apply(change.params, change.rates)
                 self.state.changes = change.number
-        if self._restore_point.is_wanted and not any(map(is_unbuilt, self.member.registry.modules.values())):
+        is_ending = self._agreed.end is not None or self._agreed.signal
+        if self._restore_point.is_wanted and self._is_built():
             self._restore_point.take(self.state)
-        ending = self._requested_end is not None or self._signals.received
-        if self._saver and self._hold_allows_saving() and self._saver.is_due(self._progress.step) and not ending:
+        # It stays due until a first batch has given the lazy layers their shapes.
+        if is_save_due and not is_ending and self._is_built():
             self._save_periodically()
-        if error := self._write_failure:
-            self._write_failure = None
-            if self.member.link:
-                self._hold_for(error)
-            else:
-                warn(f"{error}. Training goes on, and the next checkpoint is tried when it is due.")
+        if failure and self.member.link:
+            self._hold_for(CannotWrite(failure))
+        elif failure:
+            warn(f"{failure}. Training goes on, and the next checkpoint is tried when it is due.")
 
-    def _attend_to_scores(self) -> None:
-        with self._saving_before_refusal():
-            if verdict := self.scoring.attend():
-                self.request_end(verdict)
+    def _find_what_is_due(self) -> tuple[str | None, int, bool, str | None]:
+        verdict = self.scoring.attend(self._agreed.score)
+        changes = [each.number for each in self._changes_to_repeat() if each.position <= self._position()]
+        is_save_due = bool(self._saver and self._saver.is_due(self._progress.step) and self._hold_allows_saving())
+        failure, self._write_failure = self._write_failure, None
+        return verdict, max(changes, default=0), is_save_due, str(failure) if failure else None
+
+    def _decide(self, decision: Callable[[], Result]) -> Result:
+        """On rank 0, which alone deals with scores. All then know the best one."""
+        result, best = self._crew.decide("the scores", lambda: (decision(), self.scoring.best_for_others()))
+        self.scoring.hear_of_best(best)
+        return result
+
+    def _own_score(self) -> tuple[float, float] | None:
+        return self.member.recorder.watched_share()
+
+    def _is_built(self) -> bool:
+        return not any(map(is_unbuilt, self.member.registry.modules.values()))
 
     def _begin_finishing(self) -> bool:
         with self._saving_before_refusal():
-            return not self.state.returning_to and self.scoring.begin_finishing()
+            return not self.state.returning_to and self._decide(self.scoring.begin_finishing)
 
     @contextlib.contextmanager
     def _saving_before_refusal(self) -> Iterator[None]:
@@ -178,13 +210,8 @@ class TrainerPoint(SafePoint):
             self._save_now()
             raise
 
-    def _has_work(self) -> bool:
-        return self.scoring.obstacle() is None
-
-    def _standing(self) -> tuple[State, str | None]:
-        state, reason = super()._standing()
-        obstacle = self.scoring.obstacle() if state == "running" else None
-        return ("waiting", obstacle) if obstacle else (state, reason)
+    def _find_obstacle(self) -> str | None:
+        return self.scoring.obstacle()
 
     def _next_due(self) -> int:
         if self._restore_point.is_wanted:
@@ -194,7 +221,7 @@ class TrainerPoint(SafePoint):
 
     def _hold_allows_saving(self) -> bool:
         # A timer must not fill the directory with copies of one held state, and push the older ones out.
-        return not ((self._hold or not self._has_work()) and self._saved_at == (self._position(), self.state.changes))
+        return not ((self._hold or self._obstacle) and self._saved_at == (self._position(), self.state.changes))
 
     def _must_return(self) -> bool:
         return self.state.returning_to is not None
@@ -237,12 +264,20 @@ class TrainerPoint(SafePoint):
         outcome = ending.state if ending and (ending.state == "completed" or ending.state == "terminated") else None
         # No restart from this checkpoint would make the weights again that are due before it.
         after = self.scoring.clerk.bookmark()
-        self._saver.save(self.state.capture, after, note, outcome, ending.reason if ending else None)
+        self._saver.save(self._capture, after, note, outcome, ending.reason if ending else None)
+        self._share_mark()
         self._saved_at = self._position(), self.state.changes
 
+    def _capture(self, staging: Staging) -> dict[str, Any]:
+        return self._crew.together("a checkpoint", lambda: self.state.capture(staging))
+
+    def _make_restore_point(self) -> None:
+        if self._saver:
+            self._save_now()
+        else:
+            self._restore_point.take(self.state)
+
     def _save_periodically(self) -> None:
-        if any(map(is_unbuilt, self.member.registry.modules.values())):
-            return  # It stays due, for when a first batch has given the lazy layers their shapes.
         self._save(self._hold_if_failed)
         if self.member.checkpoint is None:
             # Until the first one is on disk there is nothing to continue from or to go back to.
@@ -271,20 +306,20 @@ class TrainerPoint(SafePoint):
             # Nothing was trained, so there is nothing to save.
             if self._since.terminated is None and ending.state != "preempted":
                 self.state.announce_branch()
-                self.scoring.hand_over(last_mark(restored.content))
+                self._decide(lambda: self.scoring.hand_over(last_mark(restored.content)))
         elif ending.state == "preempted":
             self._save_now(ending)
-            if self._saver:
+            if self._saver and self._crew.leads:
                 say(f"{ending.reason}, and stops at step {self._progress.step}. Start it again to continue from there.")
         else:
             self.member.recorder.flush(self._progress.step, wait=True)
             # Marked before the checkpoint, so that the final score stays in the history after a restart.
             basis = self.member.recorder.mark()
             if checkpoint:
-                self._save_now(ending, meanwhile=lambda: self.scoring.hand_over(basis))
+                self._save_now(ending, meanwhile=lambda: self._decide(lambda: self.scoring.hand_over(basis)))
             else:
                 self._write_since(terminated=ending.reason or "")
-                self.scoring.hand_over(basis)
+                self._decide(lambda: self.scoring.hand_over(basis))
 
     # Orders
 
@@ -307,15 +342,13 @@ class TrainerPoint(SafePoint):
         self._save(answer)
 
     def _abort(self, task: Task, step: int | None) -> None:
-        saver = self._saver
-        entry, checkpoint = saver.read(step) if saver else (None, self._restore_point.read(step))
-        problems = [self.obstacle_to_abort(checkpoint), *self.member.registry.misfits(checkpoint.content["state"])]
-        if problem := next(filter(None, problems), None):
-            raise BusrunError(f"it cannot go back to step {checkpoint.step}: {problem}")
+        saver, crew = self._saver, self._crew
+        checkpoint = saver and read_together(self.member, lambda: saver.read(step))
+        checkpoint = crew.together("abort", lambda: self._check_way_back(checkpoint or self._restore_point.read(step)))
         # The user's code runs on the way back, and expects its model on the GPU.
         self._bring_back()
-        if saver and entry:
-            saver.shelf.go_back(entry, saver.capture(self.state.capture))
+        if saver and checkpoint.path:
+            saver.shelf.go_back(checkpoint.path, saver.capture(self._capture))
         self._cut_stepping_short("abort")
         self._return_to(checkpoint)
         self._write_since(changes=self._changes_made())
@@ -325,3 +358,9 @@ class TrainerPoint(SafePoint):
         if not task.is_local:
             self._hold = f"it was aborted to step {checkpoint.step} by {task.by}"
         self.aborting, self.member.gate.attention = task, True
+
+    def _check_way_back(self, checkpoint: Checkpoint) -> Checkpoint:
+        problems = [self.obstacle_to_abort(checkpoint), *self.member.registry.misfits(checkpoint.content["state"])]
+        if problem := next(filter(None, problems), None):
+            raise BusrunError(f"it cannot go back to step {checkpoint.step}: {problem}")
+        return checkpoint

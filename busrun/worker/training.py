@@ -12,6 +12,7 @@ from busrun.state.data.feed import Feed, length_of
 from busrun.worker.counting import is_counted
 from busrun.worker.gate import NEVER
 from busrun.worker.limits import Unit, check_is_ahead, has_more_to_do
+from busrun.worker.ranks.shares import Evener
 from busrun.worker.resuming import START_OVER
 from busrun.worker.safe_point import Leave
 from busrun.worker.signals import Signals
@@ -33,6 +34,10 @@ class Training:
     def __init__(self, point: TrainerPoint, signals: Signals) -> None:
         self._point = point
         self._signals = signals
+        self._crew = point.member.crew
+        self._evener = Evener(self._crew)
+        self._ranks_roll_alone = False
+        """Whether each begins its next epoch by itself, as with `until_step` and loaders of unknown length."""
         self._state = point.state
         self._progress = point.member.progress
         self._stepper = Stepper(point, True, lambda: self._state.updated_in(self._progress.step + 1))
@@ -55,7 +60,7 @@ class Training:
             while True:
                 if state.returning_to and not state.returning_to.content["position"]["mid_epoch"]:
                     self._arrive()
-                    if point.aborting and not (yield from point.pass_through()):
+                    if point.aborting and not (yield from point.pass_through(is_meeting=True)):
                         continue
                 at_last_step = progress.step >= self._stepper.until and not state.returning_to
                 if progress.epoch >= (state.loop.limit or 0) or at_last_step:
@@ -72,7 +77,7 @@ class Training:
                     if self.is_cut_short():
                         break
                     self._end_epoch()
-                    yield from point.pass_through()
+                    yield from point.pass_through(is_meeting=True)
         except GeneratorExit:
             # Settled later, since this may be an exception and not a `break`.
             self._left_epochs_early = True
@@ -137,10 +142,10 @@ class Training:
         state, stepper = self._state, self._stepper
         while True:
             feed = self._open(loader, self.sets_epoch)
-            self._plan(feed, accumulate)
+            source = self._source(feed, accumulate, None)
             epoch, step = self._progress.epoch, self._progress.step
             self._has_made_no_pass = False
-            if (yield from stepper.run(*self._source(feed, accumulate), accumulate)):
+            if (yield from stepper.run(*source, accumulate)):
                 self._has_made_no_pass = self._progress.step == step and self._progress.batch > 0
                 return
             if not state.returning_to:
@@ -166,8 +171,8 @@ class Training:
                         self._end_epoch()
                     feed = self._open(loader, set_epoch=True)
                 self._stepper.until = NEVER if until_step is None else until_step
-                self._plan(feed, accumulate, until_step)
-                ran_out = yield from self._stepper.run(*self._source(feed, accumulate), accumulate)
+                source = self._source(feed, accumulate, until_step)
+                ran_out = yield from self._stepper.run(*source, accumulate)
                 if state.returning_to:
                     continue
                 if not ran_out:
@@ -196,11 +201,23 @@ class Training:
             self._arrive(restore=False)
         return feed
 
-    def _source(self, feed: Feed, accumulate: int) -> tuple[Iterator[Any], int | None]:
-        return self._point.filter_batches(feed.batches, feed.exact_length, accumulate)
+    def _source(self, feed: Feed, accumulate: int, until_step: int | None) -> tuple[Iterator[Any], int | None]:
+        batches, length = feed.batches, feed.exact_length
+        evened: Iterator[Any] = batches
+        if self._crew.size > 1 and not self._ranks_roll_alone:
+            self._crew.schedule()
+            if lengths := self._evener.compare(length):
+                evened = self._evener.cut(batches, lengths, self._progress.batch)
+                length = self._progress.epoch_length = min(lengths)
+            elif until_step is None:
+                evened, length = self._evener.ask_each_time(batches), None
+            else:
+                self._ranks_roll_alone = True
+        self._plan(accumulate, until_step)
+        return self._point.filter_batches(evened, length, accumulate)
 
-    def _plan(self, feed: Feed, accumulate: int, until_step: int | None = None) -> None:
-        progress, length, epochs = self._progress, feed.notes.length, self._state.loop.limit
+    def _plan(self, accumulate: int, until_step: int | None) -> None:
+        progress, length, epochs = self._progress, self._progress.epoch_length, self._state.loop.limit
         total = until_step
         if until_step is None and length is not None and epochs is not None:
             this_epoch = math.ceil(max(length - progress.batch, 0) / accumulate)
@@ -216,7 +233,7 @@ class Training:
         if restore:
             self._state.restore()
         self._state.arrive()
-        if checkpoint.path and not self._point.aborting:
+        if checkpoint.path and self._crew.leads and not self._point.aborting:
             where = self._progress
             say(f"continuing from step {where.step} (epoch {where.epoch}, batch {where.batch}) of {checkpoint.path}.")
 
@@ -227,7 +244,10 @@ class Training:
         progress = self._progress
         progress.epoch, progress.batch = progress.epoch + 1, 0
         self._has_made_no_pass = False
-        self._point.scoring.supplier.offer_at_epoch_end()
+        self._point.scoring.supplier.note_epoch_end()
+        # Otherwise a meeting is at hand.
+        if self._crew.size == 1 or self._ranks_roll_alone:
+            self._point.member.gate.knock()
 
     def _close_inner(self) -> None:
         # An iterator that the script still holds has not heard of its `break`.
@@ -256,6 +276,7 @@ class Training:
         if self._point.ending:
             raise Leave
         self._settle()
+        self._ranks_roll_alone = False
         point, state, progress = self._point, self._state, self._progress
         checkpoint = state.returning_to
         if limit is None:

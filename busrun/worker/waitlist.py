@@ -1,7 +1,7 @@
 """A trainer's weights for the evaluators that must score every due step. They wait on its disk until then."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from busrun.notices import say
@@ -80,7 +80,9 @@ class Waitlist:
                     by_basis[score.basis].scores[score.evaluator] = score
             if isinstance(message, Followers):
                 self.expected = message.expected
-                self._recognize(message.followers, message.ended)
+                # One that the config has is about to start again, for a run that was given more epochs.
+                planned = {each.name for each in self._member.options.launch.followers}
+                self._recognize(message.followers, {*message.terminated, *(set(message.completed) - planned)})
                 queues = {name: set(marks) for name, marks in message.queues.items()}
                 for basis, item in by_basis.items():
                     if basis not in unknown_to_it:
@@ -133,7 +135,7 @@ class Waitlist:
             way_out = ". Start the coordinator"
         return f"it waits for {listing(owed)} to catch up: the unscored weights in {self._spool.path} {cause}{way_out}"
 
-    def _recognize(self, followers: Iterable[Follower], ended: Iterable[str]) -> None:
+    def _recognize(self, followers: Iterable[Follower], ended: Collection[str]) -> None:
         known = self.followers | {each.name: each for each in followers}
         kept = {
             name: each for name, each in known.items() if (each.scores_all or name == self._judge) and name not in ended

@@ -162,11 +162,13 @@ def test_past_the_backlog_the_trainer_waits_and_several_evaluators_each_get_thei
     slow, sparse = Judge(live, "slow", score="all"), Judge(live, "sparse", score="all", every=None, permits=99)
     skipping = Judge(live, "skipping")
     done = in_background(train, bus=live.path, max_backlog="1KB")
-    [snapshot] = live.client.wait("trainer", state="waiting", timeout=PATIENCE)
+    # Six of these models come to more than that.
+    [snapshot] = live.client.wait("trainer", step=6, state="waiting", timeout=PATIENCE)
+    assert snapshot.step == 6
     assert "waits for slow to catch up" in snapshot.reason
     assert "max_backlog, which is 1.0KB" in snapshot.reason
     slow.permits.release(2)
-    assert live.client.wait("trainer", step=snapshot.step + 2, state="waiting")[0].step == snapshot.step + 2 < 20
+    assert live.client.wait("trainer", step=8, state="waiting")[0].step == 8
     for judge in (slow, sparse, skipping):
         judge.finish()
     done.result(PATIENCE)

@@ -61,12 +61,13 @@ class Feed:
 class DataOrder:
     """Opens one feed after another, and knows what must be saved to open the same ones again."""
 
-    def __init__(self, is_registered: Callable[[object], bool], resumable: bool, lenient: bool) -> None:
+    def __init__(self, is_registered: Callable[[object], bool], resumable: bool, lenient: bool, rank: int) -> None:
         """Doubts are voiced only for a `resumable` run. A `lenient` one may change its data between epochs."""
         self.feed: Feed | None = None
         self._is_registered = is_registered
         self._resumable = resumable
         self._lenient = lenient
+        self._rank = rank
         self._seed: int | None = None
         self._salt: int | None = None
         """Stands for the user's seeding of the loader's own generators. Taken once: other code may draw from them."""
@@ -180,6 +181,8 @@ class DataOrder:
             loader, derive_seed(seed, "order"), derive_seed(self._salt, epoch), start
         )
         self._check_first(fingerprint(first), notes, earlier)
+        # The order is seeded alike on all ranks, since a sampler may deal out one shared shuffle. Augmentation is not.
+        seed = derive_seed(seed, "rank", self._rank) if self._rank else seed
         tasks = ((derive_seed(seed, number), each) for number, each in enumerate(remaining, start))
         load = self._persistent or indexed.batch_loader(loader)
         self._persistent = load if loader.persistent_workers else None

@@ -1,0 +1,74 @@
+"""A Trainer or an Evaluator as one of several ranks."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from busrun.state.shards import is_sharded
+from busrun.worker.ranks.replicas import settle
+
+
+def join_ranks(device: str | torch.device | None) -> None:
+    """Under torchrun, make the process group unless the script has."""
+    if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ or dist.is_initialized():
+        return
+    on_gpu = torch.cuda.is_available() and str(device or "cuda").startswith("cuda")
+    if on_gpu:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    dist.init_process_group("nccl" if on_gpu else "gloo")
+
+
+def place_among_ranks() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+class _Step(nn.Module):
+    def __init__(self, modules: list[nn.Module]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(modules)
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+
+class Replicas:
+    """DDP goes around the forward hooks as a whole, so that those can use the models in any way, and see them plain."""
+
+    def __init__(self, modules: Iterable[nn.Module], find_unused_parameters: bool) -> None:
+        modules = list(modules)
+        self._wrappers = [each for each in modules if isinstance(each, DistributedDataParallel)]
+        plain = [
+            each
+            for each in modules
+            if each not in self._wrappers
+            and any(parameter.requires_grad for parameter in each.parameters())
+            and not any(map(is_sharded, each.parameters()))
+        ]
+        self._own = None
+        if plain:
+            self._own = DistributedDataParallel(_Step(plain), find_unused_parameters=find_unused_parameters)
+            settle(self._own)
+            self._wrappers.append(self._own)
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        """`work` returns the loss. DDP may hand back another tensor for it."""
+        return self._own(work) if self._own else work()
+
+    @contextlib.contextmanager
+    def keeping_gradients_local(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for wrapper in self._wrappers:
+                stack.enter_context(wrapper.no_sync())
+            yield
+
+    def share_buffers(self) -> None:
+        """DDP does so before a training batch only, and each rank is to score the same model."""
+        for wrapper in self._wrappers:
+            for buffer in wrapper.buffers() if wrapper.broadcast_buffers else ():
+                dist.broadcast(buffer, 0)

@@ -1,0 +1,104 @@
+"""Tensors of which each rank holds a part, as under `fully_shard`. torch.distributed.checkpoint stores them."""
+
+import dataclasses
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from busrun.protocol.errors import BusrunError
+
+SHARDS = "shards"
+
+
+def is_sharded(value: object) -> bool:
+    # Not imported here: that takes a while, and a script that has such tensors has done it.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+class Shard:
+    """This rank's part, copied out of the loop's way. Its three hooks are those that the checkpointer asks."""
+
+    def __init__(self, tensor: Any, copy: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self.shape, self.dtype = tensor.shape, tensor.dtype
+        self.local = copy(tensor.to_local())
+        [self._item] = tensor.__create_write_items__("", tensor)
+
+    def __create_write_items__(self, key: str, _self: object) -> list[Any]:
+        return [dataclasses.replace(self._item, index=dataclasses.replace(self._item.index, fqn=key))]
+
+    def __get_tensor_shard__(self, _index: object) -> torch.Tensor:
+        return self.local
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A whole sharded tensor in a checkpoint, of which only the part that is needed is ever read."""
+
+    folder: Path
+    key: str
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def write_shards(shards: Mapping[str, Shard], folder: Path, group: Any) -> None:
+    """All ranks call it."""
+    import torch.distributed.checkpoint as checkpointer
+
+    try:
+        # No copying ahead: that is for tensors on a GPU, and would use one from this thread.
+        writer = checkpointer.FileSystemWriter(folder, per_thread_copy_ahead=0)
+        checkpointer.save(dict(shards), storage_writer=writer, process_group=group)
+    except checkpointer.CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        raise RuntimeError(str(cause)) from (cause if isinstance(cause, OSError) else cause.__context__)
+
+
+def laid_out(values: Mapping[Any, Any], templates: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The values, sharded as their templates are, and whole where there is none. No rank needs another for it."""
+    result = dict(values)
+    to_read: dict[Stored, torch.Tensor] = {}
+    for key, value in values.items():
+        template: Any = templates.get(key)
+        is_parted = is_sharded(template) and getattr(value, "shape", None) == template.shape
+        if isinstance(value, Stored):
+            blank = (
+                torch.empty_like(template, dtype=value.dtype)
+                if is_parted
+                else torch.empty(value.shape, dtype=value.dtype)
+            )
+            result[key] = to_read.setdefault(value, blank)
+        elif isinstance(value, Shard):
+            if not (is_parted and template.to_local().shape == value.local.shape):
+                raise BusrunError(
+                    "a sharded state loads only on the rank that it is from. Use a checkpoint to move it."
+                )
+            result[key] = torch.empty_like(template, dtype=value.dtype)
+            result[key].to_local().copy_(value.local)
+        elif is_parted and not is_sharded(value):
+            from torch.distributed.tensor import distribute_tensor
+
+            result[key] = distribute_tensor(value, template.device_mesh, template.placements, src_data_rank=None)
+    if to_read:
+        import torch.distributed.checkpoint as checkpointer
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            reader = checkpointer.FileSystemReader(next(iter(to_read)).folder)
+            checkpointer.load({each.key: blank for each, blank in to_read.items()}, storage_reader=reader, no_dist=True)
+    return result
+
+
+def made_whole(weights: Mapping[str, Any], keep: bool = True) -> dict[str, Any]:
+    """All ranks call it, on their training thread. One tensor at a time is whole on the GPU."""
+    whole = {}
+    for key, value in weights.items():
+        tensor = value.full_tensor() if is_sharded(value) else value
+        if keep:
+            whole[key] = tensor.cpu() if is_sharded(value) else tensor
+    return whole

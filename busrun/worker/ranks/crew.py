@@ -1,0 +1,56 @@
+"""A worker's ranks as its safe point sees them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from busrun.state.exchange import Exchange
+from busrun.worker.gate import Gate
+
+
+class Crew(Exchange):
+    """This one is for a worker of one rank, whose every safe point is a meeting."""
+
+    def __init__(self, gate: Gate) -> None:
+        self.disk = Exchange()
+        """For the thread that writes checkpoints."""
+        self.on_summons: Callable[[list[str]], object] = lambda _: None
+        self.waiting_for: str | None = None
+        self._gate = gate
+
+    def schedule(self) -> None:
+        """Have the next safe point be a meeting. All ranks call this at the same place."""
+
+    def convene(self) -> bool:
+        """Whether this safe point is a meeting."""
+        return True
+
+    def confer(self, wishes: Callable[[], Any]) -> list[Any]:
+        """Each rank's wishes. That begins a meeting, or its next round."""
+        return [wishes()]
+
+    def wait(self) -> None:
+        """In a meeting, until there may be something new."""
+        self._gate.wait()
+
+    def adjourn(self) -> None:
+        pass
+
+    def summon(self, keys: list[str]) -> None:
+        """From inside a decision: have the other ranks help to gather these modules' weights."""
+
+    def collectives(self) -> int | None:
+        """How many this rank has begun. It shows which rank is behind when all are in the same step."""
+        return None
+
+    def blame(self, patience: float) -> tuple[int, str] | None:
+        """The other rank that has broken the group, and how."""
+        return None
+
+    def fail(self, reason: str) -> None:
+        """Tell the others at once."""
+
+    def see_others_out(self) -> None:
+        """Wait until all have said goodbye: a launcher ends them as soon as one has exited with a code."""
+
+    def close(self) -> None:
+        pass
