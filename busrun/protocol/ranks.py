@@ -41,13 +41,17 @@ def most_telling(ranks: Sequence[Snapshot]) -> Snapshot:
 
 def mark_laggards(ranks: Sequence[tuple[Snapshot, float]]) -> list[Snapshot]:
     """Each snapshot comes with the seconds since it last moved."""
-    furthest: dict[str, tuple[int, int]] = {}
+    running: dict[str, set[tuple[int, int]]] = {}
     for snapshot, _ in ranks:
         if snapshot.state == "running":
-            furthest[snapshot.worker] = max(furthest.get(snapshot.worker, (0, 0)), progress_of(snapshot))
+            running.setdefault(snapshot.worker, set()).add(progress_of(snapshot))
+    # Only the very last: those that wait for it may have got differently far into a collective.
+    last = {worker: min(places) for worker, places in running.items() if len(places) > 1}
     return [
         snapshot.model_copy(update={"behind_seconds": seconds})
-        if snapshot.state == "running" and seconds > STUCK_SECONDS and progress_of(snapshot) < furthest[snapshot.worker]
+        if snapshot.state == "running"
+        and seconds > STUCK_SECONDS
+        and progress_of(snapshot) == last.get(snapshot.worker)
         else snapshot
         for snapshot, seconds in ranks
     ]

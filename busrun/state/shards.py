@@ -22,7 +22,7 @@ def is_sharded(value: object) -> bool:
 
 
 class Shard:
-    """This rank's part, copied out of the loop's way. Its three hooks are those that the checkpointer asks."""
+    """This rank's part, copied out of the loop's way. It tells the checkpointer where it belongs as a DTensor does."""
 
     def __init__(self, tensor: Any, copy: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self.shape, self.dtype = tensor.shape, tensor.dtype
@@ -31,9 +31,6 @@ class Shard:
 
     def __create_write_items__(self, key: str, _self: object) -> list[Any]:
         return [dataclasses.replace(self._item, index=dataclasses.replace(self._item.index, fqn=key))]
-
-    def __get_tensor_shard__(self, _index: object) -> torch.Tensor:
-        return self.local
 
 
 @dataclass(frozen=True)
@@ -50,10 +47,14 @@ def write_shards(shards: Mapping[str, Shard], folder: Path, group: Any) -> None:
     """All ranks call it."""
     import torch.distributed.checkpoint as checkpointer
 
+    class Planner(checkpointer.DefaultSavePlanner):
+        def lookup_object(self, index: Any) -> torch.Tensor:
+            return shards[index.fqn].local
+
     try:
         # No copying ahead: that is for tensors on a GPU, and would use one from this thread.
         writer = checkpointer.FileSystemWriter(folder, per_thread_copy_ahead=0)
-        checkpointer.save(dict(shards), storage_writer=writer, process_group=group)
+        checkpointer.save(dict(shards), storage_writer=writer, planner=Planner(), process_group=group)
     except checkpointer.CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         raise RuntimeError(str(cause)) from (cause if isinstance(cause, OSError) else cause.__context__)

@@ -174,6 +174,10 @@ class SafePoint(Obeying):
 
     def _obey_or_go_on(self, wishes: Wishes) -> bool | None:
         member, owner = self.member, self.owner
+        if self._lingers and self._must_return():
+            # An abort is under way, and no hold must keep it from its end.
+            self._crew.adjourn()
+            return True
         task, self._obstacle, next_due = self._ask_leader()
         if task:
             self._obey(task)

@@ -129,7 +129,7 @@ def samples():
 
 def evaluate(blocks=False, **attach):
     model, data = new_model().eval(), samples()
-    loader = DataLoader(data, 2, sampler=DistributedSampler(data, drop_last=dist.get_world_size() == 2))
+    loader = DataLoader(data, 5, sampler=DistributedSampler(data, drop_last=dist.get_world_size() == 2))
     with torch.no_grad(), busrun.attach(role="evaluator", state={"model": model}, **attach) as run:
         for _ in run.evaluations():
             count = torch.zeros(1)
@@ -143,7 +143,7 @@ def evaluate(blocks=False, **attach):
 
 
 def metrics():
-    return {"accuracy": "accuracy", "auroc": torchmetrics.AUROC("multiclass", num_classes=2)}
+    return {"accuracy": "accuracy", "f1": torchmetrics.F1Score("multiclass", num_classes=2, average="macro")}
 
 
 def evaluator_class(count=21):
