@@ -21,7 +21,13 @@ torch.set_num_threads(1)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--isolated", action="store_true", help="also run the tests that need root, iproute2 and Slurm")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("isolated") and not item.config.getoption("--isolated"):
+        pytest.skip("needs root: run bin/test --isolated")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

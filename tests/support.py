@@ -18,11 +18,11 @@ import busrun
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(__file__).parent / "scripts"
-PATIENCE = int(os.environ.get("P", 90))
+PATIENCE = 90
 
 
-def eventually(condition, what="the condition"):
-    deadline = time.monotonic() + PATIENCE
+def eventually(condition, what="the condition", patience=PATIENCE):
+    deadline = time.monotonic() + patience
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.01)
@@ -75,10 +75,10 @@ def json_lines(text):
 
 
 class Process(subprocess.Popen):
-    def __init__(self, arguments, log, env):
+    def __init__(self, arguments, log, env, prefix):
         self.log = log
         with log.open("wb") as output:
-            command = [sys.executable, *map(str, arguments)]
+            command = [*prefix, sys.executable, *map(str, arguments)]
             super().__init__(command, stdout=output, stderr=output, env=os.environ | env, start_new_session=True)
 
     @property
@@ -99,9 +99,9 @@ class Processes(contextlib.AbstractContextManager):
         self._directory = directory
         self._started = []
 
-    def start(self, *arguments, **env):
+    def start(self, *arguments, prefix=(), **env):
         log = self._directory / f"process-{len(self._started)}.log"
-        self._started.append(Process(arguments, log, {key: str(value) for key, value in env.items()}))
+        self._started.append(Process(arguments, log, {key: str(value) for key, value in env.items()}, prefix))
         return self._started[-1]
 
     def busrun(self, *arguments, **env):

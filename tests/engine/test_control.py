@@ -307,3 +307,89 @@ def test_a_cell_that_runs_again_takes_over_from_the_interrupted_trainer():
     trainer.run(3)
     assert trace[:2] == [("resume", 1, 7), ("batch_end", 1, 8)]
     assert_identical(trainer.weights(), unbroken(3))
+
+
+@pytest.mark.parametrize("then", ["nothing", "terminate", "checkpoint", "apply", "score"])
+def test_nothing_at_the_same_safe_point_overtakes_an_abort(then):
+    rule = {"metric": "score", "mode": "min", "patience": 1}
+    trainer, seen = make(checkpoint_dir="saved", checkpoint_every=2, early_stopping=rule), []
+    trainer.run(3, steps=2)
+    good = trainer.weights()
+    actions = {
+        "nothing": lambda: None,
+        "apply": lambda: trainer.apply(lambda each: seen.append(each.step)),
+        "score": lambda: trainer.log(score=float("nan")),
+    }
+    at_step(trainer, 4, lambda: (trainer.abort(), (actions.get(then) or getattr(trainer, then))()))
+    trainer.run()
+    assert (trainer.step, trainer.outcome, seen) == (
+        2,
+        "terminated" if then == "terminate" else None,
+        [2] * (then == "apply"),
+    )
+    assert_identical(trainer.weights(), good)
+    assert entries_in(Path("saved"))[-1].step == 2
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_loaded_state_wins_over_the_directory_and_keeps_its_run_aside(steps):
+    source = make()
+    if steps:
+        source.run(1, steps=steps)
+    state = source.state_dict()
+    make(checkpoint_dir="saved").run(4)
+    trainer = make(checkpoint_dir="saved", checkpoint_every=1)
+    trainer.load_state_dict(state)
+    trainer.run(2)
+    assert_identical(trainer.weights(), unbroken(2))
+    assert entries_in(next(Path("saved/earlier-runs").iterdir()))[-1].step == 4 * BATCHES
+
+
+def test_the_best_weights_travel_with_the_state():
+    rule = {"metric": "val_loss", "mode": "max", "patience": 9}
+    source, receiver = (make(checkpoint_dir=name, early_stopping=rule, scheduler=None) for name in ("one", "other"))
+    source.run(2)
+    receiver.load_state_bytes(source.state_bytes())
+    source.load_best()
+    for _ in range(2):
+        receiver.load_best()
+        assert_identical(receiver.weights(), source.weights())
+        receiver.run(max_steps=11) if receiver.step == 10 else None
+    assert receiver.best.path == str(Path("other/best").absolute())
+
+
+def test_run_waits_for_a_thread_that_only_looks():
+    trainer, done = make(), threading.Event()
+
+    def look():
+        while not done.is_set():
+            trainer.weights()
+
+    looking = in_background(look)
+    try:
+        while trainer.outcome is None:
+            trainer.run(3, steps=1)
+    finally:
+        done.set()
+    looking.result(PATIENCE)
+    assert trainer.step == 3 * BATCHES
+
+
+@pytest.mark.filterwarnings("ignore:the run is extended")
+def test_a_script_that_changes_things_between_its_runs_starts_again_exactly():
+    def script(directory, stop=None):
+        trainer = make(checkpoint_dir=directory, params={"weight": 1.0})
+        trainer.add_hook("regularizer", lambda each: setattr(each, "loss", each.loss * each.params["weight"]))
+        trainer.add_hook("batch_end", lambda each: each.params["weight"] == 1 and each.step == 3 and each.terminate())
+        trainer.add_hook("batch_end", lambda each: each.step == stop and signal.raise_signal(signal.SIGINT))
+        trainer.run(2)
+        trainer.optimizer.param_groups[0]["lr"], trainer.params["weight"] = 0.2, 3.0
+        trainer.run(3, restart=True, data=data)
+        assert trainer.params["weight"] == 3
+        return trainer.weights()
+
+    data = DataLoader(parts()[3], 4)
+    expected = script("whole")
+    with pytest.raises(KeyboardInterrupt):
+        script("saved", stop=7)
+    assert_identical(script("saved"), expected)

@@ -15,6 +15,7 @@ from tests.support import PATIENCE, ROOT, assert_identical, cli, eventually, in_
 class Talkative(busrun.Trainer):
     @busrun.expose
     def sample(self, count=1):
+        self.model.eval()
         return {"step": self.step, "draws": torch.rand(count)}
 
     @busrun.expose

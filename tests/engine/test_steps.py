@@ -1,5 +1,6 @@
 """What a Trainer computes, against the plain loop that it stands for."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -269,6 +270,9 @@ class Misspelt(busrun.Trainer):
         (lambda: make(schedule="epcoh"), "nearest is 'epoch'"),
         (lambda: make(scheduler=ReduceLROnPlateau(parts()[1])), "steps on a metric"),
         (lambda: make(scheduler=ReduceLROnPlateau(parts()[1]), schedule="val_los").run(1), "nearest is 'val_loss'"),
+        (lambda: make(scheduler=None, schedule="step"), "there is none"),
+        (lambda: make(regularizer=0.1), "takes a function"),
+        (lambda: make(data=list(parts()[3])).run(1), "holds single samples"),
         (lambda: make(precision="half"), "bf16, fp16, fp32"),
         (lambda: make(device="cuda:99"), "cannot use device"),
         (lambda: make(model=None), "needs a model"),
@@ -284,3 +288,51 @@ class Misspelt(busrun.Trainer):
 def test_a_mistake_is_named_with_the_way_out(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+def test_fine_tuning_inside_a_step_leaves_its_gradients_and_takes_other_batches_each_time():
+    trainer, firsts = make(accumulate=2), []
+    trainer.add_hook("backward", lambda each: each.fine_tune(steps=1, optimizer={"lr": 0.0}))
+    trainer.add_hook(
+        "batch_start", lambda each: firsts.append((each.step, each.batch[0].sum().item())), mode="fine_tune"
+    )
+    trainer.run(1)
+    assert_identical(trainer.weights(), unbroken(1, accumulate=2))
+    assert {step for step, _ in firsts} == {0} and len(set(firsts)) > BATCHES
+
+
+def test_fine_tuning_starts_from_the_rate_before_the_schedule():
+    trainer, rates = make(), []
+    trainer.run(2)
+    trainer.add_hook("fit_start", lambda each: rates.append(each.optimizer.param_groups[0]["lr"]), mode="fine_tune")
+    trainer.fine_tune(steps=1)
+    assert rates == [0.05]
+
+
+def test_data_that_is_used_up_is_not_scored_in_silence():
+    with pytest.raises(busrun.BusrunError, match="used up after one pass"):
+        make(data={"train": parts()[3], "val": iter(DataLoader(parts()[3], 4))}).run(2)
+
+
+def test_a_run_too_short_for_its_metric_only_warns_and_part_of_a_name_is_an_error():
+    with pytest.warns(BusrunWarning, match="has not been logged so far"):
+        make(early_stopping={"metric": "val_loss", "mode": "min"}).run(max_steps=2)
+    trainer = make(metrics="accuracy", early_stopping={"metric": "val_acc", "mode": "max"})
+    with pytest.raises(ValueError, match="nearest is 'val_accuracy'"):
+        trainer.run(30)
+    assert trainer.epoch == 1
+
+
+def test_all_that_a_step_touches_goes_to_the_device():
+    @dataclasses.dataclass
+    class Batch:
+        points: torch.Tensor
+
+    def check(each):
+        assert (each.batch.points.device.type, each.samples) == ("meta", 3)
+
+    other = nn.Linear(1, 1)
+    evaluator = make_evaluator(device="meta", state={"other": other}, data=[Batch(torch.ones(3, 4))], metrics=None)
+    evaluator.replace_hook("forward", check)
+    evaluator.run()
+    assert (other.weight.is_meta, evaluator.step) == (True, 1)

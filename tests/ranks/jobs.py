@@ -10,10 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torchmetrics
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
@@ -52,6 +49,9 @@ def train(epochs=3, wrap="ddp", accumulate=1, events=(), jitter=0.0, num_workers
     rank, size = dist.get_rank(), dist.get_world_size()
     model = wrapped = new_model()
     if wrap == "fsdp":
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
         mesh = init_device_mesh("cpu", (size,))
         for part in (model[3], model):
             fully_shard(part, mesh=mesh)
@@ -143,6 +143,9 @@ def evaluate(blocks=False, **attach):
 
 
 def metrics():
+    # Not at the top: each start of a script would pay for it.
+    import torchmetrics
+
     return {"accuracy": "accuracy", "f1": torchmetrics.F1Score("multiclass", num_classes=2, average="macro")}
 
 
