@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from benchmarks import control, loop, resuming
+from benchmarks import control, loop, ranks, resuming
 
 BENCHMARKS = (
     loop.empty_step,
@@ -16,6 +16,7 @@ BENCHMARKS = (
     control.interrupt,
     control.status,
     control.command_during_transfer,
+    ranks.ddp,
     resuming.checkpoint_stall,
     resuming.exact_loading,
     resuming.resume_position,
