@@ -76,7 +76,7 @@ def be_a_rank(directory: Path, rank: int) -> None:
             for _ in itertools.islice(batches, STEPS):
                 run.log(loss=step())
 
-        seconds = medians([lambda work=work: timed(work) / STEPS for work in (ours, bare, flagged)], ROUNDS)  # type: ignore[misc]
+        seconds = medians([lambda work=work: timed(work) / STEPS for work in (ours, bare, flagged)], ROUNDS)
         if rank == 0:
             (directory / "steps.json").write_text(json.dumps(seconds))
         while True:
