@@ -17,8 +17,9 @@ for variable in [name for name in os.environ if name.startswith("BUSRUN_")]:
 # Two test processes share two cores with the workers that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
-# Under nohup it would be ignored, and every worker would inherit that.
+# Under nohup or in a background job they would be ignored, and every worker would inherit that.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import busrun
+from tests.engine.parts import make, unbroken
 from tests.support import PATIENCE, assert_identical, in_background
 
 pytestmark = pytest.mark.gpu
@@ -64,3 +65,19 @@ def test_offload_frees_the_gpu_and_changes_nothing(live):
     assert_identical(live.client.weights("trainer"), weights)
     live.client.resume("trainer")
     assert_identical(worker.result(PATIENCE), unbroken)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_trainer_takes_the_gpu_is_interrupted_exactly_and_gives_it_back(precision):
+    expected = unbroken(2, precision=precision)
+    trainer = make(precision=precision, metrics=["accuracy"], timers=True)
+    assert trainer.device.type == "cuda"
+    while trainer.outcome is None:
+        trainer.run(2, steps=3)
+    assert_identical(trainer.weights(), expected)
+    on_cpu = make(precision=precision, metrics=["accuracy"], device="cpu")
+    on_cpu.load_state_bytes(trainer.state_bytes())
+    assert_identical(on_cpu.model.state_dict(), expected)
+    trainer.terminate()
+    moments = [each for state in trainer.optimizer.state.values() for each in state.values()]
+    assert all(each.is_cpu for each in (*trainer.model.parameters(), *moments))

@@ -44,7 +44,6 @@ class RunState:
         """Set from a restart or an abort until the loop stands where that checkpoint was made."""
         self.capture_stopping: Callable[[], object] = lambda: None
         self._has_owner = has_owner
-        self._is_stored = resumable
         self._resumable = resumable or has_owner
         self._epoch_random: dict[str, Any] | None = None
         self._epoch_groups: dict[str, int] = {}
@@ -81,7 +80,7 @@ class RunState:
         self.loop = Loop(self.loop.number + 1, limit)
         self._loop_end_random = self._loop_end_versions = self._epoch_random = None
         self._pin_modes(False)
-        if self.loop.number == 0 and self._is_stored:
+        if self.loop.number == 0:
             self._bystanders.lend_generators()
 
     def capture(self, staging: Staging, with_pieces: bool = True, after: str | None = None) -> dict[str, Any]:

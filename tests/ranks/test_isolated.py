@@ -179,7 +179,8 @@ def test_slurms_time_limit_warning_becomes_a_checkpoint_and_a_requeue(new_host, 
 
     eventually(lambda: job_is("JobState=PENDING", "Restarts=1"), "the requeue", patience=200)
     assert "it got SIGUSR1, and stops at step" in output.read_text()
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    # It would wait two minutes. In the very same second, Slurm takes its credential for the revoked one.
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now+5")
     eventually(lambda: job_is("JobState=COMPLETED", "Restarts=1"), "the job's end", patience=150)
     assert "continuing from step" in output.read_text()
     for rank, expected in enumerate(ranks(3, jobs.train, epochs=150).results()):
