@@ -18,6 +18,7 @@ from busrun.notices import say
 from busrun.protocol.errors import UsageError
 from busrun.protocol.names import check_name, unknown
 from busrun.protocol.settings import Resume
+from busrun.transport.credentials import invited_worker
 from busrun.transport.directory import RUNS, BusDirectory, BusLocation, choose_bus, locate
 
 if TYPE_CHECKING:
@@ -76,6 +77,8 @@ def run(
         raise UsageError(f"--{key} is for a script. For a config, write --set workers.{plans[0].name}.{key}={value}.")
     own = RUNS / (check_name(name, "run") if name is not None else file.stem)
     location = locate(bus or own)
+    if (invited := invited_worker(location)) and plans[0].script and "BUSRUN_NAME" not in os.environ:
+        plans = [dataclasses.replace(plans[0], name=invited)]
     if bus and name:
         say(f"--name has no effect, since --bus or $BUSRUN_BUS names the bus {bus}.")
     logs = location.directory or BusDirectory(own.absolute())
@@ -193,7 +196,7 @@ def _greeting(location: BusLocation, logs: BusDirectory, plans: "list[WorkerPlan
     program = short(executable) if executable.exists() else f"{short(sys.executable)} -m busrun"
     program = "busrun" if shutil.which("busrun") == str(executable) else program
     trainer = next((plan.name for plan in plans if plan.role == "trainer"), plans[0].name)
-    hints = (
+    hints: tuple[str, ...] = (
         "monitor",
         "status",
         f"interrupt {trainer}",
@@ -201,6 +204,8 @@ def _greeting(location: BusLocation, logs: BusDirectory, plans: "list[WorkerPlan
         f"resume {trainer}",
         f"terminate {trainer}",
     )
+    if invited_worker(location):
+        hints = hints[:2]
     return "\n".join(
         [
             f"The workers' output is in {short(logs.log(trainer).parent)}. "

@@ -275,4 +275,10 @@ def _waiting_for(pending: Pending) -> str:
         reason = f": {snapshot.reason}" if snapshot.reason else ""
         return f"{name} to apply {pending.request.name} ({snapshot.state} at step {snapshot.step}{reason})"
 
-    return f"waiting for {listing(map(describe, pending.unsettled), most=5)}"
+    # One rank's refusal may be what the others wait for.
+    refusals = (
+        f". On {label_of(each.snapshot)}: {each.outcome.message}"
+        for each in pending.deliveries.values()
+        if each.outcome and each.outcome.fate == "refused"
+    )
+    return f"waiting for {listing(map(describe, pending.unsettled), most=5)}{next(refusals, '')}"

@@ -196,7 +196,8 @@ class Learning(Engine):
                 self._fire("regularizer")
             return self.loss
 
-        replicas = self._replicas
+        if replicas := self._replicas:
+            replicas.keep_up()
         with replicas.keeping_gradients_local() if replicas and not ends_step else contextlib.nullcontext():
             self.loss = replicas.forward(forward) if replicas else forward()
             if timers:

@@ -42,19 +42,33 @@ class Replicas:
 
     def __init__(self, modules: Iterable[nn.Module], find_unused_parameters: bool) -> None:
         modules = list(modules)
-        self._wrappers = [each for each in modules if isinstance(each, DistributedDataParallel)]
-        plain = [
-            each
-            for each in modules
-            if each not in self._wrappers
-            and any(parameter.requires_grad for parameter in each.parameters())
-            and not any(map(is_sharded, each.parameters()))
-        ]
-        self._own = None
-        if plain:
-            self._own = DistributedDataParallel(_Step(plain), find_unused_parameters=find_unused_parameters)
+        self._users = [each for each in modules if isinstance(each, DistributedDataParallel)]
+        self._plain = _Step(
+            [each for each in modules if each not in self._users and not any(map(is_sharded, each.parameters()))]
+        )
+        self._parameters = list(self._plain.parameters())
+        self._find_unused_parameters = find_unused_parameters
+        self._learning: list[bool] | None = None
+        self._own: DistributedDataParallel | None = None
+        self.keep_up()
+
+    @property
+    def _wrappers(self) -> list[DistributedDataParallel]:
+        return [*self._users, *filter(None, [self._own])]
+
+    def keep_up(self) -> None:
+        """DDP knows only the parameters that were not frozen when it was made."""
+        learning = [each.requires_grad for each in self._parameters]
+        if learning == self._learning:
+            return
+        if self._own:
+            self._own._remove_autograd_hooks()
+        is_first, self._learning, self._own = self._own is None, learning, None
+        if any(learning):
+            self._own = DistributedDataParallel(
+                self._plain, find_unused_parameters=self._find_unused_parameters, init_sync=is_first
+            )
             settle(self._own)
-            self._wrappers.append(self._own)
 
     def forward(self, work: Callable[[], Any]) -> Any:
         """`work` returns the loss. DDP may hand back another tensor for it."""

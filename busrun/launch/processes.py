@@ -18,6 +18,7 @@ from busrun.protocol.messages import Launch, new_id
 from busrun.protocol.settings import Resume
 from busrun.protocol.snapshot import Snapshot
 
+LOG_HINT = "; its log is "
 _PR_SET_CHILD_SUBREAPER = 36
 _MOST_READ_BYTES = 1024 * 1024
 
@@ -65,7 +66,7 @@ class WorkerProcess:
         """How it stands, as far as can be seen from outside."""
         code = self.exit_code()
         state: State = "starting" if code is None else "completed" if code == 0 else "lost" if code < 0 else "failed"
-        reason = None if code is None else f"its process {describe_exit(code)}; its log is {self.log}"
+        reason = None if code is None else f"its process {describe_exit(code)}{LOG_HINT}{self.log}"
         snapshot = Snapshot(
             worker=self.plan.name,
             role=self.plan.role,

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from busrun.launch.hosting import Hosting
 from busrun.launch.plan import WorkerPlan
-from busrun.launch.processes import WorkerProcess, adopt_orphans, describe_exit, end_descendants
+from busrun.launch.processes import LOG_HINT, WorkerProcess, adopt_orphans, describe_exit, end_descendants
 from busrun.notices import PREFIX
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import FINISHED, FORCED, LIVE
@@ -156,7 +156,9 @@ class Supervisor:
                 else f"it {describe_exit(watched.code)}"
             )
             again = f" after {watched.restarts} restart(s)" if watched.restarts else ""
-            self._view.tell(f"{watched.name} failed{again}: {cause}. Its log is {watched.process.log}")
+            self._view.tell(
+                f"{watched.name} failed{again}: {cause.partition(LOG_HINT)[0]}. Its log is {watched.process.log}"
+            )
         elif (
             not (watched.dismissed or watched.was_forced)
             and watched.code
@@ -169,8 +171,10 @@ class Supervisor:
 
     def _restart_if_allowed(self, watched: Watched, hosting: Hosting) -> None:
         plan = watched.process.plan
-        # One that never got as far as `attach` would fail in the same way again.
-        if not (watched.failed and watched.has_attached and watched.restarts < plan.restarts and self._signal is None):
+        # One that never got going would fail in the same way again, and may not have put an old run aside yet.
+        snapshot = watched.snapshot
+        has_begun = snapshot and watched.has_attached and (snapshot.checkpoint or snapshot.role == "evaluator")
+        if not (watched.failed and has_begun and watched.restarts < plan.restarts and self._signal is None):
             return
         resume: Resume = "always" if self._resume == "always" else "auto"
         again = Watched(WorkerProcess(plan, str(self._bus), resume, watched.process.log), watched.restarts + 1)

@@ -19,7 +19,7 @@ _ALLOWED: dict[Access, tuple[type[m.Message], ...]] = {
 }
 _SUMMARIES: dict[Access, str] = {
     "operator": "may watch and command, but not join or invite",
-    "worker": "may work under that name and watch itself, but not command",
+    "worker": "may work under that name only, and watch itself, but not command",
     "viewer": "may only watch",
 }
 

@@ -10,7 +10,7 @@ STUCK_SECONDS = 2.0
 
 # What the others' states follow from comes first.
 _TELLING: tuple[State, ...] = (
-    *("lost", "failed", "starting", "running", "waiting"),
+    *("failed", "lost", "starting", "running", "waiting"),
     *("interrupted", "preempted", "terminated", "completed"),
 )
 

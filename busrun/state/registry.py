@@ -81,6 +81,11 @@ def _named_parameters(modules: Mapping[str, nn.Module]) -> dict[str, torch.Tenso
 def _piece_for(key: str, value: Any, named_parameters: NamedParameters) -> Piece:
     if isinstance(value, nn.Module):
         return ModulePiece(key, value)
+    if hasattr(value, "consolidate_state_dict"):
+        raise UsageError(
+            f"state[{key!r}] is a {type(value).__name__}, whose state busrun cannot save. "
+            "Use a plain optimizer, with fully_shard if its state has to be sharded."
+        )
     if isinstance(value, Optimizer):
         return OptimizerPiece(key, value, named_parameters)
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):

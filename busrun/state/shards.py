@@ -21,6 +21,10 @@ def is_sharded(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def is_partial(value: Any) -> bool:
+    return is_sharded(value) and not all(each.is_replicate() for each in value.placements)
+
+
 class Shard:
     """This rank's part, copied out of the loop's way. It tells the checkpointer where it belongs as a DTensor does."""
 

@@ -13,6 +13,7 @@ from busrun.protocol.access import Access
 from busrun.protocol.errors import BusrunError, NoCoordinator
 from busrun.protocol.model import Model, first_problem
 from busrun.protocol.snapshot import Name
+from busrun.transport.directory import BusLocation
 
 FORMAT = 1
 OWNER = "owner"
@@ -108,3 +109,9 @@ def _read(kind: type[_Stored], path: Path, what: str, way_out: str) -> _Stored:
     except ValueError as error:
         problem = first_problem(error) if isinstance(error, ValidationError) else "it is not JSON"
         raise BusrunError(f"{path} is not a {what} of busrun ({problem}). {way_out}") from None
+
+
+def invited_worker(location: BusLocation) -> str | None:
+    """The name to work under, if this is a worker's invitation."""
+    file = None if location.directory else ConnectionFile.read(location.connection_file)
+    return file.name if file and file.role == "worker" else None

@@ -98,8 +98,6 @@ class Attachment:
     def _depart(self, error: BaseException | None) -> Ending:
         member, point = self.member, self.point
         details = blamed = None
-        # A forced end has it, and does not give it back.
-        self._departing.acquire()
         # Code of the user's runs on the way out too.
         if point.ending is None or isinstance(error, Exception):
             assert error is not None
@@ -118,6 +116,8 @@ class Attachment:
         try:
             # First, so that whoever hears of the end can start the next process at once.
             point.close(wait=not hasty)
+            # A forced end has it, and does not give it back.
+            self._departing.acquire()
             # A GPU that has failed would fail again when asked for a value.
             snapshot = member.snapshot(
                 details is None, state=ending.state, reason=ending.reason, traceback=details, blames=blamed

@@ -151,7 +151,10 @@ class Link:
                 self._last_joined = now
                 self._send_all()
             elif self._started and not self._dialer.connected and not isinstance(self._dialer.problem, NoCoordinator):
-                self._complain(f"{self._dialer.problem} This worker goes on without the bus.")
+                self._complain(
+                    f"{self._dialer.problem} Without the bus, this worker trains on; if it holds, "
+                    "only a signal can end that."
+                )
             with self._turned:
                 self.has_mail[0] = 0
                 self._is_owed_a_turn = self.joined and bool(self._perishable)

@@ -151,7 +151,8 @@ class Obeying:
                     if not self._crew.leads:
                         self._acknowledge(task)
                 case orders.LoadWeights():
-                    load_weights(self.member.registry.model(), unpack_weights(task.modules["model"]))
+                    content, registry = task.modules["model"], self.member.registry
+                    self._crew.together("a load", lambda: load_weights(registry.model(), unpack_weights(content)))
                     self._acknowledge(task)
                 case _:
                     self._obey_own(task)

@@ -14,7 +14,7 @@ from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Role
 from busrun.protocol.names import check_name, unknown
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings, explain_settings
-from busrun.transport.credentials import ConnectionFile
+from busrun.transport.credentials import ConnectionFile, invited_worker
 from busrun.transport.directory import RUNS, BusLocation, locate
 from busrun.worker.calls import Functions
 
@@ -94,15 +94,10 @@ def resolve_options(
         # Whatever the script says, `busrun verify` must stay off its real bus.
         place, mode = None, "auto"
     location = locate(place) if place else None
-    name = check_name(os.environ.get("BUSRUN_NAME") or _invited_name(location) or role if name is None else name)
+    name = check_name(
+        os.environ.get("BUSRUN_NAME") or (location and invited_worker(location)) or role if name is None else name
+    )
     if checked.follows == name:
         raise UsageError(f"{name!r} cannot follow itself: follows= takes the trainer's name.")
     all_params = {**(params or {}), **launch.params}
     return Options(name, role, location, mode, all_params, checked, launch, dict(functions or {}), is_guest)
-
-
-def _invited_name(location: BusLocation | None) -> str | None:
-    if location is None or location.directory:
-        return None
-    file = ConnectionFile.read(location.connection_file)
-    return file.name if file.role == "worker" else None

@@ -48,11 +48,11 @@ def end_by_force(member: "Member", task: Task, note: Callable[[str], None]) -> N
 
     def end() -> None:
         try:
+            time.sleep(_LAST_SECONDS if member.crew.size > 1 else 0)
             note(reason)
             snapshot = member.snapshot(wait_for_values=False, state="terminated", reason=reason)
             member.leave(snapshot, {task.id: Outcome(fate="applied", snapshot=snapshot)}, _GOODBYE_SECONDS)
             say(f"{reason}.")
-            time.sleep(_LAST_SECONDS if member.crew.size > 1 else 0)
             for child in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):
                     child.kill()

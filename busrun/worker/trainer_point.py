@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+
 from busrun.notices import say, warn
 from busrun.protocol import arguments as orders
 from busrun.protocol.errors import BusrunError, UsageError
@@ -269,6 +271,10 @@ class TrainerPoint(SafePoint):
         self._saved_at = self._position(), self.state.changes
 
     def _capture(self, staging: Staging) -> dict[str, Any]:
+        if not torch.distributed.is_initialized() and self.member.registry.is_sharded():
+            raise BusrunError(
+                "a sharded model is saved through its process group. Destroy that after the block, not in it."
+            )
         return self._crew.together("a checkpoint", lambda: self.state.capture(staging))
 
     def _make_restore_point(self) -> None:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from busrun.state.shards import is_partial
+
 
 class InFlight:
     """A number on its way from an accelerator. The copy is queued behind the work that computes it."""
@@ -40,6 +42,8 @@ def to_number(value: Any) -> Number:
     if isinstance(value, torch.Tensor):
         if value.numel() != 1 or value.is_complex() or value.is_meta:
             raise ValueError(f"it is a tensor of shape {list(value.shape)} and {value.dtype}, not one real number")
+        if type(value) is not torch.Tensor and is_partial(value):
+            raise ValueError("each rank has only a part of it; log its full_tensor() on all ranks")
         return float(value.item()) if value.is_cpu else InFlight(value)
     if isinstance(value, np.ndarray | np.generic) and value.size == 1 and value.dtype.kind in "biuf":
         return float(value.item())

@@ -12,7 +12,7 @@ import busrun
 from busrun.protocol import messages as m
 from busrun.protocol.access import permitted
 from busrun.protocol.snapshot import Snapshot
-from tests.support import PATIENCE, cli, eventually, in_background, json_lines
+from tests.support import PATIENCE, SCRIPTS, cli, eventually, in_background, json_lines
 
 
 def invite(live, name, role):
@@ -136,3 +136,9 @@ def test_a_worker_cannot_speak_as_another():
     ):
         with pytest.raises(busrun.BusrunError, match="may work under that name"):
             permitted("own", "worker", message)
+
+
+def test_run_starts_a_script_under_its_invitations_name(live):
+    file = invite(live, "site", "worker")
+    output = live.processes.busrun("run", SCRIPTS / "trainer.py", "--bus", file).ends()
+    assert "site: completed at step 30" in output and "interrupt" not in output

@@ -56,7 +56,9 @@ def train(epochs=3, wrap="ddp", accumulate=1, events=(), jitter=0.0, num_workers
         for part in (model[3], model):
             fully_shard(part, mesh=mesh)
     else:
-        wrapped = DistributedDataParallel(model, bucket_cap_mb=0.01)
+        wrapped = DistributedDataParallel(model, bucket_cap_mb=0.01, gradient_as_bucket_view=wrap == "views")
+        # As on a GPU, where it has the inputs moved.
+        wrapped.device_ids = [0] if wrap == "views" else None
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
     torch.manual_seed(rank)
@@ -75,7 +77,7 @@ def train(epochs=3, wrap="ddp", accumulate=1, events=(), jitter=0.0, num_workers
                 loss.backward()
                 if run.ends_step:
                     optimizer.step()
-                    optimizer.zero_grad()
+                    optimizer.zero_grad(set_to_none=wrap != "views")
                 own["losses"][run.step % 40] += loss.detach()
                 run.log(loss=loss, rank=rank)
                 time.sleep(jitter * delays.random())
@@ -171,6 +173,8 @@ def trainer_class(stop=None, interrupts=False, **keywords):
         **keywords,
     )
     synced, returns = [], 0
+    trainer.add_hook("epoch_start", lambda each: model[3].requires_grad_(each.epoch != 1))
+    model[3].requires_grad_(False)
 
     def note_whether_gradients_agree(_):
         own = model[0].weight.grad
@@ -199,3 +203,36 @@ def trainer_class(stop=None, interrupts=False, **keywords):
 def in_own_directory(**attach):
     with contextlib.chdir(Path(f"host-{dist.get_rank()}").absolute()):
         return train(**attach)
+
+
+def doubtful(kind):
+    """Returns whether the weights are untouched by entering the block."""
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def wipe(weight):
+        weight.data.zero_()
+
+    model = new_model()
+    wrapped, state = DistributedDataParallel(model, static_graph=kind == "static_graph"), {"model": model}
+    if kind == "hooks on gradients":
+        model[0].weight.register_post_accumulate_grad_hook(wipe)
+    elif kind == "communication hook":
+        wrapped.register_comm_hook(power.PowerSGDState(None), power.powerSGD_hook)
+    elif kind == "ZeroRedundancyOptimizer":
+        state["optimizer"] = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+    with busrun.attach(state=state):
+        return torch.equal(model[0].weight, new_model()[0].weight)
+
+
+def slow_closing(**attach):
+    from busrun.worker.ranks import group
+
+    group.SILENCE_SECONDS, group._BEAT_SECONDS = 2.0, 0.3
+    with busrun.attach(state={}, **attach) as run:
+        for _ in run.epochs(1):
+            for _ in run.batches(range(1)):
+                pass
+            if dist.get_rank() == 0:
+                wait_for("unblock")
+    return run.outcome

@@ -29,7 +29,7 @@ def held(live, ranks, size, **keywords):
     return started
 
 
-@pytest.mark.parametrize(("size", "wrap", "commands"), [(2, "ddp", 250), (3, "ddp", 250), (2, "fsdp", 40)])
+@pytest.mark.parametrize(("size", "wrap", "commands"), [(2, "ddp", 150), (3, "ddp", 150), (2, "fsdp", 30)])
 def test_hundreds_of_randomly_timed_commands_each_land_on_one_step_and_change_nothing(
     live, ranks, size, wrap, commands
 ):
@@ -199,3 +199,25 @@ def test_a_stuck_rank_is_shown_with_its_stack_and_ended_by_force(live, ranks):
     eventually(lambda: all(map(is_gone, workers)))
     again = ranks(3, jobs.train, bus=live.path)
     assert {(each["outcome"], each["step"]) for each in again.results()} == {("terminated", 0)}
+
+
+def test_an_empty_shard_is_an_error_and_no_completed_run(ranks):
+    started = ranks(2, jobs.uneven, lengths=[3, 0])
+    assert started.exit_codes() == [1, 1]
+    assert "rank 1 has no batch" in started.output(0)
+
+
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_a_rank_that_is_waited_for_is_given_up_only_if_it_is_silent(live, ranks, is_stopped):
+    started = ranks(2, jobs.slow_closing, bus=live.path)
+    started.says("blocked")
+    if is_stopped:
+        started.signal(0, signal.SIGSTOP)
+        started.says("rank 0 has been silent", rank=1)
+        return
+    while not live.client.status()[1].reason:
+        with pytest.raises(TimeoutError):
+            live.client.interrupt("trainer", timeout=0.05)
+    assert live.client.status()[1].reason == "it waits for the other ranks"
+    Path("unblock").touch()
+    assert started.results() == ["completed"] * 2

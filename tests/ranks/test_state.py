@@ -18,7 +18,7 @@ def model_of(result):
     return {key: value for key, value in result["weights"].items() if key != "losses"}
 
 
-@pytest.mark.parametrize(("wrap", "accumulate"), [("ddp", 1), ("ddp", 2), ("fsdp", 1)])
+@pytest.mark.parametrize(("wrap", "accumulate"), [("ddp", 1), ("views", 2), ("fsdp", 1)])
 def test_three_ranks_resume_bit_identically_after_signals_to_one_and_a_kill(ranks, wrap, accumulate):
     keywords = {"wrap": wrap, "accumulate": accumulate}
     expected = ranks(3, jobs.train, **keywords).results()
@@ -137,3 +137,18 @@ def test_a_trainer_class_replicates_itself_and_resumes_exactly(ranks):
     for result in (*expected, *resumed, *interrupted):
         assert_identical(result["weights"], expected[0]["weights"])
         assert result["metrics"] == expected[0]["metrics"]
+
+
+@pytest.mark.parametrize(
+    "kind", ["static_graph", "hooks on gradients", "communication hook", "ZeroRedundancyOptimizer"]
+)
+def test_what_cannot_resume_exactly_is_said_at_the_start(ranks, kind):
+    started = ranks(3, jobs.doubtful, kind=kind)
+    if kind == "ZeroRedundancyOptimizer":
+        assert started.exit_codes() == [1] * 3
+    else:
+        assert started.results() == [True] * 3
+    assert any(
+        kind in line and ("may not be exact" in line or "cannot save" in line)
+        for line in started.output(0).splitlines()
+    )

@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -282,11 +283,14 @@ class Group(Crew):
 
     def _serve_pokes(self) -> None:
         """A knock may come from a signal handler, which can take no lock."""
+        next_beat = 0.0
         while not self._broken:
-            try:
-                is_knock = self._pokes.get(timeout=_BEAT_SECONDS)
-            except queue.Empty:
+            if time.monotonic() >= next_beat:
+                next_beat = time.monotonic() + _BEAT_SECONDS
                 self.post.send(["beat"])
+            try:
+                is_knock = self._pokes.get(timeout=max(next_beat - time.monotonic(), 0))
+            except queue.Empty:
                 continue
             with self._changed:
                 if is_knock and self._gate.is_wanted and self.leads:

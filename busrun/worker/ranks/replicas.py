@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
 from busrun.notices import warn
@@ -21,7 +22,7 @@ class _Rehearsal(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self) -> torch.Tensor:
+    def forward(self, _input: object) -> torch.Tensor:
         return torch.stack(
             [each.sum().real.float().cpu() for each in self.model.parameters() if each.requires_grad]
         ).sum()
@@ -47,22 +48,44 @@ def settle_buckets(modules: Iterable[nn.Module]) -> None:
 def settle(wrapper: DistributedDataParallel) -> None:
     """A backward pass that is thrown away, so that the first real one is the second."""
     model = wrapper.module
-    never_rebuilds = wrapper.find_unused_parameters and not wrapper.static_graph
-    if wrapper.process_group.size() < 3 or wrapper._has_rebuilt_buckets or never_rebuilds:
+    if any(state is not None and not isinstance(state, ProcessGroup) for _, state in wrapper._comm_hooks):
+        warn("a resume may not be exact: busrun does not save the state of DDP's communication hook.")
+    if wrapper.process_group.size() < 3 or wrapper._has_rebuilt_buckets:
         return
-    if wrapper.static_graph or any(getattr(each, "sparse", False) is True for each in model.modules()):
-        warn(
-            "a resume may not be exact: DistributedDataParallel sums in another order in its first step. "
-            "Give it find_unused_parameters=True, and no static_graph."
-        )
+    if obstacle := _obstacle(wrapper):
+        warn(f"a resume may not be exact: DDP sums in another way in a process's first step, and {obstacle}.")
         return
+    if wrapper.find_unused_parameters:
+        return  # It never lays its buckets out anew.
     gradients = {each: each.grad for each in model.parameters()}
     model.zero_grad()
     wrapper.module = _Rehearsal(model)
     try:
         with torch.enable_grad():
-            wrapper().backward()
+            # With `device_ids`, it cannot do without an input.
+            wrapper(None).backward()
     finally:
         wrapper.module = model
         for parameter, gradient in gradients.items():
-            parameter.grad = gradient
+            if gradient is None and wrapper.gradient_as_bucket_view and parameter.grad is not None:
+                # A gradient that is a view already is averaged with another rounding than a new one.
+                parameter.grad.zero_()
+            else:
+                parameter.grad = gradient
+
+
+def _obstacle(wrapper: DistributedDataParallel) -> str | None:
+    if wrapper.static_graph:
+        return "busrun cannot prevent that with static_graph"
+    if wrapper.find_unused_parameters:
+        return (
+            "busrun cannot prevent that with both find_unused_parameters and gradient_as_bucket_view"
+            if wrapper.gradient_as_bucket_view
+            else None
+        )
+    has_sparse = any(getattr(each, "sparse", False) is True for each in wrapper.modules())
+    hooks = ("_post_accumulate_grad_hooks", "_backward_hooks", "_in_backward_optimizers")
+    # A backward pass that is thrown away must not reach the user's code.
+    has_hooks = any(getattr(each, name, None) for each in wrapper.parameters() for name in hooks)
+    cause = "sparse gradients" if has_sparse else "hooks on gradients" if has_hooks else None
+    return cause and f"with {cause}, only find_unused_parameters=True prevents that"

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from busrun.notices import say
+from busrun.protocol.errors import BusrunError
 from busrun.state.data.indexed import is_indexed
 from busrun.worker.ranks.crew import Crew
 
@@ -29,6 +30,10 @@ class Evener:
     def cut(self, batches: Iterator[Any], lengths: list[int], done: int) -> Iterator[Any]:
         if len(set(lengths)) == 1:
             return batches
+        if 0 in lengths:
+            raise BusrunError(
+                f"rank {lengths.index(0)} has no batch, so no step could be made. The ranks have {lengths}."
+            )
         dropped = sum(lengths) - len(lengths) * min(lengths)
         self._say(
             f"the ranks have {lengths} batches, so an epoch ends after {min(lengths)}, and {dropped} are dropped."
