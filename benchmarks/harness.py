@@ -37,6 +37,13 @@ def medians(measures: Sequence[Callable[[], float]], rounds: int) -> list[float]
     return [statistics.median(column) for column in zip(*results, strict=True)]
 
 
+def against_first(measures: Sequence[Callable[[], float]], rounds: int) -> list[float]:
+    """For differences of a few percent: each is the first one's median, times its median ratio to that in a round."""
+    results = [[measure() for measure in measures] for _ in range(rounds)]
+    baseline = statistics.median(row[0] for row in results)
+    return [baseline * statistics.median(row[index] / row[0] for row in results) for index in range(len(measures))]
+
+
 @contextlib.contextmanager
 def process(*arguments: str) -> Iterator[None]:
     with subprocess.Popen([sys.executable, *arguments], stderr=subprocess.DEVNULL) as child:

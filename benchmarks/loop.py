@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import busrun
-from benchmarks.harness import Row, live_bus, medians, timed
+from benchmarks.harness import Row, against_first, live_bus, medians, timed
 
 STEPS = 200_000
 TRAINER_STEPS = 500
@@ -58,7 +58,7 @@ def trainer_step() -> Iterator[Row]:
         def ours() -> None:
             trainer.run(steps=TRAINER_STEPS)
 
-        step, bare_step = medians([lambda: timed(ours) / TRAINER_STEPS, lambda: timed(bare) / TRAINER_STEPS], rounds=41)
+        bare_step, step = against_first([lambda: timed(bare) / TRAINER_STEPS, lambda: timed(ours) / TRAINER_STEPS], 61)
         trainer.terminate()
         assert len(bus.metrics("trainer")) == trainer.step
     yield Row(

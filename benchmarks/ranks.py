@@ -16,10 +16,10 @@ from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 import busrun
-from benchmarks.harness import Row, live_bus, medians, process, timed
+from benchmarks.harness import Row, against_first, live_bus, medians, process, timed
 
-STEPS = 100
-ROUNDS = 61
+STEPS = 40
+ROUNDS = 101
 
 
 def ddp() -> Iterator[Row]:
@@ -30,7 +30,7 @@ def ddp() -> Iterator[Row]:
         process("-m", "benchmarks.ranks", str(directory), "1"),
     ):
         bus.wait("trainer", step=STEPS * ROUNDS + 1)
-        step, bare, flagged = json.loads((directory / "steps.json").read_text())
+        bare, step, flagged = json.loads((directory / "steps.json").read_text())
 
         def interrupt() -> float:
             bus.resume("trainer")
@@ -76,7 +76,7 @@ def be_a_rank(directory: Path, rank: int) -> None:
             for _ in itertools.islice(batches, STEPS):
                 run.log(loss=step())
 
-        seconds = medians([lambda work=work: timed(work) / STEPS for work in (ours, bare, flagged)], ROUNDS)
+        seconds = against_first([lambda work=work: timed(work) / STEPS for work in (bare, ours, flagged)], ROUNDS)
         if rank == 0:
             (directory / "steps.json").write_text(json.dumps(seconds))
         while True:
