@@ -12,10 +12,9 @@ from torch.optim import Optimizer
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.names import listing
 from busrun.state.modules import load_weights, modes_kept, weights_of
-from busrun.state.plain import freeze, thaw
 from busrun.state.randomness import randomness_kept
 from busrun.state.shards import is_sharded, made_whole
-from busrun.state.staging import Staging
+from busrun.state.staging import copy_to_cpu
 
 NameFilter = str | Sequence[str] | Callable[[str], bool] | None
 
@@ -72,7 +71,7 @@ def evaluating(models: Iterable[nn.Module]) -> Iterator[None]:
 
 def copy_weights(model: nn.Module, only: NameFilter) -> dict[str, Any]:
     chosen = made_whole(_chosen(weights_of(model), only))
-    copy: dict[str, Any] = thaw(freeze(chosen, "weights", Staging().copy), lambda tensor: tensor)
+    copy: dict[str, Any] = copy_to_cpu(chosen, "weights")
     return copy
 
 

@@ -113,7 +113,11 @@ class Supervisor:
             snapshots = [summary(ranks) for ranks in workers]
             for each in self._watched:
                 each.process.look_for_ranks()
-                own = (summary(ranks) for ranks in workers if any(map(each.process.is_behind, ranks)))
+                own = (
+                    whole
+                    for whole, ranks in zip(snapshots, workers, strict=True)
+                    if any(map(each.process.is_behind, ranks))
+                )
                 each.snapshot = next(own, each.snapshot)
                 if each.code is not None and each.snapshot and each.snapshot.state in LIVE:
                     each.snapshot = None

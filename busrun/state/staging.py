@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from busrun.state.plain import tagged
+from busrun.state.plain import freeze, tagged, thaw
 from busrun.state.shards import Shard, is_sharded
 
 
@@ -55,3 +55,8 @@ class Staging:
                 buffer = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
         self._filled[path] = buffer.copy_(tensor)
         return buffer
+
+
+def copy_to_cpu(value: Any, path: str) -> Any:
+    """A copy that shares nothing with the loop. Tied weights stay tied."""
+    return thaw(freeze(value, path, Staging().copy), lambda tensor: tensor)

@@ -15,7 +15,7 @@ from busrun.protocol.snapshot import Best
 from busrun.state.bests import Bests, Modules, read_best
 from busrun.state.plain import freeze, thaw
 from busrun.state.spool import name_for
-from busrun.state.staging import Staging
+from busrun.state.staging import copy_to_cpu
 from busrun.worker.clerk import Clerk
 from busrun.worker.member import Member
 from busrun.worker.patience import Count, High, count_score, highs_to_keep, verdict
@@ -186,5 +186,5 @@ class Stopping:
 
     def _copy_weights(self) -> Modules:
         live = self._member.whole_weights(list(self._member.registry.modules))
-        copy: Modules = thaw(freeze(live, "the best weights", Staging().copy), lambda tensor: tensor)
+        copy: Modules = copy_to_cpu(live, "the best weights")
         return copy

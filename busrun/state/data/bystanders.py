@@ -1,10 +1,11 @@
 """The script's other loaders, such as the one for validation."""
 
-import gc
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
+
+from busrun.state.instances import instances_of
 
 
 class Bystanders:
@@ -18,12 +19,8 @@ class Bystanders:
         self._lent_to: list[DataLoader[Any]] = []
 
     def lend_generators(self) -> None:
-        kinds: list[type] = [DataLoader]
-        for kind in kinds:
-            kinds += kind.__subclasses__()
-        # Nothing else knows of them: they never pass through busrun.
-        for each in gc.get_referrers(*kinds):
-            attributes = vars(each) if issubclass(type(each), DataLoader) else {}
+        for each in instances_of(DataLoader):
+            attributes = vars(each)
             if attributes.get("persistent_workers") and attributes.get("generator") is None:
                 attributes["generator"] = torch.Generator().manual_seed(torch.initial_seed())
                 self._lent_to.append(each)

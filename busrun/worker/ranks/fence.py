@@ -15,10 +15,9 @@ CLOSE, POSITION, TARGET = "close", "position", "target"
 
 
 class Fence:
-    def __init__(self, leads: bool, size: int, send: Callable[[list[Any]], None]) -> None:
+    def __init__(self, size: int, send: Callable[[list[Any]], None]) -> None:
         self.is_meeting = False
         self.waits_at_gate = False
-        self._leads = leads
         self._size = size
         self._send = send
         self._meetings = 0

@@ -133,7 +133,7 @@ class Group(Crew):
         self._progress = progress
         self._lanes = {name: _Lane(name, self) for name in ("loop", "disk")}
         self._loop, self.disk = self._lanes["loop"], self._lanes["disk"]
-        self._fence = Fence(self.leads, self.size, self.post.send)
+        self._fence = Fence(self.size, self.post.send)
         self._changed = threading.Condition()
         self._is_scheduled = True
         self._broken: tuple[int, str] | None = None

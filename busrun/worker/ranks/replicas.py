@@ -4,7 +4,6 @@ It lays its buckets out anew after its first backward pass, and with three ranks
 of a sum. A restarted run would so make one step with another layout than the unbroken run had at that step.
 """
 
-import gc
 from collections.abc import Iterable
 
 import torch
@@ -13,6 +12,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
 from busrun.notices import warn
+from busrun.state.instances import instances_of
 
 
 class _Rehearsal(nn.Module):
@@ -31,10 +31,7 @@ class _Rehearsal(nn.Module):
 def settle_buckets(modules: Iterable[nn.Module]) -> None:
     """For all wrappers around these modules, of which the script may have registered only the insides."""
     places = {id(each): place for place, each in enumerate(nn.ModuleList(modules).parameters())}
-    kinds: list[type] = [DistributedDataParallel]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    wrappers = [each for each in gc.get_referrers(*kinds) if issubclass(type(each), DistributedDataParallel)]
+    wrappers = instances_of(DistributedDataParallel)
 
     def place_of(wrapper: DistributedDataParallel) -> int:
         return min((places[id(each)] for each in wrapper.parameters() if id(each) in places), default=-1)
