@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from busrun.client import commands
 from busrun.client.commands import Target, patterns
@@ -20,6 +20,10 @@ from busrun.protocol.records import Record
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport import bulk
 from busrun.transport.directory import BusLocation, choose_bus
+
+if TYPE_CHECKING:
+    from busrun.federation import Strategy
+    from busrun.protocol.settings import Resume
 
 
 def connect(path: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> "Bus":
@@ -152,6 +156,37 @@ class Bus:
             outcomes = self._give("load_weights", names, deadline, blob=blob)
         return [outcome.snapshot for outcome in outcomes]
 
+    def federate(
+        self,
+        target: Target,
+        rounds: int,
+        steps: int | None = None,
+        *,
+        strategy: "str | Strategy" = "fedavg",
+        resume: "Resume | None" = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> list[Snapshot]:
+        """Make rounds of that many steps each, and return once all sites hold with the last average.
+
+        It continues an unfinished federation of the same name. docs/federation.md lists the options.
+        """
+        from busrun.federation.federator import Federator
+        from busrun.federation.strategies import choose_strategy
+        from busrun.protocol.rounds import parse_plan
+
+        deadline, names = Deadline(timeout), patterns(target)
+        label = strategy if isinstance(strategy, str) else type(strategy).__name__.lower()
+        plan = parse_plan({"rounds": rounds, "steps": steps, "strategy": label, **options})
+        chosen = choose_strategy(strategy, plan.settings)
+        if plan.min_sites is None:
+            self._check_sites(names, plan.name, deadline)
+        report = Federator(self._session, names, plan, chosen, resume).run(deadline)
+        self._session.tell(report.describe())
+        if report.shortfall:
+            raise BusrunError(f"{plan.name} made {report.rounds} of the {plan.rounds} rounds: {report.shortfall}.")
+        return self.status(report.sites) if report.sites else []
+
     @overload
     def metrics(
         self, target: Target = ..., follow: Literal[False] = ..., *, abandoned: bool = ..., timeout: float | None = ...
@@ -191,6 +226,17 @@ class Bus:
 
     def _give(self, name: str, target: Target, deadline: Deadline, **args: Any) -> list[Outcome]:
         return commands.give(self._session, name, target, parse_arguments(name, args), deadline)
+
+    def _check_sites(self, names: list[str], own_name: str, deadline: Deadline) -> None:
+        selected = [each for each in self.status(names, timeout=deadline.left()) if each.worker != own_name]
+        if strangers := [each.worker for each in selected if each.worker in names and each.role != "trainer"]:
+            raise BusrunError(f"a site is a trainer, and {strangers[0]} is an evaluator.")
+        if not any(each.role == "trainer" and each.state not in FINISHED for each in selected):
+            known = [each.worker for each in self.status(timeout=deadline.left())]
+            raise BusrunError(
+                f"no trainer at work matches {listing(names)}. The workers are: {listing(known) or 'none'}. "
+                "To wait for sites to join, give --min-sites (min_sites=)."
+            )
 
     def _evaluate(self, evaluator: Snapshot, deadline: Deadline) -> list[Snapshot]:
         if evaluator.state == "starting":

@@ -20,3 +20,10 @@ def say(text: str) -> None:
 def warn(text: str) -> None:
     # The cause is the user's set-up, not a line of busrun, so no source line is quoted.
     warnings.warn_explicit(text, BusrunWarning, filename="busrun", lineno=0)
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Escape codes and other control characters are spelt out."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)

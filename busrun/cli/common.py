@@ -8,8 +8,8 @@ import click
 
 from busrun.bus import Bus
 from busrun.console.json_lines import snapshot_json
-from busrun.console.text import printable, status_table
-from busrun.notices import say
+from busrun.console.text import status_table
+from busrun.notices import printable, say
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import choose_bus
 

@@ -15,7 +15,7 @@ from busrun.cli.common import (
     timeout_option,
 )
 from busrun.console.json_lines import json_line
-from busrun.console.text import printable
+from busrun.notices import printable
 from busrun.protocol.ranks import label_of
 from busrun.protocol.settings import parse_assignment
 from busrun.protocol.snapshot import Snapshot

@@ -69,7 +69,7 @@ def run(
     from busrun.console.progress import LineView, LiveView
     from busrun.launch.supervisor import Supervisor
 
-    mode, plans = _resume_mode(resume, fresh), _plan(file, arguments, assignments)
+    mode, plans = resume_mode(resume, fresh), _plan(file, arguments, assignments)
     if file.suffix == ".py":
         plans = [dataclasses.replace(plans[0], ranks=ranks, restarts=restarts or 0)]
     elif ranks or restarts is not None:
@@ -129,9 +129,9 @@ def worker(config: Path, name: str, assignments: Words, resume: bool, fresh: boo
     from busrun.launch.config import load_config
     from busrun.launch.plan import plan_worker
 
-    mode, loaded = _resume_mode(resume, fresh), load_config(config, assignments)
-    if name not in loaded.workers:
-        raise UsageError(f"{config}: {unknown('worker', name, loaded.workers)}")
+    mode, loaded = resume_mode(resume, fresh), load_config(config, assignments)
+    if name not in loaded.names():
+        raise UsageError(f"{config}: {unknown('worker', name, loaded.names())}")
     plan, location = plan_worker(config, loaded, name, os.environ), choose_bus(bus)
     Bus(location).close()
     # The worker takes this process over, so that signals and the exit code need no passing on.
@@ -161,7 +161,7 @@ def verify(script: Path, arguments: Words, epoch_steps: int, as_json: bool) -> N
     sys.exit(0 if verdict.matches else 1)
 
 
-def _resume_mode(resume: bool, fresh: bool) -> Resume | None:
+def resume_mode(resume: bool, fresh: bool) -> Resume | None:
     if resume and fresh:
         raise UsageError("--resume continues the run and --fresh starts over. Give one of them.")
     return "always" if resume else "never" if fresh else None
@@ -184,7 +184,7 @@ def _plan(file: Path, arguments: Words, assignments: Words) -> "list[WorkerPlan]
             f"a config takes no arguments, such as {arguments[0]!r}. Change its keys with --set KEY=VALUE."
         )
     config = load_config(file, assignments)
-    return [plan_worker(file, config, name, os.environ) for name in config.workers]
+    return [plan_worker(file, config, name, os.environ) for name in config.names()]
 
 
 def _greeting(location: BusLocation, logs: BusDirectory, plans: "list[WorkerPlan]") -> str:

@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
-from busrun.cli import control, launching, sharing, watching, weights
-from busrun.console.text import printable
+from busrun.cli import control, federating, launching, sharing, watching, weights
+from busrun.notices import printable
 from busrun.protocol.errors import BusrunError
 
 _SECTIONS = {
     "Start": launching.COMMANDS,
-    "Control": control.COMMANDS,
+    "Control": (*control.COMMANDS, *federating.COMMANDS),
     "Watch": watching.COMMANDS,
     "Weights": weights.COMMANDS,
     "Share": sharing.COMMANDS,

@@ -14,7 +14,8 @@ from busrun.client.subscription import Subscription
 from busrun.console import monitor as lines
 from busrun.console.json_lines import json_line, record_json
 from busrun.console.merging import average_ranks
-from busrun.console.text import history_table, printable
+from busrun.console.text import history_table
+from busrun.notices import printable
 from busrun.protocol import events
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import STATES, State

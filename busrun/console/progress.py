@@ -13,7 +13,7 @@ from rich.text import Text
 
 from busrun.console import text
 from busrun.console.json_lines import snapshot_json
-from busrun.notices import PREFIX
+from busrun.notices import PREFIX, printable
 from busrun.protocol.snapshot import Snapshot
 
 _LINE_SECONDS = 5.0
@@ -37,7 +37,8 @@ class LineView:
         now = time.monotonic()
         for snapshot in snapshots:
             is_evaluator = snapshot.role == "evaluator"
-            at_work = is_evaluator and snapshot.state in ("running", "waiting")
+            # These two go back and forth with each evaluation or round.
+            at_work = (is_evaluator or snapshot.round is not None) and snapshot.state in ("running", "waiting")
             news = at_work or snapshot.state, is_evaluator and snapshot.epoch
             last_news, when = self._shown.get(snapshot.worker, (None, now))
             if news != last_news or (snapshot.state == "running" and now - when > _LINE_SECONDS):
@@ -48,12 +49,12 @@ class LineView:
     def output(self, worker: str, line: str) -> None:
         if line.startswith(PREFIX):
             line = line.removeprefix(PREFIX).removeprefix("0:").strip().replace("BusrunWarning:", "warning:", 1)
-        self._write(f"{worker} | {text.printable(line, keep=chr(9))}")
+        self._write(f"{worker} | {printable(line, keep=chr(9))}")
 
     def tell(self, message: str) -> None:
         if message not in self._told:
             self._told.add(message)
-            self._write(text.printable(message))
+            self._write(printable(message))
 
     def close(self) -> None:
         pass
@@ -92,9 +93,7 @@ class LiveView(LineView):
             bar = ProgressBar(total=total or 1, completed=done if total else 0, width=12)
             details = Text(text.pairs(snapshot.metrics))
             if snapshot.reason and (snapshot.state != "waiting" or not snapshot.metrics):
-                details.append(
-                    ("\n" if snapshot.metrics else "") + text.printable(snapshot.reason.splitlines()[0]), "dim"
-                )
+                details.append(("\n" if snapshot.metrics else "") + printable(snapshot.reason.splitlines()[0]), "dim")
             table.add_row(Text(worker), Text(state, _COLOURS.get(state, "")), bar, step, details)
         redraw = time.monotonic() > self._next_redraw
         if redraw:

@@ -4,19 +4,13 @@ import itertools
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
+from busrun.notices import printable
 from busrun.protocol.events import BranchEvent, CommandEvent, StateEvent
 from busrun.protocol.ranks import by_worker, label_of, summary
 from busrun.protocol.records import Record
 from busrun.protocol.snapshot import Snapshot
 
 HEADINGS = ("WORKER", "STATE", "STEP", "EPOCH", "BATCH", "METRICS")
-
-
-def printable(text: str, keep: str = "") -> str:
-    """Escape codes and other control characters are spelt out."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)
 
 
 def number(value: object) -> str:

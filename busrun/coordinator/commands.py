@@ -18,8 +18,8 @@ PIN_SECONDS = 0.05
 FIRST_PROGRESS_SECONDS = 1.0
 PROGRESS_SECONDS = 10.0
 
-# Their arguments are references to blobs, which mean nothing to a reader of the journal.
-_UNRECORDED_ARGUMENTS = ("load_weights", "evaluate")
+# These are references, which mean nothing to a reader of the journal.
+_UNRECORDED_ARGUMENTS = ("blob", "weights", "run")
 
 
 Seat = tuple[str, int]
@@ -233,7 +233,7 @@ class Commands:
             time=turn.wall_time,
             worker=name,
             command=request.name,
-            args={} if request.name in _UNRECORDED_ARGUMENTS else request.args,
+            args={key: value for key, value in request.args.items() if key not in _UNRECORDED_ARGUMENTS},
             by=pending.by,
             fate=outcome.fate,
             message=outcome.message,

@@ -1,6 +1,6 @@
 """The fine-tune mode: a brief run beside the main one, which leaves that as it is but for the weights."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -31,6 +31,22 @@ class FineTuning(Learning):
         """
         reach = reach_of(max_epochs, steps) or Reach(epochs=1)
         return self._driver.call(lambda: self._fine_tune(reach, data, optimizer))
+
+    def _scorer(self, split: str, steps: int) -> Callable[[], object]:
+        self._loader(split, trains=False)
+
+        def score() -> dict[str, float]:
+            count = self._fine_tunings
+            try:
+                with self._driver.aside():
+                    if steps:
+                        self.fine_tune(steps=steps)
+                    return self.evaluate(split)
+            finally:
+                # It seeds later fine-tunings, and a round may be scored twice.
+                self._fine_tunings = count
+
+        return score
 
     def _fine_tune(self, reach: Reach, data: Any, optimizer: Any) -> dict[str, float]:
         self._place()

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch.optim import Optimizer
 
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.names import listing
-from busrun.state.modules import load_weights, modes_kept, weights_of
+from busrun.state.modules import load_weights, modes_kept, passes_filter, weights_of
 from busrun.state.randomness import randomness_kept
 from busrun.state.shards import is_sharded, made_whole
 from busrun.state.staging import copy_to_cpu
@@ -109,7 +108,7 @@ def _predicate(only: NameFilter) -> Callable[[str], bool]:
     if only is None or callable(only):
         return only or (lambda _: True)
     patterns = [only] if isinstance(only, str) else list(only)
-    return lambda name: any(fnmatchcase(name, each) or name.startswith(f"{each}.") for each in patterns)
+    return lambda name: passes_filter(name, patterns)
 
 
 def _chosen(weights: Mapping[str, Any], only: NameFilter) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class Trainer(FineTuning):
     def __init__(self, *, max_epochs: int | None = None, max_steps: int | None = None, **keywords: Any) -> None:
         self._reach = reach_of(max_epochs, max_steps)
         super().__init__(**keywords)
+        self._driver.scorer = self._scorer
         self._source: Any = "train"
         self._source_loader: Any = None
         self._carried: stored.Content | None = None
@@ -104,6 +105,12 @@ class Trainer(FineTuning):
                 raise BusrunError("this run has ended, and has its last checkpoint. save_model keeps later changes.")
 
         self._driver.request(make)
+
+    def declare_samples(self, count: int) -> None:
+        """From a hook of a site: add to the samples of this round, in place of its loader's count."""
+        check_count("declare_samples()", count, least=0)
+        if self._driver.attachment and self.mode == "train":
+            self._driver.attachment.declare_samples(int(count))
 
     @property
     def best(self) -> Best | None:

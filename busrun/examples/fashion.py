@@ -5,8 +5,9 @@ import math
 import struct
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -56,6 +57,69 @@ class Evaluator(busrun.Evaluator):
         )
 
 
+class Site(busrun.Trainer):
+    """One of several that have divided the 60,000 training images among them."""
+
+    def __init__(
+        self,
+        index: int,
+        sites: int,
+        folder: str = DEBIAN_FOLDER,
+        split: Literal["even", "dirichlet"] = "even",
+        alpha: float = 0.5,
+        epochs: int = 1000,
+        batch_size: int = 64,
+        lr: float = 0.01,
+    ) -> None:
+        check_folder(folder)
+        if not 0 <= index < sites or alpha <= 0:
+            raise busrun.BusrunError(
+                f"index is from 0 to sites - 1 and alpha above 0, not {index} of {sites} and {alpha}."
+            )
+
+        def own_part() -> dict[str, Any]:
+            images, labels = read_part(folder, "train")
+            rows = divide(labels, sites, alpha if split == "dirichlet" else None)[index]
+            return {"train": as_split(images[rows], labels[rows])}
+
+        torch.manual_seed(index)
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
+        super().__init__(
+            model=model,
+            optimizer=optimizer,
+            loss=cross_entropy,
+            data=own_part,
+            batch_size=batch_size,
+            max_epochs=epochs,
+        )
+
+
+class TestEvaluator(busrun.Evaluator):
+    """Reports `accuracy` on the test set alone, since the sites train on all other images."""
+
+    def __init__(self, folder: str = DEBIAN_FOLDER) -> None:
+        check_folder(folder)
+        super().__init__(
+            model=mlp(),
+            loss=cross_entropy,
+            metrics=["accuracy"],
+            data=lambda: {"test": as_split(*read_part(folder, "t10k"))},
+            batch_size=1000,
+        )
+
+
+def divide(labels: torch.Tensor, sites: int, alpha: float | None) -> list[torch.Tensor]:
+    """Each site's rows. With `alpha`, each class is divided in proportions drawn from that Dirichlet distribution."""
+    random = np.random.default_rng(0)
+    order = random.permutation(len(labels))
+    if alpha is None:
+        return [torch.from_numpy(part) for part in np.array_split(order, sites)]
+    classes = [order[labels.numpy()[order] == label] for label in labels.unique().tolist()]
+    cuts = [(np.cumsum(random.dirichlet([alpha] * sites))[:-1] * len(rows)).astype(int) for rows in classes]
+    return [torch.from_numpy(np.concatenate(parts)) for parts in zip(*map(np.split, classes, cuts), strict=True)]
+
+
 def mlp() -> nn.Module:
     return nn.Sequential(
         *(nn.Flatten(), nn.Linear(784, 256), nn.ReLU()),
@@ -71,17 +135,21 @@ def check_folder(folder: str) -> None:
 
 
 def read_splits(folder: str) -> dict[str, dict[str, Any]]:
-    def read(part: str) -> dict[str, torch.Tensor]:
-        images = read_idx(Path(folder).expanduser(), f"{part}-images-idx3-ubyte")
-        labels = read_idx(Path(folder).expanduser(), f"{part}-labels-idx1-ubyte")
-        return {"image": images.float().div_(255).sub_(_MEAN).div_(_DEVIATION), "label": labels.long()}
-
-    training = read("train")
+    training = as_split(*read_part(folder, "train"))
     return {
         "train": {key: each[:-HELD_OUT] for key, each in training.items()},
         "val": {key: each[-HELD_OUT:].clone() for key, each in training.items()},
-        "test": read("t10k"),
+        "test": as_split(*read_part(folder, "t10k")),
     }
+
+
+def read_part(folder: str, part: str) -> tuple[torch.Tensor, torch.Tensor]:
+    home = Path(folder).expanduser()
+    return read_idx(home, f"{part}-images-idx3-ubyte"), read_idx(home, f"{part}-labels-idx1-ubyte")
+
+
+def as_split(images: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {"image": images.float().div_(255).sub_(_MEAN).div_(_DEVIATION), "label": labels.long()}
 
 
 def read_idx(folder: Path, name: str) -> torch.Tensor:

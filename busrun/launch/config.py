@@ -8,12 +8,16 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, JsonValue, StrictInt, ValidationError, model_validator
 
+from busrun.launch.copies import expand_counts
 from busrun.protocol.errors import UsageError
 from busrun.protocol.model import Model
-from busrun.protocol.names import unknown
-from busrun.protocol.settings import CheckedName, Positive, Settings, explain_settings, parse_assignment
+from busrun.protocol.names import listing, matches, unknown
+from busrun.protocol.rounds import Patterns, Plan
+from busrun.protocol.settings import CheckedName, EarlyStopping, Positive, Settings, explain_settings, parse_assignment
 
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+
+_NO_WORKERS = "it needs at least one table such as [workers.trainer]."
 
 
 def _check_job(job: str) -> str:
@@ -45,11 +49,26 @@ class WorkerConfig(Settings):
         return self
 
 
+class FederationConfig(Plan):
+    sites: Patterns | None = None
+    restarts: Annotated[StrictInt, Field(ge=0)] = 0
+
+
 class Config(Model):
     model_config = ConfigDict(extra="forbid")
 
     settings: dict[str, JsonValue] = {}
-    workers: Annotated[dict[CheckedName, WorkerConfig], Field(min_length=1)]
+    workers: dict[CheckedName, WorkerConfig] = {}
+    federation: FederationConfig | None = None
+
+    def names(self) -> list[str]:
+        """Of all that it starts."""
+        return [*self.workers, *([self.federation.name] if self.federation else ())]
+
+    def sites(self) -> list[str]:
+        """The workers that its federation takes."""
+        patterns = (self.federation.sites or ["*"]) if self.federation else []
+        return [name for name, each in self.workers.items() if each.follows is None and matches(name, patterns)]
 
 
 def load_config(path: Path, assignments: Sequence[str] = ()) -> Config:
@@ -63,23 +82,46 @@ def load_config(path: Path, assignments: Sequence[str] = ()) -> Config:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
     for assignment in assignments:
         _assign(path, tables, *parse_assignment(assignment))
+    entries: dict[str, str] = {}
     try:
+        if isinstance(tables.get("workers"), dict):
+            tables["workers"], entries = expand_counts(tables["workers"])
         config = Config.model_validate(tables)
-    except ValidationError as error:
-        raise UsageError(f"{path}: {_explain(error)}") from None
-    for name, worker in config.workers.items():
-        others = config.workers.keys() - {name}
-        if worker.follows is not None and worker.follows not in others:
-            raise UsageError(f"{path}: workers.{name}.follows: {unknown('worker', worker.follows, others)}")
-        judge = worker.early_stopping and worker.early_stopping.evaluator
-        # An evaluator's script may say by itself whom it follows.
-        candidates = [other for other in others if config.workers[other].follows in (name, None)]
-        if judge and judge not in candidates:
-            place = f"workers.{name}.early_stopping.evaluator"
-            raise UsageError(f"{path}: {place}: {unknown('evaluator', judge, candidates)}")
-        if worker.script is not None and not (path.parent / worker.script).is_file():
-            raise UsageError(f"{path}: workers.{name}.script: there is no file {path.parent / worker.script}.")
+        _check_references(config, path.parent)
+    except ValueError as error:
+        problem = _explain(error) if isinstance(error, ValidationError) else str(error)
+        # A copy has no table of its own to mend.
+        problem = re.sub(r"(?<=workers\.)[^.\]: ]+", lambda name: entries.get(name[0], name[0]), problem)
+        raise UsageError(f"{path}: {problem}") from None
     return config
+
+
+def _check_references(config: Config, home: Path) -> None:
+    if not config.names():
+        raise ValueError(_NO_WORKERS)
+    for name, worker in config.workers.items():
+        others = set(config.names()) - {name}
+        if worker.follows is not None and worker.follows not in others:
+            raise ValueError(f"workers.{name}.follows: {unknown('worker', worker.follows, others)}")
+        _check_judge(config, name, worker.early_stopping, f"workers.{name}")
+        if worker.script is not None and not (home / worker.script).is_file():
+            raise ValueError(f"workers.{name}.script: there is no file {home / worker.script}.")
+    if federation := config.federation:
+        if federation.name in config.workers:
+            raise ValueError(f"federation.name: {federation.name!r} is a worker's name too. Choose another.")
+        _check_judge(config, federation.name, federation.early_stopping, "federation")
+        if not config.sites() and not (federation.sites and federation.min_sites):
+            raise ValueError(
+                f"federation.sites: none of the config's trainers is a site; its workers are: "
+                f"{listing(config.workers) or 'none'}. For sites that start elsewhere, give sites and min_sites."
+            )
+
+
+def _check_judge(config: Config, name: str, rule: EarlyStopping | None, table: str) -> None:
+    # An evaluator's script may say by itself whom it follows.
+    candidates = [other for other, each in config.workers.items() if other != name and each.follows in (name, None)]
+    if rule and rule.evaluator and rule.evaluator not in candidates:
+        raise ValueError(f"{table}.early_stopping.evaluator: {unknown('evaluator', rule.evaluator, candidates)}")
 
 
 def _assign(path: Path, tables: dict[str, Any], key: str, value: object) -> None:
@@ -107,10 +149,12 @@ def _dotted_keys(tables: dict[str, Any]) -> list[str]:
 def _explain(error: ValidationError) -> str:
     # A misspelt key also makes the right one missing, and the misspelling is the cause.
     for problem in error.errors():
-        if problem["type"] == "extra_forbidden" and len(problem["loc"]) <= 3:
+        if problem["type"] == "extra_forbidden" and "early_stopping" not in problem["loc"][:-1]:
             *table, key = map(str, problem["loc"])
-            valid = (WorkerConfig if table else Config).model_fields
+            valid = (Config.model_fields, FederationConfig.model_fields, [*WorkerConfig.model_fields, "count"])[
+                len(table)
+            ]
             return f"{'[' + '.'.join(table) + ']: ' if table else ''}{unknown('key', key, valid)}"
     if error.errors()[0]["loc"] == ("workers",):
-        return "it needs at least one table such as [workers.trainer]."
+        return _NO_WORKERS
     return explain_settings(error)

@@ -8,12 +8,13 @@ from pathlib import Path
 from pydantic import ConfigDict, JsonValue
 
 from busrun.files import user_path
-from busrun.launch.config import Config
+from busrun.launch.config import Config, FederationConfig
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Role
 from busrun.protocol.messages import Follower
 from busrun.protocol.model import Model
 from busrun.protocol.names import check_name
+from busrun.protocol.rounds import Plan
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings
 
 
@@ -27,6 +28,14 @@ class JobCall(Model):
     job: str
     shared: dict[str, JsonValue]
     own: dict[str, JsonValue]
+
+
+class FederationCall(Model, ser_json_inf_nan="constants"):
+    """What the process of a config's federation is told on its command line."""
+
+    config: str
+    target: list[str]
+    plan: Plan
 
 
 @dataclass(frozen=True)
@@ -78,7 +87,10 @@ def plan_script(script: Path, arguments: Sequence[str], inherited: Mapping[str, 
 
 
 def plan_worker(path: Path, config: Config, name: str, inherited: Mapping[str, str]) -> WorkerPlan:
+    if config.federation and name == config.federation.name:
+        return _plan_federation(path, config, config.federation)
     worker, home = config.workers[name], path.absolute().parent
+    federation = config.federation if name in config.sites() else None
     essence: dict[str, JsonValue] = {f"env.{key}": value for key, value in worker.env.items()}
     if worker.job:
         call = JobCall(config=str(path), worker=name, job=worker.job, shared=config.settings, own=worker.settings)
@@ -105,11 +117,9 @@ def plan_worker(path: Path, config: Config, name: str, inherited: Mapping[str, s
         params=worker.params,
         origin=f"{path}: [workers.{name}.params]",
         config=essence,
-        followers=[
-            Follower(name=other, every=each.every, modules=None, scores_all=each.score == "all")
-            for other, each in config.workers.items()
-            if each.follows == name
-        ],
+        followers=_followers_of(name, config),
+        federation=federation.name if federation else None,
+        private=(federation.private or []) if federation else [],
         gpus=len(worker.gpus or ()),
     )
     return WorkerPlan(
@@ -122,6 +132,28 @@ def plan_worker(path: Path, config: Config, name: str, inherited: Mapping[str, s
         ranks=worker.ranks,
         restarts=worker.restarts,
     )
+
+
+def _plan_federation(path: Path, config: Config, federation: FederationConfig) -> WorkerPlan:
+    options = federation.model_dump(include=federation.model_fields_set & Plan.model_fields.keys())
+    if federation.out:
+        options["out"] = path.absolute().parent / user_path(federation.out)
+    call = FederationCall(config=str(path), target=[*config.sites(), *(federation.sites or ())], plan=Plan(**options))
+    return WorkerPlan(
+        federation.name,
+        "trainer",
+        [sys.executable, "-m", "busrun.launch.federating", call.model_dump_json(exclude_unset=True)],
+        LaunchNote(followers=_followers_of(federation.name, config)),
+        restarts=federation.restarts,
+    )
+
+
+def _followers_of(name: str, config: Config) -> list[Follower]:
+    return [
+        Follower(name=other, every=each.every, modules=None, scores_all=each.score == "all")
+        for other, each in config.workers.items()
+        if each.follows == name
+    ]
 
 
 def _visible_devices(place: str, gpus: Sequence[int], inherited: Mapping[str, str]) -> str:

@@ -128,6 +128,7 @@ class Supervisor:
                 self._report_exit(each)
                 self._restart_if_allowed(each, hosting)
             self._dismiss_stranded(snapshots)
+            self._dismiss_around_federation()
             if all(each.code is not None for each in self._watched) and not self._is_still_needed(hosting, snapshots):
                 return
             if self._kill_at is not None and time.monotonic() > self._kill_at:
@@ -213,6 +214,26 @@ class Supervisor:
                 else:
                     self._view.tell(f"{problem} A script's own name= overrides the config's.")
 
+    def _dismiss_around_federation(self) -> None:
+        """Sites wait for their federation and it for them, which is in vain once either side has ended for good."""
+        sites = [each for each in self._watched if each.process.plan.note.federation]
+        name = sites[0].process.plan.note.federation if sites else None
+        federation = next((each for each in self._watched if each.process.plan.name == name), None)
+        if federation is None or self._signal is not None:
+            return
+        if federation.code is None:
+            is_in_vain = all(each.failed for each in sites)
+            if is_in_vain and not federation.dismissed:
+                self._dismiss(federation, "all its sites have failed.")
+        elif federation.snapshot and federation.snapshot.state == "preempted" and not federation.dismissed:
+            self._view.tell(f"{name} was preempted, and its sites wait. Start it again with `busrun worker`.")
+        else:
+            for site in sites:
+                # One that it has terminated is on its way out.
+                is_waiting = site.snapshot and site.snapshot.state in ("waiting", "interrupted")
+                if site.code is None and not site.dismissed and (is_waiting or federation.failed):
+                    self._dismiss(site, f"{name} has {'failed' if federation.failed else 'ended'}.")
+
     def _dismiss(self, watched: Watched, cause: str) -> None:
         watched.dismissed = True
         watched.process.send_signal(signal.SIGTERM)
@@ -237,7 +258,11 @@ class Supervisor:
             return UsageError.exit_code if set(codes) == {UsageError.exit_code} else 1
         # What is left is a worker that was preempted by a signal of its own.
         return next(
-            (128 - code if code < 0 else code for each in self._watched if (code := each.code) and not each.was_forced),
+            (
+                128 - code if code < 0 else code
+                for each in self._watched
+                if (code := each.code) and not (each.was_forced or each.dismissed)
+            ),
             0,
         )
 

@@ -8,7 +8,8 @@ from pydantic import ConfigDict, Field, JsonValue, ValidationError
 from busrun.protocol.errors import UsageError
 from busrun.protocol.messages import Blob, Weights
 from busrun.protocol.model import Model, first_problem
-from busrun.protocol.snapshot import Count
+from busrun.protocol.records import Id
+from busrun.protocol.snapshot import Count, Name
 
 
 class Arguments(Model):
@@ -69,6 +70,37 @@ class Evaluate(Arguments):
     """None has the evaluator score the weights that it holds."""
 
 
+class Enlist(Arguments):
+    federation: Name
+    run: Id
+    """Tells one federation from an earlier one of that name."""
+    private: list[str] | None = None
+    """None leaves the site's filter as it is."""
+    proximal: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    evaluate: str | None = None
+    fine_tune: Count = 0
+    checkpoints: bool = True
+    send_weights: bool = False
+
+
+class Round(Arguments):
+    run: Id
+    number: Count
+    blob: Blob
+    steps: Count | None = None
+    epochs: Count | None = None
+    reset_optimizer: bool = False
+
+
+class ScoreGlobal(Arguments):
+    blob: Blob
+
+
+class Dismiss(Arguments):
+    federation: Name
+    blob: Blob | None = None
+
+
 BY_COMMAND: dict[str, type[Arguments]] = {
     "interrupt": Interrupt,
     "resume": Resume,
@@ -82,6 +114,10 @@ BY_COMMAND: dict[str, type[Arguments]] = {
     "weights": GetWeights,
     "load_weights": LoadWeights,
     "evaluate": Evaluate,
+    "enlist": Enlist,
+    "round": Round,
+    "score_global": ScoreGlobal,
+    "dismiss": Dismiss,
 }
 
 
@@ -92,6 +128,10 @@ def parse_arguments(command: str, args: Mapping[str, Any]) -> Arguments:
         return BY_COMMAND[command].model_validate(args)
     except ValidationError as error:
         raise UsageError(f"cannot {command} with these arguments. {first_problem(error)}") from None
+
+
+def name_of(arguments: Arguments) -> str:
+    return next(name for name, kind in BY_COMMAND.items() if type(arguments) is kind)
 
 
 def to_wire(arguments: Arguments) -> dict[str, JsonValue]:

@@ -18,7 +18,11 @@ FORCED = "by force"
 """In the reason of a worker whose process was ended with no checkpoint, and without the rest of its script."""
 
 _SHARED = ("interrupt", "resume", "step", "terminate", "abort", "set", "call", "stack", "weights", "load_weights")
-COMMANDS: dict[Role, tuple[str, ...]] = {"trainer": (*_SHARED, "checkpoint"), "evaluator": (*_SHARED, "evaluate")}
+FOR_SITES = ("enlist", "round", "score_global", "dismiss")
+COMMANDS: dict[Role, tuple[str, ...]] = {
+    "trainer": (*_SHARED, "checkpoint", *FOR_SITES),
+    "evaluator": (*_SHARED, "evaluate"),
+}
 
 # What is already true of a worker that has ended, and so succeeds without reaching it.
 _ALREADY_DONE: dict[State, tuple[str, ...]] = {"completed": ("terminate",), "terminated": ("terminate",)}
@@ -44,4 +48,4 @@ def is_already_done(command: str, state: State) -> bool:
 def cannot_obey(command: str, role: Role, offered: Collection[str]) -> str | None:
     if command in offered:
         return None
-    return f"this {role} does not take {command!r}; it takes {', '.join(sorted(offered))}"
+    return f"this {role} does not take {command!r}; it takes {', '.join(sorted(set(offered) - set(FOR_SITES)))}"

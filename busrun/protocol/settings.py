@@ -113,6 +113,9 @@ class LaunchNote(Model):
     """The part of the resolved config that decides what is computed."""
     followers: list[Follower] = []
     """The config's evaluators of this trainer, which may be due weights before they have joined."""
+    federation: str | None = None
+    """For one of a config's sites, which waits for that federation from its start."""
+    private: list[str] = []
     gpus: int | None = None
     source: str | None = None
     probe: Probe | None = None

@@ -57,6 +57,8 @@ class Snapshot(Model):
     follows: Name | None = None
     weights_step: Count | None = None
     """For an evaluator: the trainer's step of the weights that it is scoring, or scored last."""
+    round: Count | None = None
+    """For a site: the round that it is in, or whose update it stands by."""
     memory: Count | None = None
     """Resident bytes of the process."""
     gpu_memory: Count | None = None

@@ -31,11 +31,14 @@ def weights_in_checkpoint(path: Path) -> dict[str, Any]:
 
 def write_safetensors(weights: Mapping[str, Any], path: Path, metadata: Mapping[str, str] | None = None) -> None:
     # Each name of a tied weight gets its own copy, so that a strict `load_state_dict` finds them all.
-    tensors = {
-        key: value.to_dense().clone(memory_format=torch.contiguous_format)
-        for key, value in weights.items()
-        if isinstance(value, torch.Tensor)
-    }
+    tensors, storages = {}, set()
+    for key, value in weights.items():
+        if isinstance(value, torch.Tensor):
+            dense = value.to_dense().resolve_conj().resolve_neg().contiguous()
+            storage = dense.untyped_storage()
+            is_alone = storage.data_ptr() not in storages and storage.nbytes() == dense.nbytes
+            tensors[key] = dense if is_alone else dense.clone()
+            storages.add(storage.data_ptr())
     if left_out := weights.keys() - tensors.keys():
         warn(f"safetensors holds only tensors, so this is left out: {listing(left_out)}.")
     partial = path.with_name(f".{path.name}.partial")

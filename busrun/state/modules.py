@@ -1,7 +1,8 @@
 """A module's weights under the same keys whether it is plain, wrapped for data parallelism or compiled."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -38,6 +39,21 @@ def parameters_of(module: nn.Module) -> dict[str, nn.Parameter]:
 
 def submodules_of(module: nn.Module) -> dict[str, nn.Module]:
     return {canonical(key): value for key, value in unwrap(module).named_modules()}
+
+
+def passes_filter(name: str, patterns: Iterable[str]) -> bool:
+    """A pattern is a glob, or the name of a submodule."""
+    return any(fnmatchcase(name, each) or name.startswith(f"{each}.") for each in patterns)
+
+
+def names_kept_back(module: nn.Module, patterns: Sequence[str]) -> set[str]:
+    """Those that pass the filter, and any other name of the same tensors."""
+    if not patterns:
+        return set()
+    own = {canonical(key): value for key, value in unwrap(module).state_dict(keep_vars=True).items()}
+    chosen = {key for key in own if passes_filter(key, patterns)}
+    tensors = {id(own[key]) for key in chosen if isinstance(own[key], torch.Tensor)}
+    return chosen | {key for key, value in own.items() if id(value) in tensors}
 
 
 def modes_of(modules: Iterable[nn.Module]) -> TrainingFlags:

@@ -2,7 +2,8 @@
 
 import math
 import struct
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import msgpack
@@ -16,6 +17,20 @@ FORMAT = 1
 _PREFIX = struct.Struct("<4sIQ")
 _MAGIC = b"BUSW"
 _ALIGNMENT = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """Where a tensor lies in a blob."""
+
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    layout: str | None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def pack_weights(weights: Mapping[str, Any], copy: bool = False) -> list[memoryview]:
@@ -46,18 +61,32 @@ def pack_weights(weights: Mapping[str, Any], copy: bool = False) -> list[memoryv
 
 def unpack_weights(content: bytearray) -> dict[str, Any]:
     """The tensors use the memory of `content`. Tied weights come back as one tensor."""
+
+    def tensor_at(place: Place) -> torch.Tensor:
+        if place.size == 0:
+            return torch.empty(place.shape, dtype=place.dtype, device="cpu")
+        flat = torch.frombuffer(content, dtype=torch.uint8, count=place.size, offset=place.offset)
+        tensor = flat.view(place.dtype).view(place.shape)
+        return tensor if place.layout is None else tensor.to_sparse(layout=vars(torch)[place.layout])
+
+    return read_tree(lambda start, stop: content[start:stop], len(content), tensor_at)
+
+
+def read_tree(read: Callable[[int, int], bytes | bytearray], size: int, take: Callable[[Place], Any]) -> dict[str, Any]:
+    """The state dict in a blob of this size, with what `take` makes of each tensor's place."""
     try:
-        magic, version, header_size = _PREFIX.unpack_from(content)
+        magic, version, header_size = _PREFIX.unpack(read(0, _PREFIX.size))
         if (magic, version) != (_MAGIC, FORMAT):
             raise ValueError(f"they are not in busrun's weights format, version {FORMAT}")
         offset = _PREFIX.size + header_size
-        header = msgpack.unpackb(content[_PREFIX.size : offset], strict_map_key=False)
+        header = msgpack.unpackb(read(_PREFIX.size, min(offset, size)), strict_map_key=False)
         tensors = []
         for entry in header["tensors"]:
-            offset += -offset % _ALIGNMENT
-            tensor = _tensor_at(content, offset, dtype_named(entry["dtype"]), entry["shape"])
-            offset += tensor.nbytes
-            tensors.append(tensor.to_sparse(layout=vars(torch)[entry["layout"]]) if "layout" in entry else tensor)
+            place = _place_of(entry, offset + -offset % _ALIGNMENT)
+            offset = place.offset + place.size
+            if place.size and offset > size:
+                raise ValueError("they are cut short")
+            tensors.append(take(place))
         weights = thaw(header["tree"], lambda reference: tensors[reference["index"]])
         if not isinstance(weights, dict):
             raise ValueError("they are not a state dict")
@@ -77,15 +106,13 @@ def bytes_of(tensor: torch.Tensor, copy: bool = False) -> memoryview:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
-def _tensor_at(content: bytearray, offset: int, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+def _place_of(entry: Mapping[str, Any], offset: int) -> Place:
+    dtype, shape = dtype_named(entry["dtype"]), entry["shape"]
     if not all(type(length) is int and length >= 0 for length in shape):
         raise ValueError("a shape is not a list of sizes")
     if str(dtype).startswith("torch.q"):
         raise ValueError("a tensor is quantized")
-    size = math.prod(shape) * dtype.itemsize
-    if size == 0:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(content, dtype=torch.uint8, count=size, offset=offset).view(dtype).view(shape)
+    return Place(offset, dtype, tuple(shape), entry.get("layout"))
 
 
 def _spell_tuple(value: object) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Moving a blob of any size to or from the coordinator, in chunks that are small enough never to delay a command."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import CHUNK_BYTES, Blob, Get, Put, new_id
@@ -27,16 +27,26 @@ def upload(channel: Channel, pieces: Iterable[memoryview]) -> Blob:
 
 def download(channel: Channel, blob: Blob) -> bytearray:
     # Grown as chunks arrive, so that a wrong size in a message cannot claim memory.
-    content, crc32 = bytearray(), 0
+    content = bytearray()
+    download_to(channel, blob, content.extend)
+    return content
+
+
+def download_to(channel: Channel, blob: Blob, write: Callable[[bytes], object]) -> None:
+    size, crc32 = 0, 0
     gets = (Get(blob=blob.id, offset=offset) for offset in range(0, blob.size, CHUNK_BYTES))
     for _, reply in channel.ask_many(gets, _WINDOW):
         if not reply.data:
             break
-        content += reply.data
+        write(reply.data)
+        size += len(reply.data)
         crc32 = zlib.crc32(reply.data, crc32)
-    if (len(content), crc32) != (blob.size, blob.crc32):
+    check_blob(blob, size, crc32)
+
+
+def check_blob(blob: Blob, size: int, crc32: int) -> None:
+    if (size, crc32) != (blob.size, blob.crc32):
         raise BusrunError("the weights were damaged in the bus directory: their checksum does not match.")
-    return content
 
 
 def _chunks(pieces: Iterable[memoryview]) -> Iterator[bytes]:

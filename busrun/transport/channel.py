@@ -24,6 +24,10 @@ class Channel:
         self._dialer = Dialer(bus)
         self._check = check
 
+    @property
+    def is_connected(self) -> bool:
+        return self._dialer.connected
+
     def connect(self, patience: float = PATIENCE_SECONDS) -> None:
         start = time.monotonic()
         # An idle connection may have broken unnoticed.
@@ -55,7 +59,7 @@ class Channel:
         """Wait for the end of a request. Raises the coordinator's refusal, or `Broken`."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
-            for message in self._receive():
+            for message in self.receive():
                 if message.id != request_id:
                     continue
                 if isinstance(message, Progress):
@@ -75,14 +79,15 @@ class Channel:
                 self._dialer.send(request)
             if not outstanding:
                 return
-            for message in self._receive():
+            for message in self.receive():
                 if message.id in outstanding:
                     yield outstanding.pop(message.id), _reply_or_raise(message)
 
     def close(self) -> None:
         self._dialer.close()
 
-    def _receive(self) -> Iterator[Message]:
+    def receive(self) -> Iterator[Message]:
+        """What arrives within a moment, which may be nothing."""
         self._check()
         if self._dialer.connected:
             yield from (item for item in self._dialer.poll(0.1) if not isinstance(item, Line))

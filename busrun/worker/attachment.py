@@ -22,6 +22,7 @@ from busrun.worker.owner import Owner
 from busrun.worker.probe import ProbedPoint
 from busrun.worker.safe_point import Leave, SafePoint
 from busrun.worker.signals import Signals
+from busrun.worker.site.point import SitePoint
 from busrun.worker.stopping import BestSoFar
 from busrun.worker.stuck import end_by_force
 from busrun.worker.trainer_point import TrainerPoint
@@ -33,9 +34,17 @@ _HASTY_GOODBYE_SECONDS = 0.3
 
 
 class Attachment:
-    def __init__(self, options: Options, registry: Registry, owner: Owner | None = None) -> None:
+    def __init__(
+        self,
+        options: Options,
+        registry: Registry,
+        owner: Owner | None = None,
+        trainer_point: type[TrainerPoint] = SitePoint,
+    ) -> None:
         _check_process(options)
         self.member = member = Member(options, registry)
+        if options.role == "trainer":
+            member.commands = trainer_point.COMMANDS
         self.recorder = member.recorder
         self.signals = Signals(options.settings.signals, member.gate.knock)
         self._departing = threading.Lock()
@@ -47,7 +56,7 @@ class Attachment:
             if member.link:
                 member.crew.together("joining the bus", member.link.start)
             if options.role == "trainer":
-                self.point = trainer = (ProbedPoint if options.launch.probe else TrainerPoint)(
+                self.point = trainer = (ProbedPoint if options.launch.probe else trainer_point)(
                     member, self.signals, owner
                 )
                 self.loops = Training(trainer, self.signals)
@@ -70,6 +79,10 @@ class Attachment:
     def best(self) -> BestSoFar:
         stopping = self.point.scoring.stopping if isinstance(self.point, TrainerPoint) else None
         return stopping.best if stopping else BestSoFar()
+
+    def declare_samples(self, count: int) -> None:
+        if isinstance(self.point, TrainerPoint):
+            self.point.state.samples.declare(count)
 
     def leave(self, error: BaseException | None) -> State:
         """Raises if the end is a signal's doing, or if ending fails."""

@@ -11,7 +11,17 @@ from typing import Any
 import psutil
 from pydantic import JsonValue
 
-from busrun.protocol.arguments import Arguments, Evaluate, LoadWeights, Stack, Terminate, parse_arguments
+from busrun.protocol.arguments import (
+    Arguments,
+    Dismiss,
+    Evaluate,
+    LoadWeights,
+    Round,
+    ScoreGlobal,
+    Stack,
+    Terminate,
+    parse_arguments,
+)
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import COMMANDS, Fate, State
 from busrun.protocol.messages import (
@@ -35,7 +45,7 @@ from busrun.protocol.model import clip
 from busrun.protocol.records import Mark
 from busrun.protocol.snapshot import Best, Snapshot
 from busrun.state.devices import gpu_memory
-from busrun.state.modules import weights_of
+from busrun.state.modules import names_kept_back, weights_of
 from busrun.state.registry import Registry
 from busrun.state.shards import is_sharded, made_whole
 from busrun.transport.channel import Channel
@@ -81,6 +91,12 @@ class Member:
         self.followers: list[Follower] = []
         self.best: Best | None = None
         self.is_frozen = False
+        self.commands = COMMANDS[options.role]
+        self.round: int | None = None
+        self.private: Sequence[str] = options.launch.private
+        """The filter for weights that never leave this worker."""
+        self.on_withdraw: Callable[[str], None] = lambda _: None
+        """May answer an order that is under way."""
         self.on_force: Callable[[Task], None] = lambda _: None
         self.on_order: Callable[[Task], bool] = lambda _: False
         """May answer a new order at once, and then returns True."""
@@ -118,6 +134,7 @@ class Member:
             "params": self.tuning.shown(),
             "checkpoint": self.checkpoint,
             "best": self.best,
+            "round": self.round,
             "follows": self.options.settings.follows,
             "dropped_records": self.link.outbox.dropped_records if self.link else 0,
             "host": self._host,
@@ -139,6 +156,14 @@ class Member:
         if self.crew.leads:
             self.crew.summon(keys)
         return {key: made_whole(each, keep=self.crew.leads) for key, each in weights.items()}
+
+    def outgoing_weights(self, keys: list[str]) -> dict[str, dict[str, Any]]:
+        """As `whole_weights`, for the bus."""
+        modules = self.whole_weights(keys)
+        for key, weights in modules.items():
+            for name in names_kept_back(self.registry.modules[key], self.private):
+                del weights[name]
+        return modules
 
     def measure_memory(self) -> None:
         self._memory = {"memory": self._process.memory_info().rss, "gpu_memory": gpu_memory()}
@@ -196,7 +221,7 @@ class Member:
         return Hello(
             incarnation=self._incarnation,
             snapshot=self.snapshot(wait_for_values=False),
-            commands=list(COMMANDS[options.role]),
+            commands=list(self.commands),
             token=options.launch.token,
             follower=follower if settings.follows and self.crew.leads else None,
             rescore=self._rescore and self.progress.weights_step is None,
@@ -217,6 +242,7 @@ class Member:
             case Withdraw() if not self.crew.leads:
                 self._answer_again(message.id)
             case Withdraw():
+                self.on_withdraw(message.id)
                 if self.orders.take_back(message.id):
                     self.answer(message.id, "withdrawn", "it had not come to a point where it could begin")
                 elif not self._answer_again(message.id):
@@ -262,7 +288,7 @@ class Member:
 
     def _enqueue(self, order: Order, arguments: Arguments) -> None:
         weights = arguments.weights if isinstance(arguments, Evaluate) else None
-        if isinstance(arguments, LoadWeights):
+        if isinstance(arguments, LoadWeights | Round | ScoreGlobal | Dismiss) and arguments.blob:
             weights = Weights(step=0, modules={"model": arguments.blob})
         task = Task(order.id, arguments, order.by, ready=weights is None)
         if self.on_order(task) or not self.orders.add(task):

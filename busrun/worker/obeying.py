@@ -24,6 +24,8 @@ from busrun.worker.member import Member
 from busrun.worker.orders import Task
 from busrun.worker.owner import Owner
 
+STARTED_INTERRUPTED = "it was started interrupted"
+
 
 @dataclass
 class Ending:
@@ -59,7 +61,7 @@ class Obeying:
         self._offload = Offload(member.registry)
         self._settings = member.options.settings
         if self._settings.start_interrupted and member.link:
-            self._hold = "it was started interrupted"
+            self._hold = STARTED_INTERRUPTED
         elif self._settings.start_interrupted:
             say("start_interrupted is ignored: with no bus, nobody could resume this worker.")
 
@@ -211,7 +213,7 @@ class Obeying:
             keys = [
                 key for key in modules if all(each.wants(key) for each in member.followers if each.name == follower)
             ]
-        parcel = {key: pack_weights(each, copy=True) for key, each in member.whole_weights(keys).items()}
+        parcel = {key: pack_weights(each, copy=True) for key, each in member.outgoing_weights(keys).items()}
         member.standing = self._standing()
         snapshot, basis = member.snapshot(), self._basis()
 

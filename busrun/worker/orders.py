@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from busrun.protocol.arguments import BY_COMMAND, Arguments, parse_arguments, to_wire
+from busrun.protocol.arguments import Arguments, name_of, parse_arguments, to_wire
 from busrun.protocol.messages import Outcome
 
 _REMEMBERED = 1000
@@ -25,8 +25,7 @@ class Task:
 
     def describe(self) -> list[Any]:
         """For the other ranks."""
-        name = next(name for name, kind in BY_COMMAND.items() if type(self.arguments) is kind)
-        return [self.id, name, to_wire(self.arguments), self.by, list(self.modules)]
+        return [self.id, name_of(self.arguments), to_wire(self.arguments), self.by, list(self.modules)]
 
     @classmethod
     def described_by(cls, description: list[Any]) -> Self:

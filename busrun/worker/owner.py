@@ -1,6 +1,7 @@
 """What a worker's loop has in addition when a Trainer or an Evaluator runs it, and not the user's own `for`."""
 
 import threading
+from collections.abc import Callable
 from typing import Final, Literal
 
 from busrun.protocol.errors import BusrunError
@@ -25,6 +26,8 @@ class Owner:
         self.why_park: str | None = None
         self.why_leave: str | None = None
         """Set to end the loop as a signal would."""
+        self.scorer: Callable[[str, int], Callable[[], object]] | None = None
+        """Makes a site's local evaluation, from the name of a split and the steps of fine-tuning before it."""
         self.park_at = NEVER
         self.is_parked = False
         self.parking = threading.Lock()

@@ -111,6 +111,11 @@ class Run:
         """Add to a score: totals and counts are summed, then divided."""
         self._inside().recorder.mean(name, total, count)
 
+    def declare_samples(self, count: int) -> None:
+        """For a site: add to the samples that it has trained on in this round, in place of its loader's count."""
+        check_count("declare_samples()", count, least=0)
+        self._inside().declare_samples(int(count))
+
     def terminate(self, reason: str = "the script asked for it") -> None:
         """Ask that the run end. This returns; the loop leaves the `with` block at its next safe point."""
         self._inside().point.request_end(str(reason))

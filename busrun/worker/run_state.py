@@ -11,6 +11,7 @@ from busrun.protocol.records import Mark
 from busrun.state.checkpoint import Checkpoint
 from busrun.state.data.bystanders import Bystanders
 from busrun.state.data.feed import DataOrder
+from busrun.state.data.samples import SampleCount
 from busrun.state.modules import is_unbuilt
 from busrun.state.pieces import ModulePiece
 from busrun.state.plain import freeze, thaw
@@ -43,6 +44,8 @@ class RunState:
         self.returning_to: Checkpoint | None = None
         """Set from a restart or an abort until the loop stands where that checkpoint was made."""
         self.capture_stopping: Callable[[], object] = lambda: None
+        self.capture_site: Callable[[Staging], object] = lambda _: None
+        self.samples = SampleCount()
         self._has_owner = has_owner
         self._resumable = resumable or has_owner
         self._epoch_random: dict[str, Any] | None = None
@@ -121,6 +124,7 @@ class RunState:
             "description": self.description,
             "state": member.registry.capture(staging) if with_pieces else {},
             "stopping": self.capture_stopping(),
+            "site": self.capture_site(staging),
             "params": freeze(member.tuning.params, "params", staging.copy_with_device),
             "rates": dict(member.tuning.rates),
             **{key: freeze(value, key, staging.copy) for key, value in own.items()},

@@ -122,6 +122,10 @@ class Saver:
         if self._writer:
             self._writer.join()
 
+    def bookmark(self) -> Callable[[], None]:
+        """A function by which another thread can wait for the write that is under way now."""
+        return self._writer.join if self._writer else lambda: None
+
     def close(self) -> None:
         self._closed = True
         self._stop_timer()

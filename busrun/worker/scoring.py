@@ -33,6 +33,8 @@ class Scoring:
         self.supplier = Supplier(member, self._waitlist)
         bests = Bests(directory) if directory else None
         self.stopping = Stopping(rule, member, self.clerk, bests, checkpoint_steps) if rule else None
+        self.keeps_pace = False
+        """Whether each step waits for the score of the one before."""
         self._is_tidy = True
         self._is_finishing = False
         self._checked_epoch = 0
@@ -43,12 +45,12 @@ class Scoring:
             raise UsageError("with several ranks, early stopping needs a bus or a checkpoint_dir for the best weights.")
         if self._waitlist:
             self._waitlist.open()
-        if self._judge and self._member.link:
+        if self._judge and self._member.link and not self.keeps_pace:
             say(
                 f"early stopping goes by {self._judge}, whose scores come late. The best weights do not depend on how "
                 "late, but the step at which the run stops does."
             )
-        elif self._judge:
+        elif self._judge and not self._member.link:
             say(f"early stopping is off: with no bus, no score can come from {self._judge}.")
 
     def continue_from(self, step: int, saved: Mapping[str, Any] | None, be_patient: bool) -> None:
@@ -95,11 +97,20 @@ class Scoring:
     def obstacle(self) -> str | None:
         """What the trainer waits for, if it has to."""
         waitlist, judge, link = self._waitlist, self._judge, self._member.link
-        if not (waitlist and link and self._is_finishing):
-            return waitlist.obstacle() if waitlist else None
-        if judge in waitlist.expected and judge and link.is_expected_back() and waitlist.steps_owed_to(judge):
-            return f"it has made its last step, and waits for {judge}'s last scores to know the best weights"
-        return None
+        if not (waitlist and link):
+            return None
+        is_owed = (
+            (self._is_finishing or self.keeps_pace)
+            and judge
+            and judge in waitlist.expected
+            and waitlist.steps_owed_to(judge)
+        )
+        if self._is_finishing:
+            why = f"it has made its last step, and waits for {judge}'s last scores to know the best weights"
+            return why if is_owed and link.is_expected_back() else None
+        return (
+            f"it waits for {judge}'s score, for early stopping" if is_owed and self.keeps_pace else waitlist.obstacle()
+        )
 
     def begin_finishing(self) -> bool:
         """Whether there is anything to attend to between the last step and the end."""

@@ -110,7 +110,7 @@ class Supplier:
             for key, module in self._member.registry.modules.items()
             if (followers is None or any(each.wants(key) for each in followers)) and not is_unbuilt(module)
         ]
-        return {key: pack_weights(weights, copy) for key, weights in self._member.whole_weights(keys).items()}
+        return {key: pack_weights(weights, copy) for key, weights in self._member.outgoing_weights(keys).items()}
 
     def _ship(self, shipment: Shipment, followers: list[Follower] | None) -> None:
         try:

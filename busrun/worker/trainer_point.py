@@ -10,6 +10,7 @@ import torch
 
 from busrun.notices import say, warn
 from busrun.protocol import arguments as orders
+from busrun.protocol import lifecycle
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.records import Mark
 from busrun.state import manifest
@@ -38,6 +39,8 @@ _REMEMBERED_CHANGES = 1000
 
 
 class TrainerPoint(SafePoint):
+    COMMANDS = tuple(each for each in lifecycle.COMMANDS["trainer"] if each not in lifecycle.FOR_SITES)
+
     def __init__(self, member: Member, signals: Signals, owner: Owner | None) -> None:
         super().__init__(member, signals, owner)
         self._directory = member.options.checkpoint_directory()
@@ -121,6 +124,12 @@ class TrainerPoint(SafePoint):
                     f"a resume may not be exact: Accelerate accumulates {window} batches, and a checkpoint can fall "
                     f"between them. Pass accumulate={window} to batches()."
                 )
+
+    def want_checkpoint(self) -> None:
+        """With all else that is due at the next safe point, even if no step was made since the last."""
+        if self._saver:
+            self._saved_at = None
+            self._saver.want_one()
 
     def stay_ended(self) -> None:
         assert self.ended_before

@@ -40,7 +40,7 @@ class Training:
         """Whether each begins its next epoch by itself, as with `until_step` and loaders of unknown length."""
         self._state = point.state
         self._progress = point.member.progress
-        self._stepper = Stepper(point, True, lambda: self._state.updated_in(self._progress.step + 1))
+        self._stepper = Stepper(point, True, self._settle_broken_pass)
         self._running: Literal["epochs", "batches"] | None = None
         self._has_had_batches = False
         self._left_epochs_early = False
@@ -214,7 +214,14 @@ class Training:
             else:
                 self._ranks_roll_alone = True
         self._plan(accumulate, until_step)
-        return self._point.filter_batches(evened, length, accumulate)
+        return self._point.filter_batches(self._state.samples.through(evened, feed.size_of), length, accumulate)
+
+    def _settle_broken_pass(self) -> bool:
+        """Whether a pass that was left with `break` is a step."""
+        is_step = self._state.updated_in(self._progress.step + 1)
+        if not is_step:
+            self._state.samples.take_back_last()
+        return is_step
 
     def _plan(self, accumulate: int, until_step: int | None) -> None:
         progress, length, epochs = self._progress, self._progress.epoch_length, self._state.loop.limit

@@ -16,6 +16,7 @@ from busrun.state.data import indexed, replayed
 from busrun.state.data.changes import Changes, split_of
 from busrun.state.data.fingerprint import fingerprint
 from busrun.state.data.habits import Habits
+from busrun.state.data.samples import IndexSizes, SizeOf, collated_size
 from busrun.state.data.survey import private_generators
 from busrun.state.randomness import Generators, derive_seed
 
@@ -48,6 +49,8 @@ class Feed:
     notes: Notes
     batches: Generator[Any, None, None]
     """Loads nothing until it is first asked."""
+    size_of: SizeOf | None
+    """The samples in the batch that it has just given. None if the loader does not tell."""
 
     @property
     def exact_length(self) -> int | None:
@@ -117,6 +120,7 @@ class DataOrder:
         if loader is not self._last_loader:
             self._persistent = None
 
+        size_of: SizeOf | None = None
         if type(loader) in _SEQUENCES:
             self._habits.begin_epoch({})
             batches = self._from_sequence(loader, start, notes, earlier)
@@ -125,7 +129,9 @@ class DataOrder:
             owners = {"source": source, "sampler": getattr(source, "sampler", loader.sampler)}
             self._prepare(owners, epoch if set_epoch else None, indexed.sampler_generators(loader))
             self._doubt(self._changes.in_data_set(dataset, notes.samples, workers_stayed=self._persistent is not None))
-            batches = self._from_indices(loader, epoch, seed, start, notes, earlier)
+            sizes = IndexSizes(loader)
+            batches = self._from_indices(loader, epoch, seed, start, notes, earlier, sizes)
+            size_of = sizes.take
         else:
             private = private_generators({"loader": loader})
             notes.workers = max((each.num_workers for each in replayed.inner_loaders(loader)), default=0)
@@ -135,8 +141,9 @@ class DataOrder:
             self._prepare(owners, epoch if counts_epochs else None, Generators(private))
             self._doubt(self._changes.in_iterator(loader))
             batches = self._from_iterable(loader, private, derive_seed(seed, self._salt), start, notes, earlier)
+            size_of = collated_size(loader)
         self._last, self._last_loader = notes, loader
-        self.feed = Feed(loader, notes, batches)
+        self.feed = Feed(loader, notes, batches, size_of)
         return self.feed
 
     def close_feed(self) -> None:
@@ -172,7 +179,7 @@ class DataOrder:
         return _yield_from(loader[start:] if start else loader)
 
     def _from_indices(
-        self, loader: Any, epoch: int, seed: int, start: int, notes: Notes, earlier: Notes | None
+        self, loader: Any, epoch: int, seed: int, start: int, notes: Notes, earlier: Notes | None, sizes: IndexSizes
     ) -> Generator[Any, None, None]:
         code = getattr(getattr(type(loader.dataset), "__getitem__", None), "__code__", None)
         if code and "get_worker_info" in code.co_names and loader.num_workers:
@@ -183,7 +190,7 @@ class DataOrder:
         self._check_first(fingerprint(first), notes, earlier)
         # The order is seeded alike on all ranks, since a sampler may deal out one shared shuffle. Augmentation is not.
         seed = derive_seed(seed, "rank", self._rank) if self._rank else seed
-        tasks = ((derive_seed(seed, number), each) for number, each in enumerate(remaining, start))
+        tasks = ((derive_seed(seed, number), sizes.note(each)) for number, each in enumerate(remaining, start))
         load = self._persistent or indexed.batch_loader(loader)
         self._persistent = load if loader.persistent_workers else None
         # Not `yield from`, which would keep the loader's workers alive for as long as a traceback refers to it.

@@ -1,0 +1,193 @@
+"""Giving sites one order each, and gathering their answers until the rules say that it is enough."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+from busrun.federation.attendance import Attendance, Rules, Sites, Verdict
+from busrun.federation.line import Answer, Line
+from busrun.protocol.arguments import Arguments, Enlist, Round
+from busrun.protocol.errors import BusrunError, NoCoordinator
+from busrun.protocol.lifecycle import LIVE, describe_ending
+from busrun.protocol.messages import Outcome
+from busrun.protocol.names import listing
+from busrun.protocol.rounds import ABORTED
+
+_QUIET_SECONDS = 10.0
+
+Result = TypeVar("Result")
+
+Take = Callable[[str, Outcome], bool]
+"""Gets rank 0's outcome, and says whether the site counts. Raises a BusrunError to have it left out."""
+
+
+class Asking:
+    def __init__(
+        self,
+        line: Line,
+        show: Callable[[str | None], None],
+        tell: Callable[[str], None],
+        late: Callable[[Answer], None],
+    ) -> None:
+        """`show` has the status say what is waited for, and `late` gets the answers that nobody waits for."""
+        self.pause: Callable[[], None] = lambda: None
+        """Called several times a second."""
+        self.terms: Enlist | None = None
+        """While set, each site that comes is enlisted."""
+        self.line = line
+        self._show, self._tell, self._late = show, tell, late
+        self._enlisted: dict[str, tuple[str, int]] = {}
+        self._refusals: dict[str, str] = {}
+        self._is_cut_off = False
+
+    def sites(self) -> Sites:
+        """As they are now."""
+        self.line.look_again()
+        for answer in self._listen():
+            self._set_aside(answer)
+        return self.line.sites()
+
+    def gather(
+        self,
+        what: str,
+        attendance: Attendance,
+        order_for: Callable[[str], Arguments],
+        take: Take,
+        view: Callable[[Sites], Sites] = lambda sites: sites,
+        number: int | None = None,
+    ) -> Verdict:
+        """`view` may narrow the sites down. `number` is for a round, whose updates an abort takes back."""
+        line, began = self.line, self.line.seconds
+        asked: dict[str, Arguments] = {}
+        next_notice = began + _QUIET_SECONDS
+        while True:
+            sites, seconds = view(line.sites()), line.seconds - began
+            self._enlist_newcomers(sites)
+            for site in attendance.to_ask(sites, seconds):
+                asked[site] = self.persist(functools.partial(order_for, site))
+                line.give(site, asked[site])
+            verdict = attendance.verdict(sites, seconds)
+            if verdict.kind != "wait":
+                break
+            self._show(text := self._describe(what, verdict))
+            if line.seconds > next_notice and self._is_held_up(verdict):
+                next_notice = line.seconds + 6 * _QUIET_SECONDS
+                self._tell(text)
+            answers = self._listen()
+            for answer in answers:
+                if asked.get(answer.site) is answer.order:
+                    self._judge(answer, attendance, take)
+                else:
+                    self._set_aside(answer)
+            for site in sorted(attendance.counted) if number else ():
+                snapshot = line.snapshots.get(site)
+                if snapshot and snapshot.state in LIVE - {"starting"} and snapshot.round != number:
+                    attendance.leave_out(site, "it was aborted", is_aborted=True)
+        line.withdraw_all()
+        self._show(None)
+        return verdict
+
+    def gather_from(
+        self,
+        what: str,
+        names: Collection[str],
+        deadline: float | None,
+        order_for: Callable[[str], Arguments],
+        take: Take,
+    ) -> dict[str, str]:
+        """From all of these that are at hand. Returns why the others are missing, but for those that have left."""
+
+        def view(sites: Sites) -> Sites:
+            # A preempted one may be away for long, and is not needed for this.
+            away = {name for name, each in self.line.snapshots.items() if each.state == "preempted"}
+            return {name: "gone" if name in away else each for name, each in sites.items() if name in names}
+
+        attendance = Attendance(Rules(minimum=0, deadline=deadline), 0, view(self.line.sites()))
+        self.gather(what, attendance, order_for, take, view)
+        missing = [name for name, each in view(self.line.sites()).items() if each != "left"]
+        return {name: self.why_missing(name, attendance) for name in missing if name not in attendance.counted}
+
+    def why_missing(self, site: str, attendance: Attendance) -> str:
+        snapshot = self.line.snapshots.get(site)
+        if site in attendance.out:
+            return attendance.out[site]
+        if snapshot is None:
+            return "it has not joined the bus"
+        if snapshot.state in LIVE:
+            return f"it missed the deadline ({snapshot.state} at step {snapshot.step})"
+        return f"it {describe_ending(snapshot.state, snapshot.step, snapshot.reason)}"
+
+    def persist(self, work: Callable[[], Result]) -> Result:
+        while True:
+            try:
+                return work()
+            except NoCoordinator:
+                self.pause()
+
+    def _listen(self) -> list[Answer]:
+        while True:
+            self.pause()
+            try:
+                answers = self.line.listen()
+            except NoCoordinator as error:
+                if not self._is_cut_off:
+                    self._tell(f"{error} The rounds go on when it is back.")
+                self._is_cut_off = True
+                continue
+            if answers is not None:
+                self._is_cut_off = False
+                # A signal that has preempted the sites may be this process's too.
+                self.pause()
+                return answers
+
+    def _enlist_newcomers(self, sites: Sites) -> None:
+        for name, snapshot in self.line.snapshots.items():
+            if sites.get(name) != "here":
+                self._enlisted.pop(name, None)
+            elif self.terms and self._enlisted.get(name) != (snapshot.host, snapshot.pid):
+                self._enlisted[name] = snapshot.host, snapshot.pid
+                self.line.give(name, self.terms)
+
+    def _judge(self, answer: Answer, attendance: Attendance, take: Take) -> None:
+        site, failure = answer.site, answer.failure
+        if answer.outcomes and failure is None:
+            try:
+                if take(site, answer.outcomes[0]):
+                    attendance.count(site)
+            except NoCoordinator:
+                attendance.ask_again(site)
+            except BusrunError as error:
+                attendance.leave_out(site, str(error).rstrip("."))
+            return
+        self._enlisted.pop(site, None)
+        if failure is None or failure.fate != "refused" or failure.snapshot.state not in LIVE:
+            attendance.ask_again(site)
+        elif failure.result == ABORTED:
+            attendance.leave_out(site, "it was aborted", is_aborted=True)
+        else:
+            cause = self._refusals.pop(site, None) if isinstance(answer.order, Round) else None
+            attendance.refused(site, (cause or failure.message or "it refused").rstrip("."))
+
+    def _set_aside(self, answer: Answer) -> None:
+        failure = answer.failure
+        if not isinstance(answer.order, Enlist):
+            self._late(answer)
+        elif failure and failure.fate == "refused" and failure.snapshot.state in LIVE:
+            self._refusals[answer.site] = failure.message or ""
+        elif failure or not answer.outcomes:
+            self._enlisted.pop(answer.site, None)
+
+    def _is_held_up(self, verdict: Verdict) -> bool:
+        snapshots = self.line.snapshots
+        return bool(verdict.shortfall) or any(
+            name not in snapshots or snapshots[name].state != "running" for name in verdict.awaited
+        )
+
+    def _describe(self, what: str, verdict: Verdict) -> str:
+        def label(name: str) -> str:
+            state = self.line.snapshots[name].state if name in self.line.snapshots else "not on the bus"
+            return name if state in ("running", "waiting") else f"{name} ({state})"
+
+        if verdict.shortfall:
+            return f"{what} cannot close: {verdict.shortfall}"
+        return f"{what} waits for {listing(map(label, verdict.awaited), most=8)}"

@@ -1,0 +1,194 @@
+"""Running a federation in this process: joining the bus, continuing or beginning, and ending."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from busrun.client.session import Deadline, Session
+from busrun.federation.depot import CannotKeep, Depot
+from busrun.federation.ledger import Ledger
+from busrun.federation.line import Line
+from busrun.federation.point import FederatorPoint
+from busrun.federation.rounds import Rounds
+from busrun.federation.strategies import Strategy
+from busrun.files import user_path
+from busrun.notices import printable, say
+from busrun.protocol.errors import BusrunError, TimedOut, UsageError
+from busrun.protocol.rounds import Plan
+from busrun.protocol.settings import Resume
+from busrun.state.weights import pack_weights
+from busrun.transport.credentials import ConnectionFile
+from busrun.worker.attachment import Attachment
+from busrun.worker.identity import differences
+from busrun.worker.obeying import Ending
+from busrun.worker.options import resolve_options
+from busrun.worker.owner import Owner
+from busrun.worker.resuming import START_OVER
+from busrun.worker.safe_point import Leave
+
+
+@dataclasses.dataclass
+class Report:
+    rounds: int
+    sites: list[str]
+    """Those that have the last average."""
+    out: Path
+    reason: str | None
+    """Why it has ended early."""
+    shortfall: str | None
+
+    def describe(self) -> str:
+        cause = f" ({self.reason.splitlines()[0]})" if self.reason else f" ({self.shortfall})" if self.shortfall else ""
+        place = f" The global model is in {self.out}." if self.out.exists() else ""
+        return f"the federation has ended after {self.rounds} round(s){cause}.{place}"
+
+
+class _Stopped(BaseException):
+    """A signal or the time-out has come while the sites were being dismissed."""
+
+
+class Federator:
+    def __init__(
+        self,
+        session: Session,
+        target: Sequence[str],
+        plan: Plan,
+        strategy: Strategy,
+        resume: Resume | None,
+        of_config: bool = False,
+    ) -> None:
+        """A config's federation is a run that ends for good, with its sites. Any other can be followed by another."""
+        role = ConnectionFile.read(session.bus.connection_file).role
+        if role != "owner":
+            raise BusrunError(
+                f"a federation both joins the bus and commands, which an invited {role} may not. "
+                "Use the bus directory or its bus.json."
+            )
+        self._session, self._target, self._plan, self._of_config = session, list(target), plan, of_config
+        self._ledger = Ledger(strategy)
+        self._is_new = self._is_over = False
+        self._options = resolve_options(
+            "trainer",
+            name=plan.name,
+            bus=session.bus.connection_file,
+            resume=resume,
+            is_guest=not of_config,
+            checkpoint_every=None,
+            early_stopping=plan.early_stopping,
+        )
+        directory = self._options.checkpoint_directory()
+        assert directory
+        self._directory = directory
+        self._out = user_path(plan.out).absolute() if plan.out else directory.parent.parent / f"{plan.name}.safetensors"
+        if plan.out and (self._out.is_dir() or not self._out.parent.is_dir()):
+            raise UsageError(f"the global model cannot be written to {self._out}. Name a file in a folder that exists.")
+
+    def run(self, deadline: Deadline) -> Report:
+        owner = Owner()
+        # The plan is compared here, since a finished federation may be followed by any other.
+        owner.description = {
+            "given": {},
+            "params": {},
+            "starting": {},
+            "source": {},
+            "platform": {"the kind of device": ""},
+        }
+        attachment = Attachment(self._options, self._ledger.registry(), owner, FederatorPoint)
+        point = attachment.point
+        assert isinstance(point, FederatorPoint)
+        with contextlib.ExitStack() as resources:
+            try:
+                rounds = self._prepare(point, resources)
+                rounds.asking.pause = lambda: self._pause(point, deadline)
+                point.before_end = lambda ending: self._end(
+                    rounds, ending, lambda: self._is_stopped(attachment, deadline)
+                )
+                with contextlib.suppress(Leave):
+                    self._drive(rounds, point)
+                    attachment.loops.finish()
+            except BaseException as error:
+                cause = BusrunError(str(error)) if isinstance(error, CannotKeep) else error
+                attachment.leave(cause)
+                raise cause from error.__cause__
+            state = attachment.leave(Leave())
+        made = point.member.progress.step - self._ledger.first_round
+        if state == "preempted":
+            raise TimedOut(
+                f"federate timed out after {deadline.timeout:g} s, with {made} of {self._plan.rounds} rounds made. "
+                "The sites wait, and the same command continues from there."
+            )
+        assert point.ending
+        reason = point.ending.reason if state == "terminated" else None
+        return Report(made, sorted(set(rounds.dismissed)), self._out, reason, rounds.shortfall)
+
+    def _prepare(self, point: FederatorPoint, resources: contextlib.ExitStack) -> Rounds:
+        ledger, plan = self._ledger, self._plan
+        essence = {"target": repr(self._target) if not self._of_config else "", **plan.essence()}
+        has_made_none = point.member.progress.step == ledger.first_round
+        is_edited = essence != ledger.essence and plan.rounds > 0
+        self._is_over = point.ended_before is not None and self._of_config
+        is_new = not point.state.returning_to or (point.ended_before is not None and not self._of_config)
+        self._is_new = is_new or (is_edited and has_made_none and not self._is_over)
+        if self._is_new:
+            ledger.begin_anew(point.member.progress.step)
+        elif not self._is_over:
+            edits = differences({"plan": ledger.essence}, {"plan": essence}, "plan")
+            if is_edited and self._options.resume == "auto":
+                raise BusrunError(
+                    f"{plan.name} is unfinished, and was begun with other options: {'; '.join(edits)}. Continue it "
+                    f'with these by --resume (resume="always"), end it with --rounds 0, or {START_OVER}.'
+                )
+            ledger.continue_strategy()
+            made = point.member.progress.step - ledger.first_round
+            say(f"continuing {plan.name}, which has made {made} of its rounds.")
+        ledger.essence = essence
+        ledger.forget_saved_strategy()
+        line = resources.enter_context(contextlib.closing(Line(self._session.bus, self._target, plan.name)))
+        depot = Depot(self._session, self._directory / "updates", lambda: pack_weights(ledger.model.weights))
+        resources.callback(depot.clear)
+        resources.callback(depot.withdraw_global)
+        return Rounds(plan, ledger, point, line, depot, _tell)
+
+    def _drive(self, rounds: Rounds, point: FederatorPoint) -> None:
+        ledger, plan = self._ledger, self._plan
+        if self._is_over:
+            say(
+                f"{plan.name} ended after round {point.member.progress.step}, so it makes no more. "
+                f"Continue it with more rounds and --resume, or {START_OVER}."
+            )
+            return
+        point.go_on(self._is_new)
+        if plan.rounds:
+            if self._is_new:
+                ledger.model.forget()
+                rounds.start()
+            rounds.run(ledger.first_round + plan.rounds)
+
+    def _pause(self, point: FederatorPoint, deadline: Deadline) -> None:
+        if deadline.left() == 0:
+            point.owner.why_leave = "its time-out has passed"
+            point.member.gate.attention = True
+        point.attend()
+
+    def _is_stopped(self, attachment: Attachment, deadline: Deadline) -> bool:
+        return attachment.signals.received is not None or deadline.left() == 0
+
+    def _end(self, rounds: Rounds, ending: Ending, is_stopped: Callable[[], bool]) -> None:
+        def pause() -> None:
+            if is_stopped():
+                raise _Stopped
+
+        rounds.asking.pause = pause
+        try:
+            rounds.end(self._out, ends_sites=self._of_config)
+        except _Stopped:
+            ending.state, ending.reason, ending.applied = "preempted", "it was stopped while it dismissed its sites", []
+            return
+        notes = [rounds.shortfall, *rounds.left_out]
+        ending.reason = "\n".join(filter(None, [ending.reason, *notes])) or None
+
+
+def _tell(text: str) -> None:
+    # It may quote a site.
+    say(printable(text))

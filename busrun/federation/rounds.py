@@ -1,0 +1,237 @@
+"""A federation from its first weights to its last average."""
+
+import collections
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from busrun.federation.accounts import read_account, samples_of
+from busrun.federation.asking import Asking
+from busrun.federation.attendance import Attendance, Rules, Sites, Verdict
+from busrun.federation.averaging import Update
+from busrun.federation.depot import Depot
+from busrun.federation.ledger import Ledger
+from busrun.federation.line import Answer, Line
+from busrun.federation.point import FederatorPoint
+from busrun.federation.stored import StoredWeights, read_places
+from busrun.protocol.arguments import Dismiss, Enlist, Round, ScoreGlobal, Terminate
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.messages import Blob, Outcome
+from busrun.protocol.names import listing
+from busrun.protocol.ranks import averaged
+from busrun.protocol.rounds import Plan
+from busrun.state.exports import write_safetensors
+
+
+class Rounds:
+    def __init__(
+        self, plan: Plan, ledger: Ledger, point: FederatorPoint, line: Line, depot: Depot, tell: Callable[[str], None]
+    ) -> None:
+        self.asking = Asking(line, self._show, tell, self._release_late)
+        self.shortfall: str | None = None
+        """Why the rounds have ended early, if that is because sites have left."""
+        self.left_out: collections.deque[str] = collections.deque(maxlen=5)
+        self.dismissed: list[str] = []
+        self._plan, self._ledger, self._point, self._depot, self._tell = plan, ledger, point, depot, tell
+        self._progress = point.member.progress
+        self._rules = Rules(plan.share, plan.min_sites or 1, plan.deadline, plan.seed)
+        self._terms = Enlist(
+            federation=plan.name,
+            run=ledger.run,
+            private=plan.private,
+            proximal=ledger.strategy.proximal,
+            evaluate=plan.evaluate,
+            fine_tune=plan.fine_tune,
+            checkpoints=plan.site_checkpoints,
+        )
+
+    def start(self) -> None:
+        """Enlist the sites, and take the first one's weights. If one refuses, all are let go again."""
+        rules = Rules(minimum=self._rules.minimum, deadline=self._plan.deadline)
+        attendance = Attendance(rules, 0, self.asking.sites())
+        verdict = self.asking.gather("the start", attendance, lambda _: self._terms, lambda *_: True)
+        causes = attendance.out
+        if verdict.kind == "close" and not causes:
+            order = self._terms.model_copy(update={"send_weights": True})
+            for site in sorted(attendance.counted):
+                causes = self.asking.gather_from("the start", [site], None, lambda _: order, self._adopt)
+                if self._ledger.model.weights or self.asking.line.sites().get(site) == "here":
+                    break
+        if not self._ledger.model.weights:
+            self._dismiss(attendance.counted, None)
+            raise BusrunError(f"the federation cannot start: {_explain(verdict, causes)}.")
+
+    def run(self, last_round: int) -> None:
+        self._progress.total_steps = last_round
+        self.asking.terms = self._terms
+        self._count_round()
+        self._commit()
+        while self._progress.step < last_round:
+            if leaving := self._ledger.leaving:
+                self.asking.terms = None
+                self._dismiss(leaving, self._depot.global_blob)
+                self.asking.terms = self._terms
+            if not self._make_round(self._progress.step + 1):
+                return
+            self._count_round()
+            self._commit()
+
+    def end(self, out: Path, ends_sites: bool) -> None:
+        """Leave the last average in a file, and with every site."""
+        self._count_round(with_scores=False)
+        self.asking.terms = None
+        self.asking.line.withdraw_all()
+        weights = self._ledger.model.weights
+        if weights:
+            write_safetensors(weights, out, {"round": str(self._progress.step)})
+        self._dismiss(self.asking.sites(), self._depot.global_blob if weights else None)
+        if ends_sites:
+            self.asking.gather_from("the end", self.dismissed, None, lambda _: Terminate(), lambda *_: True)
+
+    def _commit(self) -> None:
+        # No site may begin the next round before this one is safe, or a restart could not ask for its update again.
+        self._point.commit(meanwhile=lambda: self.asking.persist(self._depot.global_blob))
+
+    def _adopt(self, site: str, outcome: Outcome) -> bool:
+        path = self._depot.fetch(_blob_in(outcome))
+        tree = read_places(path)
+        names = tree.get("parameters")
+        if not (isinstance(names, list) and all(isinstance(each, str) for each in names)):
+            raise BusrunError("it has not said which of its weights are parameters")
+        model = self._ledger.model
+        model.adopt(StoredWeights(path, tree.get("weights")), names)
+        self._depot.clear()
+        if name := model.non_finite_parameter():
+            model.forget()
+            raise BusrunError(f"its weights are the first global ones, and its {name} has NaN or an infinity")
+        return True
+
+    def _make_round(self, number: int) -> bool:
+        """False if too few sites are left."""
+        plan, ledger, began = self._plan, self._ledger, time.monotonic()
+        updates: dict[str, Update] = {}
+        leaving: set[str] = set()
+        moved = 0
+
+        def view(sites: Sites) -> Sites:
+            return {name: "left" if name in leaving or name in ledger.leaving else each for name, each in sites.items()}
+
+        def order_for(_site: str) -> Round:
+            nonlocal moved
+            blob = self._depot.global_blob()
+            moved += blob.size
+            length = {"steps": plan.steps, "epochs": plan.epochs}
+            return Round(run=ledger.run, number=number, blob=blob, reset_optimizer=plan.reset_optimizer, **length)
+
+        def take(site: str, outcome: Outcome) -> bool:
+            nonlocal moved
+            path = self._depot.fetch(_blob_in(outcome)) if outcome.weights else None
+            account = read_account(outcome.result, number, plan)
+            if account.is_last:
+                leaving.add(site)
+            if path is None and account.is_last:
+                return False
+            if path is None:
+                raise BusrunError("it has made no step" if account.steps == 0 else "it has sent no weights")
+            moved += path.stat().st_size
+            samples, weights = samples_of(site, account, plan), StoredWeights(path, read_places(path))
+            if problem := ledger.model.misfit(weights):
+                raise BusrunError(problem)
+            updates[site] = Update(site, samples, weights)
+            return True
+
+        attendance = Attendance(self._rules, number, view(self.asking.sites()))
+        verdict = self.asking.gather(f"round {number}", attendance, order_for, take, view, number)
+        absent = attendance.chosen - attendance.counted - (leaving - attendance.out.keys())
+        for site in sorted(absent):
+            self.left_out.append(f"round {number} left out {site}: {self.asking.why_missing(site, attendance)}")
+            self._tell(f"{self.left_out[-1]}.")
+        if verdict.kind == "fail" and attendance.out:
+            raise BusrunError(
+                f"round {number} cannot close: {_explain(verdict, attendance.out)}. The sites wait, and the same "
+                "command continues from here. `busrun abort SITE` has a site make its round anew."
+            )
+        if verdict.kind == "fail":
+            self.shortfall = f"round {number} found too few sites left: {verdict.shortfall}"
+            return False
+        counted = [updates[site] for site in sorted(attendance.counted)]
+        self._point.wait_for_writer()
+        ledger.model.aggregate(ledger.strategy, counted)
+        self._depot.withdraw_global()
+        self._depot.clear()
+        ledger.leaving = sorted(leaving)
+        values = {
+            "sites": len(counted),
+            "left_out": len(absent),
+            "samples": sum(each.samples for each in counted),
+            "bytes": moved,
+            "seconds": time.monotonic() - began,
+        }
+        ledger.uncounted = {"sites": sorted(attendance.counted), "values": values}
+        return True
+
+    def _count_round(self, with_scores: bool = True) -> None:
+        if uncounted := self._ledger.uncounted:
+            scores = self._local_scores(uncounted["sites"]) if self._plan.evaluate and with_scores else {}
+            self._point.count_round({**uncounted["values"], **scores})
+            self._ledger.uncounted = None
+
+    def _local_scores(self, sites: list[str]) -> dict[str, float]:
+        scores: dict[str, dict[str, float]] = {}
+
+        def take(site: str, outcome: Outcome) -> bool:
+            result = outcome.result
+            if not (isinstance(result, dict) and all(type(each) is float for each in result.values())):
+                raise BusrunError("its scores are not numbers by name")
+            scores[site] = {f"{self._plan.evaluate}_{key}": each for key, each in result.items() if type(each) is float}
+            return True
+
+        what = f"the evaluation of round {self._progress.step + 1}"
+        missing = self.asking.gather_from(
+            what, sites, self._plan.deadline, lambda _: ScoreGlobal(blob=self._depot.global_blob()), take
+        )
+        for site, cause in missing.items():
+            self._tell(f"{what} is without {site}: {cause}.")
+        return averaged(scores[site] for site in sorted(scores))
+
+    def _dismiss(self, sites: Collection[str], blob: Callable[[], Blob] | None) -> None:
+        def dismiss(names: Collection[str], blob: Callable[[], Blob] | None) -> dict[str, str]:
+            def order_for(_site: str) -> Dismiss:
+                return Dismiss(federation=self._plan.name, blob=blob() if blob else None)
+
+            def take(site: str, _outcome: Outcome) -> bool:
+                self.dismissed.append(site)
+                return True
+
+            return self.asking.gather_from("the end", names, self._plan.deadline, order_for, take)
+
+        missing = dismiss(sites, blob)
+        refusing = [site for site in missing if self.asking.line.sites().get(site) == "here"]
+        if blob and refusing:
+            dismiss(refusing, None)
+        for site, cause in missing.items() if blob else ():
+            way_out = f" If it comes back, `busrun federate {site} --name {self._plan.name} --rounds 0` gives it that."
+            self._tell(f"{site} has not got the last average: {cause}.{'' if site in refusing else way_out}")
+
+    def _release_late(self, answer: Answer) -> None:
+        weights = answer.outcomes[0].weights if answer.outcomes else None
+        if weights and isinstance(answer.order, Round):
+            self._depot.release(weights.modules.get("model"))
+            self._tell(f"{answer.site}'s update is left out: it is for round {answer.order.number}, which has closed.")
+
+    def _show(self, text: str | None) -> None:
+        self._point.member.crew.waiting_for = text
+
+
+def _blob_in(outcome: Outcome) -> Blob:
+    if not (outcome.weights and "model" in outcome.weights.modules):
+        raise BusrunError("it has sent no weights")
+    return outcome.weights.modules["model"]
+
+
+def _explain(verdict: Verdict, causes: dict[str, str]) -> str:
+    sites: dict[str, list[str]] = {}
+    for site, cause in causes.items():
+        sites.setdefault(cause, []).append(site)
+    lines = [f"On {listing(names)}: {cause}" for cause, names in sites.items()]
+    return ". ".join([verdict.shortfall or "not every site can take part", *lines])

@@ -1,0 +1,106 @@
+"""What a federation is asked to do, and what a site says of its round."""
+
+import os
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PlainValidator,
+    StrictBool,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
+
+from busrun.protocol.errors import UsageError
+from busrun.protocol.model import Model
+from busrun.protocol.names import unknown
+from busrun.protocol.settings import CheckedName, EarlyStopping, Positive, explain_settings, parse_duration
+
+ABORTED = "aborted"
+"""The result with which a site refuses a round whose update an operator has discarded."""
+
+
+def _seconds(value: object) -> float:
+    if isinstance(value, str):
+        return parse_duration(value)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < float("inf"):
+        raise ValueError(f"{value!r} is neither a number of seconds above 0 nor a duration such as '10m'")
+    return float(value)
+
+
+def _samples_per_step(value: object) -> int | dict[str, int]:
+    counts = value.values() if isinstance(value, dict) else [value]
+    if not (isinstance(value, int | dict) and all(type(each) is int and each > 0 for each in counts)):
+        raise ValueError(f"{value!r} is neither a whole number above 0 nor a table of those by site")
+    return value
+
+
+Whole = Annotated[StrictInt, Field(ge=0, lt=2**63)]
+Patterns = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=256)]],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+
+
+class Plan(Model):
+    """docs/federation.md describes these options."""
+
+    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
+
+    rounds: Whole
+    steps: Positive | None = None
+    epochs: Positive | None = None
+    strategy: str = "fedavg"
+    settings: dict[str, JsonValue] = {}
+    share: Annotated[float, Field(gt=0, le=1, strict=True)] = 1.0
+    seed: Whole = 0
+    private: Patterns | None = None
+    reset_optimizer: StrictBool = False
+    samples_per_step: Annotated[int | dict[str, int], PlainValidator(_samples_per_step)] | None = None
+    deadline: Annotated[float, PlainValidator(_seconds)] | None = None
+    min_sites: Positive | None = None
+    evaluate: Annotated[str, Field(min_length=1, max_length=100)] | None = None
+    fine_tune: Whole = 0
+    early_stopping: EarlyStopping | None = None
+    site_checkpoints: StrictBool = True
+    name: CheckedName = "federation"
+    out: (
+        Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+        | None
+    ) = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if (self.steps is None) == (self.epochs is None) and (self.rounds or self.steps):
+            raise ValueError("give a round's length either in steps or in epochs")
+        if self.fine_tune and not self.evaluate:
+            raise ValueError("fine_tune is for the sites' local evaluation, so give evaluate the name of a split too")
+        return self
+
+    def essence(self) -> dict[str, str]:
+        """The options that decide what is computed."""
+        fields = ("steps", "epochs", "strategy", "settings", "share", "seed", "private", "reset_optimizer")
+        return {field: repr(getattr(self, field)) for field in fields}
+
+
+def parse_plan(options: dict[str, Any]) -> Plan:
+    if strangers := options.keys() - Plan.model_fields.keys():
+        raise UsageError(f"federate: {unknown('option', min(strangers), Plan.model_fields)}")
+    try:
+        return Plan.model_validate(options)
+    except ValidationError as error:
+        raise UsageError(f"federate: {explain_settings(error)}.") from None
+
+
+class Account(Model):
+    """The result of a `round`. It comes from another site, so nothing in it is taken on trust."""
+
+    number: StrictInt
+    steps: StrictInt
+    samples: StrictInt | None
+    is_last: StrictBool = False
+    """The site has run out of epochs, and leaves once it is dismissed."""

@@ -1,0 +1,1 @@
+"""A trainer as a site of a federation."""
