@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from benchmarks import control, loop, ranks, resuming
+from benchmarks import control, federation, loop, ranks, resuming
 
 BENCHMARKS = (
     loop.empty_step,
@@ -20,6 +20,10 @@ BENCHMARKS = (
     resuming.checkpoint_stall,
     resuming.exact_loading,
     resuming.resume_position,
+    federation.federated_round,
+    federation.federation_memory,
+    federation.command_during_rounds,
+    federation.huge_model,
 )
 
 
@@ -33,6 +37,10 @@ def duration(seconds: float) -> str:
     )
 
 
+def size(count: float) -> str:
+    return f"{count / 1e6:.0f} MB"
+
+
 def main(words: list[str]) -> None:
     chosen = [each for each in BENCHMARKS if not words or any(word in each.__name__ for word in words)]
     if not chosen:
@@ -40,14 +48,15 @@ def main(words: list[str]) -> None:
     print(
         f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, torch {torch.__version__}\n"
     )
-    print("| Work | busrun | Baseline | Its time | Ratio | Target | Met |\n|---|---|---|---|---|---|---|")
+    print("| Work | busrun | Baseline | Its figure | Ratio | Target | Met |\n|---|---|---|---|---|---|---|")
     for benchmark in chosen:
         # busrun's notices would break the table up.
         with contextlib.redirect_stderr(io.StringIO()):
             rows = list(benchmark())
         for row in rows:
-            ratio = f"{row.seconds / row.baseline_seconds:.2f}x"
-            cells = (row.work, duration(row.seconds), row.baseline, duration(row.baseline_seconds), ratio, row.target)
+            ratio = f"{row.figure / row.baseline_figure:.2f}x"
+            show = duration if row.unit == "seconds" else size
+            cells = (row.work, show(row.figure), row.baseline, show(row.baseline_figure), ratio, row.target)
             print(f"| {' | '.join(cells)} | {'yes' if row.met else 'NO'} |", flush=True)
 
 

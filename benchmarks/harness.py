@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import busrun
 
@@ -18,11 +19,12 @@ STEP_SECONDS = 0.001
 @dataclass(frozen=True)
 class Row:
     work: str
-    seconds: float
+    figure: float
     baseline: str
-    baseline_seconds: float
+    baseline_figure: float
     target: str
     met: bool
+    unit: Literal["seconds", "bytes"] = "seconds"
 
 
 def timed(work: Callable[[], object]) -> float:

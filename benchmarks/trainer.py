@@ -1,4 +1,4 @@
-"""The worker that the control benchmarks steer: `python -m benchmarks.trainer BUS KIND MEGABYTES`."""
+"""The worker that the control benchmarks steer: `python -m benchmarks.trainer BUS KIND MEGABYTES [NAME]`."""
 
 import itertools
 import sys
@@ -10,11 +10,13 @@ import busrun
 from benchmarks.harness import STEP_SECONDS
 
 
-def main(bus: str, kind: str, megabytes: int) -> None:
+def main(bus: str, kind: str, megabytes: int, name: str = "trainer") -> None:
     torch.set_num_threads(1)
     model = torch.nn.ParameterList(torch.zeros(250_000) for _ in range(megabytes))
     matrix = torch.ones(160, 160)
-    with busrun.attach(state={"model": model}, bus=bus) as run:
+    with busrun.attach(
+        state={"model": model}, bus=bus, name=name, params={"unused": 0}, start_interrupted=kind == "site"
+    ) as run:
         for _ in run.batches(itertools.count()):
             end = time.perf_counter() + STEP_SECONDS
             while time.perf_counter() < end:
@@ -24,4 +26,4 @@ def main(bus: str, kind: str, megabytes: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]), *sys.argv[4:])

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.ranks.harness import Launcher
 from tests.support import LiveBus, Processes
 
 settings.register_profile(
@@ -42,6 +43,12 @@ def _in_scratch_directory(tmp_path, monkeypatch):
 def processes(tmp_path):
     with Processes(tmp_path) as started:
         yield started
+
+
+@pytest.fixture
+def ranks(tmp_path):
+    with Launcher(tmp_path) as launcher:
+        yield launcher
 
 
 @pytest.fixture

@@ -86,8 +86,8 @@ class GlobalModel(nn.Module):
         for name, tensor in distinct.items():
             if id(tensor) not in settled:
                 average_into(tensor, updates, name)
-        if chosen and (name := self.non_finite_parameter()):
-            raise BusrunError(f"{label} has made NaN or an infinity of {name}, so this round is not kept.")
+        if chosen and (spoilt := self.non_finite_parameter()):
+            raise BusrunError(f"{label} has made NaN or an infinity of {spoilt}, so this round is not kept.")
 
 
 def _is_finite(weights: Mapping[str, torch.Tensor], name: str, present: torch.Tensor, like_it: bool) -> bool:

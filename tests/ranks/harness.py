@@ -30,7 +30,8 @@ def _be_a_rank(stem, rank, size, group_timeout, job, keywords):
     # A file for the store, since torch's own listens on every interface.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     timeout = datetime.timedelta(seconds=group_timeout)
-    dist.init_process_group("gloo", f"file://{stem}.store", timeout, size, rank)
+    if size:
+        dist.init_process_group("gloo", f"file://{stem}.store", timeout, size, rank)
     result = job(**keywords)
     stem.with_name(f"{stem.name}-{rank}.result").write_bytes(pickle.dumps(result))
 
@@ -40,7 +41,7 @@ class Ranks:
         self._stem = stem
         self.processes = [
             _context.Process(target=_be_a_rank, args=(stem, rank, size, group_timeout, job, keywords))
-            for rank in range(size)
+            for rank in range(size or 1)
         ]
         for process in self.processes:
             process.start()
@@ -76,6 +77,10 @@ class Launcher(contextlib.AbstractContextManager):
         stem = self._directory / f"ranks{len(self._started)}"
         self._started.append(Ranks(stem, size, group_timeout, job, keywords))
         return self._started[-1]
+
+    def alone(self, job, **keywords):
+        """One process, with no process group."""
+        return self(0, job, **keywords)
 
     def __exit__(self, *_):
         for ranks in self._started:
