@@ -75,7 +75,9 @@ def huge_model() -> Iterator[Row]:
         with _federation(1, megabytes, 3, checkpoints=False) as (bus, federator):
             _finish(federator)
             seconds.append(_round_seconds(bus))
-    yield Row("Round of 1 site and 2.2 GB", seconds[1], "22 rounds of 100 MB", 22 * seconds[0], "It crosses", True)
+            crossed = min(record.values["bytes"] for record in bus.metrics("federation")) / 2
+    work = "Round of 1 site and 2.2 GB"
+    yield Row(work, seconds[1], "22 rounds of 100 MB", 22 * seconds[0], "Over 2 GiB crosses", crossed > 2**31)
 
 
 @contextlib.contextmanager

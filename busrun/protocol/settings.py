@@ -124,8 +124,8 @@ class LaunchNote(Model):
 def explain_settings(error: ValidationError) -> str:
     # A misspelt key also makes the right one missing, and the misspelling is the cause.
     for problem in error.errors():
-        *table, key = map(str, problem["loc"])
-        if problem["type"] == "extra_forbidden" and table[-1:] == ["early_stopping"]:
+        if problem["type"] == "extra_forbidden" and problem["loc"][-2:-1] == ("early_stopping",):
+            *table, key = map(str, problem["loc"])
             return f"{'.'.join(table)}: {unknown('key', key, EarlyStopping.model_fields)}"
     return first_problem(error)
 
