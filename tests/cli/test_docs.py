@@ -5,9 +5,11 @@ import re
 from typing import get_args
 
 import pytest
+from safetensors.torch import load_file
 
 import busrun
-from busrun.launch.config import WorkerConfig
+import busrun.federation
+from busrun.launch.config import FederationConfig, WorkerConfig
 from busrun.protocol import arguments, messages
 from busrun.protocol.settings import EarlyStopping
 from busrun.worker.attach import KEYWORDS
@@ -43,6 +45,14 @@ def test_the_config_is_steered_by_the_control_script_and_the_bare_client(process
     assert (score["step"], score["values"]["accuracy"] > 0.9) == (160, True)
 
 
+def test_the_federated_config_runs_with_a_strategy_of_ones_own(processes):
+    processes.busrun("run", "federated.toml", "--set", "federation.strategy=median:Median").ends()
+    records = json_lines(cli("history", "--json").stdout)
+    assert [each["values"]["samples"] for each in records if each["worker"] == "federation"] == [640] * 5
+    assert len({each["values"]["loss"] for each in records if each["step"] == 50}) == 2
+    assert load_file("runs/federated/federation.safetensors")["weight"][1].sum() > 4
+
+
 def test_cool_down_halves_the_rate_and_then_stops(live, processes):
     trainer = live.trainer(epochs=10**6, step_seconds=0.005)
     live.evaluator()
@@ -76,6 +86,7 @@ def test_every_public_name_is_documented():
         ],
         "scoring.md": EarlyStopping.model_fields,
         "configs.md": WorkerConfig.model_fields,
+        "federation.md": [*FederationConfig.model_fields, *busrun.federation.__all__],
     }
     for page, expected in names.items():
         code = " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs" / page).read_text()))

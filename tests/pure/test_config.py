@@ -10,6 +10,7 @@ from tests.support import ROOT
 
 QUICKSTART = ROOT / "configs" / "quickstart.toml"
 JOB = "[workers.trainer]\njob = 'a:b'\n"
+ROUNDS = "[federation]\nrounds = 1\nsteps = 1\n"
 
 
 def test_a_byte_order_mark_and_crlf_change_nothing():
@@ -34,6 +35,13 @@ def test_a_byte_order_mark_and_crlf_change_nothing():
         (JOB + "[workers.judge]\njob = 'a:b'\nfollows = 'trainr'", "workers.judge.follows: .* nearest is 'trainer'"),
         ("[workers.'../x']\njob = 'a:b'", "cannot be a worker's name"),
         (JOB + "keep = ", "not valid TOML.*end of document"),
+        (JOB + "count = 0", "workers.trainer.count: it is a whole number from 1"),
+        (JOB + "count = 2\nkeep = '3'", "workers.trainer.keep: "),
+        (JOB + "count = 2\n[workers.trainer-1]\njob = 'a:b'", "makes a worker trainer-1, and there is"),
+        (JOB + "[federation]\nrounds = 1\nstep = 1", r"\[federation\]: unknown key 'step'. The nearest is 'steps'"),
+        (JOB + "[federation]\nrounds = 1", "federation: give a round's length either in steps or in epochs"),
+        (JOB + ROUNDS + "name = 'trainer'", "federation.name: 'trainer' is a worker's name too"),
+        (JOB + ROUNDS + "sites = 'site-*'", "none of the config's trainers is a site"),
         (JOB.encode("utf-16"), "not UTF-8"),
     ],
 )
@@ -41,6 +49,14 @@ def test_a_mistake_names_the_file_and_the_key(content, complaint):
     Path("bad.toml").write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(UsageError, match=f"^bad.toml.*{complaint}"):
         load_config(Path("bad.toml"))
+
+
+def test_one_entry_stands_for_several_sites_that_know_their_index():
+    config = load_config(ROOT / "configs" / "fashion-federated.toml", ["workers.site.count=3"])
+    assert config.sites() == ["site-0", "site-1", "site-2"]
+    last = config.workers["site-2"]
+    assert (last.settings["index"], last.settings["sites"]) == (2, 3)
+    assert last.env == {"BUSRUN_INDEX": "2", "BUSRUN_COUNT": "3"}
 
 
 def test_set_overrides_and_helps_with_a_wrong_key():
