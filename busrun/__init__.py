@@ -1,4 +1,4 @@
-"""busrun: the remote control for PyTorch training. The names in `__all__` are public; every module is private."""
+"""busrun: the remote control for PyTorch training. The names in `__all__` are public."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -32,6 +32,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("adapters", "federation"):
+        return importlib.import_module(f"busrun.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'busrun' has no attribute {name!r}; it has {', '.join(__all__)}")
     return getattr(importlib.import_module(_HOMES[name]), name)

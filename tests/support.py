@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,7 +19,15 @@ import busrun
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(__file__).parent / "scripts"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PATIENCE = 90
+
+
+def write_examples(directory):
+    """The manual's. One that is shown as a diff is written as it is afterwards."""
+    for page in PAGES:
+        for name, kind, code in re.findall(r"<!-- example: (\S+) -->\n```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
+            (directory / name).write_text(re.sub(r"(?m)^(-.*\n|[+ ])", "", code) if kind == "diff" else code)
 
 
 def eventually(condition, what="the condition", patience=PATIENCE):

@@ -3,7 +3,7 @@
 import pickle
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +18,9 @@ from busrun.state.parts import digests_of, filled_in, take_out_shards, without_r
 from busrun.state.shards import SHARDS, Shard, write_shards
 
 Result = TypeVar("Result")
+
+Enclose = Callable[[Path], Iterable[Path]]
+"""Puts a framework's own files into a checkpoint's directory, on rank 0, and returns them."""
 
 PARTIAL = ".partial-"
 
@@ -50,7 +53,12 @@ class Writers:
 
 
 def write_checkpoint(
-    path: Path, content: dict[str, Any], outcome: Ending | None, reason: str | None, writers: Writers
+    path: Path,
+    content: dict[str, Any],
+    outcome: Ending | None,
+    reason: str | None,
+    writers: Writers,
+    enclose: Enclose | None = None,
 ) -> None:
     """All ranks call it. The checkpoint gets its name only when every rank's part is on disk."""
     partial, ranks = path.with_name(PARTIAL + path.name), writers.exchange
@@ -77,6 +85,9 @@ def write_checkpoint(
 
     def commit() -> None:
         files = {name: checksum for _, checksums in reports for name, checksum in checksums.items()}
+        for each in enclose(partial) if enclose else ():
+            sync(each)
+            files[str(each.relative_to(partial))] = digest(each)
         manifest = Manifest(
             step=position["step"],
             epoch=position["epoch"],

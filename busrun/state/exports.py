@@ -13,6 +13,7 @@ from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.names import listing, model_key
 from busrun.state.checkpoint import read_checkpoint
 from busrun.state.manifest import MANIFEST, Damaged
+from busrun.state.registry import NATIVE
 from busrun.state.shards import laid_out
 from busrun.state.shelf import read_newest
 
@@ -25,6 +26,11 @@ def weights_in_checkpoint(path: Path) -> dict[str, Any]:
         raise BusrunError(f"the checkpoint {path} is damaged: {error}.") from None
     if checkpoint is None:
         raise UsageError(f"{path} is neither a checkpoint nor a directory of checkpoints.")
+    if checkpoint.content["state"].get("model", {}).get("kind") == NATIVE:
+        raise BusrunError(
+            f"the weights of {checkpoint.path} are in its framework's own checkpoint. Load that with the framework, "
+            "or export from the worker's name while it runs."
+        )
     modules = {key: piece["saved"] for key, piece in checkpoint.content["state"].items() if piece["kind"] == "module"}
     return laid_out(modules[model_key(list(modules))]["weights"], {})
 

@@ -39,7 +39,7 @@ class Manifest(Model):
     """Of the state file."""
     ranks: int = 1
     parts: dict[str, str] = {}
-    """The same for the other ranks' files and for shards, by name."""
+    """The same for the other ranks' files, for shards and for a framework's own files, by name."""
 
     def encode(self) -> bytes:
         return _seal(self.model_dump())

@@ -20,6 +20,8 @@ from busrun.state.randomness import Generators, kind_of
 from busrun.state.shards import is_sharded
 from busrun.state.staging import Staging
 
+NATIVE = "native"
+
 
 class Registry:
     def __init__(self, state: Mapping[str, Any]) -> None:
@@ -33,6 +35,8 @@ class Registry:
         self.pieces = {
             key: _piece_for(key, value, named_parameters) for key, value in state.items() if value is not None
         }
+        self.saved_natively: set[str] = set()
+        """The keys that a framework's own checkpoint holds, and busrun's leaves out."""
         pieces = self.pieces.items()
         self.optimizers = {key: each for key, each in pieces if isinstance(each, OptimizerPiece)}
         self.generators = Generators({key: each.value for key, each in pieces if isinstance(each, GeneratorPiece)})
@@ -53,13 +57,18 @@ class Registry:
         return any(piece.value is value for piece in self.pieces.values())
 
     def capture(self, staging: Staging) -> dict[str, Any]:
-        return {key: {"kind": piece.kind, "saved": piece.capture(staging)} for key, piece in self.pieces.items()}
+        return {
+            key: {"kind": NATIVE}
+            if key in self.saved_natively
+            else {"kind": piece.kind, "saved": piece.capture(staging)}
+            for key, piece in self.pieces.items()
+        }
 
     def misfits(self, saved: Mapping[str, Any]) -> list[str]:
         """Why pieces that are both saved and registered cannot be restored."""
         problems = []
         for key, piece in self.pieces.items():
-            if key in saved:
+            if key in saved and saved[key]["kind"] != NATIVE:
                 kind = saved[key]["kind"]
                 problem = (
                     piece.misfit(saved[key]["saved"]) if kind == piece.kind else f"{kind} there, {piece.kind} here"
@@ -70,7 +79,7 @@ class Registry:
     def restore(self, saved: Mapping[str, Any]) -> None:
         # Modules first: an optimizer's state takes its shape and device from their parameters.
         for key in sorted(self.pieces, key=lambda key: key not in self.modules):
-            if key in saved:
+            if key in saved and saved[key]["kind"] != NATIVE:
                 self.pieces[key].restore(saved[key]["saved"])
 
 

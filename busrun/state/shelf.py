@@ -16,7 +16,15 @@ from busrun.files import sync, write_atomically
 from busrun.notices import warn
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.model import Model
-from busrun.state.checkpoint import PARTIAL, CannotWrite, Checkpoint, Writers, read_checkpoint, write_checkpoint
+from busrun.state.checkpoint import (
+    PARTIAL,
+    CannotWrite,
+    Checkpoint,
+    Enclose,
+    Writers,
+    read_checkpoint,
+    write_checkpoint,
+)
 from busrun.state.exchange import Exchange
 from busrun.state.manifest import (
     BEST,
@@ -123,9 +131,11 @@ class Shelf:
         self._serial = 0
         return aside
 
-    def add(self, content: dict[str, Any], outcome: Ending | None, reason: str | None) -> Path:
+    def add(
+        self, content: dict[str, Any], outcome: Ending | None, reason: str | None, enclose: Enclose | None = None
+    ) -> Path:
         path = self.path / self._next_name(content)
-        write_checkpoint(path, content, outcome, reason, self._writers)
+        write_checkpoint(path, content, outcome, reason, self._writers, enclose)
         if self._ranks.leads:
             self._prune()
         return path

@@ -1,11 +1,12 @@
-"""What a worker's loop has in addition when a Trainer or an Evaluator runs it, and not the user's own `for`."""
+"""What a worker's loop has in addition when a Trainer, an Evaluator or a framework runs it."""
 
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Final, Literal
 
 from busrun.protocol.errors import BusrunError
-from busrun.state.checkpoint import Checkpoint
+from busrun.state.checkpoint import Checkpoint, Enclose
 from busrun.worker.gate import NEVER
 from busrun.worker.identity import Described
 
@@ -15,6 +16,8 @@ PARKED: Final = object()
 
 class Owner:
     """Its methods are called on the training thread, at a safe point."""
+
+    can_abort = True
 
     def __init__(self) -> None:
         self.carried: Checkpoint | None = None
@@ -41,6 +44,13 @@ class Owner:
 
     def catch_up_to_abort(self) -> None:
         """At the start of each round: serve requests now if an abort is among them."""
+
+    def save_natively(self, is_complete: bool) -> tuple[Enclose | None, Callable[[Path], Path]]:
+        """Before each checkpoint, for a framework that has a format of its own.
+
+        It returns what goes into the checkpoint, and a function from that to the path that the framework resumes from.
+        """
+        return None, lambda path: path
 
     def hold_begins(self) -> None:
         pass

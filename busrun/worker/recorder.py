@@ -49,7 +49,8 @@ class Recorder:
         """Takes `values` over."""
         all_floats = True
         for key, value in values.items():
-            if key not in self.keys:
+            # An enum of strings, as MONAI's keys are, equals its text, but could not be saved.
+            if key not in self.keys or type(key) is not str:
                 return self.log(self._usable(values))
             if type(value) is not float:
                 try:

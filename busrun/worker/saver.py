@@ -10,7 +10,7 @@ from typing import Any
 from busrun.notices import warn
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.settings import GRACE_VARIABLE, parse_duration
-from busrun.state.checkpoint import CannotWrite, Checkpoint, read_checkpoint
+from busrun.state.checkpoint import CannotWrite, Checkpoint, Enclose, read_checkpoint
 from busrun.state.manifest import Damaged, Ending
 from busrun.state.shelf import Shelf
 from busrun.state.staging import Staging
@@ -46,6 +46,11 @@ class Saver:
         self._last_step = step
         self._restart_timer()
 
+    def skip(self, step: int) -> None:
+        """The one that is due has failed before it came here."""
+        self._wanted = False
+        self.continue_from(step)
+
     def is_due(self, step: int) -> bool:
         return step >= self.next_due()
 
@@ -68,6 +73,7 @@ class Saver:
         written: Written,
         outcome: Ending | None = None,
         reason: str | None = None,
+        enclose: Enclose | None = None,
     ) -> None:
         """Returns once the state is copied. `written` is called on the writer's thread."""
         content = self.capture(capture)
@@ -79,7 +85,7 @@ class Saver:
             after.wait()
             try:
                 began = time.monotonic()
-                result = self.shelf.add(content, outcome, reason)
+                result = self.shelf.add(content, outcome, reason, enclose)
                 self._mind_grace_period(time.monotonic() - began)
             except CannotWrite as error:
                 result = error

@@ -63,6 +63,11 @@ class Signals:
         self._notify()
 
 
+def is_worker_running() -> bool:
+    """On this process's main thread."""
+    return bool(_installed)
+
+
 def _after_fork() -> None:
     if _installed and is_starting_loader_worker():
         outlive_group_signals()

@@ -57,7 +57,7 @@ class TrainerPoint(SafePoint):
         self._saved_at: object = None
         self._has_doubted_accumulation = False
         self._write_failure: CannotWrite | None = None
-        self._restore_point = RestorePoint(wanted=owner is not None and not self._directory)
+        self._restore_point = RestorePoint(wanted=owner is not None and owner.can_abort and not self._directory)
 
     def open(self) -> None:
         """Take the checkpoint directory, and restore from it if the run is to continue."""
@@ -70,9 +70,7 @@ class TrainerPoint(SafePoint):
             self._saver = Saver(shelf, self._settings.checkpoint_every if crew.leads else None, member.gate.knock)
             shelf.prepare(member.registry.is_sharded())
             if not carried or mode == "never":
-                stored = read_together(
-                    member, lambda: choose_checkpoint(shelf, mode, member.registry, self.state.description)
-                )
+                stored = read_together(member, lambda: self._choose(shelf))
                 self._since, checkpoint = shelf.read_since() if stored else Since(), carried or stored
         crew.decide("the start", self.scoring.open)
         if checkpoint is None:
@@ -134,6 +132,9 @@ class TrainerPoint(SafePoint):
     def stay_ended(self) -> None:
         assert self.ended_before
         self._end(Ending(*self.ended_before), checkpoint=False)
+
+    def _choose(self, shelf: Shelf) -> Checkpoint | None:
+        return choose_checkpoint(shelf, self.member.options.resume, self.member.registry, self.state.description)
 
     def _note_earlier_ending(self, checkpoint: Checkpoint) -> None:
         outcome, reason = checkpoint.outcome, checkpoint.reason
@@ -266,16 +267,17 @@ class TrainerPoint(SafePoint):
 
     def _save(self, written: Callable[[CannotWrite | None], None], ending: Ending | None = None) -> None:
         assert self._saver
+        enclose, resume_from = self.owner.save_natively(ending is not None and ending.state == "completed")
 
         def note(result: Path | CannotWrite) -> None:
             if isinstance(result, Path):
-                self.member.checkpoint = os.fspath(result)
+                self.member.checkpoint = os.fspath(resume_from(result))
             written(result if isinstance(result, CannotWrite) else None)
 
         outcome = ending.state if ending and (ending.state == "completed" or ending.state == "terminated") else None
         # No restart from this checkpoint would make the weights again that are due before it.
         after = self.scoring.clerk.bookmark()
-        self._saver.save(self._capture, after, note, outcome, ending.reason if ending else None)
+        self._saver.save(self._capture, after, note, outcome, ending.reason if ending else None, enclose)
         self._share_mark()
         self._saved_at = self._position(), self.state.changes
 

@@ -52,7 +52,7 @@ class Training:
         point.obstacle_to_abort = self._obstacle_to_abort
 
     def epochs(self, count: int) -> Iterator[int]:
-        if not self._begin_loop("epochs", count):
+        if not self.begin_loop("epochs", count):
             return
         point, state, progress = self._point, self._state, self._progress
         self._running = "epochs"
@@ -159,7 +159,7 @@ class Training:
                 return
 
     def _on_their_own(self, loader: Any, accumulate: int, until_step: int | None) -> Generator[Any, None, None]:
-        if not (self._begin_loop("epochs", None) if until_step is None else self._begin_loop("steps", until_step)):
+        if not (self.begin_loop("epochs", None) if until_step is None else self.begin_loop("steps", until_step)):
             return
         state, progress = self._state, self._progress
         self._running = "batches"
@@ -274,7 +274,7 @@ class Training:
             self._end_epoch()
         self._left_epochs_early = False
 
-    def _begin_loop(self, unit: Unit, limit: int | None) -> bool:
+    def begin_loop(self, unit: Unit, limit: int | None) -> bool:
         """False if an earlier process has done this loop's work. With no `limit`, that is a single epoch."""
         if self._running:
             raise UsageError(

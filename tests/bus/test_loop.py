@@ -1,5 +1,6 @@
 """`Run` as a script sees it."""
 
+import enum
 import gc
 import math
 import signal
@@ -114,6 +115,14 @@ def test_a_value_that_cannot_be_used_warns_once_and_costs_no_other(live):
             run.log(0.5)
     assert len(caught) == len(unusable) + 1
     assert values(live) == {step: {"good": 1} for step in (1, 2, 3)}
+
+
+def test_keys_that_are_members_of_an_enum_are_saved_as_text(live):
+    key = enum.StrEnum("Keys", ["loss"]).loss
+    with busrun.attach(state={}, bus=live.path, checkpoint_every=1) as run:
+        for _ in run.batches(range(2)):
+            run.log({key: 1.0})
+    assert values(live) == {1: {"loss": 1}, 2: {"loss": 1}}
 
 
 def test_a_step_with_very_many_values_arrives_whole(live):

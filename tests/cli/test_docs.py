@@ -13,16 +13,12 @@ from busrun.launch.config import FederationConfig, WorkerConfig
 from busrun.protocol import arguments, messages
 from busrun.protocol.settings import EarlyStopping
 from busrun.worker.attach import KEYWORDS
-from tests.support import ROOT, cli, json_lines
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from tests.support import PAGES, ROOT, cli, json_lines, write_examples
 
 
 @pytest.fixture(autouse=True)
 def _examples(tmp_path):
-    for page in PAGES:
-        for name, code in re.findall(r"<!-- example: (\S+) -->\n```\w+\n(.*?)```", page.read_text(), re.DOTALL):
-            (tmp_path / name).write_text(code)
+    write_examples(tmp_path)
 
 
 def test_the_loop_runs_alone_and_resumes_exactly(processes):

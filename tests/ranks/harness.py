@@ -15,7 +15,14 @@ from tests.support import PATIENCE, eventually
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "torchmetrics", "tests.ranks.jobs"]
+    [
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.checkpoint",
+        "torchmetrics",
+        "tests.ranks.jobs",
+        "tests.adapters.jobs",
+    ]
 )
 
 

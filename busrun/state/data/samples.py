@@ -64,6 +64,10 @@ class SampleCount:
     def declare(self, count: int) -> None:
         self._declared = (self._declared or 0) + count
 
+    def add(self, size: int | None) -> None:
+        self._last = size or 0
+        self._counted = None if size is None or self._counted is None else self._counted + size
+
     def through(self, batches: Iterator[Any], size_of: SizeOf | None) -> Iterator[Any]:
         self._is_counting = size_of is not None
         if size_of is None:
@@ -71,11 +75,7 @@ class SampleCount:
             return batches
 
         def count(batch: Any) -> Any:
-            size = size_of(batch)
-            self._last, self._counted = (
-                size or 0,
-                None if size is None or self._counted is None else self._counted + size,
-            )
+            self.add(size_of(batch))
             return batch
 
         # Not a generator, which would keep the last batch alive during a hold.

@@ -1,0 +1,161 @@
+"""A worker whose loop is a framework's, and which is told of its steps."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from busrun.notices import say, warn
+from busrun.protocol.errors import UsageError
+from busrun.protocol.lifecycle import Role
+from busrun.state.registry import Registry
+from busrun.worker.attach import options_from
+from busrun.worker.attachment import Attachment
+from busrun.worker.limits import Unit
+from busrun.worker.options import Options
+from busrun.worker.owner import Owner
+from busrun.worker.safe_point import Leave
+from busrun.worker.signals import is_worker_running
+from busrun.worker.trainer_point import TrainerPoint
+from busrun.worker.training import Training
+
+
+class Hosted:
+    def __init__(self, options: Options, registry: Registry, point: type[TrainerPoint], owner: Owner | None = None):
+        self.attachment = Attachment(options, registry, owner, point)
+        self.member = self.attachment.member
+        self.progress = self.member.progress
+        self.has_left = False
+        self.outcome: Literal["completed", "terminated"] | None = None
+        self._seen: dict[str, object] = {}
+
+    @property
+    def point(self) -> TrainerPoint:
+        assert isinstance(self.attachment.point, TrainerPoint)
+        return self.attachment.point
+
+    def begin(self, unit: Unit, limit: int) -> bool:
+        """False if the run had ended, and the worker has left again."""
+        loops = self.attachment.loops
+        assert isinstance(loops, Training)
+        try:
+            if loops.begin_loop(unit, limit):
+                return True
+        except Leave as end:
+            self.leave(end)
+        except BaseException as error:
+            self.leave(error)
+            raise
+        self.leave(None)
+        return False
+
+    def arrive(self) -> None:
+        """The framework stands where the checkpoint was made."""
+        state, progress = self.point.state, self.progress
+        if state.returning_to:
+            state.arrive()
+            if self.member.crew.leads:
+                where = f"step {progress.step} (epoch {progress.epoch}, batch {progress.batch})"
+                say(f"continuing from {where} of {self.member.checkpoint}.")
+
+    def doubt(self, cause: str) -> None:
+        if self.member.options.checkpoint_directory() and self.member.crew.leads:
+            warn(f"a resume may not be exact: {cause}")
+
+    def end_epoch(self, next_epoch: int) -> None:
+        self.progress.epoch, self.progress.batch = next_epoch, 0
+        self.point.scoring.supplier.note_epoch_end()
+
+    def pass_safe_point(self, is_meeting: bool = False) -> bool:
+        """Whether the next step may be made. At an ending the worker leaves, which raises if a signal was the cause."""
+        member = self.member
+        if is_meeting:
+            member.crew.schedule()
+        elif not (member.gate.attention or member.has_mail[0] or self.progress.step >= member.gate.next_stop):
+            return True
+        try:
+            return self.attachment.point.reach()
+        except Leave as end:
+            self.leave(end)
+            return False
+
+    def linger(self, after: int) -> bool:
+        """As a safe point that lasts until all ranks have come this far."""
+        try:
+            # With no owner, it never yields.
+            next(self.attachment.point.linger(after))
+        except StopIteration as end:
+            return bool(end.value)
+        except Leave as end:
+            self.leave(end)
+        return False
+
+    def leave(self, error: BaseException | None) -> None:
+        if not self.has_left:
+            self.has_left = True
+            state = self.attachment.leave(error)
+            self.outcome = state if state == "completed" or state == "terminated" else None
+
+    def log_numbers(self, values: Mapping[Any, Any]) -> None:
+        """Frameworks keep images and text beside their metrics, which is no cause for a warning."""
+        if scalars := {key: value for key, value in values.items() if _is_number(value)}:
+            self.member.recorder.log(scalars)
+
+    def log_news(self, latest: Mapping[str, Any]) -> None:
+        """From a table that keeps each metric's last value."""
+        seen = self._seen
+        if news := {key: value for key, value in latest.items() if seen.get(key) is not value}:
+            seen.update(news)
+            self.log_numbers(news)
+
+
+class Adapter:
+    """What the script holds, before, during and after the framework's run."""
+
+    def __init__(self, role: Role, keywords: Mapping[str, Any]) -> None:
+        self._role, self._keywords = role, keywords
+        self._hosted: Hosted | None = None
+        self._params = dict(self._options().params)
+        self._outcome: Literal["completed", "terminated"] | None = None
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The live values of the script's own params."""
+        return self._params
+
+    @property
+    def outcome(self) -> Literal["completed", "terminated"] | None:
+        """After the framework's call: how the run ended."""
+        return self._hosted.outcome if self._hosted else self._outcome
+
+    def _options(self) -> Options:
+        # An evaluator that a trainer's handler runs must not take that trainer's name, bus or signals.
+        is_guest = self._role == "evaluator" and is_worker_running()
+        options = options_from(
+            self._role, **{**({"is_guest": True, "signals": ()} if is_guest else {}), **self._keywords}
+        )
+        if options.launch.probe:
+            raise UsageError(
+                "`busrun verify` is for busrun's own loops and classes, and cannot check an adapter's job."
+            )
+        return options
+
+    def _host(self, hosted: Hosted) -> Hosted:
+        self._hosted, self._params = hosted, hosted.member.tuning.params
+        return hosted
+
+    def _let_go(self, error: BaseException | None) -> None:
+        """So that an adapter which outlives its run holds no tensor."""
+        if hosted := self._hosted:
+            try:
+                hosted.leave(error)
+            finally:
+                self._hosted, self._outcome = None, hosted.outcome
+
+
+def _is_number(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1
+    return value.size == 1 if isinstance(value, np.ndarray) else isinstance(value, numbers.Real)

@@ -1,0 +1,175 @@
+"""`Callback`, for a Lightning Trainer."""
+
+import signal
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from busrun.adapters.extras import needs_extra
+from busrun.adapters.hosted import Hosted
+from busrun.adapters.lightning_checkpoints import LightningFiles, restore_natively
+from busrun.adapters.loader import ResumableLoader
+from busrun.adapters.native import NativeCallback, NativePoint
+from busrun.worker.gate import NEVER
+
+with needs_extra("lightning", "lightning", "pytorch_lightning"):
+    import lightning.pytorch
+    import pytorch_lightning
+
+__all__ = ["Callback"]
+
+
+class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """Puts `Trainer.fit` on a bus: `Trainer(callbacks=[Callback()])`.
+
+    The safe point is the start of a step's first batch. Only there are the last step's validation, its epoch's end
+    and the other callbacks all done, none of which Lightning would make up for after a restart.
+    """
+
+    def on_load_checkpoint(self, trainer: Any, _module: Any, checkpoint: dict[str, Any]) -> None:
+        self._given_step = checkpoint.get("global_step", 0)
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        options, optimizers, configs = self._options(), trainer.optimizers, trainer.lr_scheduler_configs
+        given = (Path(trainer.ckpt_path), self._given_step) if trainer.ckpt_path else None
+        self._files = files = LightningFiles(trainer, options.checkpoint_directory(), given)
+        native = {"model": module, **_numbered("optimizer", optimizers)}
+        native |= _numbered("scheduler", [each.scheduler for each in configs])
+        self._sigterm_handler = signal.getsignal(signal.SIGTERM)
+        hosted = self._host(Hosted(options, self._registry(native, {"lightning": files}), NativePoint, files))
+        self._is_between_steps, self._has_arrived = True, False
+        if (checkpoint := hosted.point.state.returning_to) and not given:
+            restore_natively(trainer, module, files.resumes_from(checkpoint))
+        self._is_own = bool(
+            checkpoint and (not given or given[0].resolve() == files.resumes_from(checkpoint).resolve())
+        )
+        epochs = NEVER if trainer.max_epochs in (None, -1) else trainer.max_epochs
+        hosted.begin(*(("steps", trainer.max_steps) if trainer.max_steps >= 0 else ("epochs", epochs)))
+        # Lightning is about to note the handlers, and puts those back when it ends.
+        hosted.attachment.signals.release()
+
+    def on_train_start(self, trainer: Any, _module: Any) -> None:
+        hosted = self._hosted
+        if not hosted or hosted.has_left:
+            return
+        self._take_signals(hosted)
+        loader, total = trainer.train_dataloader, trainer.estimated_stepping_batches
+        hosted.progress.total_steps = int(total) if 0 <= total < NEVER else None
+        # Such a loader's saved state would be past the batch that Lightning has just fetched.
+        self._stops_at_batch_end = hasattr(loader, "state_dict") and not isinstance(loader, ResumableLoader)
+        if isinstance(loader, ResumableLoader):
+            if self._is_own and self._files.loader_state and not loader.is_in_use:
+                loader.load_state_dict(self._files.loader_state)
+        elif self._stops_at_batch_end:
+            hosted.doubt("with a loader that has state of its own, Lightning skips a validation that was due.")
+        else:
+            hosted.doubt(
+                "Lightning would begin this loader anew, and so repeat some batches of the epoch and miss others. "
+                "Give it a single loader, wrapped in busrun.adapters.resumable()."
+            )
+
+    def on_train_epoch_start(self, trainer: Any, _module: Any) -> None:
+        self._stop_if_ended(trainer)
+        if isinstance(loader := trainer.train_dataloader, ResumableLoader) and not loader.is_in_use:
+            loader.place_at(trainer.current_epoch)
+
+    def on_train_batch_start(self, trainer: Any, _module: Any, _batch: Any, batch_index: int) -> None:
+        hosted = self._stop_if_ended(trainer)
+        progress, is_first = hosted.progress, not self._has_arrived
+        if is_first or batch_index == 0:
+            length = trainer.num_training_batches
+            progress.epoch_length = length if isinstance(length, int) else None
+        if is_first:
+            self._arrive(trainer, hosted, batch_index)
+        progress.epoch, progress.batch = trainer.current_epoch, batch_index
+        hosted.log_news(trainer.callback_metrics)
+        if self._is_between_steps and not self._stops_at_batch_end:
+            self._files.fetched_batch = batch_index
+            hosted.pass_safe_point(is_meeting=is_first or batch_index == 0)
+            self._files.fetched_batch = None
+            self._stop_if_ended(trainer)
+        self._global_step, progress.filing_step = trainer.global_step, progress.step + 1
+
+    def on_train_batch_end(self, trainer: Any, _module: Any, _outputs: Any, _batch: Any, batch_index: int) -> None:
+        hosted = self._stop_if_ended(trainer)
+        self._is_between_steps = trainer.global_step != self._global_step
+        hosted.progress.step += self._is_between_steps
+        hosted.progress.batch = batch_index + 1
+        if self._is_between_steps and self._stops_at_batch_end:
+            hosted.log_news(trainer.callback_metrics)
+            hosted.pass_safe_point()
+            self._stop_if_ended(trainer)
+
+    def on_validation_start(self, trainer: Any, _module: Any) -> None:
+        if self._hosted and self._has_arrived and not self._hosted.has_left:
+            self._hosted.log_news(trainer.callback_metrics)
+
+    def on_train_epoch_end(self, trainer: Any, _module: Any) -> None:
+        hosted = self._stop_if_ended(trainer)
+        if isinstance(loader := trainer.train_dataloader, ResumableLoader):
+            loader.place_at(trainer.current_epoch + 1)
+        hosted.end_epoch(trainer.current_epoch + 1)
+        if self._stops_at_batch_end:
+            hosted.pass_safe_point(is_meeting=True)
+
+    def on_train_end(self, trainer: Any, _module: Any) -> None:
+        if (hosted := self._hosted) and not hosted.has_left:
+            hosted.arrive()
+            hosted.log_news(trainer.callback_metrics)
+            if trainer.should_stop:
+                hosted.point.request_end("Lightning has stopped it early")
+            hosted.pass_safe_point(is_meeting=True)
+            hosted.leave(None)
+
+    def on_save_checkpoint(self, _trainer: Any, _module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._hosted:
+            self._files.take_back_fetched_batch(checkpoint)
+
+    def on_fit_end(self, _trainer: Any, _module: Any) -> None:
+        self._let_go(None)
+
+    def on_exception(self, _trainer: Any, _module: Any, exception: BaseException) -> None:
+        self._let_go(exception)
+
+    def _let_go(self, error: BaseException | None) -> None:
+        try:
+            super()._let_go(error)
+        finally:
+            vars(self).pop("_files", None)
+
+    def _arrive(self, trainer: Any, hosted: Hosted, batch_index: int) -> None:
+        self._has_arrived, state, progress = True, hosted.point.state, hosted.progress
+        if self._is_own:
+            state.restore()
+            trainer.callback_metrics.update(self._files.metrics)
+            # Logged while the records are still muted, so that they are no news afterwards.
+            hosted.log_news(trainer.callback_metrics)
+        else:
+            progress.step = progress.filing_step = trainer.global_step
+        progress.epoch, progress.batch = trainer.current_epoch, batch_index
+        # For as long as this is set, it steps no scheduler that watches a metric, which would be all of this epoch.
+        trainer.fit_loop.restarting = False
+        hosted.arrive()
+
+    def _take_signals(self, hosted: Hosted) -> None:
+        # Lightning's own handler for SIGTERM begins a collective, in which ranks that have ended would not join.
+        if (
+            "SIGTERM" in hosted.member.options.settings.signals
+            and threading.current_thread() is threading.main_thread()
+        ):
+            signal.signal(signal.SIGTERM, self._sigterm_handler or signal.SIG_DFL)
+        hosted.attachment.signals.install()
+
+    def _stop_if_ended(self, trainer: Any) -> Hosted:
+        assert self._hosted
+        if self._hosted.has_left:
+            # `should_stop` alone would wait for `min_epochs`, and begin a validation. Each loop ends on StopIteration.
+            trainer.should_stop = True
+            raise StopIteration
+        return self._hosted
+
+
+def _numbered(key: str, values: Iterable[Any]) -> dict[str, Any]:
+    listed = list(values)
+    return {key: listed[0]} if len(listed) == 1 else {f"{key}{index}": each for index, each in enumerate(listed)}

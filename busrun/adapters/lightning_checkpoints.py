@@ -1,0 +1,96 @@
+"""Lightning's own checkpoint, which lies inside busrun's."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from busrun.adapters.loader import ResumableLoader
+from busrun.adapters.native import Framework
+from busrun.notices import warn
+from busrun.state.checkpoint import PARTIAL, CannotWrite, Checkpoint, Enclose
+
+FILE = "lightning.ckpt"
+
+
+class LightningFiles(Framework):
+    """Also a piece of state, for what Lightning leaves out: the other ranks' data, and the metrics that are watched."""
+
+    def __init__(self, trainer: Any, directory: Path | None, given: tuple[Path, int] | None) -> None:
+        """`given` is the script's own `ckpt_path`, and its step."""
+        super().__init__()
+        self.fetched_batch: int | None = None
+        """The number of a batch that Lightning has fetched, and has not trained on."""
+        self.loader_state: Mapping[str, Any] | None = None
+        self.metrics: Mapping[str, Any] = {}
+        self._trainer, self._directory, self._given = trainer, directory, given
+
+    def state_dict(self) -> dict[str, Any]:
+        loader = self._trainer.train_dataloader
+        position = loader.state_at(self.fetched_batch) if isinstance(loader, ResumableLoader) else None
+        return {"loader": position, "metrics": dict(self._trainer.callback_metrics)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.loader_state, self.metrics = state["loader"], state["metrics"]
+
+    def choose(self, head: Checkpoint | None, at_or_before: Callable[[int], Checkpoint | None]) -> Checkpoint | None:
+        if not (head and self._given) or self._given[0].resolve() == self.resumes_from(head).resolve():
+            return head
+        warn(
+            f"fit() was given ckpt_path={str(self._given[0])!r}, and continues from that, not from this run's newest "
+            f"checkpoint, which is of step {head.step}. For that one, leave ckpt_path out."
+        )
+        return at_or_before(self._given[1])
+
+    def resumes_from(self, checkpoint: Checkpoint) -> Path:
+        assert checkpoint.path
+        return checkpoint.path / FILE
+
+    def save_natively(self, is_complete: bool) -> tuple[Enclose | None, Callable[[Path], Path]]:
+        assert self._directory
+        saved = self._directory / f"{PARTIAL}lightning" / FILE
+        try:
+            self._trainer.save_checkpoint(saved, weights_only=False)
+        except OSError as error:
+            shutil.rmtree(saved.parent, ignore_errors=True)
+            raise CannotWrite(f"cannot write a checkpoint in {self._directory}: {error.strerror}") from error
+
+        def enclose(checkpoint: Path) -> list[Path]:
+            # A strategy that shards its state writes a directory.
+            moved = saved.rename(checkpoint / FILE)
+            saved.parent.rmdir()
+            return [each for each in (moved, *moved.rglob("*")) if each.is_file()]
+
+        return enclose, lambda checkpoint: checkpoint / FILE
+
+    def take_back_fetched_batch(self, checkpoint: dict[str, Any]) -> None:
+        if self.fetched_batch is None or "loops" not in checkpoint:
+            return
+        loop = checkpoint["loops"]["fit_loop"]
+        batches = loop["epoch_loop.batch_progress"]
+        batches["total"]["ready"] -= 1
+        batches["current"]["ready"] -= 1
+        batches["is_last_batch"] = False
+        if isinstance(loader := self._trainer.train_dataloader, ResumableLoader):
+            loop["state_dict"]["combined_loader"] = [loader.state_at(self.fetched_batch)]
+
+
+def restore_natively(trainer: Any, module: Any, path: Path) -> None:
+    """What `fit(ckpt_path=)` does, which a callback comes too late to ask for."""
+    # Not weights alone: hyperparameters may be any objects. It is this run's own file, and its checksum has matched.
+    checkpoint = trainer.strategy.load_checkpoint(path, weights_only=False)
+    module.on_load_checkpoint(checkpoint)
+    trainer.strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
+    for part in (trainer.datamodule, trainer.precision_plugin):
+        if (key := type(part).__qualname__) in checkpoint:
+            part.load_state_dict(checkpoint[key])
+    trainer.precision_plugin.on_load_checkpoint(checkpoint)
+    for callback in trainer.callbacks:
+        callback.on_load_checkpoint(trainer, module, checkpoint)
+        if saved := checkpoint["callbacks"].get(callback.state_key):
+            callback.load_state_dict(saved)
+    trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
+    if trainer.strategy.lightning_restore_optimizer:
+        trainer.strategy.load_optimizer_state_dict(checkpoint)
+    for config, saved in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=True):
+        config.scheduler.load_state_dict(saved)

@@ -1,0 +1,135 @@
+"""The Trainer's own checkpoints, which stay in its `output_dir`. Each of busrun's names the one that it goes with."""
+
+import contextlib
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from busrun.adapters.native import Framework, NotSavedYet
+from busrun.files import sync
+from busrun.notices import warn
+from busrun.protocol.errors import BusrunError
+from busrun.state.checkpoint import Checkpoint, Enclose, read_checkpoint
+from busrun.state.manifest import Damaged, entries_in
+from busrun.state.plain import thaw
+from busrun.state.registry import NATIVE, Registry
+from busrun.worker.options import Options
+from busrun.worker.resuming import START_OVER
+
+
+def newest_checkpoint(directory: Path) -> str | None:
+    for entry in reversed(entries_in(directory)):
+        with contextlib.suppress(Damaged):
+            path = _saved_in(read_checkpoint(entry.path))["path"]
+            if path is None or Path(path).is_dir():
+                return str(path) if path else None
+    return None
+
+
+class TransformersFiles(Framework):
+    """Also a piece of state, by which busrun's checkpoint names the Trainer's."""
+
+    registry: Registry
+
+    def __init__(self, args: Any, state: Any, options: Options, model: nn.Module) -> None:
+        super().__init__()
+        self.can_save = False
+        """Whether the Trainer would save if it were asked now."""
+        self._state, self._options, self._model = state, options, model
+        self._folder = Path(args.output_dir).absolute()
+        self._path: str | None = None
+        self._step = 0
+        self._asked_for: list[str] = []
+        """Those that busrun has had written, and so may delete."""
+        self._is_current = False
+        self._versions: list[int] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"path": self._path, "step": self._step, "asked_for": list(self._asked_for)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._path, self._step, self._asked_for = state["path"], state["step"], state["asked_for"]
+        if self._step != self._state.global_step and self._state.global_step:
+            self._path, self._step = str(self._native_path()), self._state.global_step
+
+    def choose(self, head: Checkpoint | None, at_or_before: Callable[[int], Checkpoint | None]) -> Checkpoint | None:
+        step = self._state.global_step
+        if head is None or head.step == step:
+            return head
+        has_ended = head.outcome == "terminated" or self._state.max_steps <= head.content["position"]["limit"]
+        if head.outcome and has_ended and self._options.resume == "auto" and _has_weights(head):
+            return head
+        saved = _saved_in(head)
+        if saved["path"] and not step:
+            raise BusrunError(
+                f"this run has a checkpoint at step {saved['step']}, and the Trainer begins at step 0. Continue it "
+                f"with trainer.train(resume_from_checkpoint=callback.checkpoint), or {START_OVER}."
+                + ("" if Path(saved["path"]).is_dir() else f" That checkpoint, {saved['path']}, is missing.")
+            )
+        warn(f"the Trainer goes on from step {step}, though this run had reached step {head.step}.")
+        return at_or_before(step)
+
+    def resumes_from(self, checkpoint: Checkpoint) -> Path:
+        assert checkpoint.path
+        return Path(self._path or checkpoint.path)
+
+    def note_start(self, restored: Checkpoint | None) -> None:
+        # Weights that busrun's checkpoint has brought back are in none of the Trainer's.
+        self._is_current, self._versions = (
+            True,
+            None if restored and _has_weights(restored) else self._weight_versions(),
+        )
+
+    def note_change(self) -> None:
+        self.can_save, self._is_current = True, False
+
+    def note_saved(self, was_asked_for: bool) -> bool:
+        """True if that was the Trainer's own doing."""
+        self._path, self._step = str(self._native_path()), self._state.global_step
+        self._asked_for = [each for each in self._asked_for if each != self._path] + [self._path] * was_asked_for
+        self._is_current, self._versions = True, self._weight_versions()
+        return not was_asked_for
+
+    def save_natively(self, is_complete: bool) -> tuple[Enclose | None, Callable[[Path], Path]]:
+        if self.can_save and not self._is_current:
+            raise NotSavedYet
+        # The Trainer saves once at a step, and not before the first or after the last. So weights that were loaded
+        # since, and the final ones, go into busrun's checkpoint.
+        has_weights = self._is_current and self._versions == self._weight_versions() and not is_complete
+        (self.registry.saved_natively.add if has_weights else self.registry.saved_natively.discard)("model")
+        native = self._path
+
+        def flush(_checkpoint: Path) -> list[Path]:
+            for each in (*Path(native).rglob("*"), Path(native), self._folder) if native and has_weights else ():
+                sync(each)
+            return []
+
+        return flush, lambda checkpoint: Path(native or checkpoint)
+
+    def note_written(self) -> None:
+        best, keep = self._state.best_model_checkpoint, self._options.settings.keep
+        for path in self._asked_for[:-keep]:
+            if not (best and Path(best).resolve() == Path(path).resolve()):
+                shutil.rmtree(path, ignore_errors=True)
+                self._asked_for.remove(path)
+
+    def _native_path(self) -> Path:
+        return self._folder / f"checkpoint-{self._state.global_step}"
+
+    def _weight_versions(self) -> list[int]:
+        return [each._version for each in (*self._model.parameters(), *self._model.buffers())]
+
+
+def _saved_in(checkpoint: Checkpoint) -> dict[str, Any]:
+    piece = checkpoint.content["state"].get("transformers")
+    if piece is None:
+        raise BusrunError(f"{checkpoint.path} is not of a Transformers Trainer. Take another name, or {START_OVER}.")
+    saved: dict[str, Any] = thaw(piece["saved"])
+    return saved
+
+
+def _has_weights(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.content["state"]["model"]["kind"] != NATIVE)

@@ -1,0 +1,72 @@
+import pytest
+import torch
+from torch import nn
+
+from tests.support import assert_identical, eventually
+
+each_framework = pytest.mark.parametrize("framework", ["ignite", "monai"])
+
+
+@pytest.mark.parametrize("options", [{"data": "workers"}, {"data": "resumable"}, {"cuts_epoch_at": 4}], ids=str)
+def test_other_loaders_and_epochs_that_are_cut_short_resume_exactly(jobs, options):
+    for step in (3, 4, 6):
+        assert jobs.alone("ignite", events={step: "SIGTERM"}, **options).exit_codes() == [143]
+    assert_identical(jobs.alone("ignite", **options).results()[0]["weights"], jobs.bare("ignite", **options)["weights"])
+
+
+def test_a_handler_that_swallows_exceptions_does_not_swallow_a_preemption_or_a_refusal(jobs):
+    assert jobs.alone("ignite", events={6: "SIGTERM"}, swallows=True).exit_codes() == [143]
+    shorter = jobs.alone("ignite", epochs=1, swallows=True)
+    assert shorter.exit_codes() == [1]
+    assert "cannot end at 1" in shorter.output()
+
+
+@each_framework
+def test_trainers_are_sites(jobs, live, framework):
+    for name in ("site-0", "site-1"):
+        jobs.held(framework, {"name": name})
+    snapshots = live.client.federate("site-*", 3, 3)
+    assert [(each.step, each.state) for each in snapshots] == [(9, "interrupted")] * 2
+    # An epoch's steps have 4, 4, 4 and 1 samples.
+    assert [each.values["samples"] for each in live.client.metrics("federation")] == [24, 18, 18]
+    # Two sites that are alike average to themselves.
+    jobs.held(framework)
+    live.client.step("trainer", 9)
+    assert_identical(live.client.weights("site-0"), live.client.weights("trainer"))
+
+
+@each_framework
+def test_an_evaluator_is_interrupted_aborted_and_terminated(jobs, live, framework):
+    bus = live.client
+    jobs.held("ignite")
+    evaluator = jobs.held(framework, {"follows": "trainer"}, job="evaluate")
+
+    def hold_in_the_next_evaluation():
+        bus.step("trainer", 4)
+        [snapshot] = bus.step("evaluator", 2)
+        assert (snapshot.state, snapshot.batch, snapshot.epoch_length) == ("interrupted", 2, 4)
+
+    hold_in_the_next_evaluation()
+    bus.abort("evaluator")
+    hold_in_the_next_evaluation()
+    bus.resume("evaluator")
+    [score] = eventually(lambda: bus.metrics("evaluator"))
+    model, points = (
+        nn.Sequential(nn.Linear(3, 8), nn.Identity(), nn.Linear(8, 2)),
+        torch.randn(8, 3, generator=torch.Generator().manual_seed(8)),
+    )
+    model.load_state_dict(bus.weights("trainer"))
+    assert (score.step, score.values) == (8, {"accuracy": (model(points).argmax(1) == (points.sum(1) > 0)).sum() / 8})
+
+    bus.interrupt("evaluator")
+    hold_in_the_next_evaluation()
+    bus.terminate("evaluator")
+    [result] = evaluator.results()
+    assert (result["outcome"], result["let_go"]) == ("terminated", True)
+    assert [result["events"].count(each) for each in ("STARTED", "ITERATION_COMPLETED", "COMPLETED")] == [3, 8, 1]
+
+
+def test_an_evaluator_that_follows_nobody_scores_its_own_weights_once(jobs, live):
+    [result] = jobs.start("evaluate", framework="monai", attach={"bus": live.path}).results()
+    assert result["outcome"] == "completed"
+    assert [list(each.values) for each in live.client.metrics("evaluator")] == [["accuracy"]]
