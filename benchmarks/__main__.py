@@ -8,11 +8,12 @@ import sys
 
 import torch
 
-from benchmarks import control, federation, loop, ranks, resuming
+from benchmarks import adapters, control, federation, loop, ranks, resuming
 
 BENCHMARKS = (
     loop.empty_step,
     loop.trainer_step,
+    adapters.adapter_steps,
     control.interrupt,
     control.status,
     control.command_during_transfer,

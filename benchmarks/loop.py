@@ -41,7 +41,7 @@ def empty_step() -> Iterator[Row]:
 def trainer_step() -> Iterator[Row]:
     torch.manual_seed(0)
     batches = [(torch.randn(64, 784), torch.randint(10, (64,))) for _ in range(10)] * (TRAINER_STEPS // 10)
-    model = nn.Sequential(nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+    model = small_mlp()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 
     def bare() -> None:
@@ -69,6 +69,10 @@ def trainer_step() -> Iterator[Row]:
         "1.05x",
         step <= 1.05 * bare_step,
     )
+
+
+def small_mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
 
 
 @contextlib.contextmanager

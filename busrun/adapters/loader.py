@@ -1,5 +1,6 @@
 """busrun's exact loading, for a loop that is not busrun's."""
 
+import collections
 import copy
 import functools
 from collections.abc import Iterator, Mapping
@@ -47,7 +48,13 @@ class ResumableLoader(DataLoader[Any]):
         if not self.is_placed:
             self.place_at(self.epoch + 1)
         self.is_placed = False
-        for batch in self._order.open(self._plain, self.epoch, self.batch, set_epoch=False).batches:
+        feed = self._order.open(self._plain, self.epoch, self.batch, set_epoch=False)
+        if self.batch and self.batch == feed.exact_length:
+            # It was saved after an epoch's last batch. The sampler goes to its end as it did then.
+            collections.deque(feed.batches, maxlen=0)
+            yield from self
+            return
+        for batch in feed.batches:
             self.batch += 1
             yield batch
 
@@ -64,8 +71,6 @@ class ResumableLoader(DataLoader[Any]):
 
     def state_at(self, batch: int | None) -> dict[str, Any]:
         """For a framework that has fetched more batches than it has used."""
-        if batch is None and (feed := self._order.feed) and self.batch == feed.exact_length:
-            self.place_at(self.epoch + 1)
         order = freeze(self._order.capture(), "the loader", lambda tensor, _path: tensor.clone())
         position = {"epoch": self.epoch, "batch": self.batch if batch is None else batch}
         return {"format": 1, **position, "rank": _rank(), "order": order}

@@ -40,7 +40,7 @@ def test_a_steered_run_equals_the_bare_one_in_weights_and_events(jobs, live, fra
 
 @each_framework
 def test_preemptions_and_a_kill_change_no_bit(jobs, framework):
-    for step, event, code in ((2, "SIGTERM", 143), (4, "SIGUSR1", 138), (8, "SIGKILL", -9), (9, "SIGTERM", 143)):
+    for step, event, code in ((3, "SIGTERM", 143), (4, "SIGUSR1", 138), (8, "SIGKILL", -9), (9, "SIGTERM", 143)):
         job = jobs.alone(framework, {"checkpoint_every": 3}, events={step: event})
         assert job.exit_codes() == [code], job.output()
     job = jobs.alone(framework)
