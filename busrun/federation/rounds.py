@@ -211,7 +211,9 @@ class Rounds:
             dismiss(refusing, None)
         for site, cause in missing.items() if blob else ():
             way_out = f" If it comes back, `busrun federate {site} --name {self._plan.name} --rounds 0` gives it that."
-            self._tell(f"{site} has not got the last average: {cause}.{'' if site in refusing else way_out}")
+            # Without checkpoints it may come back as no site at all.
+            has_way_out = self._plan.site_checkpoints and site not in refusing
+            self._tell(f"{site} has not got the last average: {cause}.{way_out if has_way_out else ''}")
 
     def _release_late(self, answer: Answer) -> None:
         weights = answer.outcomes[0].weights if answer.outcomes else None

@@ -32,6 +32,12 @@ def test_a_loop_and_a_trainer_equal_the_plain_computation_and_hold_with_it(feder
     federation.bus.resume("site-0")
     federation.bus.wait("site-0", state="completed")
 
+    # Ending it once more does not undo what a former site has learnt since.
+    federation.bus.step("site-1", 2)
+    own = federation.bus.weights("site-1")
+    federation.bus.federate("site-*", rounds=0)
+    assert_identical(federation.bus.weights("site-1"), own)
+
 
 def test_the_command_with_epochs_private_weights_and_fresh_optimizers(federation):
     federation.site(0), federation.site(1)

@@ -267,7 +267,8 @@ class SitePoint(TrainerPoint):
 
     def _dismiss(self, task: Task, federation: str) -> None:
         self._check_federation(federation)
-        if self._federation is None and not task.modules:
+        if self._federation is None:
+            # It was never a site, or has been let go, and may have trained on since.
             self._acknowledge(task)
             return
         if task.modules:
