@@ -15,7 +15,9 @@ from busrun.federation.model import GlobalModel
 from busrun.federation.stored import SLICE, StoredWeights, read_places
 from busrun.federation.strategies import choose_strategy
 from busrun.protocol.rounds import parse_plan
+from busrun.state.registry import Registry
 from busrun.state.weights import pack_weights
+from busrun.worker.site.proximal import Proximal
 from tests.support import assert_identical
 
 
@@ -182,3 +184,19 @@ def test_a_round_never_closes_below_its_minimum_or_early_and_never_waits_in_sile
         elif site in asked:
             asked.remove(site)
             attendance.count(site) if event == "count" else attendance.leave_out(site, "NaN")
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_fedprox_pulls_also_where_a_closure_makes_the_gradients(by_keyword):
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.ones_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
+    Proximal(Registry({"model": model, "optimizer": optimizer})).pull_to(2.0, {"weight": torch.zeros(1, 1)})
+
+    def closure():
+        optimizer.zero_grad()
+        model.weight.sum().backward()
+        return "the loss"
+
+    assert (optimizer.step(closure=closure) if by_keyword else optimizer.step(closure)) == "the loss"
+    assert model.weight.item() == 1 - 0.25 * (1 + 2.0)

@@ -1,6 +1,7 @@
 """FedProx on a site: the gradient of mu/2 * |w - global|^2, added just before each optimizer steps."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from torch.optim import LBFGS, Optimizer
@@ -37,7 +38,8 @@ class Proximal:
         self.let_go()
         self._mu, self.anchors = mu, dict(anchors)
         self._names = {each: name for name, each in parameters_of(self._registry.model()).items() if name in anchors}
-        self._hooks = [piece.value.register_step_pre_hook(self._pull) for piece in self._registry.optimizers.values()]
+        optimizers = [piece.value for piece in self._registry.optimizers.values()]
+        self._hooks = [each.register_step_pre_hook(self._before_step) for each in optimizers]
 
     def leave_gpu(self) -> None:
         """Each goes back when it is next needed."""
@@ -48,8 +50,27 @@ class Proximal:
             hook.remove()
         self.anchors, self._names, self._hooks = {}, {}, []
 
+    def _before_step(
+        self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """`arguments` begin with the optimizer. A closure makes the gradients anew, so the pull has to follow it."""
+        is_positional = len(arguments) > 1
+        closure = arguments[1] if is_positional else keywords.get("closure")
+        if not callable(closure):
+            self._pull(optimizer)
+            return None
+
+        def pulling() -> object:
+            loss = closure()
+            self._pull(optimizer)
+            return loss
+
+        if is_positional:
+            return (arguments[0], pulling, *arguments[2:]), keywords
+        return arguments, {**keywords, "closure": pulling}
+
     @torch.no_grad()
-    def _pull(self, optimizer: Optimizer, *_arguments: object) -> None:
+    def _pull(self, optimizer: Optimizer) -> None:
         # A GradScaler leaves it to a fused optimizer to unscale the gradients.
         scale = getattr(optimizer, "grad_scale", None)
         for group in optimizer.param_groups:
