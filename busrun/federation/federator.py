@@ -128,7 +128,8 @@ class Federator:
         has_made_none = point.member.progress.step == ledger.first_round
         is_edited = essence != ledger.essence and plan.rounds > 0
         self._is_over = point.ended_before is not None and self._of_config
-        is_new = not point.state.returning_to or (point.ended_before is not None and not self._of_config)
+        # A `checkpoint` that came while it waited for its sites has no model yet.
+        is_new = not ledger.model.weights or (point.ended_before is not None and not self._of_config)
         self._is_new = is_new or (is_edited and has_made_none and not self._is_over)
         if self._is_new:
             ledger.begin_anew(point.member.progress.step)

@@ -122,3 +122,13 @@ def test_terminating_the_federation_leaves_the_sites_with_the_last_finished_roun
     jobs.unblock(6)
     ending.result(PATIENCE), rounds.result(PATIENCE)
     assert_identical(federation.bus.weights("site-1"), jobs.plainly([BOTH], 4))
+
+
+def test_a_checkpoint_from_before_the_first_weights_is_no_federation_to_continue(federation):
+    federation.site(0)
+    first = federation.in_a_process(rounds=1, steps=4, min_sites=2)
+    federation.until("site-0", state="waiting")
+    federation.bus.checkpoint("federation")
+    first.signal(0, signal.SIGTERM), first.exit_codes()
+    federation.bus.federate("site-*", 1, 4)
+    federation.assert_model(jobs.plainly([(0,)], 4))
