@@ -134,6 +134,12 @@ class Federator:
         if self._is_new:
             ledger.begin_anew(point.member.progress.step)
         elif not self._is_over:
+            if is_edited and essence["private"] != ledger.essence["private"]:
+                way_out = START_OVER if self._of_config else "end it with --rounds 0 and then begin another"
+                raise BusrunError(
+                    f"{plan.name} was begun with private={ledger.essence['private']}, which decides what its global "
+                    f"model consists of. Continue it with that, or {way_out}."
+                )
             edits = differences({"plan": ledger.essence}, {"plan": essence}, "plan")
             if is_edited and self._options.resume == "auto":
                 raise BusrunError(

@@ -132,3 +132,16 @@ def test_a_checkpoint_from_before_the_first_weights_is_no_federation_to_continue
     first.signal(0, signal.SIGTERM), first.exit_codes()
     federation.bus.federate("site-*", 1, 4)
     federation.assert_model(jobs.plainly([(0,)], 4))
+
+
+def test_an_unfinished_federation_continues_with_other_steps_but_not_with_other_private_weights(federation):
+    federation.site(0), federation.site(1, events={6: "block"})
+    first = federation.in_a_process(rounds=2, steps=4)
+    federation.until("site-0", step=8, state="waiting"), federation.until("site-1", step=5)
+    first.signal(0, signal.SIGTERM), first.exit_codes()
+    jobs.unblock(6)
+    federation.until("site-1", step=8, state="waiting")
+    with pytest.raises(busrun.BusrunError, match=r"begun with private=None.*--rounds 0"):
+        federation.bus.federate("site-*", 2, 4, private="3.*", resume="always")
+    assert [each.step for each in federation.bus.federate("site-*", 2, 2, resume="always")] == [10, 10]
+    assert federation.column("sites") == [2, 2]

@@ -34,7 +34,9 @@ class Duty(Model):
         )
 
     def is_asked_by(self, order: Round) -> bool:
-        return (self.run, self.number, self.start) == (order.run, order.number, order.blob.crc32)
+        # A federation that is continued with fewer steps would take the old length for a false claim.
+        steps = None if self.last_step is None else self.last_step - self.first_step
+        return (self.run, self.number, self.start, steps) == (order.run, order.number, order.blob.crc32, order.steps)
 
     def is_fulfilled(self, progress: Progress) -> bool:
         if self.last_step is not None:
