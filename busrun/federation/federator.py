@@ -15,6 +15,7 @@ from busrun.federation.strategies import Strategy
 from busrun.files import user_path
 from busrun.notices import printable, say
 from busrun.protocol.errors import BusrunError, TimedOut, UsageError
+from busrun.protocol.names import is_glob, listing, matches
 from busrun.protocol.rounds import Plan
 from busrun.protocol.settings import Resume
 from busrun.state.weights import pack_weights
@@ -65,6 +66,7 @@ class Federator:
                 f"a federation both joins the bus and commands, which an invited {role} may not. "
                 "Use the bus directory or its bus.json."
             )
+        check_against_target(plan, target)
         self._session, self._target, self._plan, self._of_config = session, list(target), plan, of_config
         self._ledger = Ledger(strategy)
         self._is_new = self._is_over = False
@@ -194,6 +196,21 @@ class Federator:
             return
         notes = [rounds.shortfall, *rounds.left_out]
         ending.reason = "\n".join(filter(None, [ending.reason, *notes])) or None
+
+
+def check_against_target(plan: Plan, target: Sequence[str]) -> None:
+    names = set(target)
+    if not any(map(is_glob, names)) and (plan.min_sites or 0) > len(names):
+        raise UsageError(
+            f"min_sites is {plan.min_sites}, and only {listing(names)} can be sites, so no round could ever close. "
+            "Lower it, or name more sites."
+        )
+    for site in plan.samples_per_step if isinstance(plan.samples_per_step, dict) else ():
+        # A misspelling would weight that site in another unit than the others.
+        if is_glob(site) or not matches(site, target):
+            raise UsageError(
+                f"samples_per_step has {site!r}, which is not the name of one of the sites ({listing(names)})."
+            )
 
 
 def _tell(text: str) -> None:

@@ -11,6 +11,7 @@ import busrun
 from busrun.federation import FedAdam, FedAvg, FedAvgM, Strategy, Update, average
 from busrun.federation.accounts import read_account, samples_of
 from busrun.federation.attendance import Attendance, Rules
+from busrun.federation.federator import check_against_target
 from busrun.federation.model import GlobalModel
 from busrun.federation.stored import SLICE, StoredWeights, read_places
 from busrun.federation.strategies import choose_strategy
@@ -200,3 +201,17 @@ def test_fedprox_pulls_also_where_a_closure_makes_the_gradients(by_keyword):
 
     assert (optimizer.step(closure=closure) if by_keyword else optimizer.step(closure)) == "the loss"
     assert model.weight.item() == 1 - 0.25 * (1 + 2.0)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"min_sites": 3}, "only a, b can be sites"),
+        ({"samples_per_step": {"a": 1, "c": 2}}, "has 'c', which is not the name"),
+    ],
+)
+def test_options_that_the_named_sites_cannot_meet_are_refused(options, complaint):
+    plan = parse_plan({"rounds": 1, "steps": 1, **options})
+    check_against_target(plan, ["a", "b", "c*"])
+    with pytest.raises(busrun.BusrunError, match=complaint):
+        check_against_target(plan, ["a", "b", "a"])
