@@ -47,7 +47,7 @@ def site(index, bus, epochs=100, dropout=0.0, width=6, events=None, listed=False
                 if event == "block":
                     wait_for(f"unblock-{run.step + 1}")
                 elif event == "hold":
-                    in_background(busrun.connect(bus).interrupt, attach["name"])
+                    in_background(interrupt, bus, attach["name"])
                     eventually(lambda: not run._attachment.member.orders.is_empty())
                 elif event == "die":
                     os.kill(os.getpid(), signal.SIGKILL)
@@ -62,6 +62,11 @@ def site(index, bus, epochs=100, dropout=0.0, width=6, events=None, listed=False
                 run.log(loss=loss)
             scheduler.step()
     return {"outcome": run.outcome, "step": run.step, "weights": model.state_dict()}
+
+
+def interrupt(bus, name):
+    with busrun.connect(bus) as client:
+        client.interrupt(name)
 
 
 def trainer_site(index, bus):
