@@ -145,3 +145,17 @@ def test_an_unfinished_federation_continues_with_other_steps_but_not_with_other_
         federation.bus.federate("site-*", 2, 4, private="3.*", resume="always")
     assert [each.step for each in federation.bus.federate("site-*", 2, 2, resume="always")] == [10, 10]
     assert federation.column("sites") == [2, 2]
+
+
+def test_a_site_that_is_started_again_after_its_last_epoch_completes_with_the_average(federation):
+    federation.site(0, events={2: "block"})
+    short = federation.site(1, epochs=1)
+    rounds = in_background(federation.bus.federate, "site-*", 1, 6)
+    federation.until("federation", reason="round 1 waits for site-0")
+    short.signal(0, signal.SIGTERM), short.exit_codes()
+    again = federation.site(1, epochs=1)
+    jobs.unblock(2)
+    rounds.result(PATIENCE)
+    [result] = again.results()
+    assert (result["outcome"], result["step"]) == ("completed", 4)
+    federation.assert_model(result["weights"])

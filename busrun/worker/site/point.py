@@ -273,11 +273,15 @@ class SitePoint(TrainerPoint):
             return
         if task.modules:
             self._crew.together("a load", lambda: self._load(task))
+        # One that was started again after its last step has yet to come to its loop's end.
+        leaves = self._has_run_out or (self._duty is not None and self._duty.is_last)
         self._drop_duty("the federation has ended")
         self._cut_stepping_short("the federation's end")
         is_saved = self._terms is None or self._terms.checkpoints
         self._federation = self._terms = self._obstacle = None
-        if not self._has_run_out:
+        if leaves and self._hold == STARTED_INTERRUPTED:
+            self._release("the federation's end")
+        if not leaves:
             self._hold = f"{federation} has ended" + (", and it has the last average" if task.modules else "")
             if is_saved:
                 self._save_or_hold()
