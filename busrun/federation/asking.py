@@ -14,6 +14,7 @@ from busrun.protocol.names import listing
 from busrun.protocol.rounds import ABORTED
 
 _QUIET_SECONDS = 10.0
+LATE = "it missed the deadline"
 
 Result = TypeVar("Result")
 
@@ -114,7 +115,7 @@ class Asking:
         if snapshot is None:
             return "it has not joined the bus"
         if snapshot.state in LIVE:
-            return f"it missed the deadline ({snapshot.state} at step {snapshot.step})"
+            return f"{LATE} ({snapshot.state} at step {snapshot.step})"
         return f"it {describe_ending(snapshot.state, snapshot.step, snapshot.reason)}"
 
     def persist(self, work: Callable[[], Result]) -> Result:

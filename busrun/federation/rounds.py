@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from busrun.federation.accounts import read_account, samples_of
-from busrun.federation.asking import Asking
+from busrun.federation.asking import LATE, Asking
 from busrun.federation.attendance import Attendance, Rules, Sites, Verdict
 from busrun.federation.averaging import Update
 from busrun.federation.depot import Depot
@@ -206,11 +206,13 @@ class Rounds:
             return self.asking.gather_from("the end", names, self._plan.deadline, order_for, take)
 
         missing = dismiss(sites, blob)
-        refusing = [site for site in missing if self.asking.line.sites().get(site) == "here"]
+        # A straggler stays a site, so that it can still be given the average.
+        sites_now = self.asking.line.sites()
+        refusing = [site for site in missing if sites_now.get(site) == "here" and not missing[site].startswith(LATE)]
         if blob and refusing:
             dismiss(refusing, None)
         for site, cause in missing.items() if blob else ():
-            way_out = f" If it comes back, `busrun federate {site} --name {self._plan.name} --rounds 0` gives it that."
+            way_out = f" Once it answers, `busrun federate {site} --name {self._plan.name} --rounds 0` gives it that."
             # Without checkpoints it may come back as no site at all.
             has_way_out = self._plan.site_checkpoints and site not in refusing
             self._tell(f"{site} has not got the last average: {cause}.{way_out if has_way_out else ''}")

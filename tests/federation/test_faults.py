@@ -159,3 +159,16 @@ def test_a_site_that_is_started_again_after_its_last_epoch_completes_with_the_av
     [result] = again.results()
     assert (result["outcome"], result["step"]) == ("completed", 4)
     federation.assert_model(result["weights"])
+
+
+def test_a_site_that_is_late_for_the_last_average_can_be_given_it_afterwards(federation):
+    federation.site(0), federation.site(1, events={2: "block"})
+    first = federation.in_a_process(rounds=1, steps=4)
+    federation.until("federation", reason="round 1 waits for site-1"), federation.until("site-1", step=1)
+    first.signal(0, signal.SIGTERM), first.exit_codes()
+    hasty = federation.in_a_process(rounds=1, steps=4, deadline=0.2)
+    hasty.results()
+    assert "`busrun federate site-1 --name federation --rounds 0` gives it that" in hasty.output()
+    jobs.unblock(2)
+    federation.bus.federate("site-1", 0)
+    federation.assert_model(federation.bus.weights("site-1"))
