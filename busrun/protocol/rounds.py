@@ -1,5 +1,6 @@
 """What a federation is asked to do, and what a site says of its round."""
 
+import contextlib
 import os
 from typing import Annotated, Any, Self
 
@@ -26,7 +27,9 @@ ABORTED = "aborted"
 
 def _seconds(value: object) -> float:
     if isinstance(value, str):
-        return parse_duration(value)
+        # Its own complaint speaks of steps, which a deadline does not count.
+        with contextlib.suppress(ValueError):
+            return parse_duration(value)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < float("inf"):
         raise ValueError(f"{value!r} is neither a number of seconds above 0 nor a duration such as '10m'")
     return float(value)

@@ -215,3 +215,8 @@ def test_options_that_the_named_sites_cannot_meet_are_refused(options, complaint
     check_against_target(plan, ["a", "b", "c*"])
     with pytest.raises(busrun.BusrunError, match=complaint):
         check_against_target(plan, ["a", "b", "a"])
+
+
+def test_a_deadline_in_quotes_is_explained_in_seconds():
+    with pytest.raises(busrun.BusrunError, match="'5' is neither a number of seconds"):
+        parse_plan({"rounds": 1, "steps": 1, "deadline": "5"})
