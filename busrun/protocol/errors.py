@@ -40,5 +40,5 @@ class Malformed(BusrunError):
 
 
 def error_from_wire(code: str, message: str) -> BusrunError:
-    by_code = {kind.code: kind for kind in BusrunError.__subclasses__()}
+    by_code = {kind.code: kind for kind in BusrunError.__subclasses__() if "code" in vars(kind)}
     return by_code.get(code, BusrunError)(message)

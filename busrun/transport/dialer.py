@@ -5,6 +5,7 @@ import enum
 import os
 import struct
 import time
+import weakref
 
 import zmq
 
@@ -104,6 +105,9 @@ class Dialer:
         dealer = self._context.socket(zmq.DEALER)
         # Attached before connecting: a refused handshake is otherwise silence.
         self._sockets = dealer, dealer.get_monitor_socket(zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | _BROKEN)
+        # Collected together with its open sockets, a Context would wait for them for ever.
+        self._close_sockets = weakref.finalize(self, _close, *self._sockets)
+        self._close_sockets.atexit = False
         self._signals = dealer.fileno(), self._sockets[1].fileno()
         self._give_up_at = time.monotonic() + _HANDSHAKE_SECONDS
         # libzmq must not reconnect by itself. Turning that off would discard unread replies, so it is put off.
@@ -195,8 +199,11 @@ class Dialer:
             open_connections.pop(self._descriptor, None)
             self._descriptor = None
         if self._sockets:
-            dealer, monitor = self._sockets
-            dealer.disable_monitor()
-            monitor.close(linger=0)
-            dealer.close(linger=0)
+            self._sockets[0].disable_monitor()
+            self._close_sockets()
             self._sockets, self._signals = None, (-1, -1)
+
+
+def _close(dealer: "zmq.Socket[bytes]", monitor: "zmq.Socket[bytes]") -> None:
+    monitor.close(linger=0)
+    dealer.close(linger=0)
