@@ -19,7 +19,7 @@ import busrun
 from benchmarks.harness import Row, against_first, live_bus
 from benchmarks.loop import one_thread, small_mlp
 
-STEPS, WARM_UP, ROUNDS = 400, 20, 41
+STEPS, WARM_UP, ROUNDS = 300, 20, 31
 
 Keywords = dict[str, Any] | None
 

@@ -106,9 +106,14 @@ class Hosted:
     def log_news(self, latest: Mapping[str, Any]) -> None:
         """From a table that keeps each metric's last value."""
         seen = self._seen
-        if news := {key: value for key, value in latest.items() if seen.get(key) is not value}:
-            seen.update(news)
-            self.log_numbers(news)
+        news = {}
+        for key, value in latest.items():
+            if seen.get(key) is not value:
+                seen[key] = value
+                if _is_number(value):
+                    news[key] = value
+        if news:
+            self.member.recorder.log(news)
 
 
 class Adapter:

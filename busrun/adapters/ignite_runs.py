@@ -15,6 +15,9 @@ from busrun.worker.options import Options
 from busrun.worker.safe_point import AFTER_BATCHES, Leave
 from busrun.worker.site.point import SitePoint
 
+_MONAIS_DATA = frozenset(("image", "label", "pred"))
+_MONAIS_OUTPUT = _MONAIS_DATA | {"loss"}
+
 
 class _EnginePoint(SitePoint):
     # The engine counts an epoch's iterations in a variable of its own, which nothing can set back.
@@ -96,20 +99,20 @@ class TrainerRun(_Run):
         registry = Registry({"scaler": getattr(engine, "scaler", None), **self._state, "engine": position})
         self.hosted = hosted = self._host(Hosted(self._options, registry, _EnginePoint))
         self._run_state, progress = hosted.point.state, hosted.progress
-        self._is_between_steps = True
+        self._is_between_steps, self._has_planned = True, False
         position.doubt = hosted.doubt
         if not hosted.begin(*(("steps", state.max_iters) if state.max_iters else ("epochs", state.max_epochs or 1))):
             self._stop(skip_completed=True)
         elif not self._run_state.returning_to:
             progress.epoch, progress.epoch_length = state.epoch, state.epoch_length
             progress.batch = state.iteration % state.epoch_length if state.epoch_length else 0
-            self._pass_safe_point(is_meeting=True)
+            self._meet()
         elif position.go_back(progress.epoch, progress.batch):
             # The epoch's opening handlers run again, and must draw what they drew the first time.
             self._run_state.restore(as_at_epoch_start=True)
         else:
             hosted.arrive()
-            self._pass_safe_point(is_meeting=True)
+            self._meet()
 
     def _begin_epoch(self) -> None:
         hosted, run_state = self.hosted, self._run_state
@@ -118,14 +121,20 @@ class TrainerRun(_Run):
         if run_state.returning_to:
             run_state.restore()
             hosted.arrive()
-            self._pass_safe_point(is_meeting=True)
+            self._meet()
         hosted.progress.filing_step = hosted.progress.step + 1
 
     def _end_iteration(self) -> None:
         hosted, engine, state = self.hosted, self._engine, self._engine.state
         progress = hosted.progress
         self._run_state.samples.add(self._position.count_batch())
-        hosted.log_numbers(_named(state.output))
+        # The usual outputs come first, since a few microseconds are a percent of a small step.
+        if type(output := state.output) is float:
+            hosted.member.recorder.log({"loss": output})
+        elif type(output) is dict and output.keys() == _MONAIS_OUTPUT:
+            hosted.member.recorder.log({"loss": output["loss"]})
+        else:
+            hosted.log_numbers(_named(output))
         if state.metrics:
             hosted.log_news(state.metrics)
         progress.batch += 1
@@ -133,12 +142,13 @@ class TrainerRun(_Run):
         if not self._is_between_steps:
             return
         progress.step += 1
-        if progress.step == progress.batch or progress.total_steps is None:
+        if progress.batch == 1 or not self._has_planned:
             self._plan()
         # An epoch's last step has its safe point after the closing handlers, which a restart would not make up for.
         is_last = progress.batch == state.epoch_length or state.iteration == state.max_iters
         if not (is_last or engine.should_terminate or engine.should_terminate_single_epoch):
-            self._pass_safe_point()
+            if not hosted.pass_safe_point():
+                self._stop(skip_completed=False)
             progress.filing_step = progress.step + 1
 
     def _end_epoch(self) -> None:
@@ -149,8 +159,7 @@ class TrainerRun(_Run):
         if state.epoch == state.max_epochs:
             self._run_state.end_loop()
         if self._is_between_steps and not self._engine.should_terminate:
-            self._pass_safe_point(is_meeting=True)
-        self._run_state.begin_epoch()
+            self._meet()
 
     def _complete(self) -> None:
         engine, self._has_completed = self._engine, True
@@ -159,15 +168,15 @@ class TrainerRun(_Run):
         self.hosted.pass_safe_point(is_meeting=True)
 
     def _plan(self) -> None:
-        state, progress = self._engine.state, self.hosted.progress
+        self._has_planned, state, progress = True, self._engine.state, self.hosted.progress
         iterations = state.max_iters or (state.epoch_length or 0) * (state.max_epochs or 0)
         # Only if each iteration has been a step is it known how many there will be.
         progress.total_steps = iterations if iterations and progress.step == state.iteration else None
 
-    def _pass_safe_point(self, is_meeting: bool = False) -> None:
-        if not self.hosted.pass_safe_point(is_meeting):
+    def _meet(self) -> None:
+        if not self.hosted.pass_safe_point(is_meeting=True):
             self._stop(skip_completed=False)
-        elif is_meeting and self.hosted.progress.batch == 0:
+        elif self.hosted.progress.batch == 0:
             self._run_state.begin_epoch()
 
 
@@ -209,9 +218,9 @@ class EvaluatorRun(_Run):
 
 
 def _named(output: Any) -> Mapping[Any, Any]:
-    if isinstance(output, list) and output and isinstance(output[0], Mapping):
+    if isinstance(output, list) and output and isinstance(output[0], dict):
         # MONAI has split the batch into samples, each with the batch's loss, and perhaps with a label that is a number.
         output = output[0]
-    if not isinstance(output, Mapping):
+    if not isinstance(output, dict):
         return {"loss": output}
-    return {key: value for key, value in output.items() if key not in ("image", "label", "pred")}
+    return {key: value for key, value in output.items() if key not in _MONAIS_DATA}

@@ -27,6 +27,11 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
     and the other callbacks all done, none of which Lightning would make up for after a restart.
     """
 
+    # Lightning passes over these, which saves a few percent of a small step.
+    on_before_zero_grad = on_before_backward = on_after_backward = on_before_optimizer_step = None  # type: ignore[assignment]
+
+    _global_step: int
+
     def on_load_checkpoint(self, trainer: Any, _module: Any, checkpoint: dict[str, Any]) -> None:
         self._given_step = checkpoint.get("global_step", 0)
 
@@ -54,6 +59,8 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
         if not hosted or hosted.has_left:
             return
         self._take_signals(hosted)
+        # Lightning updates this table after each batch. Asking for it again would compute it a second time.
+        self._metrics = trainer.callback_metrics
         loader, total = trainer.train_dataloader, trainer.estimated_stepping_batches
         hosted.progress.total_steps = int(total) if 0 <= total < NEVER else None
         # Such a loader's saved state would be past the batch that Lightning has just fetched.
@@ -79,21 +86,21 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
         progress, is_first = hosted.progress, not self._has_arrived
         if is_first or batch_index == 0:
             length = trainer.num_training_batches
-            progress.epoch_length = length if isinstance(length, int) else None
+            progress.epoch, progress.epoch_length = trainer.current_epoch, length if isinstance(length, int) else None
         if is_first:
             self._arrive(trainer, hosted, batch_index)
-        progress.epoch, progress.batch = trainer.current_epoch, batch_index
-        hosted.log_news(trainer.callback_metrics)
+        hosted.log_news(self._metrics if batch_index else trainer.callback_metrics)
         if self._is_between_steps and not self._stops_at_batch_end:
             self._files.fetched_batch = batch_index
             hosted.pass_safe_point(is_meeting=is_first or batch_index == 0)
             self._files.fetched_batch = None
             self._stop_if_ended(trainer)
-        self._global_step, progress.filing_step = trainer.global_step, progress.step + 1
+        progress.filing_step = progress.step + 1
 
     def on_train_batch_end(self, trainer: Any, _module: Any, _outputs: Any, _batch: Any, batch_index: int) -> None:
         hosted = self._stop_if_ended(trainer)
-        self._is_between_steps = trainer.global_step != self._global_step
+        before, self._global_step = self._global_step, trainer.global_step
+        self._is_between_steps = self._global_step != before
         hosted.progress.step += self._is_between_steps
         hosted.progress.batch = batch_index + 1
         if self._is_between_steps and self._stops_at_batch_end:
@@ -137,6 +144,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
             super()._let_go(error)
         finally:
             vars(self).pop("_files", None)
+            self._metrics = {}
 
     def _arrive(self, trainer: Any, hosted: Hosted, batch_index: int) -> None:
         self._has_arrived, state, progress = True, hosted.point.state, hosted.progress
@@ -150,6 +158,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
         progress.epoch, progress.batch = trainer.current_epoch, batch_index
         # For as long as this is set, it steps no scheduler that watches a metric, which would be all of this epoch.
         trainer.fit_loop.restarting = False
+        self._global_step = trainer.global_step
         hosted.arrive()
 
     def _take_signals(self, hosted: Hosted) -> None:

@@ -54,7 +54,9 @@ class Averages:
         return {key: self._sums.get(key, (mean, 1.0)) for key, mean in self._means.items()}
 
     def capture(self) -> dict[str, Any]:
-        return {"step": self._step, "means": dict(self._means), "sums": dict(self._sums)}
+        # A key may be a member of an enum of strings, as MONAI's are, which could not be saved.
+        means, sums = ({str.__str__(key): each for key, each in part.items()} for part in (self._means, self._sums))
+        return {"step": self._step, "means": means, "sums": sums}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self._step, self._means, self._sums = saved["step"], dict(saved["means"]), dict(saved["sums"])

@@ -49,8 +49,7 @@ class Recorder:
         """Takes `values` over."""
         all_floats = True
         for key, value in values.items():
-            # An enum of strings, as MONAI's keys are, equals its text, but could not be saved.
-            if key not in self.keys or type(key) is not str:
+            if key not in self.keys:
                 return self.log(self._usable(values))
             if type(value) is not float:
                 try:
@@ -149,7 +148,7 @@ class Recorder:
             return {
                 "lineage": [*map(tuple, self._ancestors), (self._branch, self._mark)],
                 "open_step": self._averages.capture(),
-                "latest": self.latest,
+                "latest": {str.__str__(key): value for key, value in self.latest.items()},
             }
 
     def branch_from(self, saved: Mapping[str, Any]) -> None:

@@ -134,6 +134,17 @@ def test_a_stopped_worker_is_lost_until_it_goes_on(live):
     assert live.client.step("trainer", 2)[0].step == 2
 
 
+def test_a_refusal_arrives_as_no_narrower_error_than_it_is(live):
+    with pytest.raises(busrun.BusrunError) as caught:
+        live.client.interrupt("nobody")
+    assert caught.type is busrun.BusrunError
+
+
+def test_a_client_that_was_never_closed_can_be_collected(live, processes):
+    script = "import busrun, gc, sys; it = [busrun.connect(sys.argv[1])]; it.append(it); del it; gc.collect()"
+    assert processes.start("-c", script, live.path).ends() == ""
+
+
 def test_targets(live):
     bus = live.client
     assert bus.status() == bus.metrics() == []
