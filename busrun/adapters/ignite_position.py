@@ -66,22 +66,22 @@ class Position:
 
     def begin_epoch(self) -> None:
         """After its opening handlers."""
-        if not self._is_open:
-            self._open_data()
+        if not self._is_open and not self._open_data():
+            return
         # After an epoch that was cut short, other code has run between `iter` and the first batch, which both draw.
         if self._pass and not self._pass["batches"]:
             self._pass["random_at_first"] = self._all.states()
 
-    def _open_data(self) -> None:
-        """In a run's first epoch, where the engine is about to begin on its data."""
+    def _open_data(self) -> bool:
+        """In a run's first epoch, where the engine is about to begin on its data. True if a pass is under way."""
         self._is_open, saved = True, self._saved
         self._take_loader()
         if self._loader is None:
-            return
+            return False
         self._check_loader()
         if not saved:
             self.begin_pass()
-            return
+            return False
         if self._has_state and saved["loader"]:
             self._loader.load_state_dict(saved["loader"])
         if self._has_state or not saved["pass"]:
@@ -93,6 +93,7 @@ class Position:
                 batches = self._replay(self._pass)
             self._private.restore(saved["private"])
         self._engine.state.dataloader = _FirstPass(self._engine.state, batches, self._batch)
+        return batches is not None
 
     def begin_pass(self) -> None:
         if self._engine.state.dataloader is not self._loader:

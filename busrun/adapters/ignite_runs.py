@@ -129,7 +129,8 @@ class TrainerRun(_Run):
         progress = hosted.progress
         self._run_state.samples.add(self._position.count_batch())
         # The usual outputs come first, since a few microseconds are a percent of a small step.
-        if type(output := state.output) is float:
+        output: Any = state.output
+        if type(output) is float:
             hosted.member.recorder.log({"loss": output})
         elif type(output) is dict and output.keys() == _MONAIS_OUTPUT:
             hosted.member.recorder.log({"loss": output["loss"]})
