@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from busrun.bus import Bus
+from busrun.cli.completion import complete_workers
 from busrun.console.json_lines import snapshot_json
 from busrun.console.text import status_table
 from busrun.notices import printable, say
@@ -21,7 +22,9 @@ ranks_option = click.option("--ranks", "each_rank", is_flag=True, help="Show eac
 timeout_option = click.option(
     "--timeout", type=click.FloatRange(min=0), metavar="SECONDS", help="Give up after this long. By default, wait."
 )
-targets_argument = click.argument("target", nargs=-1, required=True)
+target_argument = click.argument("target", shell_complete=complete_workers)
+targets_argument = click.argument("target", nargs=-1, required=True, shell_complete=complete_workers)
+optional_targets = click.argument("target", nargs=-1, shell_complete=complete_workers)
 
 
 def tell(text: str) -> None:

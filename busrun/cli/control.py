@@ -10,6 +10,7 @@ from busrun.cli.common import (
     json_option,
     open_bus,
     prints_snapshots,
+    target_argument,
     targets_argument,
     tell,
     timeout_option,
@@ -100,7 +101,7 @@ def checkpoint(bus: Bus, target: Names, timeout: float | None) -> list[Snapshot]
 
 
 @click.command("set")
-@click.argument("target")
+@target_argument
 @click.argument("assignments", metavar="KEY=VALUE...", nargs=-1, required=True)
 @prints_snapshots
 def set_values(bus: Bus, target: str, assignments: Names, timeout: float | None) -> list[Snapshot]:
@@ -123,7 +124,7 @@ def evaluate(bus: Bus, target: Names, timeout: float | None) -> list[Snapshot]:
 
 
 @click.command()
-@click.argument("target")
+@target_argument
 @click.argument("name")
 @click.argument("assignments", metavar="[KEY=VALUE]...", nargs=-1)
 @bus_option

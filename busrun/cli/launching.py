@@ -14,6 +14,7 @@ import click
 
 from busrun.cli.common import bus_option, json_option
 from busrun.console.json_lines import json_line
+from busrun.console.text import near
 from busrun.notices import say
 from busrun.protocol.errors import UsageError
 from busrun.protocol.names import check_name, unknown
@@ -189,8 +190,7 @@ def _plan(file: Path, arguments: Words, assignments: Words) -> "list[WorkerPlan]
 
 def _greeting(location: BusLocation, logs: BusDirectory, plans: "list[WorkerPlan]") -> str:
     def short(path: str | Path) -> str:
-        inside = Path(path).absolute().is_relative_to(Path.cwd())
-        return shlex.quote(os.path.relpath(path) if inside else str(path))
+        return shlex.quote(near(path))
 
     executable = Path(sys.executable).with_name("busrun")
     program = short(executable) if executable.exists() else f"{short(sys.executable)} -m busrun"
@@ -208,8 +208,7 @@ def _greeting(location: BusLocation, logs: BusDirectory, plans: "list[WorkerPlan
         hints = hints[:2]
     return "\n".join(
         [
-            f"The workers' output is in {short(logs.log(trainer).parent)}. "
-            "From a second terminal in this directory, try:",
+            f"The workers' output is in {short(logs.logs)}. From a second terminal in this directory, try:",
             *(f"  {program} {hint} --bus {short(str(location))}" for hint in hints),
             "Ctrl-C writes a checkpoint and stops. The same command then continues from there.",
             "",

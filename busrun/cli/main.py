@@ -7,20 +7,37 @@ from typing import Any
 
 import click
 
-from busrun.cli import control, federating, launching, sharing, watching, weights
+from busrun.cli import control, federating, inspecting, launching, monitoring, sharing, starting, watching, weights
 from busrun.notices import printable
 from busrun.protocol.errors import BusrunError
 
 _SECTIONS = {
-    "Start": launching.COMMANDS,
+    "Start": (*starting.COMMANDS, *launching.COMMANDS),
     "Control": (*control.COMMANDS, *federating.COMMANDS),
-    "Watch": watching.COMMANDS,
+    "Watch": (*monitoring.COMMANDS, *watching.COMMANDS, *inspecting.COMMANDS),
     "Weights": weights.COMMANDS,
     "Share": sharing.COMMANDS,
+}
+_HOLD = "`busrun interrupt TARGET` holds a worker until `busrun resume TARGET`"
+_END = "`busrun terminate TARGET` ends its run"
+_OTHER_WORDS = {
+    **dict.fromkeys(("pause", "hold", "suspend"), _HOLD),
+    **dict.fromkeys(("stop", "kill", "cancel"), f"{_HOLD}, and {_END}"),
+    **dict.fromkeys(("continue", "unpause"), "`busrun resume TARGET` lets a held worker go on"),
+    **dict.fromkeys(("start", "train"), "`busrun run FILE` starts a script or a config"),
+    **dict.fromkeys(("watch", "top", "dashboard"), "`busrun monitor` is the dashboard"),
+    **dict.fromkeys(("ls", "list", "ps"), "`busrun status` lists the workers"),
 }
 
 
 class Busrun(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] in _OTHER_WORDS and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}. {_OTHER_WORDS[args[0]]}.")
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         # What has been imported stays to the end. Collecting it, above all at exit, is a tenth of a short command.
         gc.freeze()
@@ -57,4 +74,6 @@ def main() -> None:
 
     A TARGET is a worker's name or a glob such as 'site-*'. Exit codes: 0 done, 1 refused or failed, 2 bad usage or
     config, 3 timed out or no coordinator.
+
+    Example: busrun init spirals && cd spirals && busrun run config.toml
     """

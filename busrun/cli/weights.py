@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from busrun.bus import Bus
-from busrun.cli.common import bus_option, json_option, prints_snapshots, tell, timeout_option
+from busrun.cli.common import bus_option, json_option, prints_snapshots, target_argument, tell, timeout_option
+from busrun.cli.completion import complete_workers
 from busrun.console.json_lines import json_line
 from busrun.protocol.lifecycle import FINISHED, LIVE
 from busrun.protocol.snapshot import Snapshot
@@ -14,7 +15,7 @@ from busrun.transport.directory import choose_bus
 
 
 @click.command()
-@click.argument("source")
+@click.argument("source", shell_complete=complete_workers)
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path), required=False)
 @click.option("-o", "--out", type=click.Path(dir_okay=False, path_type=Path), help="The same as FILE.")
 @bus_option
@@ -61,7 +62,7 @@ def _fetch(name: str, bus: str | None, timeout: float | None) -> Path | dict[str
 
 
 @click.command()
-@click.argument("target")
+@target_argument
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @prints_snapshots
 def load(bus: Bus, target: str, file: Path, timeout: float | None) -> list[Snapshot]:

@@ -9,11 +9,11 @@ from busrun.transport.channel import Broken
 
 
 class Subscription:
-    def __init__(self, session: Session, target: list[str], kinds: Sequence[str]) -> None:
+    def __init__(self, session: Session, target: list[str], kinds: Sequence[str], cursor: int = 0) -> None:
         self._session = session
         self._target = target
         self._kinds = list(kinds)
-        self._cursor = 0
+        self._cursor = cursor
 
     def catch_up(self, deadline: Deadline) -> Iterator[Event]:
         """The events up to the newest one at the time of the call."""

@@ -18,7 +18,6 @@ from busrun.protocol.snapshot import Snapshot
 
 _LINE_SECONDS = 5.0
 _REDRAW_SECONDS = 0.25
-_COLOURS = {"running": "green", "interrupted": "yellow", "preempted": "yellow", "failed": "red", "lost": "red"}
 
 
 class LineView:
@@ -94,7 +93,7 @@ class LiveView(LineView):
             details = Text(text.pairs(snapshot.metrics))
             if snapshot.reason and (snapshot.state != "waiting" or not snapshot.metrics):
                 details.append(("\n" if snapshot.metrics else "") + printable(snapshot.reason.splitlines()[0]), "dim")
-            table.add_row(Text(worker), Text(state, _COLOURS.get(state, "")), bar, step, details)
+            table.add_row(Text(worker), Text(state, text.COLOURS.get(state, "")), bar, step, details)
         redraw = time.monotonic() > self._next_redraw
         if redraw:
             self._next_redraw = time.monotonic() + _REDRAW_SECONDS

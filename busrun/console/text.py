@@ -1,22 +1,54 @@
 """Snapshots, records and events as text for people. Whatever users have named or raised is shown, never obeyed."""
 
 import itertools
+import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from busrun.notices import printable
+from busrun.protocol.arguments import BY_COMMAND
 from busrun.protocol.events import BranchEvent, CommandEvent, StateEvent
 from busrun.protocol.ranks import by_worker, label_of, summary
 from busrun.protocol.records import Record
 from busrun.protocol.snapshot import Snapshot
 
 HEADINGS = ("WORKER", "STATE", "STEP", "EPOCH", "BATCH", "METRICS")
+COLOURS = {
+    "running": "green",
+    **dict.fromkeys(("interrupted", "preempted", "pending", "withdrawn"), "yellow"),
+    **dict.fromkeys(("failed", "lost", "refused", "unknown"), "red"),
+}
+"""By a worker's state, or a command's fate."""
 
 
 def number(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.0f}" if value.is_integer() and abs(value) < 1e15 else f"{value:.5g}"
     return str(value)
+
+
+def size(count: int) -> str:
+    power = min(max(len(str(count)) - 1, 0) // 3, 4)
+    scaled = count / 1000**power
+    return f"{scaled:.{1 if power and scaled < 10 else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, days = minutes // 60, minutes // 1440
+    if days:
+        return f"{days}d{hours % 24:02d}h" if days < 100 else "99d+"
+    return f"{hours}h{minutes % 60:02d}m" if hours else f"{minutes}m{rest:02d}s" if minutes else f"{rest}s"
+
+
+def date(when: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
+    return time.strftime(form, time.localtime(when)) if 0 <= when < 1e11 else "--:--:--"
+
+
+def near(path: str | Path) -> str:
+    """Relative, if it lies in the working directory."""
+    return os.path.relpath(path) if Path(path).absolute().is_relative_to(Path.cwd()) else str(path)
 
 
 def pairs(values: Mapping[str, object]) -> str:
@@ -97,13 +129,29 @@ def event_line(event: StateEvent | CommandEvent | BranchEvent, each_rank: bool) 
         details = event.snapshot.traceback
         text = standing(event.snapshot) + (f"\n{printable(details.rstrip(), keep=chr(10))}" if details else "")
     else:
-        values = event.args.get("values")
-        given = f"{printable(event.command)} {pairs(values if isinstance(values, dict) else event.args)}".rstrip()
         cause = f": {printable(event.message)}" if event.message else ""
-        text = f"> {given}, from {printable(event.by)}: {event.fate} at step {event.snapshot.step}{cause}"
+        text = f"> {_given(event)}, from {printable(event.by)}: {event.fate} at step {event.snapshot.step}{cause}"
     return text and _line(
         event.time, label_of(event.snapshot) if each_rank and isinstance(event, StateEvent) else event.worker, text
     )
+
+
+def commands_table(events: Sequence[CommandEvent]) -> list[str]:
+    def row(each: CommandEvent) -> Sequence[str]:
+        fate = f"{each.fate}: {each.message}" if each.message else each.fate
+        return [*map(printable, (date(each.time), each.by, each.worker, str(each.snapshot.step), _given(each), fate))]
+
+    return columns([("TIME", "BY", "WORKER", "STEP", "COMMAND", "FATE"), *map(row, events)])
+
+
+def _given(event: CommandEvent) -> str:
+    values = event.args.get("values")
+    kind = BY_COMMAND.get(event.command)
+    defaults = {key: field.default for key, field in kind.model_fields.items()} if kind else {}
+    plain = {
+        key: each for key, each in event.args.items() if each != defaults.get(key) and key not in ("blob", "weights")
+    }
+    return f"{printable(event.command)} {pairs(values if isinstance(values, dict) else plain)}".rstrip()
 
 
 def _source(record: Record, each_rank: bool) -> str:
@@ -111,5 +159,4 @@ def _source(record: Record, each_rank: bool) -> str:
 
 
 def _line(when: float, worker: str, text: str) -> str:
-    clock = time.strftime("%H:%M:%S", time.localtime(when)) if 0 <= when < 1e11 else "--:--:--"
-    return f"{clock}  {worker:<10} {text}"
+    return f"{date(when, '%H:%M:%S')}  {printable(worker):<10} {text}"

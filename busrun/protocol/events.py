@@ -64,6 +64,16 @@ def _events_validator() -> TypeAdapter[list[Event]]:
     return TypeAdapter(list[Event])
 
 
+def last_marks(heads: Iterable[BranchEvent]) -> dict[str, float]:
+    """From each worker's latest event: the branches that count, each with its last mark that does."""
+    last_kept: dict[str, float] = {}
+    for head in heads:
+        # No worker's word can take anything from another's history.
+        for branch, number in (*head.ancestors, (head.branch, float("inf"))):
+            last_kept[branch] = max(number, last_kept.get(branch, -1))
+    return last_kept
+
+
 def history(events: Iterable[Event], abandoned: bool = False) -> list[Record]:
     """The records of each worker's current branch or, if `abandoned`, all the others. Both are in step order."""
     batches: list[RecordsEvent] = []
@@ -74,11 +84,7 @@ def history(events: Iterable[Event], abandoned: bool = False) -> list[Record]:
         elif isinstance(event, BranchEvent):
             heads[event.worker] = event
 
-    last_kept: dict[str, float] = {}
-    for head in heads.values():
-        # No worker's word can take anything from another's history.
-        for branch, number in (*head.ancestors, (head.branch, float("inf"))):
-            last_kept[branch] = max(number, last_kept.get(branch, -1))
+    last_kept = last_marks(heads.values())
 
     def counts(batch: RecordsEvent) -> bool:
         return batch.basis is None or batch.basis.number <= last_kept.get(batch.basis.branch, -1)

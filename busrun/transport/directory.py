@@ -40,8 +40,12 @@ class BusDirectory:
     def weights(self) -> Path:
         return self.path / "weights"
 
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
     def log(self, worker: str) -> Path:
-        return self.path / "logs" / f"{worker}.log"
+        return self.logs / f"{worker}.log"
 
     def checkpoints(self, worker: str) -> Path:
         return self.path / "checkpoints" / worker

@@ -1,0 +1,70 @@
+"""What a worker has on disk, as far as that can be told without loading torch."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from busrun.console import text
+from busrun.notices import printable
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.snapshot import Snapshot
+from busrun.state.manifest import MANIFEST, Entry, entries_in, read_manifest
+from busrun.transport.directory import BusLocation
+
+
+class Saved(NamedTuple):
+    worker: str
+    step: int | None
+    path: str
+    note: str
+    epoch: int | None = None
+    batch: int | None = None
+    time: float | None = None
+    bytes: int | None = None
+
+
+def find(snapshot: Snapshot, bus: BusLocation) -> Iterator[Saved]:
+    """Oldest first."""
+    worker, latest = snapshot.worker, snapshot.checkpoint and Path(snapshot.checkpoint)
+    # A snapshot may name a framework's file inside a checkpoint, or one that lies elsewhere.
+    homes = [each.parent for each in (latest, latest.parent) if (each / MANIFEST).exists()] if latest else []
+    homes += [bus.directory.checkpoints(worker)] if bus.directory else []
+    entries = next(filter(None, map(entries_in, homes)), [])
+    for entry in entries:
+        yield _describe(worker, entry, is_newest=entry is entries[-1])
+    if latest and not any(latest.is_relative_to(entry.path) for entry in entries):
+        if latest.exists() and not (latest / MANIFEST).exists():
+            yield Saved(worker, None, str(latest), "the framework's own", bytes=_size(latest))
+        elif not entries:
+            yield Saved(worker, None, str(latest), f"on {snapshot.host}, and not to be found here")
+    if (best := snapshot.best) and best.path:
+        yield Saved(worker, best.step, best.path, f"best weights: {best.metric}={text.number(best.value)}")
+
+
+def table(found: Sequence[Saved]) -> list[str]:
+    def cells(each: Saved) -> Sequence[str]:
+        numbers = ("" if value is None else str(value) for value in (each.step, each.epoch, each.batch))
+        written, size = text.date(each.time) if each.time else "", text.size(each.bytes) if each.bytes else ""
+        return each.worker, *numbers, written, size, printable(text.near(each.path)), printable(each.note)
+
+    return text.columns([("WORKER", "STEP", "EPOCH", "BATCH", "WRITTEN", "SIZE", "PATH", "NOTE"), *map(cells, found)])
+
+
+def _describe(worker: str, entry: Entry, is_newest: bool) -> Saved:
+    try:
+        manifest = read_manifest(entry.path)
+    except BusrunError as error:
+        return Saved(worker, entry.step, str(entry.path), f"unusable: {error}")
+    notes = ("newest" if is_newest else None, manifest.outcome, None if manifest.finite else "has NaN or an infinity")
+    note = ", ".join(filter(None, notes))
+    return Saved(
+        worker, manifest.step, str(entry.path), note, manifest.epoch, manifest.batch, manifest.time, _size(entry.path)
+    )
+
+
+def _size(folder: Path) -> int | None:
+    # Its trainer may delete it meanwhile.
+    with contextlib.suppress(OSError):
+        return sum(each.stat().st_size for each in folder.rglob("*") if each.is_file())
+    return None

@@ -1,0 +1,27 @@
+"""Records as CSV, in which users' text cannot become a formula."""
+
+import csv
+import json
+import re
+from collections.abc import Sequence
+from typing import TextIO
+
+from busrun.notices import printable
+from busrun.protocol.records import Record
+
+_FIELDS = ("worker", "rank", "step", "time")
+
+
+def write_csv(records: Sequence[Record], file: TextIO) -> None:
+    keys = list(dict.fromkeys(key for record in records for key in record.values))
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow([*_FIELDS, *(_as_text(f"values.{key}" if key in _FIELDS else key) for key in keys)])
+    for record in records:
+        # JSON's spelling has all 64 bits, and NaN and the infinities as `history --json` gives them.
+        values = (json.dumps(record.values[key]) if key in record.values else "" for key in keys)
+        writer.writerow([_as_text(record.worker), record.rank, record.step, record.time, *values])
+
+
+def _as_text(name: str) -> str:
+    # A spreadsheet that splits lines at semicolons would begin a cell after each.
+    return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", printable(name))

@@ -1,0 +1,1 @@
+"""What `busrun monitor` shows in a terminal."""

@@ -1,0 +1,198 @@
+"""The dashboard's screen and keys."""
+
+import collections
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rich.text import Text
+from textual import work
+from textual.app import App, ComposeResult
+from textual.binding import Binding
+from textual.widgets import Footer, RichLog, Static
+
+from busrun.client import commands
+from busrun.client.session import Deadline, Session
+from busrun.console import text
+from busrun.dashboard.board import MOST_LOG_LINES, Board
+from busrun.dashboard.chart import MOST_CURVES, Chart
+from busrun.dashboard.feed import Feed
+from busrun.dashboard.questions import AskValues, ChooseMetrics, ConfirmEnd
+from busrun.dashboard.workers import Row, Workers
+from busrun.notices import printable
+from busrun.protocol.arguments import parse_arguments
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.events import Event
+from busrun.transport.directory import BusLocation
+
+_REDRAW_SECONDS = 0.25
+_CHART_SECONDS = 1.0
+_FIRST_CONTACT_SECONDS = 1.0
+
+
+class Dashboard(App[None]):
+    ENABLE_COMMAND_PALETTE = False
+    CSS_PATH = "app.tcss"
+    BINDINGS = [
+        Binding("i", "give('interrupt')", "interrupt"),
+        Binding("r", "give('resume')", "resume"),
+        Binding("s", "give('step')", "step"),
+        Binding("c", "give('checkpoint')", "checkpoint"),
+        Binding("p", "set", "param"),
+        Binding("t", "terminate", "terminate"),
+        Binding("m", "metrics", "metrics"),
+        Binding("q", "quit", "quit"),
+        Binding("ctrl+c", "quit", show=False, priority=True),
+    ]
+
+    def __init__(
+        self,
+        location: BusLocation,
+        target: list[str],
+        metrics: Sequence[str] | None = None,
+        each_rank: bool = False,
+        also: Callable[[Sequence[Event]], None] = lambda _: None,
+    ) -> None:
+        """`also` hears every event, on another thread."""
+        # Otherwise Textual would turn colours into greys, and fail on the plot's text that has none.
+        super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
+        self.board = Board(each_rank)
+        self.feed = Feed(location, target, self.board, also)
+        self._location, self._metrics = location, metrics
+        self._heading, self._detail = Static(id="heading"), Static(id="detail")
+        self._table, self._chart = Workers(each_rank), Chart()
+        self._events = RichLog(max_lines=MOST_LOG_LINES, min_width=20, wrap=True, auto_scroll=False)
+        self._session = Session(location, self._hear_progress)
+        self._under_way: dict[int, str] = {}
+        """What each command that has not been answered waits for, by its thread."""
+        self._failures: collections.deque[str] = collections.deque()
+        self._drawn: tuple[object, int, float] = None, 0, 0.0
+        self._began = time.monotonic()
+
+    def compose(self) -> ComposeResult:
+        yield from (self._heading, self._table, self._detail, self._chart, self._events, Footer(compact=True))
+
+    def on_mount(self) -> None:
+        self.feed.start()
+        self.set_interval(_REDRAW_SECONDS, self._redraw)
+
+    def on_unmount(self) -> None:
+        # That also withdraws the commands which have not begun.
+        self._session.close()
+        self.feed.close()
+
+    def on_resize(self) -> None:
+        self._table.forget_widths()
+
+    def on_data_table_row_highlighted(self) -> None:
+        self._redraw()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return len(self.screen_stack) == 1 or action not in ("give", "set", "terminate", "metrics")
+
+    def action_give(self, command: str) -> None:
+        if selected := self._table.selected:
+            self._give(command, selected.worker)
+
+    @work
+    async def action_set(self) -> None:
+        if (selected := self._table.selected) and (values := await self.push_screen_wait(AskValues(selected))):
+            self._give("set", selected.worker, values=values)
+
+    @work
+    async def action_terminate(self) -> None:
+        if selected := self._table.selected:
+            is_meant = await self.push_screen_wait(ConfirmEnd(selected.worker))
+            if is_meant:
+                self._give("terminate", selected.worker)
+
+    def action_metrics(self) -> None:
+        def choose(keys: list[str] | None) -> None:
+            if keys is not None:
+                self._metrics = keys or None
+
+        if selected := self._table.selected:
+            with self.feed.lock:
+                keys = dict.fromkeys(key for _, key in self.board.choose_curves(selected.worker, ["*"]))
+                chosen = {key for _, key in self.board.choose_curves(selected.worker, self._metrics)}
+            self.push_screen(ChooseMetrics(list(keys), chosen), choose)
+
+    def _give(self, command: str, worker: str, **args: Any) -> None:
+        def give() -> None:
+            self._hear_progress(f"waiting for {worker} to apply {command}")
+            try:
+                commands.give(self._session, command, worker, parse_arguments(command, args), Deadline(None))
+            except BusrunError as error:
+                self._failures.append(str(error))
+            finally:
+                del self._under_way[threading.get_ident()]
+
+        threading.Thread(target=give, daemon=True).start()
+
+    def _hear_progress(self, news: str) -> None:
+        self._under_way[threading.get_ident()] = news
+
+    def _redraw(self) -> None:
+        if self.feed.failure:
+            self.exit()
+        if not self._chart.is_attached or not self._chart.is_running:
+            return
+        with self.feed.lock:
+            rows = self.board.rows(self.feed.is_connected)
+            lines = [self.board.unread.popleft() for _ in range(len(self.board.unread))]
+        self._table.show(rows)
+        self._show(self._heading, self._describe_bus(rows))
+        self._show(self._detail, self._describe_selected())
+        follows_end = self._events.is_vertical_scroll_end
+        for line, kind in lines:
+            self._events.write(Text(line, text.COLOURS.get(kind or "", "")), scroll_end=follows_end)
+        while self._failures:
+            self.notify(printable(self._failures.popleft(), keep="\n"), severity="error", timeout=8, markup=False)
+        self._draw_chart()
+
+    def _show(self, line: Static, content: Text) -> None:
+        # Unchanged text would still be sent to the terminal, which may be at the end of a slow line.
+        if line.content != content:
+            line.update(content, layout=False)
+
+    def _describe_bus(self, rows: Sequence[Row]) -> Text:
+        feed, heading = self.feed, Text.assemble((" busrun ", "bold"))
+        if feed.is_over and not feed.is_connected:
+            heading.append(" the run has ended ", "reverse")
+        elif not feed.is_connected and time.monotonic() - self._began > _FIRST_CONTACT_SECONDS:
+            heading.append(
+                f" {printable(feed.problem or 'cut off from the coordinator; trying again')} ", "bold red reverse"
+            )
+        states = collections.Counter(snapshot.state for snapshot, _ in rows)
+        counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
+        return heading.append(f" {counts or 'no workers yet'}  ").append(
+            printable(text.near(str(self._location))), "dim"
+        )
+
+    def _describe_selected(self) -> Text:
+        if waits := list(self._under_way.values()):
+            return Text(f" {printable(waits[-1])}", "yellow")
+        if not (selected := self._table.selected):
+            return Text()
+        reason = printable(selected.reason.splitlines()[0]) if selected.reason else ""
+        place = f"epoch {selected.epoch}" if selected.role == "trainer" else f"batch {text.cells(selected)[4]}"
+        parts = (reason, place, text.pairs(selected.params), text.pairs(selected.metrics))
+        return Text.assemble((f" {selected.worker}: ", "bold"), "  ".join(filter(None, parts)))
+
+    def _draw_chart(self) -> None:
+        if not (selected := self._table.selected):
+            return
+        board, now, points = self.board, time.monotonic(), 2 * self.size.width
+        with self.feed.lock:
+            chosen = board.choose_curves(selected.worker, self._metrics)[:MOST_CURVES]
+            marks = list(board.marks.get(board.family(selected.worker)[0], ()))
+            subject, size = (chosen, marks, points, board.branches), board.curves.size(chosen)
+            last_subject, last_size, next_time = self._drawn
+            if subject == last_subject and (size == last_size or now < next_time):
+                return
+            curves = [board.curves.draw(worker, key, points) for worker, key in chosen]
+        self._chart.show(curves, marks)
+        # However many points there are, most of the time is left for the keys.
+        self._drawn = subject, size, now + max(_CHART_SECONDS, 10 * (time.monotonic() - now))

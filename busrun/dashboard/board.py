@@ -1,0 +1,131 @@
+"""All that the dashboard knows of a bus. Nothing here touches a socket, a clock or a terminal."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from busrun.console import text
+from busrun.console.merging import Merger
+from busrun.dashboard.curves import Curves
+from busrun.protocol.events import BranchEvent, CommandEvent, Event, RecordsEvent, StateEvent
+from busrun.protocol.names import matches
+from busrun.protocol.ranks import by_worker, summary
+from busrun.protocol.records import Record
+from busrun.protocol.snapshot import Snapshot
+
+MARKED = ("interrupt", "abort", "set")
+MOST_LOG_LINES = 500
+_MOST_MARKS = 50
+_PACE_SECONDS = 10.0
+
+
+class Mark(NamedTuple):
+    command: str
+    step: int
+
+
+class Pace:
+    """Steps per second, over the last few seconds in which the worker ran, or over its last step if that is longer."""
+
+    def __init__(self) -> None:
+        self._changes: collections.deque[tuple[float, int]] = collections.deque()
+        self._step: int | None = None
+
+    def note(self, snapshot: Snapshot, now: float) -> None:
+        changes, before, self._step = self._changes, self._step, snapshot.step
+        if snapshot.state != "running" or (before is not None and snapshot.step < before):
+            changes.clear()
+        elif before is not None and snapshot.step != before:
+            changes.append((now, snapshot.step))
+            while len(changes) > 2 and now - changes[1][0] > _PACE_SECONDS:
+                changes.popleft()
+
+    def per_second(self) -> float | None:
+        if len(self._changes) < 2:
+            return None
+        (began, first), (ended, last) = self._changes[0], self._changes[-1]
+        return (last - first) / (ended - began)
+
+
+class Board:
+    def __init__(self, each_rank: bool = False) -> None:
+        self.curves = Curves()
+        self.marks: dict[str, collections.deque[Mark]] = {}
+        self.unread: collections.deque[tuple[str, str | None]] = collections.deque(maxlen=MOST_LOG_LINES)
+        """Lines for the log, each with the state or the fate that it tells of."""
+        self.branches = 0
+        self._each_rank = each_rank
+        self._merger = Merger()
+        self._polled: dict[tuple[str, int], Snapshot] = {}
+        self._since_poll: dict[tuple[str, int], Snapshot] = {}
+        self._paces: dict[tuple[str, int], Pace] = collections.defaultdict(Pace)
+        self._logged_states: dict[str, str] = {}
+
+    def take_events(self, events: Iterable[Event]) -> None:
+        for event in events:
+            if isinstance(event, RecordsEvent):
+                self.curves.add(event)
+                continue
+            if isinstance(event, BranchEvent):
+                self.curves.branch(event)
+                self.branches += 1
+                if not event.ancestors:
+                    # It has started over.
+                    self.marks.pop(event.worker, None)
+            elif isinstance(event, StateEvent):
+                self._since_poll[event.worker, event.snapshot.rank] = event.snapshot
+            elif event.command in MARKED and event.fate == "applied":
+                marks = self.marks.setdefault(event.worker, collections.deque(maxlen=_MOST_MARKS))
+                marks.append(Mark(event.command, event.snapshot.step))
+            for news in [event] if self._each_rank else self._merger([event]):
+                assert not isinstance(news, Record)
+                self._log(news)
+
+    def take_status(self, snapshots: Sequence[Snapshot], now: float) -> None:
+        self._polled, self._since_poll = {(each.worker, each.rank): each for each in snapshots}, {}
+        for key, snapshot in self._polled.items():
+            self._paces[key].note(snapshot, now)
+
+    def rows(self, is_connected: bool) -> list[tuple[Snapshot, float | None]]:
+        """Each with its steps per second. With no coordinator to ask, the journal has the last word."""
+        known = self._polled if is_connected else self._polled | self._since_poll
+        snapshots = [known[key] for key in sorted(known)]
+        shown = snapshots if self._each_rank else [_with_all_memory(ranks) for ranks in by_worker(snapshots)]
+        shown.sort(key=lambda each: each.role != "trainer")
+        return [(each, self._paces[each.worker, each.rank].per_second() if is_connected else None) for each in shown]
+
+    def family(self, worker: str) -> list[str]:
+        """A trainer and its evaluators, which count in the same steps."""
+        follows = {each.worker: each.follows for each in (self._since_poll | self._polled).values()}
+        trainer = follows.get(worker) or worker
+        return [trainer, *sorted(name for name, followed in follows.items() if followed == trainer)]
+
+    def choose_curves(self, worker: str, metrics: Sequence[str] | None) -> list[tuple[str, str]]:
+        """`metrics` are names or globs. With None, each worker shows its loss, or else its first metric."""
+        chosen = []
+        for name in self.family(worker):
+            keys = self.curves.keys(name)
+            if metrics is None:
+                keys = sorted(keys, key=lambda key: (key != "loss", "loss" not in key))[:1]
+            chosen += [(name, key) for key in keys if metrics is None or key in metrics or matches(key, metrics)]
+        return chosen
+
+    def _log(self, news: StateEvent | CommandEvent | BranchEvent) -> None:
+        kind: str | None = news.fate if isinstance(news, CommandEvent) else None
+        if isinstance(news, StateEvent):
+            snapshot = news.snapshot
+            # These two go back and forth with each evaluation or round.
+            alternates = snapshot.role == "evaluator" or snapshot.round is not None
+            kind = "running" if alternates and snapshot.state == "waiting" else snapshot.state
+            before, self._logged_states[news.worker] = self._logged_states.get(news.worker), kind
+            if alternates and before == kind == "running":
+                return
+        if line := text.event_line(news, self._each_rank):
+            self.unread.append((line, kind))
+
+
+def _with_all_memory(ranks: Sequence[Snapshot]) -> Snapshot:
+    if len(ranks) == 1:
+        return ranks[0]
+    totals = {key: sum(getattr(each, key) or 0 for each in ranks) or None for key in ("memory", "gpu_memory")}
+    return summary(ranks).model_copy(update=totals)

@@ -1,0 +1,91 @@
+"""The threads that keep a Board up to date, whether or not the coordinator is there."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from busrun.client.session import Deadline, Session
+from busrun.client.subscription import Subscription
+from busrun.console.archive import has_only_journal, read_journal
+from busrun.dashboard.board import Board
+from busrun.protocol.errors import BusrunError, NoCoordinator
+from busrun.protocol.events import KINDS, Event
+from busrun.protocol.messages import Status
+from busrun.protocol.names import matches
+from busrun.transport.directory import BusLocation
+
+_POLL_SECONDS = 0.5
+
+
+class Feed:
+    def __init__(
+        self, location: BusLocation, target: list[str], board: Board, also: Callable[[Sequence[Event]], None]
+    ) -> None:
+        self.lock = threading.Lock()
+        """Held to touch the board."""
+        self.is_connected = False
+        self.is_over = False
+        """The `busrun run` that hosted the bus has ended."""
+        self.problem: str | None = None
+        """One that waiting will not mend, such as a wrong key."""
+        self.failure: Exception | None = None
+        self._session = Session(location, lambda _: None)
+        self._target, self._board, self._also = target, board, also
+        self._closed = threading.Event()
+        self._threads = [
+            threading.Thread(target=self._guarded, args=(work,), daemon=True) for work in (self._read, self._poll)
+        ]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._session.close()
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join()
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self.failure = error
+
+    def _read(self) -> None:
+        cursor, bus = 0, self._session.bus
+        if bus.directory and has_only_journal(bus):
+            for page, cursor in read_journal(bus.directory, self._target, KINDS):  # noqa: B007
+                if self._closed.is_set():
+                    return
+                self._take(page)
+        subscription = Subscription(self._session, self._target, KINDS, cursor)
+        while not self._closed.is_set():
+            # The other thread says what is wrong.
+            with contextlib.suppress(BusrunError):
+                for page in subscription.follow():
+                    self.is_over = False
+                    self._take(page)
+                self.is_over = True
+            self._closed.wait(_POLL_SECONDS)
+
+    def _take(self, page: Sequence[Event]) -> None:
+        with self.lock:
+            self._board.take_events(page)
+        self._also(page)
+
+    def _poll(self) -> None:
+        while not self._closed.is_set():
+            try:
+                snapshots = self._session.ask(Status(target=["*"]), Deadline(2.0)).snapshots
+            except BusrunError as error:
+                self.is_connected, self.problem = False, None if isinstance(error, NoCoordinator) else str(error)
+            else:
+                with self.lock:
+                    self._board.take_status(
+                        [each for each in snapshots if matches(each.worker, self._target)], time.monotonic()
+                    )
+                self.is_connected, self.problem = True, None
+            self._closed.wait(_POLL_SECONDS)

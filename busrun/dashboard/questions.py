@@ -1,0 +1,80 @@
+"""What the dashboard asks before it acts."""
+
+import shlex
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Vertical
+from textual.screen import ModalScreen
+from textual.widgets import Input, OptionList, Static
+
+from busrun.console import text
+from busrun.notices import printable
+from busrun.protocol.errors import UsageError
+from busrun.protocol.settings import parse_assignment
+from busrun.protocol.snapshot import Snapshot
+
+
+class ConfirmEnd(ModalScreen[bool]):
+    BINDINGS = [("y", "dismiss(True)"), ("n,escape,q", "dismiss(False)")]
+
+    def __init__(self, worker: str) -> None:
+        super().__init__()
+        self._worker = worker
+
+    def compose(self) -> ComposeResult:
+        with Vertical():
+            yield Static(Text(f"Terminate {self._worker}? That ends its run.", "bold"))
+            yield Static(Text("y terminates, n goes back", "dim"))
+
+
+class AskValues(ModalScreen[dict[str, Any]]):
+    BINDINGS = [("escape", "dismiss")]
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__()
+        self._snapshot = snapshot
+
+    def compose(self) -> ComposeResult:
+        with Vertical():
+            yield Static(Text(f"Set on {self._snapshot.worker}", "bold"))
+            yield Static(Text(f"Now: {text.pairs(self._snapshot.params) or 'it has no params'}"), id="params")
+            yield Input(placeholder="lr=1e-4")
+            yield Static(Text("Enter applies, Esc goes back", "dim"), id="hint")
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        try:
+            self.dismiss(dict(map(parse_assignment, shlex.split(event.value))))
+        except (UsageError, ValueError) as error:
+            self.query_one("#hint", Static).update(Text(printable(str(error)), "red"))
+
+
+class ChooseMetrics(ModalScreen[list[str]]):
+    """Not Textual's SelectionList, whose boxes differ by colour alone."""
+
+    BINDINGS = [("space", "toggle_metric"), Binding("enter,m", "choose", priority=True), ("escape,q", "dismiss")]
+
+    def __init__(self, keys: Sequence[str], chosen: Collection[str]) -> None:
+        super().__init__()
+        self._keys, self._chosen = keys, set(chosen)
+
+    def compose(self) -> ComposeResult:
+        with Vertical():
+            yield Static(Text("Metrics to draw", "bold"))
+            yield OptionList(*map(self._label, self._keys), compact=True)
+            yield Static(Text("Space chooses, Enter draws, Esc goes back", "dim"))
+
+    def action_toggle_metric(self) -> None:
+        options = self.query_one(OptionList)
+        if (index := options.highlighted) is not None:
+            self._chosen ^= {self._keys[index]}
+            options.replace_option_prompt_at_index(index, self._label(self._keys[index]))
+
+    def action_choose(self) -> None:
+        self.dismiss([key for key in self._keys if key in self._chosen])
+
+    def _label(self, key: str) -> Text:
+        return Text(f"[{'x' if key in self._chosen else ' '}] {printable(key)}")

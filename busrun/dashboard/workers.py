@@ -1,0 +1,93 @@
+"""The table of workers."""
+
+from collections.abc import Sequence
+
+from rich.text import Text
+from textual.widgets import DataTable
+
+from busrun.console import text
+from busrun.protocol.lifecycle import LIVE
+from busrun.protocol.snapshot import Snapshot
+
+_WIDE = 110
+_BAR = 10
+
+Row = tuple[Snapshot, float | None]
+
+
+def cells(snapshot: Snapshot, pace: float | None, each_rank: bool, is_wide: bool) -> tuple[str, ...]:
+    is_trainer = snapshot.role == "trainer"
+    is_planned = is_trainer and snapshot.total_steps
+    done, total = (snapshot.step, snapshot.total_steps) if is_planned else (snapshot.batch, snapshot.epoch_length)
+    progress = text.cells(snapshot)[2]
+    if is_wide:
+        filled = min(_BAR * done // total, _BAR) if total else 0
+        progress = f"{'━' * filled}{'·' * (_BAR - filled)} {progress}"
+    memory = text.size(snapshot.memory) if snapshot.memory and snapshot.state in LIVE else ""
+    if snapshot.gpu_memory and snapshot.state in LIVE:
+        memory = (
+            f"{memory} + {text.size(snapshot.gpu_memory)} GPU" if is_wide else text.size(snapshot.gpu_memory) + " GPU"
+        )
+    return (
+        text.name_of(snapshot, each_rank),
+        snapshot.state,
+        progress,
+        "" if pace is None else f"{pace:.0f}" if pace >= 100 else f"{pace:.3g}",
+        text.duration(max(total - done, 0) / pace) if pace and total else "",
+        memory,
+        text.pairs(snapshot.metrics),
+    )
+
+
+class Workers(DataTable[Text]):
+    HEADINGS = ("WORKER", "STATE", "STEP", "STEP/S", "LEFT", "MEMORY", "METRICS")
+
+    def __init__(self, each_rank: bool) -> None:
+        super().__init__(cursor_type="row", cursor_foreground_priority="renderable")
+        self._each_rank = each_rank
+        self._snapshots: list[Snapshot] = []
+        self._shown: list[tuple[str, ...]] = []
+        self._widths = [len(each) for each in self.HEADINGS]
+
+    @property
+    def selected(self) -> Snapshot | None:
+        return self._snapshots[self.cursor_row] if self.cursor_row < len(self._snapshots) else None
+
+    def show(self, rows: Sequence[Row]) -> None:
+        width, selected = self.app.size.width, self.selected
+        shown = [cells(*row, self._each_rank, width >= _WIDE) for row in rows]
+        # Columns only grow, or the table would jump about.
+        widths = [
+            max([before, *(Text(row[index]).cell_len for row in shown)]) for index, before in enumerate(self._widths)
+        ]
+        widths[0] = min(widths[0], width // 4)
+        # Each column has a space on either side, and the scroll bar takes one.
+        widths[-1] = max(width - sum(widths[:-1]) - 2 * len(widths) - 1, 1)
+        self._snapshots = [snapshot for snapshot, _ in rows]
+        if widths != self._widths or [row[0] for row in shown] != [row[0] for row in self._shown]:
+            self._widths = widths
+            self._rebuild(shown, selected)
+        else:
+            for number, (old, new) in enumerate(zip(self._shown, shown, strict=True)):
+                for index in (index for index in range(len(new)) if old[index] != new[index]):
+                    self.update_cell(str(number), self.HEADINGS[index], self._cell(new, index))
+        self._shown = shown
+
+    def forget_widths(self) -> None:
+        self._widths = [len(each) for each in self.HEADINGS]
+
+    def _rebuild(self, shown: Sequence[tuple[str, ...]], selected: Snapshot | None) -> None:
+        self.clear(columns=True)
+        for heading, width in zip(self.HEADINGS, self._widths, strict=True):
+            self.add_column(heading, width=width, key=heading)
+        for number, row in enumerate(shown):
+            self.add_row(*(self._cell(row, index) for index in range(len(row))), key=str(number))
+        # A key that is pressed now is meant for the worker that was chosen, wherever that has moved.
+        places = [(each.worker, each.rank if self._each_rank else 0) for each in self._snapshots]
+        if selected and (place := (selected.worker, selected.rank if self._each_rank else 0)) in places:
+            self.move_cursor(row=places.index(place))
+
+    def _cell(self, row: tuple[str, ...], index: int) -> Text:
+        cell = Text(row[index], text.COLOURS.get(row[index], "") if index == 1 else "", no_wrap=True)
+        cell.truncate(self._widths[index], overflow="ellipsis")
+        return cell
