@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from benchmarks import adapters, control, federation, loop, ranks, resuming
+from benchmarks import adapters, console, control, federation, loop, ranks, resuming
 
 BENCHMARKS = (
     loop.empty_step,
@@ -17,6 +17,7 @@ BENCHMARKS = (
     control.interrupt,
     control.status,
     control.command_during_transfer,
+    console.dashboard_keys,
     ranks.ddp,
     resuming.checkpoint_stall,
     resuming.exact_loading,

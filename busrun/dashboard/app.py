@@ -87,7 +87,8 @@ class Dashboard(App[None]):
         self._table.forget_widths()
 
     def on_data_table_row_highlighted(self) -> None:
-        self._redraw()
+        # The chart follows at the next redraw, so that a key which is held down does not draw each one on its way.
+        self._show(self._detail, self._describe_selected())
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return len(self.screen_stack) == 1 or action not in ("give", "set", "terminate", "metrics")

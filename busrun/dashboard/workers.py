@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rich.cells import cell_len
 from rich.text import Text
 from textual.widgets import DataTable
 
@@ -45,6 +46,7 @@ class Workers(DataTable[Text]):
     def __init__(self, each_rank: bool) -> None:
         super().__init__(cursor_type="row", cursor_foreground_priority="renderable")
         self._each_rank = each_rank
+        self._rows: Sequence[Row] | None = None
         self._snapshots: list[Snapshot] = []
         self._shown: list[tuple[str, ...]] = []
         self._widths = [len(each) for each in self.HEADINGS]
@@ -54,12 +56,12 @@ class Workers(DataTable[Text]):
         return self._snapshots[self.cursor_row] if self.cursor_row < len(self._snapshots) else None
 
     def show(self, rows: Sequence[Row]) -> None:
-        width, selected = self.app.size.width, self.selected
+        if rows == self._rows:
+            return
+        self._rows, width, selected = rows, self.app.size.width, self.selected
         shown = [cells(*row, self._each_rank, width >= _WIDE) for row in rows]
         # Columns only grow, or the table would jump about.
-        widths = [
-            max([before, *(Text(row[index]).cell_len for row in shown)]) for index, before in enumerate(self._widths)
-        ]
+        widths = [max([before, *(cell_len(row[index]) for row in shown)]) for index, before in enumerate(self._widths)]
         widths[0] = min(widths[0], width // 4)
         # Each column has a space on either side, and the scroll bar takes one.
         widths[-1] = max(width - sum(widths[:-1]) - 2 * len(widths) - 1, 1)
@@ -74,7 +76,7 @@ class Workers(DataTable[Text]):
         self._shown = shown
 
     def forget_widths(self) -> None:
-        self._widths = [len(each) for each in self.HEADINGS]
+        self._rows, self._widths = None, [len(each) for each in self.HEADINGS]
 
     def _rebuild(self, shown: Sequence[tuple[str, ...]], selected: Snapshot | None) -> None:
         self.clear(columns=True)

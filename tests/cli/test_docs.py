@@ -2,13 +2,16 @@
 
 import inspect
 import re
+import runpy
 from typing import get_args
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import busrun
 import busrun.federation
+from busrun.cli.main import main
 from busrun.launch.config import FederationConfig, WorkerConfig
 from busrun.protocol import arguments, messages
 from busrun.protocol.settings import EarlyStopping
@@ -49,6 +52,28 @@ def test_the_federated_config_runs_with_a_strategy_of_ones_own(processes):
     assert load_file("runs/federated/federation.safetensors")["weight"][1].sum() > 4
 
 
+def test_the_readmes_diff_makes_a_worker():
+    model = torch.nn.Linear(2, 2)
+    names = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "busrun": busrun}
+    names |= {"cross_entropy": torch.nn.functional.cross_entropy, "loader": [(torch.ones(1, 2), torch.tensor([0]))]}
+    run = runpy.run_path("adopted.py", names)["run"]
+    assert (run.outcome, run.step) == ("completed", 10)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_and_options_that_are_shown_exist(page):
+    for name, rest in re.findall(r"(?m)(?:^|`)busrun ([a-z]+)([^`#|\n]*)(?=[`#|]|(?<=\S)$)", _code_in(page)):
+        options = {
+            each for parameter in main.commands[name].params for each in parameter.opts + parameter.secondary_opts
+        }
+        assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", rest.partition(" -- ")[0])) <= options | {"--help"}, name
+
+
+def _code_in(page):
+    text = page.read_text()
+    return "\n".join([*re.findall(r"```sh\n(.*?)```", text, re.DOTALL), *re.findall(r"`busrun [^`]+`", text)])
+
+
 def test_cool_down_halves_the_rate_and_then_stops(live, processes):
     trainer = live.trainer(epochs=10**6, step_seconds=0.005)
     live.evaluator()
@@ -61,8 +86,8 @@ def test_cool_down_halves_the_rate_and_then_stops(live, processes):
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = (page.parent / path) if path else page
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-        assert not anchor or anchor in [each.lower().replace("`", "").replace(" ", "-") for each in headings]
+        headings = re.findall(r"^#+ (.*)", target.read_text(errors="replace"), re.MULTILINE)
+        assert not anchor or anchor in [re.sub("[`']", "", each.lower()).replace(" ", "-") for each in headings]
 
 
 def test_every_public_name_is_documented():

@@ -1,0 +1,64 @@
+"""Whether the dashboard still answers keys when the bus is large."""
+
+import asyncio
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import swarm
+from benchmarks.harness import Row, live_bus
+from busrun.dashboard.app import Dashboard
+from busrun.dashboard.workers import Workers
+from busrun.transport.directory import locate
+
+
+def dashboard_keys() -> Iterator[Row]:
+    small, large = _key_seconds(2, 1000), _key_seconds(200, 1_000_000)
+    work = "A key in the dashboard, with 200 workers and a million points (90th percentile)"
+    yield Row(work, large, "The same with 2 and 1,000", small, "100 ms", large <= 0.1)
+
+
+def _key_seconds(count: int, points: int) -> float:
+    with live_bus() as (directory, _):
+        workers, is_done = swarm.join(directory, count), threading.Event()
+        workers[0].deliver(swarm.batches(points))
+
+        def train() -> None:
+            while not is_done.wait(0.25):
+                for worker in workers:
+                    worker.snapshot |= {
+                        "step": (step := int(time.monotonic() * 100) % 10**6),
+                        "metrics": {"loss": 1 / (step + 1)},
+                    }
+                    worker.send("report", snapshot=worker.snapshot)
+                workers[0].deliver(swarm.batches(1))
+
+        trainer = threading.Thread(target=train)
+        trainer.start()
+        try:
+            return asyncio.run(_press_keys(directory, points))
+        finally:
+            is_done.set()
+            trainer.join()
+            for worker in workers:
+                worker.socket.close()
+
+
+async def _press_keys(directory: Path, points: int) -> float:
+    """From when a key is due until the row that it has chosen is drawn. Every other one brings up the long curve."""
+    app, seconds = Dashboard(locate(directory), ["*"]), []
+    async with app.run_test(size=(120, 40)):
+        table, curves = app.query_one(Workers), app.board.curves
+        while not (table.selected and curves.keys("worker-0000") and curves.size([("worker-0000", "loss")]) >= points):
+            await asyncio.sleep(0.1)
+        for number in range(100):
+            due = time.perf_counter() + 0.13
+            await asyncio.sleep(0.13)
+            app.simulate_key("up" if number % 2 else "down")
+            while table.cursor_row == number % 2:
+                await asyncio.sleep(0.001)
+            await table.wait_for_refresh()
+            seconds.append(time.perf_counter() - due)
+    return statistics.quantiles(seconds, n=10)[-1]

@@ -1,0 +1,58 @@
+import pytest
+
+from busrun.console import text
+from busrun.dashboard.board import Board, Pace
+from busrun.dashboard.workers import cells
+from busrun.protocol.events import BranchEvent, CommandEvent, RecordsEvent
+from busrun.protocol.records import Mark, pack_rows
+from tests.pure.test_coordinator import snapshot
+
+
+def records(worker, steps, rank=0, basis=None, **values):
+    rows = pack_rows([(step, 0.0, {key: each * step for key, each in values.items()}) for step in steps])
+    return RecordsEvent(time=0, worker=worker, rank=rank, basis=basis, rows=rows)
+
+
+def test_a_curve_is_the_mean_over_ranks_and_over_equal_stretches_of_steps():
+    board = Board()
+    board.take_events([records("a", range(1, 9), loss=1.0), records("a", range(1, 9), rank=1, loss=3.0)])
+    curve = board.curves.draw("a", "loss", 4)
+    assert (curve.steps.tolist(), curve.values.tolist()) == ([1.5, 3.5, 5.5, 7.5], [3, 7, 11, 15])
+
+
+def test_a_run_that_starts_over_loses_its_points_and_marks():
+    board, applied = Board(), {"args": {}, "by": "owner", "fate": "applied", "message": None}
+    board.take_events(
+        [
+            BranchEvent(time=0, worker="a", branch="old", ancestors=[]),
+            records("a", [1, 2], basis=Mark("old", 1), loss=1.0),
+            CommandEvent(time=0, worker="a", command="interrupt", snapshot=snapshot("a", step=2), **applied),
+        ]
+    )
+    assert (len(board.curves.draw("a", "loss", 9).steps), list(board.marks["a"])) == (2, [("interrupt", 2)])
+    board.take_events([BranchEvent(time=0, worker="a", branch="new", ancestors=[])])
+    assert (len(board.curves.draw("a", "loss", 9).steps), board.marks) == (0, {})
+
+
+def test_a_trainer_is_drawn_with_its_own_evaluators():
+    board = Board()
+    board.take_status([snapshot("a"), snapshot("b"), snapshot("judge", follows="a")], 0)
+    board.take_events([records(name, [1], accuracy=1.0, val_loss=1.0) for name in ("a", "b", "judge")])
+    assert board.choose_curves("judge", None) == [("a", "val_loss"), ("judge", "val_loss")]
+    assert board.choose_curves("b", ["acc*"]) == [("b", "accuracy")]
+
+
+@pytest.mark.parametrize("step_seconds", [0.01, 60])
+def test_the_pace_is_right_for_quick_and_slow_steps_and_forgets_a_hold(step_seconds):
+    pace = Pace()
+    for tick in range(1000):
+        pace.note(snapshot("a", step=round(tick / 2 // step_seconds)), tick / 2)
+    assert pace.per_second() == pytest.approx(1 / step_seconds, rel=0.01)
+    pace.note(snapshot("a", "interrupted"), 501)
+    assert pace.per_second() is None
+
+
+def test_a_row_has_the_time_left_and_the_memory():
+    row = cells(snapshot("a", step=100, total_steps=8100, memory=1_500_000_000), 2.0, each_rank=False, is_wide=False)
+    assert row[2:6] == ("100/8100", "2", "1h06m", "1.5 GB")
+    assert [text.duration(each) for each in (59.4, 61, 90_000)] == ["59s", "1m01s", "1d01h"]
