@@ -44,11 +44,14 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
         self._sigterm_handler = signal.getsignal(signal.SIGTERM)
         hosted = self._host(Hosted(options, self._registry(native, {"lightning": files}), NativePoint, files))
         self._is_between_steps, self._has_arrived = True, False
-        if (checkpoint := hosted.point.state.returning_to) and not given:
-            restore_natively(trainer, module, files.resumes_from(checkpoint))
+        checkpoint = hosted.point.state.returning_to
         self._is_own = bool(
             checkpoint and (not given or given[0].resolve() == files.resumes_from(checkpoint).resolve())
         )
+        if checkpoint and self._is_own:
+            files.unfreeze_as_saved()
+            if not given:
+                restore_natively(trainer, module, files.resumes_from(checkpoint))
         epochs = NEVER if trainer.max_epochs in (None, -1) else trainer.max_epochs
         hosted.begin(*(("steps", trainer.max_steps) if trainer.max_steps >= 0 else ("epochs", epochs)))
         # Lightning is about to note the handlers, and puts those back when it ends.
@@ -77,8 +80,14 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
             )
 
     def on_train_epoch_start(self, trainer: Any, _module: Any) -> None:
-        self._stop_if_ended(trainer)
-        if isinstance(loader := trainer.train_dataloader, ResumableLoader) and not loader.is_in_use:
+        state = self._stop_if_ended(trainer).point.state
+        if not state.returning_to:
+            state.begin_epoch()
+        elif self._is_own:
+            # The epoch's opening hooks run again, and must draw what they drew the first time.
+            state.restore(as_at_epoch_start=True)
+        loader = trainer.train_dataloader
+        if isinstance(loader, ResumableLoader) and not loader.is_in_use and loader.epoch != trainer.current_epoch:
             loader.place_at(trainer.current_epoch)
 
     def on_train_batch_start(self, trainer: Any, _module: Any, _batch: Any, batch_index: int) -> None:
@@ -148,7 +157,12 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
 
     def _arrive(self, trainer: Any, hosted: Hosted, batch_index: int) -> None:
         self._has_arrived, state, progress = True, hosted.point.state, hosted.progress
-        if self._is_own:
+        if self._is_own and state.returning_to:
+            if not self._stops_at_batch_end:
+                # What the epoch's opening hooks did to the saved state, they have now done twice.
+                self._files.unfreeze_as_saved()
+                path = self._files.resumes_from(state.returning_to)
+                restore_natively(trainer, trainer.lightning_module, path, is_repeat=True)
             state.restore()
             trainer.callback_metrics.update(self._files.metrics)
             # Logged while the records are still muted, so that they are no news afterwards.
@@ -158,6 +172,9 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
         progress.epoch, progress.batch = trainer.current_epoch, batch_index
         # For as long as this is set, it steps no scheduler that watches a metric, which would be all of this epoch.
         trainer.fit_loop.restarting = False
+        # Lightning leaves this one behind when it opens an epoch again, and its later checkpoints would be misread.
+        epochs = trainer.fit_loop.epoch_progress.current
+        epochs.ready = epochs.started
         self._global_step = trainer.global_step
         hosted.arrive()
 

@@ -14,7 +14,7 @@ FILE = "lightning.ckpt"
 
 
 class LightningFiles(Framework):
-    """Also a piece of state, for what Lightning leaves out: the other ranks' data, and the metrics that are watched."""
+    """Also a piece of state, for what Lightning leaves out: other ranks' data, watched metrics and what is trained."""
 
     def __init__(self, trainer: Any, directory: Path | None, given: tuple[Path, int] | None) -> None:
         """`given` is the script's own `ckpt_path`, and its step."""
@@ -23,15 +23,36 @@ class LightningFiles(Framework):
         """The number of a batch that Lightning has fetched, and has not trained on."""
         self.loader_state: Mapping[str, Any] | None = None
         self.metrics: Mapping[str, Any] = {}
+        self._frozen: set[str] = set()
+        self._groups: list[list[list[str | None]]] = []
         self._trainer, self._directory, self._given = trainer, directory, given
 
     def state_dict(self) -> dict[str, Any]:
         loader = self._trainer.train_dataloader
         position = loader.state_at(self.fetched_batch) if isinstance(loader, ResumableLoader) else None
-        return {"loader": position, "metrics": dict(self._trainer.callback_metrics)}
+        names = {each: name for name, each in self._trainer.lightning_module.named_parameters()}
+        return {
+            "loader": position,
+            "metrics": dict(self._trainer.callback_metrics),
+            "frozen": [name for each, name in names.items() if not each.requires_grad],
+            "groups": [
+                [[names.get(each) for each in group["params"]] for group in optimizer.param_groups]
+                for optimizer in self._trainer.optimizers
+            ],
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.loader_state, self.metrics = state["loader"], state["metrics"]
+        self._frozen, self._groups = set(state["frozen"]), state["groups"]
+
+    def unfreeze_as_saved(self) -> None:
+        """The hooks that unfroze layers in earlier epochs, and gave them to an optimizer, do not run again."""
+        parameters = dict(self._trainer.lightning_module.named_parameters())
+        for name, each in parameters.items():
+            each.requires_grad_(name not in self._frozen)
+        for optimizer, groups in zip(self._trainer.optimizers, self._groups, strict=False):
+            for names in groups[len(optimizer.param_groups) :]:
+                optimizer.add_param_group({"params": [parameters[name] for name in names if name in parameters]})
 
     def choose(self, head: Checkpoint | None, at_or_before: Callable[[int], Checkpoint | None]) -> Checkpoint | None:
         if not (head and self._given) or self._given[0].resolve() == self.resumes_from(head).resolve():
@@ -71,12 +92,14 @@ class LightningFiles(Framework):
         batches["total"]["ready"] -= 1
         batches["current"]["ready"] -= 1
         batches["is_last_batch"] = False
+        # So Lightning calls on_train_epoch_start again. What that sets up is in no checkpoint.
+        loop["epoch_progress"]["total"]["started"] -= 1
         if isinstance(loader := self._trainer.train_dataloader, ResumableLoader):
             loop["state_dict"]["combined_loader"] = [loader.state_at(self.fetched_batch)]
 
 
-def restore_natively(trainer: Any, module: Any, path: Path) -> None:
-    """What `fit(ckpt_path=)` does, which a callback comes too late to ask for."""
+def restore_natively(trainer: Any, module: Any, path: Path, is_repeat: bool = False) -> None:
+    """What `fit(ckpt_path=)` does, which a callback comes too late to ask for. A repeat leaves the loops alone."""
     # Not weights alone: hyperparameters may be any objects. It is this run's own file, and its checksum has matched.
     checkpoint = trainer.strategy.load_checkpoint(path, weights_only=False)
     module.on_load_checkpoint(checkpoint)
@@ -89,8 +112,10 @@ def restore_natively(trainer: Any, module: Any, path: Path) -> None:
         callback.on_load_checkpoint(trainer, module, checkpoint)
         if saved := checkpoint["callbacks"].get(callback.state_key):
             callback.load_state_dict(saved)
-    trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
+    if not is_repeat:
+        trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
     if trainer.strategy.lightning_restore_optimizer:
         trainer.strategy.load_optimizer_state_dict(checkpoint)
-    for config, saved in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=True):
+    # A callback may add a scheduler later, as StochasticWeightAveraging does.
+    for config, saved in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
         config.scheduler.load_state_dict(saved)

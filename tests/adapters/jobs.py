@@ -160,6 +160,26 @@ class Module(lightning.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "val_loss"}}
 
 
+class Staged(Module):
+    """Each epoch's opening hook sets something up, changes what is saved, and in the second one unfreezes a layer."""
+
+    def __init__(self, events=None):
+        super().__init__(events)
+        self.network[0].requires_grad_(False)
+
+    def on_train_epoch_start(self):
+        [optimizer], self.scale = self.trainer.optimizers, torch.rand(())
+        optimizer.param_groups[0]["lr"] *= 0.5
+        if self.current_epoch == 1:
+            optimizer.add_param_group({"params": self.network[0].requires_grad_().parameters()})
+
+    def training_step(self, batch, index):
+        return super().training_step(batch, index) * self.scale
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.network[2].parameters(), lr=0.1, momentum=0.9)
+
+
 def note_hooks(base):
     seen = []
     # A checkpoint is one of the framework's own, and shows in its hooks.
@@ -174,10 +194,10 @@ def tell_of_ranks():
         os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
 
-def lightning_job(attach, events=None, epochs=3, wraps=True, ckpt_path=None, **options):
+def lightning_job(attach, events=None, epochs=3, wraps=True, ckpt_path=None, is_staged=False, **options):
     tell_of_ranks()
     warnings.filterwarnings("ignore", module="lightning")
-    module, (notes, seen) = Module(events), note_hooks(lightning.Callback)
+    module, (notes, seen) = (Staged if is_staged else Module)(events), note_hooks(lightning.Callback)
     worker = attach is not None and busrun.adapters.lightning.Callback(**attach)
     trainer = lightning.Trainer(
         accelerator="cpu",

@@ -31,6 +31,14 @@ def test_lightning_makes_the_validations_within_an_epoch(jobs):
     assert_identical(result["weights"], jobs.bare("lightning", val_check_interval=4)["weights"])
 
 
+def test_lightning_opens_the_epoch_again_and_keeps_what_was_unfrozen(jobs):
+    for step in (6, 8):
+        job = jobs.alone("lightning", events={step: "SIGTERM"}, is_staged=True)
+        assert job.exit_codes() == [143], job.output()
+    [result] = jobs.alone("lightning", is_staged=True).results()
+    assert_identical(result["weights"], jobs.bare("lightning", is_staged=True)["weights"])
+
+
 def test_a_damaged_lightning_checkpoint_gives_way_to_the_one_before(jobs):
     assert jobs.alone("lightning", {"checkpoint_every": 5}, events={6: "SIGTERM"}).exit_codes() == [143]
     [newest] = jobs.directory.glob("*-step-6/lightning.ckpt")
