@@ -133,16 +133,18 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
         if (hosted := self._hosted) and not hosted.has_left:
             hosted.arrive()
             hosted.log_news(trainer.callback_metrics)
-            if trainer.should_stop:
-                hosted.point.request_end("Lightning has stopped it early")
-            hosted.pass_safe_point(is_meeting=True)
-            hosted.leave(None)
 
     def on_save_checkpoint(self, _trainer: Any, _module: Any, checkpoint: dict[str, Any]) -> None:
         if self._hosted:
             self._files.take_back_fetched_batch(checkpoint)
 
-    def on_fit_end(self, _trainer: Any, _module: Any) -> None:
+    def on_fit_end(self, trainer: Any, _module: Any) -> None:
+        # Only now are the weights final: callbacks that average them put those in place in on_train_end.
+        if (hosted := self._hosted) and not hosted.has_left and not hosted.point.state.returning_to:
+            hosted.attachment.signals.install()
+            if trainer.should_stop:
+                hosted.point.request_end("Lightning has stopped it early")
+            hosted.pass_safe_point(is_meeting=True)
         self._let_go(None)
 
     def on_exception(self, _trainer: Any, _module: Any, exception: BaseException) -> None:

@@ -161,7 +161,7 @@ class Module(lightning.LightningModule):
 
 
 class Staged(Module):
-    """Each epoch's opening hook sets something up, changes what is saved, and in the second one unfreezes a layer."""
+    """Its hooks set something up for each epoch, change what is saved, and unfreeze a layer in the second epoch."""
 
     def __init__(self, events=None):
         super().__init__(events)
@@ -175,6 +175,9 @@ class Staged(Module):
 
     def training_step(self, batch, index):
         return super().training_step(batch, index) * self.scale
+
+    def on_train_end(self):
+        self.network[2].bias.data.mul_(0.5)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.network[2].parameters(), lr=0.1, momentum=0.9)

@@ -35,8 +35,10 @@ def test_lightning_opens_the_epoch_again_and_keeps_what_was_unfrozen(jobs):
     for step in (6, 8):
         job = jobs.alone("lightning", events={step: "SIGTERM"}, is_staged=True)
         assert job.exit_codes() == [143], job.output()
-    [result] = jobs.alone("lightning", is_staged=True).results()
-    assert_identical(result["weights"], jobs.bare("lightning", is_staged=True)["weights"])
+    # The second finds the run completed, with what on_train_end has done to the weights.
+    for _ in range(2):
+        [result] = jobs.alone("lightning", is_staged=True).results()
+        assert_identical(result["weights"], jobs.bare("lightning", is_staged=True)["weights"])
 
 
 def test_a_damaged_lightning_checkpoint_gives_way_to_the_one_before(jobs):
