@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -20,6 +21,8 @@ from busrun.worker.safe_point import Leave
 from busrun.worker.signals import is_worker_running
 from busrun.worker.trainer_point import TrainerPoint
 from busrun.worker.training import Training
+
+_used_directories: set[Path] = set()
 
 
 class Hosted:
@@ -41,6 +44,7 @@ class Hosted:
         loops = self.attachment.loops
         assert isinstance(loops, Training)
         try:
+            self._warn_of_second_call()
             if loops.begin_loop(unit, limit):
                 return True
         except Leave as end:
@@ -50,6 +54,17 @@ class Hosted:
             raise
         self.leave(None)
         return False
+
+    def _warn_of_second_call(self) -> None:
+        """Without busrun, a script's next fold or stage would train the weights that it has in memory."""
+        if directory := self.member.options.checkpoint_directory():
+            if directory in _used_directories and self.point.state.returning_to and self.member.crew.leads:
+                warn(
+                    "this process has trained this run before, and a second call goes on from its checkpoint, whose "
+                    "weights replace those in memory. For another fold or stage, give the adapter another name= "
+                    "(and another checkpoint_dir=, if it has one)."
+                )
+            _used_directories.add(directory)
 
     def arrive(self) -> None:
         """The framework stands where the checkpoint was made."""

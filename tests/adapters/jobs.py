@@ -273,6 +273,10 @@ def train(framework, attach=None, **keywords):
     }
 
 
+def train_twice(**keywords):
+    return [train(**keywords) for _ in range(2)]
+
+
 def run_example(script, bus):
     """With the module `job`, which stands for the reader's own model and data."""
     os.environ["BUSRUN_BUS"], model = str(bus), network()

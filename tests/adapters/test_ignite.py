@@ -70,3 +70,9 @@ def test_an_evaluator_that_follows_nobody_scores_its_own_weights_once(jobs, live
     [result] = jobs.start("evaluate", framework="monai", attach={"bus": live.path}).results()
     assert result["outcome"] == "completed"
     assert [list(each.values) for each in live.client.metrics("evaluator")] == [["accuracy"]]
+
+
+def test_a_second_call_in_one_process_is_told_that_it_is_the_same_run(jobs):
+    job = jobs.start("train_twice", framework="ignite", attach={"checkpoint_dir": jobs.directory})
+    job.results()
+    assert job.output().count("give the adapter another name=") == 1
