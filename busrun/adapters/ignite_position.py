@@ -8,6 +8,8 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from ignite.engine import DeterministicEngine
+
 from busrun.adapters.loader import ResumableLoader
 from busrun.protocol.errors import BusrunError
 from busrun.state.data import indexed, replayed
@@ -26,6 +28,7 @@ class Position:
     def __init__(self, engine: Any) -> None:
         self.doubt: Callable[[str], None] = lambda _: None
         self._engine = engine
+        self._seeks_by_itself = isinstance(engine, DeterministicEngine)
         self._saved: Mapping[str, Any] | None = None
         self._pass: dict[str, Any] | None = None
         self._is_open = False
@@ -79,7 +82,7 @@ class Position:
         if self._loader is None:
             return False
         self._check_loader()
-        if not saved:
+        if not saved or self._seeks_by_itself:
             self.begin_pass()
             return False
         if self._has_state and saved["loader"]:
@@ -104,7 +107,8 @@ class Position:
         """The samples in the batch that has just been trained on, if the loader tells."""
         state = self._engine.state
         if state.dataloader is not self._loader:
-            self.doubt("the script has given its engine other data in mid-run, whose order busrun cannot repeat.")
+            if not self._seeks_by_itself:
+                self.doubt("the script has given its engine other data in mid-run, whose order busrun cannot repeat.")
             self._take_loader()
             self._pass = None
         if self._pass is None:
@@ -130,6 +134,8 @@ class Position:
 
     def _check_loader(self) -> None:
         loader = self._loader
+        if self._seeks_by_itself:
+            self.doubt("a DeterministicEngine seeds itself anew in the middle of an epoch. A plain Engine is exact.")
         if self._has_state:
             return
         if isinstance(loader, Iterator):
@@ -166,7 +172,8 @@ class Position:
 
     def _value_keys(self) -> list[str]:
         state = self._engine.state
-        return [key for key in (*self._engine.state_dict_user_keys, *_MONAIS_STATE) if hasattr(state, key)]
+        keys = (*self._engine.state_dict_user_keys, *_MONAIS_STATE, *["seed"] * self._seeks_by_itself)
+        return [key for key in keys if hasattr(state, key)]
 
 
 class _FirstPass:

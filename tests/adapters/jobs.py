@@ -79,7 +79,7 @@ def note_events(engine):
     return seen
 
 
-def ignite_job(attach, events=None, epochs=3, data="loader", swallows=False, cuts_epoch_at=None):
+def ignite_job(attach, events=None, epochs=3, data="loader", swallows=False, cuts_epoch_at=None, kind="Engine"):
     model = network()
     wrapped, optimizer = distributed(model), torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     scheduler, made = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8), {"steps": 0, "batches": 0}
@@ -103,7 +103,7 @@ def ignite_job(attach, events=None, epochs=3, data="loader", swallows=False, cut
         "workers": lambda: shared_loader(points, num_workers=1, generator=torch.Generator().manual_seed(1)),
         "resumable": lambda: busrun.adapters.resumable(shared_loader(points)),
     }[data]()
-    engine = ignite.engine.Engine(update)
+    engine = getattr(ignite.engine, kind)(update)
     validator = ignite.engine.create_supervised_evaluator(model, {"accuracy": ignite.metrics.Accuracy()})
     engine.add_event_handler(Events.EPOCH_STARTED, lambda: made.update(batches=0, draw=torch.rand(1).item()))
     engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: scheduler.step())

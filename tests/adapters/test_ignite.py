@@ -76,3 +76,11 @@ def test_a_second_call_in_one_process_is_told_that_it_is_the_same_run(jobs):
     job = jobs.start("train_twice", framework="ignite", attach={"checkpoint_dir": jobs.directory})
     job.results()
     assert job.output().count("give the adapter another name=") == 1
+
+
+def test_a_deterministic_engine_finds_its_own_place(jobs):
+    job = jobs.alone("ignite", events={4: "SIGTERM"}, kind="DeterministicEngine")
+    assert job.exit_codes() == [143]
+    assert "a DeterministicEngine seeds itself" in job.output()
+    [result] = jobs.alone("ignite", kind="DeterministicEngine").results()
+    assert_identical(result["weights"], jobs.bare("ignite", kind="DeterministicEngine")["weights"])
