@@ -5,6 +5,7 @@ the random state that it began with, and gone through up to its position.
 """
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -94,7 +95,9 @@ class Position:
             self._pass = dict(saved["pass"])
             with randomness_kept():
                 batches = self._replay(self._pass)
-            self._private.restore(saved["private"])
+            # A thread that loads ahead is drawing from them now, and was ahead when they were saved.
+            if not (_loads_ahead(self._loader) and 0 < self._pass["batches"] != length_of(self._loader)):
+                self._private.restore(saved["private"])
         self._engine.state.dataloader = _FirstPass(self._engine.state, batches, self._batch)
         return batches is not None
 
@@ -174,6 +177,11 @@ class Position:
         state = self._engine.state
         keys = (*self._engine.state_dict_user_keys, *_MONAIS_STATE, *["seed"] * self._seeks_by_itself)
         return [key for key in keys if hasattr(state, key)]
+
+
+def _loads_ahead(loader: Any) -> bool:
+    monai = sys.modules.get("monai.data")
+    return monai is not None and isinstance(loader, monai.ThreadDataLoader)
 
 
 class _FirstPass:

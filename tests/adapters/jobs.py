@@ -119,13 +119,18 @@ def ignite_job(attach, events=None, epochs=3, data="loader", swallows=False, cut
     return model, seen, made["steps"], worker, (engine.state.batch, engine.state.output)
 
 
-def monai_job(attach, events=None, epochs=3):
+def monai_job(attach, events=None, epochs=3, is_threaded=False):
     model = network()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
     noise = monai.transforms.Compose([monai.transforms.RandGaussianNoised("image", prob=0.8)]).set_random_state(0)
     data = monai.data.Dataset(Points(13 * world(), as_dict=True), noise)
+    loader = shared_loader(data)
+    if is_threaded:
+        # Its thread must not share the global generator with dropout.
+        data = monai.data.Dataset([data.data[index] for index in range(len(data))], noise)
+        loader = monai.data.ThreadDataLoader(data, batch_size=2)
     engine = monai.engines.SupervisedTrainer(
-        "cpu", epochs, shared_loader(data), distributed(model), optimizer, cross_entropy, accumulation_steps=2
+        "cpu", epochs, loader, distributed(model), optimizer, cross_entropy, accumulation_steps=2
     )
 
     def steps():

@@ -84,3 +84,9 @@ def test_a_deterministic_engine_finds_its_own_place(jobs):
     assert "a DeterministicEngine seeds itself" in job.output()
     [result] = jobs.alone("ignite", kind="DeterministicEngine").results()
     assert_identical(result["weights"], jobs.bare("ignite", kind="DeterministicEngine")["weights"])
+
+
+def test_monais_loader_thread_draws_the_same_after_a_restart(jobs):
+    assert jobs.alone("monai", events={5: "SIGTERM"}, is_threaded=True).exit_codes() == [143]
+    [result] = jobs.alone("monai", is_threaded=True).results()
+    assert_identical(result["weights"], jobs.bare("monai", is_threaded=True)["weights"])
