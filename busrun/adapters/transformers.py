@@ -108,6 +108,8 @@ class Callback(NativeCallback, TrainerCallback):
             self._stop(control)
             return
         hosted.end_epoch(hosted.progress.epoch + (hosted.progress.batch > 0))
+        if hosted.progress.epoch_length is None and not (control.should_training_stop or control.should_epoch_stop):
+            hosted.doubt("the data set has no length and has run out, and the Trainer cannot find a later pass again.")
         if control.should_evaluate:
             self._files.note_change()
         if control.should_training_stop and state.global_step < state.max_steps:

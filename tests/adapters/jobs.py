@@ -21,7 +21,7 @@ import transformers
 from ignite.engine import Events
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 from transformers import GPT2LMHeadModel, Trainer
 
 import busrun.adapters.ignite
@@ -231,11 +231,15 @@ def tiny_gpt():
     return GPT2LMHeadModel(transformers.GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=2))
 
 
-def transformers_job(attach, events=None, epochs=3, continues=True, masks=False, **options):
+def transformers_job(attach, events=None, epochs=3, continues=True, masks=False, streams=False, **options):
     tell_of_ranks()
     transformers.logging.disable_progress_bar()
     tokens = torch.randint(16, (13 * world(), 8), generator=torch.Generator().manual_seed(0))
     data = [{"input_ids": each, "labels": each} for each in tokens]
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(data)
 
     def collate(samples):
         batch = transformers.default_data_collator(samples)
@@ -260,7 +264,8 @@ def transformers_job(attach, events=None, epochs=3, continues=True, masks=False,
     model, (notes, seen) = tiny_gpt(), note_hooks(transformers.TrainerCallback)
     worker = attach is not None and busrun.adapters.transformers.Callback(**attach)
     callbacks = [*filter(None, [worker]), notes, Happenings()]
-    trainer = Trainer(model, arguments, collate, train_dataset=data, eval_dataset=data[:2], callbacks=callbacks)
+    texts = Stream() if streams else data
+    trainer = Trainer(model, arguments, collate, train_dataset=texts, eval_dataset=data[:2], callbacks=callbacks)
     trainer.train(resume_from_checkpoint=worker.checkpoint if worker and continues else None)
     return model, seen, trainer.state.global_step, worker, (None, None)
 

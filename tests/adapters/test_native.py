@@ -56,6 +56,7 @@ def test_a_damaged_lightning_checkpoint_gives_way_to_the_one_before(jobs):
         ("lightning", {"wraps": False}, "wrapped in busrun.adapters.resumable()"),
         ("transformers", {"masks": True}, "the collator draws random numbers"),
         ("transformers", {"ignore_data_skip": True}, "with ignore_data_skip"),
+        ("transformers", {"streams": True, "max_steps": 12}, "has no length and has run out"),
     ],
 )
 def test_what_cannot_be_exact_is_said_beforehand_and_continues_all_the_same(jobs, framework, options, cause):
