@@ -43,7 +43,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
         native |= _numbered("scheduler", [each.scheduler for each in configs])
         self._sigterm_handler = signal.getsignal(signal.SIGTERM)
         hosted = self._host(Hosted(options, self._registry(native, {"lightning": files}), NativePoint, files))
-        self._is_between_steps, self._has_arrived = True, False
+        self._is_between_steps, self._has_arrived, self._has_begun_epoch = True, False, False
         checkpoint = hosted.point.state.returning_to
         self._is_own = bool(
             checkpoint and (not given or given[0].resolve() == files.resumes_from(checkpoint).resolve())
@@ -81,11 +81,14 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
 
     def on_train_epoch_start(self, trainer: Any, _module: Any) -> None:
         state = self._stop_if_ended(trainer).point.state
-        if not state.returning_to:
+        is_returning = self._is_own and state.returning_to is not None
+        is_repeat = is_returning and self._files.reopens_epoch
+        if is_returning:
+            # Opening hooks that run again must draw what they drew the first time.
+            state.restore(as_at_epoch_start=is_repeat)
+        if not is_repeat:
             state.begin_epoch()
-        elif self._is_own:
-            # The epoch's opening hooks run again, and must draw what they drew the first time.
-            state.restore(as_at_epoch_start=True)
+            self._has_begun_epoch = True
         loader = trainer.train_dataloader
         if isinstance(loader, ResumableLoader) and not loader.is_in_use and loader.epoch != trainer.current_epoch:
             loader.place_at(trainer.current_epoch)
@@ -160,12 +163,13 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
     def _arrive(self, trainer: Any, hosted: Hosted, batch_index: int) -> None:
         self._has_arrived, state, progress = True, hosted.point.state, hosted.progress
         if self._is_own and state.returning_to:
-            if not self._stops_at_batch_end:
+            if self._files.reopens_epoch:
                 # What the epoch's opening hooks did to the saved state, they have now done twice.
                 self._files.unfreeze_as_saved()
                 path = self._files.resumes_from(state.returning_to)
                 restore_natively(trainer, trainer.lightning_module, path, is_repeat=True)
-            state.restore()
+            if not self._has_begun_epoch:
+                state.restore()
             trainer.callback_metrics.update(self._files.metrics)
             # Logged while the records are still muted, so that they are no news afterwards.
             hosted.log_news(trainer.callback_metrics)

@@ -23,6 +23,8 @@ class LightningFiles(Framework):
         """The number of a batch that Lightning has fetched, and has not trained on."""
         self.loader_state: Mapping[str, Any] | None = None
         self.metrics: Mapping[str, Any] = {}
+        self.reopens_epoch = False
+        """Whether the restored checkpoint's epoch has had its opening hooks already, and gets them again."""
         self._frozen: set[str] = set()
         self._groups: list[list[list[str | None]]] = []
         self._trainer, self._directory, self._given = trainer, directory, given
@@ -34,6 +36,7 @@ class LightningFiles(Framework):
         return {
             "loader": position,
             "metrics": dict(self._trainer.callback_metrics),
+            "reopens_epoch": self.fetched_batch is not None,
             "frozen": [name for each, name in names.items() if not each.requires_grad],
             "groups": [
                 [[names.get(each) for each in group["params"]] for group in optimizer.param_groups]
@@ -43,7 +46,7 @@ class LightningFiles(Framework):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.loader_state, self.metrics = state["loader"], state["metrics"]
-        self._frozen, self._groups = set(state["frozen"]), state["groups"]
+        self.reopens_epoch, self._frozen, self._groups = state["reopens_epoch"], set(state["frozen"]), state["groups"]
 
     def unfreeze_as_saved(self) -> None:
         """The hooks that unfroze layers in earlier epochs, and gave them to an optimizer, do not run again."""

@@ -182,7 +182,8 @@ class Staged(Module):
         return super().training_step(batch, index) * self.scale
 
     def on_train_end(self):
-        self.network[2].bias.data.mul_(0.5)
+        if self.current_epoch == 3:
+            self.network[2].bias.data.mul_(0.5)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.network[2].parameters(), lr=0.1, momentum=0.9)

@@ -41,6 +41,12 @@ def test_lightning_opens_the_epoch_again_and_keeps_what_was_unfrozen(jobs):
         assert_identical(result["weights"], jobs.bare("lightning", is_staged=True)["weights"])
 
 
+def test_an_epoch_that_is_added_to_a_lightning_run_is_opened_once(jobs):
+    jobs.alone("lightning", epochs=1, is_staged=True).results()
+    [result] = jobs.alone("lightning", is_staged=True).results()
+    assert_identical(result["weights"], jobs.bare("lightning", is_staged=True)["weights"])
+
+
 def test_a_damaged_lightning_checkpoint_gives_way_to_the_one_before(jobs):
     assert jobs.alone("lightning", {"checkpoint_every": 5}, events={6: "SIGTERM"}).exit_codes() == [143]
     [newest] = jobs.directory.glob("*-step-6/lightning.ckpt")
