@@ -53,6 +53,10 @@ class Position:
         self._saved = saved
         vars(self._engine.state).update(saved["values"])
 
+    @property
+    def saved_iteration(self) -> int:
+        return int(self._saved["iteration"]) if self._saved else 0
+
     def go_back(self, epoch: int, batch: int) -> bool:
         """Set the engine's counters. True if that is in the middle of an epoch."""
         assert self._saved

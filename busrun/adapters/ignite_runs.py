@@ -102,6 +102,7 @@ class TrainerRun(_Run):
         self._is_between_steps, self._has_planned = True, False
         position.doubt = hosted.doubt
         if not hosted.begin(*(("steps", state.max_iters) if state.max_iters else ("epochs", state.max_epochs or 1))):
+            state.iteration, state.epoch = position.saved_iteration, progress.epoch + (progress.batch > 0)
             self._stop(skip_completed=True)
         elif not self._run_state.returning_to:
             progress.epoch, progress.epoch_length = state.epoch, state.epoch_length

@@ -116,6 +116,7 @@ def ignite_job(attach, events=None, epochs=3, data="loader", swallows=False, cut
     worker = attach is not None and busrun.adapters.ignite.attach(engine, state=state, **attach)
     seen = note_events(engine)
     engine.run(loader, max_epochs=epochs)
+    assert bool(engine.state.iteration) == bool(made["steps"])
     return model, seen, made["steps"], worker, (engine.state.batch, engine.state.output)
 
 
