@@ -25,7 +25,10 @@ class LightningFiles(Framework):
         self.metrics: Mapping[str, Any] = {}
         self.reopens_epoch = False
         """Whether the restored checkpoint's epoch has had its opening hooks already, and gets them again."""
-        self._frozen: set[str] = set()
+        parameters = trainer.lightning_module.named_parameters()
+        self._trained_at_start = {name: each.requires_grad for name, each in parameters}
+        self._switched: Mapping[str, bool] = {}
+        """Only what the run has frozen or unfrozen, so that a script which continues it can unfreeze more."""
         self._groups: list[list[list[str | None]]] = []
         self._trainer, self._directory, self._given = trainer, directory, given
 
@@ -37,7 +40,11 @@ class LightningFiles(Framework):
             "loader": position,
             "metrics": dict(self._trainer.callback_metrics),
             "reopens_epoch": self.fetched_batch is not None,
-            "frozen": [name for each, name in names.items() if not each.requires_grad],
+            "switched": {
+                name: each.requires_grad
+                for each, name in names.items()
+                if each.requires_grad != self._trained_at_start.get(name)
+            },
             "groups": [
                 [[names.get(each) for each in group["params"]] for group in optimizer.param_groups]
                 for optimizer in self._trainer.optimizers
@@ -46,13 +53,13 @@ class LightningFiles(Framework):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.loader_state, self.metrics = state["loader"], state["metrics"]
-        self.reopens_epoch, self._frozen, self._groups = state["reopens_epoch"], set(state["frozen"]), state["groups"]
+        self.reopens_epoch, self._switched, self._groups = state["reopens_epoch"], state["switched"], state["groups"]
 
     def unfreeze_as_saved(self) -> None:
         """The hooks that unfroze layers in earlier epochs, and gave them to an optimizer, do not run again."""
         parameters = dict(self._trainer.lightning_module.named_parameters())
         for name, each in parameters.items():
-            each.requires_grad_(name not in self._frozen)
+            each.requires_grad_(self._switched.get(name, each.requires_grad))
         for optimizer, groups in zip(self._trainer.optimizers, self._groups, strict=False):
             for names in groups[len(optimizer.param_groups) :]:
                 optimizer.add_param_group({"params": [parameters[name] for name in names if name in parameters]})
