@@ -25,6 +25,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
+    parser.addoption("--seeds", type=int, help="how many runs tests/chaos makes, in place of its two")
     parser.addoption("--isolated", action="store_true", help="also run the tests that need root, iproute2 and Slurm")
 
 

@@ -28,6 +28,9 @@ _BROKEN = (
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
 
+_accepted_keys: set[tuple[str, str]] = set()
+"""The coordinator's and its own, of each handshake that this process has made."""
+
 
 class Line(enum.Enum):
     UP = enum.auto()
@@ -56,6 +59,7 @@ class Dialer:
         """Its one item turns true when something arrives during `poll`."""
         self._descriptor: int | None = None
         self._address = ""
+        self._keys = "", ""
         self._next_attempt = 0.0
         self._give_up_at = 0.0
 
@@ -101,7 +105,7 @@ class Dialer:
         except BusrunError as error:
             self._fail(error)
             return
-        self._address = file.address
+        self._address, self._keys = file.address, (file.server_key, file.public_key)
         dealer = self._context.socket(zmq.DEALER)
         # Attached before connecting: a refused handshake is otherwise silence.
         self._sockets = dealer, dealer.get_monitor_socket(zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | _BROKEN)
@@ -166,11 +170,14 @@ class Dialer:
                 self.problem = self._absent(_SILENT)
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self.connected = True
+            _accepted_keys.add(self._keys)
             happened.append(Line.UP)
         elif self.connected:
             return self._absent("has closed the connection")
         elif self._descriptor is None:
             return self._absent("refuses connections")
+        elif self._keys in _accepted_keys and event != zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            return self._absent("hangs up, as a tunnel does that leads to none, or a coordinator that has new keys")
         else:
             # A server that cannot decrypt the greeting hangs up without a word, so any failed handshake counts.
             return self._wrong_key()
@@ -185,7 +192,7 @@ class Dialer:
         return WrongKey(
             f"wrong key: the coordinator at {self._address} does not accept the keys in {self.bus.connection_file}. "
             "That file was revoked, is out of date or belongs to another bus; "
-            "take the bus's present bus.json, or ask for a new invitation."
+            "take the bus's present bus.json, or ask for a new invitation. A tunnel to no coordinator looks the same."
         )
 
     def _fail(self, problem: BusrunError) -> None:

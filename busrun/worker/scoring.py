@@ -132,7 +132,7 @@ class Scoring:
         waitlist, stopping = self._waitlist, self.stopping
         self._tidy()
         if waitlist:
-            waitlist.send_what_is_unsent()
+            waitlist.send_what_is_unsent(is_last_chance=True)
         if self.supplier.offer_final(basis) and waitlist:
             waitlist.take_news()
             waitlist.count_scores(stopping.judge if stopping else lambda *_: None)

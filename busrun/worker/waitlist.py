@@ -98,8 +98,8 @@ class Waitlist:
             item.owed -= item.scores.keys() - {self._judge}
         self._drop_settled()
 
-    def send_what_is_unsent(self) -> None:
-        if time.monotonic() >= self._retry_at:
+    def send_what_is_unsent(self, is_last_chance: bool = False) -> None:
+        if is_last_chance or time.monotonic() >= self._retry_at:
             for item in self._items:
                 if not (item.is_sent or item.is_on_its_way):
                     self._send(item)
@@ -188,6 +188,10 @@ class Waitlist:
 
         def upload(channel: Channel) -> None:
             stored.wait()
+            if any(each.owed and not each.is_sent and each.label.step < label.step for each in self._items):
+                # It must not overtake one whose upload has failed, and is tried again with that.
+                item.is_on_its_way = False
+                return
             if item.owed and not item.is_sent:
                 blobs = upload_modules(channel, self._parcel(item))
                 available = list(member.registry.modules)

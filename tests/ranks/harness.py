@@ -22,6 +22,7 @@ _context.set_forkserver_preload(
         "torchmetrics",
         "tests.ranks.jobs",
         "tests.adapters.jobs",
+        "tests.chaos.jobs",
     ]
 )
 

@@ -1,0 +1,80 @@
+"""The processes that the chaos is let loose on."""
+
+import os
+import random
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+import busrun
+
+EPOCHS, EPOCH_STEPS, EVERY = 30, 10, 25
+STEPS = EPOCHS * EPOCH_STEPS
+
+
+class Noisy(Dataset):
+    def __len__(self):
+        return 4 * EPOCH_STEPS * (dist.get_world_size() if dist.is_initialized() else 1)
+
+    def __getitem__(self, index):
+        return torch.full((4,), index / 40) + torch.rand(4) + random.random()
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 1))
+
+
+def note(number):
+    """The one command whose effect outlasts a kill."""
+    if not (dist.is_initialized() and dist.get_rank()):
+        with Path("applied").open("a") as file:
+            file.write(f"{number} {os.getpid()}\n")
+
+
+def trainer(**attach):
+    model = network()
+    wrapped = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
+    sampler = DistributedSampler(Noisy()) if dist.is_initialized() else None
+    loader = DataLoader(Noisy(), 4, shuffle=sampler is None, sampler=sampler)
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    with busrun.attach(state=state, params={"idle": 0}, functions={"note": note}, **attach) as run:
+        for epoch in run.epochs(EPOCHS):
+            if sampler:
+                sampler.set_epoch(epoch)
+            for inputs in run.batches(loader):
+                loss = wrapped(inputs).square().mean()
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                run.log(loss=loss)
+                # So that the run outlasts the faults.
+                time.sleep(0.02 if attach and not Path("hurry").exists() else 0)
+            scheduler.step()
+    return model.state_dict()
+
+
+def evaluator(bus):
+    model = network()
+    with busrun.attach(
+        role="evaluator", follows="trainer", every=EVERY, score="all", state={"model": model}, bus=bus
+    ) as run:
+        for _ in run.evaluations():
+            for _ in run.batches(range(3)):
+                run.log(bias=model[2].bias[0])
+
+
+def client(bus, command, arguments):
+    """What became of the command, as the client was told."""
+    try:
+        with busrun.connect(bus, timeout=20) as connected:
+            Path(f"client-{os.getpid()}").touch()
+            return getattr(connected, command)(*arguments, timeout=20)
+    except busrun.BusrunError as error:
+        return str(error)

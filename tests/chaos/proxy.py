@@ -1,0 +1,76 @@
+"""A stretch of network between peers and their coordinator, which can lose what is on it."""
+
+import contextlib
+import json
+import selectors
+import socket
+import threading
+
+
+class Proxy(contextlib.AbstractContextManager):
+    def __init__(self, bus, connection_file):
+        self._bus, self._listener = bus, socket.create_server(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
+        connection_file.write_text(json.dumps(self._upstream() | {"address": address}))
+        self._other_ends, self._mute, self._lock = {}, set(), threading.Lock()
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._is_closed, self._dialled = False, set()
+        self._thread = threading.Thread(target=self._serve)
+        self._thread.start()
+
+    def swallow(self, towards_coordinator):
+        """From now on, on the connections that there are."""
+        with self._lock:
+            self._mute = {each for each in self._other_ends if (each in self._dialled) != towards_coordinator}
+
+    def cut(self):
+        with self._lock:
+            for end in list(self._other_ends):
+                self._close(end)
+
+    def __exit__(self, *_):
+        self._is_closed = True
+        self._thread.join()
+        self.cut()
+        self._listener.close()
+        self._selector.close()
+
+    def _upstream(self):
+        return json.loads((self._bus / "bus.json").read_text())
+
+    def _serve(self):
+        while not self._is_closed:
+            for key, _ in self._selector.select(0.05):
+                with self._lock:
+                    if key.fileobj is self._listener:
+                        self._accept()
+                    elif key.fileobj in self._other_ends:
+                        self._pass_on(key.fileobj)
+
+    def _accept(self):
+        near, _ = self._listener.accept()
+        try:
+            far = socket.create_connection(("127.0.0.1", int(self._upstream()["address"].rpartition(":")[2])))
+        except OSError:
+            near.close()
+            return
+        self._dialled.add(far)
+        self._other_ends |= {near: far, far: near}
+        for end in (near, far):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._selector.register(end, selectors.EVENT_READ)
+
+    def _pass_on(self, end):
+        with contextlib.suppress(OSError):
+            if data := end.recv(65536):
+                if end not in self._mute:
+                    self._other_ends[end].sendall(data)
+                return
+        self._close(end)
+
+    def _close(self, end):
+        for each in (end, self._other_ends[end]) if end in self._other_ends else ():
+            del self._other_ends[each]
+            self._selector.unregister(each)
+            each.close()

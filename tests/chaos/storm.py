@@ -1,0 +1,176 @@
+"""One seeded run: a command and a fault at nearly the same moment, again and again, and then the reckoning.
+
+The seed fixes the commands, the faults and their delays. Where exactly each one lands is up to the scheduler.
+"""
+
+import collections
+import contextlib
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import psutil
+
+import busrun
+from tests.chaos import jobs
+from tests.support import PATIENCE, assert_identical, eventually
+
+COMMANDS = (*["step"] * 3, *["call"] * 3, "interrupt", "resume", "resume", "checkpoint", "abort", "set", "evaluate")
+FAULTS = (
+    *[(victim, how) for victim in ("coordinator", "trainer", "evaluator", "client") for how in ("SIGKILL", "SIGSTOP")],
+    *[("coordinator", "SIGKILL"), ("trainer", "SIGTERM"), ("network", "lose requests"), ("network", "lose answers")]
+    * 2,
+    (None, None),
+)
+# Past the heartbeats' patience, so that the stopped process is given up.
+LONG_STOP_SECONDS = 6.5
+
+
+class Storm:
+    def __init__(self, seed, live, launcher, proxy, connection_file, long_stops):
+        self._random, self._live, self._launcher = random.Random(seed), live, launcher
+        self._proxy, self._file, self._long_stops = proxy, connection_file, long_stops
+        self.size = 2 if seed % 4 == 3 else 0
+        self._workers = {}
+        self._notes = {}
+        """By number: what the client was told, and the trainers that may have applied it."""
+
+    def rage(self, rounds):
+        self._revive()
+        for number in range(rounds):
+            if not self._is_over():
+                self._make_round(number)
+
+    def finish(self):
+        Path("hurry").touch()
+
+        def is_done():
+            self._revive()
+            with contextlib.suppress(busrun.BusrunError):
+                self._live.client.resume("trainer", timeout=5)
+            return all(self._codes(name) == {0} for name in self._workers)
+
+        eventually(is_done, "the run to complete")
+        if jobs.STEPS not in self._live.steps():
+            # One that ended while the coordinator was away has its last records in its checkpoint.
+            assert "They are in the checkpoint" in self._workers["trainer"].output()
+            self._start("trainer")
+
+    def check(self, unbroken):
+        for weights in self._workers["trainer"].results():
+            assert_identical(weights, unbroken)
+        steps = [(each.step, each.rank) for each in self._live.client.metrics("trainer")]
+        assert steps == [(step, rank) for step in range(1, jobs.STEPS + 1) for rank in range(self.size or 1)]
+        scores = self._live.client.metrics("evaluator")
+        # The others are those that `evaluate` has asked for.
+        assert [each.step for each in scores if each.step % jobs.EVERY == 0] == list(
+            range(jobs.EVERY, jobs.STEPS + 1, jobs.EVERY)
+        )
+        assert scores[-1].values == {"bias": unbroken["2.bias"].item()}
+        self._check_notes()
+        left = [each for each in Path().rglob("*") if each.is_socket() or each.name.startswith(".")]
+        assert left == []
+
+    def _make_round(self, number):
+        choose, bus = self._random, self._live.client
+        command, (victim, how), n = choose.choice(COMMANDS), choose.choice(FAULTS), choose.randint(1, 7)
+        delay, pause, rank = choose.choice((0, 0.001, 0.003, 0.01, 0.05)), choose.uniform(0, 0.3), choose.randrange(2)
+        pause = LONG_STOP_SECONDS if choose.random() < 0.2 and self._long_stops and how == "SIGSTOP" else pause
+        arguments = {"step": [n], "call": ["note", {"number": number}], "set": [{"idle": number}]}.get(command, [])
+        held = self._hold() if command == "step" else None
+        print(f"round {number}: {command} {arguments}, then after {delay} s {how} on {victim} for {pause:.2f} s")
+        target = "evaluator" if command == "evaluate" else "trainer"
+        client = self._launcher.alone(jobs.client, bus=self._file, command=command, arguments=[target, *arguments])
+        process, trainers = client.processes[0], {self._pid()}
+        while process.is_alive() and not Path(f"client-{process.pid}").exists():
+            time.sleep(0.0005)
+        time.sleep(delay)
+        self._strike(victim, how, pause, process, rank)
+        eventually(lambda: self._revive() or trainers.add(self._pid()) or not process.is_alive(), "the command's end")
+        [told] = client.results() if process.exitcode != -signal.SIGKILL else [None]
+        print(f"  told: {told if not isinstance(told, list) else 'applied'}")
+        assert not (isinstance(told, str) and "timed out" in told), told
+        if command == "call":
+            self._notes[number] = told, trainers
+        if held and isinstance(told, list) and told[0].pid == held.pid:
+            # With several ranks, each has made them.
+            assert {each.step for each in told} == {held.step + n}
+            after = bus.status("trainer", timeout=PATIENCE)[0]
+            assert after.pid != held.pid or after.step == held.step + n
+
+    def _strike(self, victim, how, pause, client, rank):
+        if victim == "network":
+            self._proxy.swallow(towards_coordinator=how == "lose requests")
+            time.sleep(pause)
+            self._proxy.cut()
+        elif victim:
+            processes = {"coordinator": [self._live.coordinator], "client": [client]}.get(victim)
+            processes = processes or self._workers[victim].processes
+            pid = processes[rank % len(processes)].pid
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.Signals[how])
+                time.sleep(pause)
+                os.kill(pid, signal.SIGCONT)
+
+    def _hold(self):
+        with contextlib.suppress(busrun.BusrunError):
+            return self._live.client.interrupt("trainer", timeout=PATIENCE)[0]
+        return None
+
+    def _revive(self):
+        if self._live.coordinator.poll() is not None:
+            assert self._live.coordinator.returncode == -signal.SIGKILL, self._live.coordinator.output
+            self._live.start_coordinator()
+            self._live.client.status(timeout=PATIENCE)
+        for name in ("evaluator", "trainer"):
+            if name not in self._workers or self._codes(name) - {None, 0}:
+                self._start(name)
+
+    def _start(self, name):
+        if earlier := self._workers.get(name):
+            codes = set(earlier.exit_codes())
+            # A rank fails when another is killed. Nothing else may fail.
+            assert codes <= {0, 143, -signal.SIGTERM} or -signal.SIGKILL in codes, earlier.output()
+        if name == "trainer":
+            options = {"checkpoint_dir": "checkpoints", "checkpoint_every": 7}
+            started = self._launcher(self.size, jobs.trainer, bus=self._file, **options)
+        else:
+            started = self._launcher.alone(jobs.evaluator, bus=self._file)
+        self._workers[name], pids = started, {each.pid for each in started.processes}
+
+        def has_joined():
+            assert self._codes(name) <= {None, 0}, started.output()
+            return pids <= {each.pid for each in self._live.client.status(timeout=PATIENCE) if each.state != "starting"}
+
+        eventually(has_joined, f"{name} to join")
+
+    def _codes(self, name):
+        return {each.exitcode for each in self._workers[name].processes}
+
+    def _pid(self):
+        return self._workers["trainer"].processes[0].pid
+
+    def _is_over(self):
+        return self._live.client.status("trainer", timeout=PATIENCE)[0].step > jobs.STEPS - 50
+
+    def _check_notes(self):
+        lines = Path("applied").read_text().splitlines() if Path("applied").exists() else []
+        applied = collections.defaultdict(list)
+        for number, pid in (map(int, line.split()) for line in lines):
+            applied[number].append(pid)
+        for number, (told, trainers) in self._notes.items():
+            is_open = told is None or any(each in str(told) for each in ("unknown", "pending"))
+            counts = {1} if isinstance(told, list) else {0, 1} if is_open else {0}
+            assert len(applied[number]) in counts, (number, told)
+            assert set(applied[number]) <= trainers, f"command {number} was applied by a later process"
+
+
+def assert_nothing_runs_in(directory):
+    ours = {
+        os.getpid(),
+        *(each.pid for each in psutil.Process().children() if "multiprocessing" in str(each.cmdline())),
+    }
+    there = [each for each in psutil.process_iter(["cwd", "status"]) if each.info["cwd"] == str(directory)]
+    assert [each for each in there if each.pid not in ours] == []
