@@ -5,18 +5,27 @@ import io
 import os
 import platform
 import sys
+from collections.abc import Callable
 
 import torch
 
-from benchmarks import adapters, console, control, federation, loop, ranks, resuming
+from benchmarks import adapters, console, control, federation, loop, ranks, resuming, scale, throughput
 
 BENCHMARKS = (
     loop.empty_step,
+    loop.mlp_step,
     loop.trainer_step,
     adapters.adapter_steps,
+    loop.launch,
+    control.held_command,
     control.interrupt,
     control.status,
     control.command_during_transfer,
+    control.command_beside_a_flood,
+    throughput.metrics_throughput,
+    throughput.weights_throughput,
+    scale.fan_out,
+    scale.long_journal,
     console.dashboard_keys,
     ranks.ddp,
     resuming.checkpoint_stall,
@@ -26,6 +35,7 @@ BENCHMARKS = (
     federation.federation_memory,
     federation.command_during_rounds,
     federation.huge_model,
+    scale.soak,
 )
 
 
@@ -39,8 +49,12 @@ def duration(seconds: float) -> str:
     )
 
 
-def size(count: float) -> str:
-    return f"{count / 1e6:.0f} MB"
+UNITS: dict[str, Callable[[float], str]] = {
+    "seconds": duration,
+    "bytes": lambda count: f"{count / 1e6:.0f} MB",
+    "bytes/s": lambda count: f"{count / 1e6:.0f} MB/s",
+    "records/s": lambda count: f"{count / 1e3:.0f}k records/s",
+}
 
 
 def main(words: list[str]) -> None:
@@ -57,7 +71,7 @@ def main(words: list[str]) -> None:
             rows = list(benchmark())
         for row in rows:
             ratio = f"{row.figure / row.baseline_figure:.2f}x"
-            show = duration if row.unit == "seconds" else size
+            show = UNITS[row.unit]
             cells = (row.work, show(row.figure), row.baseline, show(row.baseline_figure), ratio, row.target)
             print(f"| {' | '.join(cells)} | {'yes' if row.met else 'NO'} |", flush=True)
 

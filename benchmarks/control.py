@@ -7,8 +7,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from benchmarks.harness import Row, live_bus, medians, process, timed
-from benchmarks.raw import raw_interrupt
+from benchmarks import raw
+from benchmarks.harness import STEP_SECONDS, Row, live_bus, medians, process, spaced, timed
 
 
 def interrupt() -> Iterator[Row]:
@@ -21,6 +21,8 @@ def interrupt() -> Iterator[Row]:
     for kind, label, pauses in cases:
         median, floor = _interrupt_latencies(kind, pauses)
         yield Row(f"Interrupt, {label}", median, "Raw pyzmq, same hops", floor, "3 ms", median <= 0.003)
+        if kind == "python":
+            yield Row("The same", median, "The step", STEP_SECONDS, "5 ms", median <= 0.005)
 
 
 def _interrupt_latencies(kind: str, pauses: tuple[float, float]) -> list[float]:
@@ -39,8 +41,37 @@ def _interrupt_latencies(kind: str, pauses: tuple[float, float]) -> list[float]:
 
         bus.wait("trainer", step=100)
         [median] = medians([ours], rounds=300)
-        with raw_interrupt(directory) as raw:
-            return [median, *medians([lambda: after_a_pause(raw)], rounds=300)]
+        bus.terminate("trainer", checkpoint=False)
+        with raw.client_of(directory, "relay", "busy_worker") as client:
+            return [median, *medians([lambda: after_a_pause(raw.round_trip(client))], rounds=300)]
+
+
+def held_command() -> Iterator[Row]:
+    with (
+        live_bus() as (directory, bus),
+        process("-m", "benchmarks.trainer", str(directory), "site", "1"),
+        raw.client_of(directory, "relay", "held_worker") as client,
+    ):
+        bus.wait("trainer", state="interrupted")
+        ours, bare = list[float](), list[float]()
+        for _ in range(20):
+            ours += [timed(lambda: bus.interrupt("trainer")) for _ in range(100)]
+            bare += [timed(raw.round_trip(client)) for _ in range(100)]
+    median, floor = statistics.median(ours), statistics.median(bare)
+    yield Row("Command to a held worker and back", median, "Raw pyzmq, same hops", floor, "2x", median <= 2 * floor)
+    worst, floor = (statistics.quantiles(each, n=100)[-1] for each in (ours, bare))
+    yield Row("The same, 99th percentile", worst, "Raw pyzmq, same hops", floor, "5 ms", worst < 0.005)
+
+
+def command_beside_a_flood() -> Iterator[Row]:
+    with live_bus() as (directory, bus), process("-m", "benchmarks.trainer", str(directory), "site", "1"):
+        bus.wait("trainer", state="interrupted")
+        idle = spaced(lambda: bus.interrupt("trainer"))
+        with process("-m", "benchmarks.swarm", str(directory), "flood"):
+            bus.wait("worker-0000")
+            busy = spaced(lambda: bus.interrupt("trainer"))
+    work = "Command beside a flooding worker and a stalled subscriber"
+    yield Row(work, busy, "The same on an idle bus", idle, "20 ms", busy <= 0.02)
 
 
 def status() -> Iterator[Row]:
@@ -64,19 +95,11 @@ def command_during_transfer() -> Iterator[Row]:
     with live_bus() as (directory, bus), process("-m", "benchmarks.trainer", str(directory), "torch", "400"):
         bus.wait("trainer", step=1)
         bus.interrupt("trainer")
-
-        def round_trip() -> float:
-            latencies = []
-            for _ in range(500):
-                time.sleep(0.01)
-                latencies.append(timed(lambda: bus.interrupt("trainer")))
-            return statistics.median(latencies)
-
-        idle = round_trip()
+        idle = spaced(lambda: bus.interrupt("trainer"))
         with process("-c", fetch, str(directory)):
             while not any((directory / "weights").iterdir()):
                 time.sleep(0.01)
-            busy = round_trip()
+            busy = spaced(lambda: bus.interrupt("trainer"))
     yield Row(
         "Command to a held worker while its 400 MB cross", busy, "The same on an idle bus", idle, "20 ms", busy <= 0.02
     )

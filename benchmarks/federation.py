@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 import busrun
-from benchmarks.harness import Row, live_bus, process, timed
+from benchmarks.harness import Row, live_bus, process, spaced
 
 FLOWER = "flwr==1.42.0"
 ROUNDS = 6
@@ -57,15 +57,10 @@ def federation_memory() -> Iterator[Row]:
 
 def command_during_rounds() -> Iterator[Row]:
     with _federation(2, 100, 1000) as (bus, federator):
-
-        def round_trip() -> float:
-            time.sleep(0.01)
-            return timed(lambda: bus.set("site-0", {"unused": 1}))
-
-        idle = statistics.median(round_trip() for _ in range(200))
+        idle = spaced(lambda: bus.set("site-0", {"unused": 1}))
         _begin(federator)
         bus.wait("federation", step=1)
-        busy = statistics.median(round_trip() for _ in range(500))
+        busy = spaced(lambda: bus.set("site-0", {"unused": 1}))
     yield Row("Command to a site during those rounds", busy, "The same on an idle bus", idle, "20 ms", busy <= 0.02)
 
 

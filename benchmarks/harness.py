@@ -24,13 +24,22 @@ class Row:
     baseline_figure: float
     target: str
     met: bool
-    unit: Literal["seconds", "bytes"] = "seconds"
+    unit: Literal["seconds", "bytes", "bytes/s", "records/s"] = "seconds"
 
 
 def timed(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def spaced(command: Callable[[], object]) -> float:
+    """The median time of a command that is given every 10 ms."""
+    seconds = []
+    for _ in range(400):
+        time.sleep(0.01)
+        seconds.append(timed(command))
+    return statistics.median(seconds)
 
 
 def medians(measures: Sequence[Callable[[], float]], rounds: int) -> list[float]:
@@ -48,7 +57,7 @@ def against_first(measures: Sequence[Callable[[], float]], rounds: int) -> list[
 
 @contextlib.contextmanager
 def process(*arguments: str) -> Iterator[None]:
-    with subprocess.Popen([sys.executable, *arguments], stderr=subprocess.DEVNULL) as child:
+    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as child:
         try:
             yield
         finally:

@@ -1,5 +1,6 @@
-"""Simulated workers that speak the real protocol: `python -m benchmarks.swarm BUS COUNT` answers commands."""
+"""Simulated workers that speak the real protocol: `python -m benchmarks.swarm BUS COUNT|flood`."""
 
+import itertools
 import json
 import os
 import resource
@@ -104,5 +105,16 @@ def serve(workers: Iterable[Worker]) -> None:
             by_socket[socket].obey()
 
 
+def flood(directory: Path) -> None:
+    """Records as fast as they are taken, beside a subscriber that has asked for them and never reads."""
+    stalled, [worker] = Peer(directory / "bus.json"), join(directory, 1)
+    for _ in range(100):
+        stalled.send("read", follow=True)
+    worker.deliver(itertools.repeat(next(batches(2000, 2000))))
+
+
 if __name__ == "__main__":
-    serve(join(Path(sys.argv[1]), int(sys.argv[2])))
+    if sys.argv[2] == "flood":
+        flood(Path(sys.argv[1]))
+    else:
+        serve(join(Path(sys.argv[1]), int(sys.argv[2])))

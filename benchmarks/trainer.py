@@ -1,4 +1,4 @@
-"""The worker that the control benchmarks steer: `python -m benchmarks.trainer BUS KIND MEGABYTES [NAME]`."""
+"""The worker that the control benchmarks steer: `python -m benchmarks.trainer BUS KIND MEGABYTES [NAME [EVERY]]`."""
 
 import itertools
 import sys
@@ -10,9 +10,16 @@ import busrun
 from benchmarks.harness import STEP_SECONDS
 
 
-def main(bus: str, kind: str, megabytes: int, name: str = "trainer") -> None:
+def main(bus: str, kind: str, megabytes: int, name: str = "trainer", every: str = "1") -> None:
     torch.set_num_threads(1)
     model = torch.nn.ParameterList(torch.zeros(250_000) for _ in range(megabytes))
+    if kind == "evaluator":
+        with busrun.attach(
+            role="evaluator", follows="trainer", every=int(every), state={"model": model}, bus=bus
+        ) as run:
+            for _ in run.evaluations():
+                run.log(score=1.0)
+        return
     matrix = torch.ones(160, 160)
     with busrun.attach(
         state={"model": model}, bus=bus, name=name, params={"unused": 0}, start_interrupted=kind == "site"

@@ -2,15 +2,16 @@
 
 import contextlib
 import numbers
+import time
 from collections.abc import Iterable, Sequence
 
 from busrun.client.session import Deadline, Session
 from busrun.protocol.arguments import Arguments, to_wire
 from busrun.protocol.errors import BusrunError, NoCoordinator, TimedOut, UsageError
 from busrun.protocol.lifecycle import STATES, Fate, State
-from busrun.protocol.messages import Command, Outcome, Progress, Reply, Wait, Withdraw, new_id
+from busrun.protocol.messages import MOST_GLOBS, MOST_NAMES, Command, Outcome, Progress, Reply, Wait, Withdraw, new_id
 from busrun.protocol.model import is_unicode
-from busrun.protocol.names import listing
+from busrun.protocol.names import is_glob, listing
 from busrun.protocol.ranks import label_of
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.channel import Channel
@@ -35,6 +36,10 @@ def patterns(target: Target) -> list[str]:
         isinstance(pattern, str) and 0 < len(pattern) <= 256 and is_unicode(pattern) for pattern in given
     ):
         raise UsageError(f"a target is a worker's name, a glob such as 'site-*', or a list of those, not {target!r}.")
+    if len(given) > MOST_NAMES or sum(map(is_glob, given)) > MOST_GLOBS:
+        raise UsageError(
+            f"a target has at most {MOST_NAMES:,} names, of which {MOST_GLOBS} may be globs. Use a wider glob."
+        )
     return [str(pattern) for pattern in given]
 
 
@@ -44,6 +49,7 @@ def give(
     """Return once every worker has applied the command. Otherwise raise, naming each one's fate."""
     command_id, names, args = new_id(), patterns(target), to_wire(arguments)
     pinned: dict[str, str] | None = None
+    first_sent = 0.0
 
     def hear(progress: Progress) -> None:
         nonlocal pinned
@@ -52,8 +58,12 @@ def give(
             session.tell(progress.text)
 
     def exchange(channel: Channel) -> Reply:
-        nonlocal pinned
-        attempt = Command(id=command_id, name=name, target=names, args=args, timeout=deadline.left(), pinned=pinned)
+        nonlocal pinned, first_sent
+        first_sent = first_sent or time.monotonic()
+        age = time.monotonic() - first_sent
+        attempt = Command(
+            id=command_id, name=name, target=names, args=args, timeout=deadline.left(), pinned=pinned, age=age
+        )
         # From now on it may have been applied, and any further attempt says so.
         pinned = pinned or {}
         try:

@@ -1,5 +1,6 @@
 """Commands on their way: each is followed on every worker until its fate is known."""
 
+import itertools
 from dataclasses import dataclass, field
 
 from busrun.coordinator.effects import Publish, Route, Turn
@@ -43,6 +44,7 @@ class Pending:
     by: str
     client: Route | None
     """None once nobody waits for the reply. What is still open is followed for the journal's sake."""
+    given_at: float
     deadline: float | None
     next_progress: float
     pin_at: float | None
@@ -50,6 +52,11 @@ class Pending:
     deliveries: dict[Seat, Delivery] = field(default_factory=dict)
     unsettled: set[Seat] = field(default_factory=set)
     withdrawing: bool = False
+
+    def unsettled_of(self, name: str) -> list[Seat]:
+        """In order of rank, and in a time that does not grow with the number of workers."""
+        seats = itertools.takewhile(self.deliveries.__contains__, ((name, rank) for rank in itertools.count()))
+        return [seat for seat in seats if seat in self.unsettled]
 
     @property
     def skips_safe_point(self) -> bool:
@@ -79,7 +86,15 @@ class Commands:
             pending.client = client
             return
         deadline = None if request.timeout is None else turn.now + request.timeout
-        pending = Pending(request, by, client, deadline, turn.now + FIRST_PROGRESS_SECONDS, turn.now + PIN_SECONDS)
+        pending = Pending(
+            request,
+            by,
+            client,
+            turn.now - request.age,
+            deadline,
+            turn.now + FIRST_PROGRESS_SECONDS,
+            turn.now + PIN_SECONDS,
+        )
         for member in self._resolve(request):
             pinned = (request.pinned or {}).get(member.name)
             pending.deliveries[member.name, 0] = Delivery(member.snapshot, pinned or member.incarnation)
@@ -102,8 +117,8 @@ class Commands:
 
     def members_changed(self, turn: Turn, names: set[str]) -> None:
         for pending in list(self._pending.values()):
-            if affected := {name for name, _ in pending.unsettled} & names:
-                self._advance_all(turn, pending, sorted(affected))
+            if affected := [name for name in sorted(names) if pending.unsettled_of(name)]:
+                self._advance_all(turn, pending, affected)
 
     def withdraw(self, turn: Turn, command_id: str, by: str | None = None) -> None:
         pending = self._pending.get(command_id)
@@ -140,7 +155,7 @@ class Commands:
                 self._report_progress(turn, pending, _waiting_for(pending))
 
     def _resolve(self, request: Command) -> list[Member]:
-        known = list(self._roster.members)
+        known = self._roster.members
         target = list(request.pinned or request.target)
         if problem := check_known(target, known):
             raise BusrunError(problem)
@@ -148,10 +163,11 @@ class Commands:
         if not selected:
             raise BusrunError(unknown_worker(target[0], known))
         # A glob means those whom the command can concern: one that finished last week should not make it fail.
+        named = set(target)
         concerned = [
             each
             for each in selected
-            if each.name in target
+            if each.name in named
             or (each.snapshot.state not in FINISHED and request.name in COMMANDS[each.snapshot.role])
         ]
         return concerned or selected
@@ -166,7 +182,7 @@ class Commands:
                         pending.deliveries[name, rank] = Delivery(member.snapshot, member.incarnation)
                         pending.unsettled.add((name, rank))
                 self._refuse_if_incomplete(turn, pending, ranks)
-            for seat in sorted(seat for seat in pending.unsettled if seat[0] == name):
+            for seat in pending.unsettled_of(name):
                 if seat in pending.unsettled:
                     self._advance(turn, pending, seat, ranks[seat[1]] if seat[1] < len(ranks) else None)
         self._reply_if_settled(turn, pending)
@@ -191,6 +207,9 @@ class Commands:
             self._settle(turn, pending, seat, self._outcome_without(member, request, maybe_applied))
         elif member.route is None or member.route == delivery.sent_on:
             return
+        elif request.pinned == {} and member.began_at > pending.given_at:
+            # The client never heard whom it was for, and the process before this one may have applied it.
+            self._conclude(turn, pending, seat, "unknown", "it was started again after the command was given")
         elif problem := cannot_obey(request.name, member.snapshot.role, member.commands):
             self._conclude(turn, pending, seat, "refused", problem)
         else:
@@ -227,7 +246,7 @@ class Commands:
             request.name == "call" and outcome.fate == "refused" and pending.deliveries[seat].sent_on
         )
         if outcome.fate != "applied" and not is_own_fate:
-            for other in [each for each in pending.unsettled if each[0] == name]:
+            for other in pending.unsettled_of(name):
                 self._conclude(turn, pending, other, outcome.fate, outcome.message or "")
         event = CommandEvent(
             time=turn.wall_time,

@@ -1,6 +1,7 @@
 """The SQLite file that keeps a bus's events, and what a coordinator needs from its predecessor."""
 
 import contextlib
+import functools
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
@@ -111,9 +112,10 @@ class Journal:
             "SELECT seq, kind, worker, body FROM events WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT ?",
             (after, newest, _PAGE_EVENTS),
         )
+        is_chosen = functools.cache(lambda name: matches(name, target))
         for cursor, kind, worker, body in rows:
             # Everyone's branches are sent, since an evaluator's scores stand or fall with its trainer's.
-            if (kinds is None or kind in kinds) and (kind == "branch" or matches(worker, target)):
+            if (kinds is None or kind in kinds) and (kind == "branch" or is_chosen(worker)):
                 events.append({**msgpack.unpackb(body), "seq": cursor})
                 size += len(body)
                 if size >= _PAGE_BYTES:

@@ -14,6 +14,8 @@ from busrun.protocol.events import RecordsEvent
 from busrun.protocol.messages import Error, Read, Reply
 from busrun.protocol.records import check_rows
 
+MOST_UNWRITTEN = 10_000
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -37,6 +39,7 @@ class Publisher(Desk[Job]):
         self._promises: list[Send] = []
         self._readers: dict[Route, Read] = {}
         self._failing = False
+        self._dropped = 0
         self._closed = False
 
     def work(self, jobs: list[Job]) -> None:
@@ -77,12 +80,22 @@ class Publisher(Desk[Job]):
             if not self._failing:
                 say(f"cannot write the journal: {error}. Commands still work, and writing is tried every second.")
             self._failing = True
+            self._drop_excess()
             return
         if self._failing:
-            say("the journal is being written again.")
+            dropped = f" {self._dropped} changes of state and commands are missing from it." if self._dropped else ""
+            say(f"the journal is being written again.{dropped}")
+            self._dropped = 0
         for promise in self._promises:
             self._answer(promise)
         self._events, self._memories, self._promises, self._failing = [], {}, [], False
+
+    def _drop_excess(self) -> None:
+        """Records and branches are bounded by their senders' quota, and are promised."""
+        spare = [each for each in self._events if each.event.kind in ("state", "command")]
+        if oldest := {id(each) for each in spare[:-MOST_UNWRITTEN]}:
+            self._events = [each for each in self._events if id(each) not in oldest]
+            self._dropped += len(oldest)
 
     def _read(self, route: Route, request: Read) -> None:
         del self._readers[route]

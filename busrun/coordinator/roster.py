@@ -46,6 +46,7 @@ class Member:
     expected_by: float = math.inf
     """When it counts as lost, if it has no connection by then."""
     moved_at: float = 0.0
+    began_at: float = -math.inf
 
     @property
     def name(self) -> str:
@@ -121,7 +122,7 @@ class Roster:
             hello.follower,
             hello.token,
         )
-        self._by_route[route] = member
+        self._by_route[route], member.began_at = member, turn.now - hello.age
         self._store(turn, member, told, announce=not is_known or member.snapshot.state != told.state)
         return member
 

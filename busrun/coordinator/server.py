@@ -12,6 +12,7 @@ from busrun.coordinator.door import Door
 from busrun.coordinator.effects import DropBlobs, Route, Send, SendWhenStored, Turn
 from busrun.coordinator.journal import Journal
 from busrun.coordinator.publisher import Closing, Job, Publisher, Reading
+from busrun.coordinator.quota import Quota
 from busrun.coordinator.state import CoordinatorState
 from busrun.coordinator.store import Store, Sweep, Transfer
 from busrun.protocol import codec, messages
@@ -41,6 +42,7 @@ class Coordinator:
         self.directory = directory
         self._answers: collections.deque[Send] = collections.deque()
         self._subscribers: set[Route] = set()
+        self._quota = Quota()
         self._unfiled: list[Job] = []
         self._file_at = math.inf
         self._last_read = 0.0
@@ -116,7 +118,7 @@ class Coordinator:
                 self._state.tick(turn)
             if turn.now >= next_tick:
                 next_tick = turn.now + _TICK_SECONDS
-                self._state.probe(turn, self._door.routes())
+                self._state.probe(turn, [*self._door.routes(), *self._quota.routes()])
                 if not (self._publisher.is_working() and self._store.is_working()):
                     raise RuntimeError("a thread of the coordinator has died; its traceback is above")
             if turn.now >= next_sweep:
@@ -159,12 +161,18 @@ class Coordinator:
         try:
             message = codec.decode_request(incoming.frame)
         except codec.Undecodable as refusal:
-            turn.send(route, messages.Error(id=refusal.id, code=refusal.error.code, message=str(refusal.error)))
+            self._send(turn, route, messages.Error(id=refusal.id, code=refusal.error.code, message=str(refusal.error)))
         else:
             try:
+                self._quota.take(route, message)
                 self._take(turn, route, *self._door.check(route, incoming.key, message))
             except BusrunError as error:
                 turn.send(route, messages.Error(id=message.id, code=error.code, message=str(error)))
+            if any(
+                isinstance(each, Send) and each.route == route and isinstance(each.message, messages.Error)
+                for each in turn.effects
+            ):
+                self._quota.note_refusal(route, message)
         self._carry_out(turn)
 
     def _take(self, turn: Turn, route: Route, user: str, message: messages.Message) -> None:
@@ -205,12 +213,17 @@ class Coordinator:
                     # Kept back a moment, or the journal's thread would compete with the reply that is on its way.
                     self._unfiled.append(effect)
                     self._file_at = min(self._file_at, turn.now + _FILING_SECONDS)
-                elif not self._listener.send(
-                    effect.route, codec.encode(self._door.screen(effect.route, effect.message))
-                ):
-                    self._door.forget(effect.route)
-                    self._subscribers.discard(effect.route)
-                    self._state.disconnected(turn, effect.route)
+                else:
+                    if isinstance(effect.message, messages.Reply | messages.Error):
+                        self._quota.give_back(effect.route)
+                    self._send(turn, effect.route, effect.message)
+
+    def _send(self, turn: Turn, route: Route, message: messages.Message) -> None:
+        if not self._listener.send(route, codec.encode(self._door.screen(route, message))):
+            self._door.forget(route)
+            self._quota.forget(route)
+            self._subscribers.discard(route)
+            self._state.disconnected(turn, route)
 
     def _answer_later(self, send: Send) -> None:
         self._answers.append(send)

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from busrun.coordinator.commands import FIRST_PROGRESS_SECONDS, PROGRESS_SECONDS
 from busrun.coordinator.effects import Route, Turn
-from busrun.coordinator.roster import Roster
+from busrun.coordinator.roster import Member, Roster
 from busrun.protocol.errors import BusrunError, TimedOut
 from busrun.protocol.lifecycle import LIVE, describe_ending
 from busrun.protocol.messages import Error, Progress, Reply, Status, Wait
-from busrun.protocol.names import check_known, listing, matches
+from busrun.protocol.names import check_known, is_glob, listing, matches
 from busrun.protocol.ranks import mark_laggards, most_telling
 from busrun.protocol.snapshot import Snapshot
 
@@ -23,6 +23,8 @@ class Waiter:
     deadline: float | None
     next_progress: float
     arrived: dict[str, list[Snapshot]] = field(default_factory=dict)
+    behind: set[str] = field(default_factory=set)
+    """The workers that were on the bus at the last look, and have yet to arrive."""
     lost_since: dict[str, float] = field(default_factory=dict)
 
 
@@ -43,7 +45,8 @@ class Waits:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._waiters: dict[str, Waiter] = {}
-        self._statuses: list[tuple[Route, Status]] = []
+        self._statuses: list[tuple[Route, Status, Member]] = []
+        """Each waits for that member to rejoin, or to count as lost."""
 
     def routes(self) -> set[Route]:
         return {waiter.client for waiter in self._waiters.values()}
@@ -52,12 +55,12 @@ class Waits:
         return min((each.deadline for each in self._waiters.values() if each.deadline is not None), default=None)
 
     def status(self, turn: Turn, client: Route, request: Status) -> None:
-        if problem := check_known(request.target, list(self._roster.members)):
+        if problem := check_known(request.target, self._roster.members):
             turn.send(client, Error(id=request.id, code=BusrunError.code, message=problem))
             return
         members = [rank for each in self._roster.select(request.target) for rank in self._roster.ranks_of(each.name)]
-        if any(member.rejoining for member in members):
-            self._statuses.append((client, request))
+        if awaited := next((member for member in reversed(members) if member.rejoining), None):
+            self._statuses.append((client, request, awaited))
         else:
             snapshots = mark_laggards([(member.snapshot, turn.now - member.moved_at) for member in members])
             turn.send(client, Reply(id=request.id, snapshots=snapshots))
@@ -73,14 +76,18 @@ class Waits:
 
     def members_changed(self, turn: Turn, names: set[str]) -> None:
         for waiter in list(self._waiters.values()):
-            if any(matches(name, waiter.request.target) for name in names):
+            if any(self._is_news(waiter, name) for name in names):
                 self._look(turn, waiter)
         postponed, self._statuses = self._statuses, []
-        for client, request in postponed:
-            self.status(turn, client, request)
+        for client, request, awaited in postponed:
+            if awaited.rejoining and any(each is awaited for each in self._roster.ranks_of(awaited.name)):
+                self._statuses.append((client, request, awaited))
+            else:
+                self.status(turn, client, request)
 
     def disconnected(self, route: Route) -> None:
         self._waiters = {key: waiter for key, waiter in self._waiters.items() if waiter.client != route}
+        self._statuses = [each for each in self._statuses if each[0] != route]
 
     def tick(self, turn: Turn) -> None:
         for waiter in list(self._waiters.values()):
@@ -91,16 +98,32 @@ class Waits:
                 waiter.next_progress = turn.now + PROGRESS_SECONDS
                 turn.send(waiter.client, Progress(id=waiter.request.id, text=f"waiting for {missing}"))
 
+    def _is_news(self, waiter: Waiter, name: str) -> bool:
+        """Most reports settle nothing, and are not worth a look at every worker that is waited for."""
+        goal, ranks = waiter.request, self._roster.ranks_of(name)
+        if name in waiter.arrived or not matches(name, goal.target):
+            return False
+        if not ranks or not all(each.live for each in ranks):
+            return True
+        waiter.lost_since.pop(name, None)
+        if any(each.rejoining or not has_reached(each.snapshot, goal) for each in ranks):
+            return False
+        waiter.arrived[name] = [each.snapshot for each in ranks]
+        waiter.behind.discard(name)
+        return not waiter.behind
+
     def _look(self, turn: Turn, waiter: Waiter) -> str | None:
         """Answer the waiter if its goal is reached or out of reach. Otherwise, say what is missing."""
         goal = waiter.request
         members = self._roster.select(goal.target)
         known = self._roster.members
-        missing = [
-            f"{pattern} to join (the workers are: {listing(known) or 'none yet'})"
+        absent = [
+            pattern
             for pattern in goal.target
-            if pattern not in known and not any(matches(member.name, [pattern]) for member in members)
+            if not (any(matches(each.name, [pattern]) for each in members) if is_glob(pattern) else pattern in known)
         ]
+        present = listing(known) or "none yet" if absent else ""
+        missing, waiter.behind = [f"{pattern} to join (the workers are: {present})" for pattern in absent], set()
         for member in members:
             ranks = self._roster.ranks_of(member.name)
             behind = [each for each in ranks if each.rejoining or not has_reached(each.snapshot, goal)]
@@ -122,6 +145,7 @@ class Waits:
                 )
                 return None
             else:
+                waiter.behind.add(member.name)
                 missing.append(f"{member.name} to {describe_goal(goal)} ({snapshot.state} at step {snapshot.step})")
         if missing:
             return listing(missing, most=5)

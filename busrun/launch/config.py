@@ -78,7 +78,7 @@ def load_config(path: Path, assignments: Sequence[str] = ()) -> Config:
         raise UsageError(f"cannot read the config {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8, which TOML requires.") from None
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
     for assignment in assignments:
         _assign(path, tables, *parse_assignment(assignment))

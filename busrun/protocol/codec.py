@@ -15,6 +15,8 @@ MOST_REQUEST_BYTES = 1024 * 1024
 MOST_REPLY_BYTES = 256 * 1024 * 1024
 # A megabyte of empty maps would decode to 74 MB.
 MOST_REQUEST_CONTAINERS = 50_000
+# Far less than what validating or storing it could take, also once it is wrapped in a reply.
+MOST_REQUEST_DEPTH = 64
 
 _Container = TypeVar("_Container")
 
@@ -69,22 +71,37 @@ def decode_request(frame: bytes) -> messages.Message:
             raise ValueError(f"more than {MOST_REQUEST_CONTAINERS} maps and arrays")
         return container
 
-    return _decode(frame, _REQUESTS, "the coordinator", "the sender", list_hook=count, object_hook=count)
+    fields = _unpack(frame, list_hook=count, object_hook=count)
+    if containers > MOST_REQUEST_DEPTH and _is_too_deep(fields):
+        raise Undecodable(Malformed(f"the message is nested more than {MOST_REQUEST_DEPTH} deep"), fields)
+    return _validate(fields, _REQUESTS, "the coordinator", "the sender")
 
 
 def decode_answer(frame: bytes) -> messages.Message:
-    return _decode(frame, _ANSWERS, "this busrun", "the coordinator")
+    return _validate(_unpack(frame), _ANSWERS, "this busrun", "the coordinator")
 
 
-def _decode(
-    frame: bytes, kinds: dict[str, type[messages.Message]], reader: str, writer: str, **hooks: Any
-) -> messages.Message:
+def _is_too_deep(fields: dict[Any, Any]) -> bool:
+    level: list[Any] = [fields]
+    for _ in range(MOST_REQUEST_DEPTH):
+        items = (item for each in level for item in (each.values() if type(each) is dict else each))
+        level = [item for item in items if type(item) in (dict, list)]
+    return bool(level)
+
+
+def _unpack(frame: bytes, **hooks: Any) -> dict[Any, Any]:
     try:
         fields = msgpack.unpackb(frame, **hooks)
     except (ValueError, TypeError) as error:
         raise Undecodable(Malformed(f"the message is not acceptable msgpack: {error!r:.200}")) from None
     if not isinstance(fields, dict):
         raise Undecodable(Malformed("a message must be a map"))
+    return fields
+
+
+def _validate(
+    fields: dict[Any, Any], kinds: dict[str, type[messages.Message]], reader: str, writer: str
+) -> messages.Message:
     version, name = fields.get("v"), fields.get("type")
     if version != VERSION:
         raise Undecodable(version_mismatch(reader, writer, version if isinstance(version, int) else None), fields)

@@ -1,18 +1,33 @@
 """Every message of the wire protocol. docs/protocol.md describes them for authors of other clients."""
 
+import math
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import AfterValidator, Field, JsonValue
 
 from busrun.protocol.lifecycle import Fate, State
 from busrun.protocol.model import Model
+from busrun.protocol.names import is_glob
 from busrun.protocol.records import MOST_BATCH_BYTES, Id, Mark
 from busrun.protocol.snapshot import Count, Name, Snapshot
 
 CHUNK_BYTES = 256 * 1024
 
-Target = Annotated[list[Annotated[str, Field(max_length=256)]], Field(min_length=1, max_length=10_000)]
+MOST_NAMES, MOST_GLOBS = 10_000, 32
+
+
+def _has_few_globs(target: list[str]) -> list[str]:
+    if sum(map(is_glob, target)) > MOST_GLOBS:
+        raise ValueError(f"a target has at most {MOST_GLOBS} globs")
+    return target
+
+
+Target = Annotated[
+    list[Annotated[str, Field(max_length=256)]],
+    Field(min_length=1, max_length=MOST_NAMES),
+    AfterValidator(_has_few_globs),
+]
 Seconds = Annotated[float, Field(ge=0)]
 
 
@@ -99,8 +114,10 @@ class Command(Message):
     target: Target
     args: dict[str, JsonValue] = {}
     timeout: Seconds | None = None
-    pinned: dict[str, str] | None = None
+    pinned: dict[Name, str] | None = None
     """Set when a command is sent again: the incarnation of each worker that it was accepted for, as far as known."""
+    age: Seconds = 0
+    """Since it was first sent."""
 
 
 class Withdraw(Message):
@@ -163,6 +180,8 @@ class Hello(Message):
     token: Id | None = None
     follower: Follower | None = None
     rescore: bool = False
+    age: Seconds = math.inf
+    """Since this incarnation began."""
 
 
 class Report(Message):

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from busrun.protocol.errors import BusrunError, UsageError
@@ -21,11 +21,12 @@ def check_name(name: str, what: str = "worker") -> str:
 
 
 def is_glob(pattern: str) -> bool:
-    return any(character in pattern for character in "*?[")
+    return "*" in pattern or "?" in pattern or "[" in pattern
 
 
 def matches(name: str, target: Sequence[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in target)
+    # A plain name is not compiled: a target may have thousands.
+    return any(fnmatchcase(name, each) if is_glob(each) else name == each for each in target)
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -51,11 +52,11 @@ def unknown_worker(pattern: str, known: Iterable[str]) -> str:
     problem = f"no worker {'matches' if is_glob(pattern) else 'is named'} {pattern!r}"
     if not names:
         return f"{problem}: no worker has joined this bus yet."
-    guess = nearest(pattern, names)
+    guess = nearest(pattern[:64], names)
     return f"{problem}. " + (f"Did you mean {guess!r}? " if guess else "") + f"The workers are: {listing(names)}."
 
 
-def check_known(target: Sequence[str], known: Sequence[str]) -> str | None:
+def check_known(target: Sequence[str], known: Collection[str]) -> str | None:
     """What is wrong with a target that spells out a name nobody has. A glob may match nobody."""
     unknown = [pattern for pattern in target if not is_glob(pattern) and pattern not in known]
     return unknown_worker(unknown[0], known) if unknown else None

@@ -139,6 +139,6 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     literal = re.sub(r"^(-?)\.(?=\d)", r"\g<1>0.", {"True": "true", "False": "false"}.get(value, value))
     try:
         parsed = tomllib.loads(f"value = {literal}")["value"]
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):
         parsed = value
     return key.strip(), value if isinstance(parsed, datetime.date | datetime.time) else parsed

@@ -4,9 +4,9 @@ import hashlib
 import json
 import re
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
-from pydantic import ValidationError
+from pydantic import AfterValidator, PositiveInt, ValidationError
 
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.model import Model, first_problem
@@ -25,6 +25,12 @@ class Damaged(BusrunError):
     pass
 
 
+def _lies_inside(name: str) -> str:
+    if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
+        raise ValueError("it names a file outside the checkpoint")
+    return name
+
+
 class Manifest(Model):
     format: int = FORMAT
     step: int
@@ -37,8 +43,8 @@ class Manifest(Model):
     reason: str | None
     sha256: str
     """Of the state file."""
-    ranks: int = 1
-    parts: dict[str, str] = {}
+    ranks: PositiveInt = 1
+    parts: dict[Annotated[str, AfterValidator(_lies_inside)], str] = {}
     """The same for the other ranks' files, for shards and for a framework's own files, by name."""
 
     def encode(self) -> bytes:

@@ -10,12 +10,13 @@ import msgpack
 import torch
 
 from busrun.protocol.errors import BusrunError, Malformed, UsageError
-from busrun.state.plain import dtype_named, freeze, tagged, thaw
+from busrun.state.plain import TAG, dtype_named, freeze, tagged, thaw
 from busrun.state.staging import identity
 
 FORMAT = 1
 _PREFIX = struct.Struct("<4sIQ")
 _MAGIC = b"BUSW"
+_MOST_CONTAINERS = 1_000_000
 _ALIGNMENT = 64
 
 
@@ -74,12 +75,15 @@ def unpack_weights(content: bytearray) -> dict[str, Any]:
 
 def read_tree(read: Callable[[int, int], bytes | bytearray], size: int, take: Callable[[Place], Any]) -> dict[str, Any]:
     """The state dict in a blob of this size, with what `take` makes of each tensor's place."""
+    guard = _HeaderGuard()
     try:
         magic, version, header_size = _PREFIX.unpack(read(0, _PREFIX.size))
         if (magic, version) != (_MAGIC, FORMAT):
             raise ValueError(f"they are not in busrun's weights format, version {FORMAT}")
         offset = _PREFIX.size + header_size
-        header = msgpack.unpackb(read(_PREFIX.size, min(offset, size)), strict_map_key=False)
+        header = msgpack.unpackb(
+            read(_PREFIX.size, min(offset, size)), strict_map_key=False, object_hook=guard, list_hook=guard
+        )
         tensors = []
         for entry in header["tensors"]:
             place = _place_of(entry, offset + -offset % _ALIGNMENT)
@@ -93,6 +97,25 @@ def read_tree(read: Callable[[int, int], bytes | bytearray], size: int, take: Ca
         return weights
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError, struct.error) as error:
         raise Malformed(f"the weights cannot be read: {error}") from None
+
+
+class _HeaderGuard:
+    """Sees each map and array of a header, so that a small one cannot unfold into more than memory holds."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._copied: set[object] = set()
+
+    def __call__(self, container: Any) -> Any:
+        self._count += 1
+        if self._count > _MOST_CONTAINERS:
+            raise ValueError(f"their header has more than {_MOST_CONTAINERS:,} maps and arrays")
+        if type(container) is dict and container.get(TAG) in ("bytes", "numpy", "placed"):
+            index = container["tensor" if container[TAG] == "placed" else "content"]["index"]
+            if type(index) is not int or index < 0 or index in self._copied:
+                raise ValueError("two of their values are made of the same bytes")
+            self._copied.add(index)
+        return container
 
 
 def bytes_of(tensor: torch.Tensor, copy: bool = False) -> memoryview:

@@ -104,6 +104,7 @@ class Member:
         self.news: collections.deque[tuple[Followers | Scores, set[Mark | None]]] = collections.deque()
         """Of a trainer's evaluators, each with the offers that it came too early to know of."""
         self._incarnation = crew.decide("the start", new_id)
+        self._began = time.monotonic()
         self._training_thread = threading.get_ident()
         self._rescore = options.resume == "never"
         # Held from making a snapshot until it is queued, so that an older one never overtakes a newer.
@@ -224,6 +225,7 @@ class Member:
             commands=list(self.commands),
             token=options.launch.token,
             follower=follower if settings.follows and self.crew.leads else None,
+            age=time.monotonic() - self._began,
             rescore=self._rescore and self.progress.weights_step is None,
         )
 

@@ -1,3 +1,5 @@
+import functools
+import itertools
 import json
 import stat
 
@@ -8,6 +10,8 @@ import zmq
 import busrun
 from busrun.protocol.codec import MOST_REQUEST_BYTES
 from tests.support import PATIENCE, cli
+
+SNAPSHOT = {"worker": "w", "role": "trainer", "state": "running", "host": "h", "pid": 1}
 
 
 @pytest.fixture
@@ -36,7 +40,9 @@ def next_event(monitor):
 
 def ask(socket, **fields):
     socket.send(msgpack.packb({"v": 1, "id": "a", **fields}))
-    return msgpack.unpackb(socket.recv())
+    while (answer := msgpack.unpackb(socket.recv()))["type"] in ("ping", "progress"):
+        pass
+    return answer
 
 
 def edited_connection_file(live, tmp_path, **changes):
@@ -96,8 +102,7 @@ def test_malformed_messages_are_refused_and_disturb_nobody(live, dial):
     assert ask(socket, type="get", blob="../keys.json", offset=0)["code"] == "malformed"
     assert "not a live worker's" in ask(socket, type="take")["message"]
 
-    snapshot = {"worker": "w", "role": "trainer", "state": "running", "host": "h", "pid": 1}
-    assert ask(socket, type="hello", incarnation="i", snapshot=snapshot, commands=[], future="field")["type"] == "reply"
+    assert ask(socket, type="hello", incarnation="i", snapshot=SNAPSHOT, commands=[], future="field")["type"] == "reply"
     rows = msgpack.packb([[1, 0.0, {"loss": "text"}]])
     assert ask(socket, type="records", mark=["b", 1], basis=None, rows=rows)["code"] == "malformed"
 
@@ -105,6 +110,22 @@ def test_malformed_messages_are_refused_and_disturb_nobody(live, dial):
     socket.send(bytes(2 * MOST_REQUEST_BYTES))
     assert next_event(monitor) == zmq.EVENT_DISCONNECTED
     assert live.client.metrics() == []
+
+
+def test_a_peer_that_asks_too_much_at_once_is_refused_and_disturbs_nobody(live, dial):
+    socket, _ = dial()
+    deep = functools.reduce(lambda inner, _: [inner], range(64), 1)
+    assert "nested more than 64" in ask(socket, type="command", name="set", target=["a"], args={"a": deep})["message"]
+    assert "at most 32 globs" in ask(socket, type="status", target=["*"] * 33)["message"]
+    for number in range(128):
+        socket.send(msgpack.packb({"v": 1, "type": "wait", "id": str(number), "target": ["late"]}))
+    assert "not a live worker's" in ask(socket, type="report", snapshot=SNAPSHOT)["message"]
+    assert "128 requests unanswered" in ask(socket, type="ping")["message"]
+    with busrun.attach(state={}, bus=live.path, name="late") as run:
+        list(run.batches(range(1)))
+    answers = (msgpack.unpackb(socket.recv()) for _ in itertools.count())
+    assert len(list(itertools.islice((each for each in answers if each["type"] == "reply"), 128))) == 128
+    assert ask(socket, type="ping")["type"] == "reply"
 
 
 def test_a_second_coordinator_is_refused(live):

@@ -18,8 +18,8 @@ def snapshot(name, state="running", **fields):
 
 
 class Bench:
-    def __init__(self, memory=None):
-        self.memory, self.now, self.effects = memory or {}, 0.0, []
+    def __init__(self, memory=None, now=0.0):
+        self.memory, self.now, self.effects = memory or {}, now, []
         self.state = CoordinatorState(self.memory, self.now)
 
     def turn(self, method, *arguments):
@@ -33,7 +33,7 @@ class Bench:
     def say(self, route, message):
         self.turn(self.state.receive, route, "owner", message)
 
-    def join(self, name, incarnation="first", route=None, state="running", token=None, **fields):
+    def join(self, name, incarnation="first", route=None, state="running", token=None, age=1e9, **fields):
         follower = m.Follower(name=name, every=1, modules=["model"]) if "follows" in fields else None
         hello = m.Hello(
             incarnation=incarnation,
@@ -41,6 +41,7 @@ class Bench:
             commands=["step"],
             follower=follower,
             token=token,
+            age=age,
         )
         self.say(route or name.encode(), hello)
 
@@ -111,6 +112,15 @@ def test_a_command_never_reaches_the_successor_of_its_worker(bench):
     successor.join("a", incarnation="second")
     successor.command("a", pinned=progress.pinned)
     assert (successor.sent(b"a", m.Order), successor.fates()) == ([], [["unknown"]])
+
+
+@pytest.mark.parametrize(("process_age", "fates", "orders"), [(9, [], 1), (1, [["unknown"]], 0)])
+def test_a_command_that_is_sent_again_unpinned_reaches_no_process_younger_than_itself(
+    bench, process_age, fates, orders
+):
+    bench.join("a", age=process_age)
+    bench.command("a", pinned={}, age=5)
+    assert (bench.fates(), len(bench.sent(b"a", m.Order))) == (fates, orders)
 
 
 def test_a_worker_that_is_lost_under_a_command_leaves_its_fate_unknown(bench):

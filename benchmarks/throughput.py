@@ -1,0 +1,79 @@
+"""How much the bus carries."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import msgpack
+
+from benchmarks import raw, swarm
+from benchmarks.harness import Row, live_bus, medians, process, timed
+
+RECORDS = 500_000
+MEGABYTES = 400
+
+
+def metrics_throughput() -> Iterator[Row]:
+    batches = list(swarm.batches(RECORDS))
+    with live_bus() as (directory, _), raw.client_of(directory, "journal") as bare_subscriber:
+        [worker], subscriber, cursor = swarm.join(directory, 1), swarm.Peer(directory / "bus.json"), 0
+        bare_worker = raw.dealer(directory, b"worker")
+
+        def next_page() -> list[bytes]:
+            nonlocal cursor
+            subscriber.send("read", after=cursor, kinds=["records"], follow=True)
+            page = subscriber.answer()
+            cursor = page["cursor"]
+            return [event["rows"] for event in page["events"]]
+
+        ours, bare = medians(
+            [
+                lambda: _until_all_are_read(lambda: worker.deliver(batches), next_page),
+                lambda: _until_all_are_read(
+                    lambda: raw.stream(bare_worker, batches, 64), lambda: [bare_subscriber.recv()]
+                ),
+            ],
+            rounds=3,
+        )
+    work, baseline = "Metrics journalled and published", "Raw unpack, insert and publish"
+    yield Row(work, RECORDS / ours, baseline, RECORDS / bare, "0.6x or more", bare / ours >= 0.6, unit="records/s")
+
+
+def _until_all_are_read(send: Callable[[], None], receive: Callable[[], list[bytes]]) -> float:
+    def read() -> None:
+        steps: list[int] = []
+        while len(steps) < RECORDS:
+            steps += [row[0] for rows in receive() for row in msgpack.unpackb(rows)]
+        assert steps == list(range(1, RECORDS + 1))
+
+    sender = threading.Thread(target=send)
+    sender.start()
+    seconds = timed(read)
+    sender.join()
+    return seconds
+
+
+def weights_throughput() -> Iterator[Row]:
+    size = MEGABYTES * 10**6
+    content = memoryview(bytearray(b"w") * size)
+    with (
+        live_bus() as (directory, bus),
+        process("-m", "benchmarks.trainer", str(directory), "site", str(MEGABYTES)),
+        process("-m", "benchmarks.trainer", str(directory), "evaluator", str(MEGABYTES), "evaluator"),
+        raw.client_of(directory, "relay", "receiver") as client,
+    ):
+        bus.wait("trainer", state="interrupted")
+        bus.wait("evaluator", state="waiting")
+
+        def ours() -> None:
+            [stepped] = bus.step("trainer")
+            while bus.status("evaluator")[0].weights_step != stepped.step:
+                time.sleep(0.01)
+
+        def bare() -> None:
+            chunks = (content[start : start + raw.CHUNK_BYTES] for start in range(0, size, raw.CHUNK_BYTES))
+            raw.stream(client, chunks, raw.WINDOW)
+
+        seconds, floor = medians([lambda: timed(ours), lambda: timed(bare)], rounds=5)
+    work, baseline = f"Weights from trainer to evaluator, {MEGABYTES} MB", "Raw CURVE stream, same hops"
+    yield Row(work, size / seconds, baseline, size / floor, "0.8x or more", floor / seconds >= 0.8, unit="bytes/s")
