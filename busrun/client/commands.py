@@ -49,7 +49,7 @@ def give(
     """Return once every worker has applied the command. Otherwise raise, naming each one's fate."""
     command_id, names, args = new_id(), patterns(target), to_wire(arguments)
     pinned: dict[str, str] | None = None
-    first_sent = 0.0
+    first_sent, attempts = 0.0, 0
 
     def hear(progress: Progress) -> None:
         nonlocal pinned
@@ -58,8 +58,8 @@ def give(
             session.tell(progress.text)
 
     def exchange(channel: Channel) -> Reply:
-        nonlocal pinned, first_sent
-        first_sent = first_sent or time.monotonic()
+        nonlocal pinned, first_sent, attempts
+        first_sent, attempts = first_sent or time.monotonic(), attempts + 1
         age = time.monotonic() - first_sent
         attempt = Command(
             id=command_id, name=name, target=names, args=args, timeout=deadline.left(), pinned=pinned, age=age
@@ -76,6 +76,10 @@ def give(
 
     try:
         reply = session.attempt(exchange, deadline)
+        while deadline.left() != 0 and attempts > 1 and all(each.fate == "withdrawn" for each in reply.outcomes):
+            # Only because this client's connection broke. That id will never be applied, so another can.
+            command_id, attempts = new_id(), 0
+            reply = session.attempt(exchange, deadline)
     except NoCoordinator as error:
         if pinned is None:
             raise
@@ -83,7 +87,7 @@ def give(
         raise kind(f"{error} {name} had been sent: it was applied already or is still pending; check status.") from None
     if (any if any_will_do else all)(outcome.fate == "applied" for outcome in reply.outcomes):
         return reply.outcomes
-    if reply.timed_out and deadline.timeout is not None:
+    if reply.timed_out and deadline.left() == 0:
         raise TimedOut(f"{name} timed out after {deadline.timeout:g} s. {describe_fates(reply.outcomes)}")
     raise BusrunError(f"{name} failed. {describe_fates(reply.outcomes)}")
 

@@ -80,12 +80,13 @@ class Commands:
         return min((moment for moment in moments if moment is not None), default=None)
 
     def submit(self, turn: Turn, client: Route, by: str, request: Command) -> None:
+        deadline = None if request.timeout is None else turn.now + request.timeout
         if pending := self._pending.get(request.id):
             if pending.by != by:
                 raise BusrunError("another user's command has that id.")
-            pending.client = client
+            # Its client was taken for dead, and waits after all for what could not be taken back.
+            pending.client, pending.withdrawing, pending.deadline = client, False, deadline
             return
-        deadline = None if request.timeout is None else turn.now + request.timeout
         pending = Pending(
             request,
             by,

@@ -15,6 +15,7 @@ class Proxy(contextlib.AbstractContextManager):
         self._other_ends, self._mute, self._lock = {}, set(), threading.Lock()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
+        self.is_up = True
         self._is_closed, self._dialled = False, set()
         self._thread = threading.Thread(target=self._serve)
         self._thread.start()
@@ -50,6 +51,9 @@ class Proxy(contextlib.AbstractContextManager):
 
     def _accept(self):
         near, _ = self._listener.accept()
+        if not self.is_up:
+            near.close()
+            return
         try:
             far = socket.create_connection(("127.0.0.1", int(self._upstream()["address"].rpartition(":")[2])))
         except OSError:

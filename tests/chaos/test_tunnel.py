@@ -3,7 +3,7 @@ import pytest
 import busrun
 from busrun.protocol.errors import NoCoordinator
 from tests.chaos.proxy import Proxy
-from tests.support import PATIENCE
+from tests.support import PATIENCE, cli, eventually, in_background, json_lines
 
 
 def test_a_tunnel_whose_coordinator_is_down_is_not_taken_for_a_wrong_key(live, tmp_path):
@@ -13,3 +13,22 @@ def test_a_tunnel_whose_coordinator_is_down_is_not_taken_for_a_wrong_key(live, t
             busrun.connect("tunnel.json", timeout=0)
         live.start_coordinator()
         assert bus.status(timeout=PATIENCE) == []
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_a_command_outlasts_a_break_of_its_clients_connection(live, tmp_path, has_begun):
+    trainer = live.held_trainer(block_in=1)
+    if not has_begun:
+        live.client.resume("trainer")
+        trainer.says("blocked")
+    with Proxy(live.path, tmp_path / "tunnel.json") as proxy, busrun.connect("tunnel.json") as bus:
+        bus._session.tell = (told := []).append
+        stepping = in_background(bus.step, "trainer", 3, timeout=PATIENCE)
+        eventually(lambda: told)
+        proxy.is_up = False
+        proxy.cut()
+        eventually(lambda: has_begun or json_lines(cli("commands", "--json", "--bus", live.path).stdout)[1:])
+        proxy.is_up = True
+        eventually(lambda: sum("waiting for trainer" in each for each in told) == 2 or has_begun)
+        (tmp_path / "unblock").touch()
+        assert stepping.result(PATIENCE)[0].step == (3 if has_begun else 4)
