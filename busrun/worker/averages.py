@@ -44,10 +44,11 @@ class Averages:
             self._sums[key] = total, weight
             self._means[key] = self._changed[key] = total / weight if weight else math.nan
 
-    def take_rows(self) -> list[Row]:
-        if self._changed:
+    def take_rows(self, with_open_step: bool = True) -> list[Row]:
+        if self._changed and with_open_step:
             self._rows.append((self._step, self._time, dict(self._changed)))
-        rows, self._rows, self._changed = self._rows, [], {}
+            self._changed = {}
+        rows, self._rows = self._rows, []
         return rows
 
     def shares(self) -> dict[str, tuple[float, float]]:

@@ -1,6 +1,7 @@
 """A worker's records: taken from the loop at the cost of an append, and packed into batches off its path."""
 
 import collections
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -30,9 +31,11 @@ class Recorder:
         self._progress = progress
         self._deliver = deliver
         self._branches = branches
-        self._logged: collections.deque[tuple[int, float, dict[str, Any], bool]] = collections.deque(
-            maxlen=None if deliver else 0
-        )
+        self._logged: collections.deque[Any] = collections.deque(maxlen=None if deliver else 0)
+        """Four items for each `log`: the step, the time, the values, and whether all are floats.
+
+        Tuples that waited here would set off the garbage collector, which cost more than all the rest of a step.
+        """
         self._lock = threading.Lock()
         self._averages = Averages()
         self._branch, self._mark = new_id(), 0
@@ -61,7 +64,7 @@ class Recorder:
         if not self.muted:
             if self._watched_key in values:
                 self._note_watched(values)
-            self._logged.append((self._progress.filing_step, time.time(), values, all_floats))
+            self._logged.extend((self._progress.filing_step, time.time(), values, all_floats))
         return None
 
     def mean(self, name: str, total: Any, count: Any) -> None:
@@ -73,7 +76,7 @@ class Recorder:
         if not self.muted:
             if self._watched_key in values:
                 self._note_watched(values)
-            self._logged.append((self._progress.filing_step, time.time(), values, False))
+            self._logged.extend((self._progress.filing_step, time.time(), values, False))
 
     def watch(self, key: str, notify: Callable[[], None]) -> None:
         self._watched_key, self._on_watched = key, notify
@@ -91,8 +94,7 @@ class Recorder:
     def take_shares(self) -> dict[str, tuple[float, float]]:
         """For an evaluator's rank, which hands its values to rank 0: each key's total and weight."""
         with self._lock:
-            while self._logged:
-                self._averages.add(*self._logged.popleft())
+            self._average(math.inf, wait=True, most=len(self._logged) // 4)
             return self._averages.shares()
 
     def take_delivered(self) -> dict[str, float]:
@@ -103,27 +105,35 @@ class Recorder:
     def flush(self, through: float, wait: bool) -> None:
         """Deliver the records of steps up to `through`. Values still on a GPU stay behind unless it may `wait`."""
         with self._lock:
-            logged, add = self._logged, self._averages.add
             # Counted first: the loop may log as fast as this takes.
-            for _ in range(len(logged)):
-                step, when, values, all_floats = logged[0]
-                if step > through or not (all_floats or wait or all(map(has_arrived, values.values()))):
-                    break
-                logged.popleft()
-                add(step, when, values, all_floats)
-            rows = self._averages.take_rows()
-            if not rows or not self._deliver:
-                return
-            latest = dict(self.latest)
-            for row in rows:
-                latest.update(row[2])
-                if not self._branches:
-                    self._unreported.update(row[2])
-            self.latest = dict(list(latest.items())[:MOST_SHOWN_METRICS])
-            for start in range(0, len(rows), _ROWS_PER_BATCH):
-                for packed in _pack_within_limit(rows[start : start + _ROWS_PER_BATCH]):
-                    mark = self._next_mark()
-                    self._deliver(Records(mark=mark, basis=mark if self._branches else self.basis, rows=packed))
+            for left in range(len(self._logged) // 4, -1, -_ROWS_PER_BATCH):
+                is_held_up = not self._average(through, wait, most=min(left, _ROWS_PER_BATCH))
+                is_last = is_held_up or left < _ROWS_PER_BATCH
+                self._deliver_rows(self._averages.take_rows(with_open_step=is_last))
+                if is_last:
+                    return
+
+    def _average(self, through: float, wait: bool, most: int) -> bool:
+        """False if it has come to values that have to stay."""
+        logged, take, add = self._logged, self._logged.popleft, self._averages.add
+        for _ in range(most):
+            if logged[0] > through or not (logged[3] or wait or all(map(has_arrived, logged[2].values()))):
+                return False
+            add(take(), take(), take(), take())
+        return True
+
+    def _deliver_rows(self, rows: list[Row]) -> None:
+        if not rows or not self._deliver:
+            return
+        latest = dict(self.latest)
+        for row in rows:
+            latest.update(row[2])
+            if not self._branches:
+                self._unreported.update(row[2])
+        self.latest = dict(list(latest.items())[:MOST_SHOWN_METRICS])
+        for packed in _pack_within_limit(rows):
+            mark = self._next_mark()
+            self._deliver(Records(mark=mark, basis=mark if self._branches else self.basis, rows=packed))
 
     def discard(self) -> None:
         """Forget what has not been delivered, and start the next average afresh."""
