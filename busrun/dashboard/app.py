@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rich.text import Text
-from textual import work
 from textual.app import App, ComposeResult
 from textual.binding import Binding
 from textual.widgets import Footer, RichLog, Static
@@ -35,14 +34,16 @@ _FIRST_CONTACT_SECONDS = 1.0
 class Dashboard(App[None]):
     ENABLE_COMMAND_PALETTE = False
     CSS_PATH = "app.tcss"
+    # Keys come in bursts over SSH. Only with priority is each one obeyed before the next is looked at: otherwise the
+    # `r` of `p`, `lr=1e-4` would get here before the question does, and resume the worker.
     BINDINGS = [
-        Binding("i", "give('interrupt')", "interrupt"),
-        Binding("r", "give('resume')", "resume"),
-        Binding("s", "give('step')", "step"),
-        Binding("c", "give('checkpoint')", "checkpoint"),
-        Binding("p", "set", "param"),
-        Binding("t", "terminate", "terminate"),
-        Binding("m", "metrics", "metrics"),
+        Binding("i", "give('interrupt')", "interrupt", priority=True),
+        Binding("r", "give('resume')", "resume", priority=True),
+        Binding("s", "give('step')", "step", priority=True),
+        Binding("c", "give('checkpoint')", "checkpoint", priority=True),
+        Binding("p", "set", "param", priority=True),
+        Binding("t", "terminate", "terminate", priority=True),
+        Binding("m", "metrics", "metrics", priority=True),
         Binding("q", "quit", "quit"),
         Binding("ctrl+c", "quit", show=False, priority=True),
     ]
@@ -97,19 +98,21 @@ class Dashboard(App[None]):
         if selected := self._table.selected:
             self._give(command, selected.worker)
 
-    @work
     async def action_set(self) -> None:
-        if (selected := self._table.selected) and (values := await self.push_screen_wait(AskValues(selected))):
-            self._give("set", selected.worker, values=values)
+        if selected := self._table.selected:
+            worker = selected.worker
+            await self.push_screen(
+                AskValues(selected), lambda values: self._give("set", worker, values=values) if values else None
+            )
 
-    @work
     async def action_terminate(self) -> None:
         if selected := self._table.selected:
-            is_meant = await self.push_screen_wait(ConfirmEnd(selected.worker))
-            if is_meant:
-                self._give("terminate", selected.worker)
+            worker = selected.worker
+            await self.push_screen(
+                ConfirmEnd(worker), lambda is_meant: self._give("terminate", worker) if is_meant else None
+            )
 
-    def action_metrics(self) -> None:
+    async def action_metrics(self) -> None:
         def choose(keys: list[str] | None) -> None:
             if keys is not None:
                 self._metrics = keys or None
@@ -118,7 +121,7 @@ class Dashboard(App[None]):
             with self.feed.lock:
                 keys = dict.fromkeys(key for _, key in self.board.choose_curves(selected.worker, ["*"]))
                 chosen = {key for _, key in self.board.choose_curves(selected.worker, self._metrics)}
-            self.push_screen(ChooseMetrics(list(keys), chosen), choose)
+            await self.push_screen(ChooseMetrics(list(keys), chosen), choose)
 
     def _give(self, command: str, worker: str, **args: Any) -> None:
         def give() -> None:

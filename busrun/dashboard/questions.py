@@ -19,7 +19,7 @@ from busrun.protocol.snapshot import Snapshot
 
 
 class ConfirmEnd(ModalScreen[bool]):
-    BINDINGS = [("y", "dismiss(True)"), ("n,escape,q", "dismiss(False)")]
+    BINDINGS = [Binding("y", "dismiss(True)", priority=True), Binding("n,escape,q", "dismiss(False)", priority=True)]
 
     def __init__(self, worker: str) -> None:
         super().__init__()
@@ -46,6 +46,9 @@ class AskValues(ModalScreen[dict[str, Any]]):
             yield Static(Text("Enter applies, Esc goes back", "dim"), id="hint")
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
+        if not self.is_active:
+            # A second Enter came with the first.
+            return
         try:
             self.dismiss(dict(map(parse_assignment, shlex.split(event.value))))
         except (UsageError, ValueError) as error:

@@ -1,9 +1,11 @@
 """The table of workers."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from rich.cells import cell_len
 from rich.text import Text
+from textual.binding import Binding
 from textual.widgets import DataTable
 
 from busrun.console import text
@@ -42,6 +44,8 @@ def cells(snapshot: Snapshot, pace: float | None, each_rank: bool, is_wide: bool
 
 class Workers(DataTable[Text]):
     HEADINGS = ("WORKER", "STATE", "STEP", "STEP/S", "LEFT", "MEMORY", "METRICS")
+    # The commands' keys have priority, and must not overtake those that choose their worker.
+    BINDINGS = [dataclasses.replace(each, priority=True) for each in Binding.make_bindings(DataTable.BINDINGS)]
 
     def __init__(self, each_rank: bool) -> None:
         super().__init__(cursor_type="row", cursor_foreground_priority="renderable")

@@ -13,6 +13,7 @@ import time
 
 import msgpack
 import pytest
+from textual.events import Key
 
 from benchmarks import swarm
 from busrun.dashboard.app import Dashboard
@@ -23,6 +24,11 @@ from tests.support import PATIENCE, eventually
 class Screen:
     def __init__(self, pilot):
         self.press, self.app, self.resize = pilot.press, pilot.app, pilot.resize_terminal
+
+    def burst(self, *keys):
+        """As over SSH. The pilot lets the screen settle after each key."""
+        for key in keys:
+            self.app.post_message(Key(key, key if len(key) == 1 else None))
 
     def text(self):
         return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
@@ -58,7 +64,7 @@ def test_the_keys_steer_a_trainer_and_the_screen_follows(live):
         await screen.shows("is not KEY=VALUE")
         await screen.press(*"=3", "enter")
         await screen.shows("> set weight=3, from owner: applied at step 41", "│ set")
-        await screen.press("p", *"nothing=1", "enter")
+        screen.burst("down", "up", "p", *"nothing=1", "enter", "enter")
         await screen.shows("there is no 'nothing' to set")
         screen.app.clear_notifications()
         await screen.press("c")
@@ -71,13 +77,11 @@ def test_the_keys_steer_a_trainer_and_the_screen_follows(live):
             await asyncio.sleep(0.02)
         await screen.press("i")
         await screen.shows("it was interrupted by owner")
-        await screen.press("t")
-        await screen.shows("Terminate trainer?")
-        await screen.press("r", "n", "s")
+        screen.burst("down", "t")
+        await screen.shows("Terminate evaluator?")
+        screen.burst("r", "n", "up", "s")
         await screen.shows("it made the steps that owner asked for")
-        await screen.press("t")
-        await screen.shows("Terminate trainer?")
-        await screen.press("y")
+        screen.burst("t", "y", "y")
         await screen.shows("1 terminated")
 
     pilot(live, steps)
