@@ -1,6 +1,8 @@
 """Options and output that several commands share."""
 
 import functools
+import select
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +31,13 @@ optional_targets = click.argument("target", nargs=-1, shell_complete=complete_wo
 
 def tell(text: str) -> None:
     say(printable(text))
+
+
+def reader_leaves(within: float | None) -> bool:
+    """Wait that many seconds for the output's reader to go. With nothing to write, there is no other way to tell."""
+    poll = select.poll()
+    poll.register(sys.stdout, 0)
+    return bool(poll.poll(None if within is None else 1000 * within))
 
 
 def open_bus(path: str | None, timeout: float | None = None) -> Bus:

@@ -1,11 +1,10 @@
 """Commands that show what a run has left behind. None of them needs a coordinator."""
 
-import time
 from pathlib import Path
 
 import click
 
-from busrun.cli.common import bus_option, json_option, optional_targets, tell
+from busrun.cli.common import bus_option, json_option, optional_targets, reader_leaves, tell
 from busrun.client.commands import patterns
 from busrun.console import archive, text
 from busrun.console.json_lines import event_json, json_line
@@ -37,10 +36,9 @@ def logs(target: Names, follow: bool, lines: int | None, bus: str | None) -> Non
         for name, tail in tails.items():
             for line in tail.read(last=lines, to_the_end=not follow):
                 click.echo(printable(f"{name} | {line}" if len(tails) > 1 else line, keep="\t"))
-        if not follow:
+        if not follow or reader_leaves(within=_FOLLOW_SECONDS):
             return
         lines = None
-        time.sleep(_FOLLOW_SECONDS)
 
 
 @click.command()

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import shlex
 import sys
 import threading
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from busrun.cli.common import bus_option, json_option, optional_targets, ranks_option, tell
+from busrun.cli.common import bus_option, json_option, optional_targets, ranks_option, reader_leaves, tell
 from busrun.client.commands import patterns
 from busrun.client.session import Session
 from busrun.client.subscription import Subscription
@@ -166,20 +165,24 @@ def _print_lines(
     reader_has_left = threading.Event()
 
     def watch_reader() -> None:
-        # With a worker that holds, there would be no further write by which to find that out.
-        poll = select.poll()
-        poll.register(sys.stdout, 0)
-        poll.poll()
+        reader_leaves(within=None)
         reader_has_left.set()
         session.close()
 
+    def show(page: list[events.Event]) -> None:
+        also(page)
+        if text := "\n".join(render(page)):
+            click.echo(text)
+
+    cursor = 0
+    if location.directory and archive.has_only_journal(location):
+        for page, cursor in archive.read_journal(location.directory, target, events.KINDS):  # noqa: B007
+            show(page)
     with contextlib.closing(Session(location, tell)) as session:
         threading.Thread(target=watch_reader, daemon=True).start()
         try:
-            for page in Subscription(session, target, events.KINDS).follow():
-                also(page)
-                if text := "\n".join(render(page)):
-                    click.echo(text)
+            for page in Subscription(session, target, events.KINDS, cursor).follow():
+                show(page)
         except BusrunError:
             if not reader_has_left.is_set():
                 raise

@@ -78,6 +78,24 @@ def test_monitor_ends_with_its_reader_although_nothing_more_happens(live):
         assert (piped.wait(PATIENCE), piped.stderr.read()) == (0, "")
 
 
+def test_monitor_and_logs_give_what_an_ended_run_has_left_and_end_with_their_reader(live):
+    with busrun.attach(state={}, bus=live.path):
+        pass
+    live.client.wait("trainer", state="completed")
+    live.kill_coordinator()
+    (live.path / "logs").mkdir()
+    (live.path / "logs" / "trainer.log").write_text("starting\n")
+    for words in (["monitor"], ["logs", "--follow"]):
+        command = [sys.executable, "-m", "busrun", *words, "--bus", live.path]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as piped:
+            try:
+                assert "starting" in piped.stdout.readline()
+                piped.stdout.close()
+                assert (piped.wait(PATIENCE), piped.stderr.read()) == (0, "")
+            finally:
+                piped.kill()
+
+
 def test_checkpoints_are_listed_wherever_they_are_and_damage_shows(live):
     with busrun.attach(state={}, bus=live.path, checkpoint_dir="elsewhere", checkpoint_every=2) as run:
         list(run.batches(range(3)))
