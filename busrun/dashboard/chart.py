@@ -19,12 +19,19 @@ _DOTS = "●◆▲■"
 _MARK_COLOURS = {"interrupt": "yellow", "abort": "red", "set": "medium_purple1"}
 # So few points are drawn as dots, which shows a single one, and hides less of the trainer's curve.
 _FEW_POINTS = 30
+_MARGIN = 9
 
 
-class _Brief(NumericAxisFormatter):
+class Brief(NumericAxisFormatter):
     def get_labels_for_ticks(self, ticks: Sequence[float]) -> list[str]:
         plain = super().get_labels_for_ticks(ticks)
-        return plain if all(len(each) < 8 for each in plain) else [f"{tick:.3g}" for tick in ticks]
+        if all(len(each) < 8 for each in plain):
+            return plain
+        # Ticks can lie close together and far from zero, and then need more digits to differ.
+        error = (max(ticks) - min(ticks)) / 1000
+        exact = (n for n in range(3, 9) if all(abs(float(f"{tick:.{n}g}") - tick) <= error for tick in ticks))
+        digits = next(exact, 9)
+        return [f"{tick:.{digits}g}" for tick in ticks]
 
 
 class Chart(Vertical):
@@ -36,9 +43,9 @@ class Chart(Vertical):
 
     def on_mount(self) -> None:
         plot = self.query_one(PlotWidget)
-        plot.margin_top, plot.margin_bottom, plot.margin_left = 0, 2, 9
-        plot.set_x_formatter(_Brief())
-        plot.set_y_formatter(_Brief())
+        plot.margin_top, plot.margin_bottom, plot.margin_left = 0, 2, _MARGIN
+        plot.set_x_formatter(Brief())
+        plot.set_y_formatter(Brief())
 
     def show(self, curves: Sequence[Curve], marks: Sequence[Mark]) -> None:
         plot, legend = self.query_one(PlotWidget), Text(" ", no_wrap=True, overflow="ellipsis")
@@ -59,7 +66,10 @@ class Chart(Vertical):
             steps = [step for each in drawn for step in (each.steps[0], each.steps[-1])]
             values = [value for each in drawn for value in (each.values.min(), each.values.max())]
             plot.set_xlimits(*_padded([*steps, *(mark.step for mark in marks)], least=1.0))
-            plot.set_ylimits(*_padded(values, least=1e-30))
+            limits = _padded(values, least=1e-30)
+            plot.set_ylimits(*limits)
+            # A label that does not fit would lose its end, which may be its exponent.
+            plot.margin_left = max([_MARGIN, *(len(each) + 1 for each in Brief().get_ticks_and_labels(*limits)[1])])
             for mark in marks:
                 plot.add_v_line(mark.step, _MARK_COLOURS[mark.command])
             for command in dict.fromkeys(mark.command for mark in marks):

@@ -2,6 +2,7 @@ import pytest
 
 from busrun.console import text
 from busrun.dashboard.board import Board, Pace
+from busrun.dashboard.chart import Brief
 from busrun.dashboard.workers import cells
 from busrun.protocol.events import BranchEvent, CommandEvent, RecordsEvent
 from busrun.protocol.records import Mark, pack_rows
@@ -56,3 +57,8 @@ def test_a_row_has_the_time_left_and_the_memory():
     row = cells(snapshot("a", step=100, total_steps=8100, memory=1_500_000_000), 2.0, each_rank=False, is_wide=False)
     assert row[2:6] == ("100/8100", "2", "1h06m", "1.5 GB")
     assert [text.duration(each) for each in (59.4, 61, 90_000)] == ["59s", "1m01s", "1d01h"]
+
+
+@pytest.mark.parametrize("ticks", [[1000.005, 1000.01, 1000.015], [12_340_000, 12_345_000], [0, 5e-9, 1e-8]])
+def test_the_labels_of_an_axis_say_where_its_ticks_are(ticks):
+    assert [float(each) for each in Brief().get_labels_for_ticks(ticks)] == ticks

@@ -119,7 +119,7 @@ def test_users_text_odd_numbers_many_workers_and_any_size(live, monkeypatch, no_
     workers, key = swarm.join(live.path, 200), "[/b]\x1b[2J[@click=x]"
     values = [math.nan, math.inf, -math.inf, 1e308, -1e308, 5e-324]
     workers[0].deliver([msgpack.packb([(step, 0.0, {key: each}) for step, each in enumerate(values)])])
-    workers[1].deliver([msgpack.packb([(2**63 - 1, 1e300, {key: 1e20})])])
+    workers[1].deliver([msgpack.packb([(2**63 - 1, 1e300, {key: -1e20})])])
     failure = {"state": "failed", "reason": "[red]no\x07", "traceback": "[/i] \x1b]0;title", "metrics": {key: math.nan}}
     workers[0].send("report", snapshot=workers[0].snapshot | failure)
 
@@ -130,7 +130,7 @@ def test_users_text_odd_numbers_many_workers_and_any_size(live, monkeypatch, no_
         await screen.press("m")
         await screen.shows("[x] [/b]\\x1b[2J[@click=x]")
         await screen.press("escape", "down")
-        await screen.shows("● worker-0001", "1e+20")
+        await screen.shows("● worker-0001", "-1.05e+20")
         for size in ((20, 5), (200, 60), (80, 24)):
             await screen.resize(*size)
         await screen.press("ctrl+end")
