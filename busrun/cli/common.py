@@ -17,7 +17,11 @@ from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import choose_bus
 
 bus_option = click.option(
-    "--bus", envvar="BUSRUN_BUS", metavar="PATH", help="A bus directory or connection file.  [env: BUSRUN_BUS]"
+    "--bus",
+    # So that the shell completes it. `locate` says why a bus cannot be read.
+    type=click.Path(readable=False),
+    envvar="BUSRUN_BUS",
+    help="A bus directory or connection file.  [env: BUSRUN_BUS]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line.")
 ranks_option = click.option("--ranks", "each_rank", is_flag=True, help="Show each rank, not their average.")

@@ -9,10 +9,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from click.shell_completion import ShellComplete
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
 import busrun
+from busrun.cli.main import main
 from busrun.console.logs import Tail
 from busrun.console.tensorboard import EventFiles
 from tests.support import PATIENCE, cli, eventually, json_lines
@@ -140,6 +142,7 @@ def test_the_shell_completes_workers_names(live):
     with busrun.attach(state={}, bus=live.path):
         assert complete(f"busrun interrupt --bus {live.path} tr") == "plain,trainer"
         assert complete("busrun interrupt tr") == ""
+    assert ShellComplete(main, {}, "busrun", "").get_completions(["status", "--bus"], "ru")[0].type == "file"
 
 
 def test_init_writes_a_project_that_runs_and_overwrites_nothing(monkeypatch):
