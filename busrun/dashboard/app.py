@@ -86,6 +86,8 @@ class Dashboard(App[None]):
 
     def on_resize(self) -> None:
         self._table.forget_widths()
+        if not self._events.has_focus:
+            self._events.scroll_end(animate=False)
 
     def on_data_table_row_highlighted(self) -> None:
         # The chart follows at the next redraw, so that a key which is held down does not draw each one on its way.
@@ -149,7 +151,8 @@ class Dashboard(App[None]):
         self._table.show(rows)
         self._show(self._heading, self._describe_bus(rows))
         self._show(self._detail, self._describe_selected())
-        follows_end = self._events.is_vertical_scroll_end
+        # Its position alone does not tell whether somebody has scrolled: a smaller window also leaves the end.
+        follows_end = self._events.is_vertical_scroll_end or not self._events.has_focus
         for line, kind in lines:
             self._events.write(Text(line, text.COLOURS.get(kind or "", "")), scroll_end=follows_end)
         while self._failures:

@@ -100,6 +100,7 @@ def test_it_begins_with_the_journal_says_that_it_is_cut_off_and_reconnects(live)
     async def steps(screen):
         await screen.shows("cut off from the coordinator", "2/30", "│ abort")
         assert screen.app.board.curves.draw("trainer", "loss", 100).steps.tolist() == [1, 2]
+        await screen.resize(80, 20)
         for step in (3, 4):
             live.start_coordinator()
             await screen.shows("1 interrupted", without=["cut off"])
