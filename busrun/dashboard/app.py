@@ -1,7 +1,9 @@
 """The dashboard's screen and keys."""
 
+import asyncio
 import collections
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -76,6 +78,9 @@ class Dashboard(App[None]):
         yield from (self._heading, self._table, self._detail, self._chart, self._events, Footer(compact=True))
 
     def on_mount(self) -> None:
+        if not self.is_headless:
+            # Killed outright, it would leave the terminal with no cursor, and typing out the mouse's moves.
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.exit, None, 128 + signal.SIGTERM)
         self.feed.start()
         self.set_interval(_REDRAW_SECONDS, self._redraw)
 

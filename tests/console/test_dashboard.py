@@ -136,11 +136,13 @@ def test_users_text_odd_numbers_many_workers_and_any_size(live, monkeypatch, no_
             await screen.resize(*size)
         await screen.press("ctrl+end")
         await screen.shows("worker-0199: epoch 0")
+        await screen.press("q")
+        assert screen.app.return_code == 0
 
     pilot(live, steps)
 
 
-def test_in_a_terminal_monitor_is_the_dashboard_and_has_no_colour_if_told_so(live):
+def test_in_a_terminal_monitor_is_the_dashboard_with_no_colour_if_told_so_and_cleans_up(live):
     [worker] = swarm.join(live.path, 1)
     worker.deliver(swarm.batches(100))
     terminal, other_end = pty.openpty()
@@ -155,9 +157,9 @@ def test_in_a_terminal_monitor_is_the_dashboard_and_has_no_colour_if_told_so(liv
     with subprocess.Popen(command, stdin=other_end, stdout=other_end, stderr=other_end, env=environment) as monitor:
         try:
             eventually(functools.partial(has_shown, b"worker-0000 loss"))
-            os.write(terminal, b"q")
-            eventually(lambda: has_shown(b"") and monitor.poll() is not None)
+            monitor.terminate()
+            eventually(lambda: has_shown(b"\x1b[?1049l") and monitor.poll() is not None)
         finally:
             monitor.kill()
-    assert monitor.returncode == 0
+    assert monitor.returncode == 143
     assert not re.search(rb"\x1b\[([0-9;]*;)?(38|48|3[0-7]|4[0-7]|9[0-7])[;m]", seen)
