@@ -71,6 +71,7 @@ class Dashboard(App[None]):
         self._under_way: dict[int, str] = {}
         """What each command that has not been answered waits for, by its thread."""
         self._failures: collections.deque[str] = collections.deque()
+        self._told: str | None = None
         self._drawn: tuple[object, int, float] = None, 0, 0.0
         self._began = time.monotonic()
 
@@ -153,6 +154,10 @@ class Dashboard(App[None]):
         with self.feed.lock:
             rows = self.board.rows(self.feed.is_connected)
             lines = [self.board.unread.popleft() for _ in range(len(self.board.unread))]
+        if (problem := self.feed.problem) and problem != self._told:
+            # The heading has no room for the way out.
+            lines.append((printable(problem), "failed"))
+        self._told = problem
         self._table.show(rows)
         self._show(self._heading, self._describe_bus(rows))
         self._show(self._detail, self._describe_selected())

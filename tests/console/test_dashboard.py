@@ -109,6 +109,8 @@ def test_it_begins_with_the_journal_says_that_it_is_cut_off_and_reconnects(live)
             live.kill_coordinator()
             await screen.shows("cut off from the coordinator")
         assert screen.app.board.curves.draw("trainer", "loss", 100).steps.tolist() == [1, 2, 3, 4]
+        (live.path / "bus.json").write_text("damaged")
+        await screen.shows("bus.json", "in it.")
 
     pilot(live, steps)
 
