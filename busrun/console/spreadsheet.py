@@ -20,6 +20,8 @@ def write_csv(records: Sequence[Record], file: TextIO) -> None:
         # JSON's spelling has all 64 bits, and NaN and the infinities as `history --json` gives them.
         values = (json.dumps(record.values[key]) if key in record.values else "" for key in keys)
         writer.writerow([_as_text(record.worker), record.rank, record.step, record.time, *values])
+    # At exit, a reader that has left would be reported as an exception.
+    file.flush()
 
 
 def _as_text(name: str) -> str:

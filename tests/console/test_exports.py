@@ -16,6 +16,7 @@ from tensorboard.util.tensor_util import make_ndarray
 import busrun
 from busrun.cli.main import main
 from busrun.console.logs import Tail
+from busrun.console.spreadsheet import write_csv
 from busrun.console.tensorboard import EventFiles
 from tests.support import PATIENCE, cli, eventually, json_lines
 
@@ -38,6 +39,12 @@ def test_history_as_csv_and_event_files_with_no_coordinator(live):
         cli("history", "--metric", "lo*", "--tensorboard", "board", "--bus", live.path)
     assert (scalars("board/trainer", "loss"), scalars("board/trainer", "step")) == ([(1, 0), (2, 1)], [])
     assert "The metrics are: " in cli("history", "-m", "nothing", "--bus", live.path).stderr
+
+
+def test_csv_leaves_nothing_to_be_written_at_exit():
+    with Path("out").open("w") as file:
+        write_csv([], file)
+        assert Path("out").read_text() == "worker,rank,step,time\n"
 
 
 def test_a_name_leads_no_event_file_out_of_its_directory():
