@@ -31,7 +31,10 @@ def logs(target: Names, follow: bool, lines: int | None, bus: str | None) -> Non
     """
     from busrun.console.logs import Tail
 
-    tails = {name: Tail(path) for name, path in _choose_logs(choose_bus(bus), target).items()}
+    files = _choose_logs(choose_bus(bus), target)
+    if not any(path.stat().st_size for path in files.values()):
+        tell(f"nothing has been printed by {listing(files)}. What `run.log` was given is in `busrun history`.")
+    tails = {name: Tail(path) for name, path in files.items()}
     while True:
         for name, tail in tails.items():
             for line in tail.read(last=lines, to_the_end=not follow):

@@ -126,6 +126,8 @@ def test_logs_are_found_by_the_workers_name_and_stay_text(live):
     (live.path / "logs" / "script.log").write_bytes(b"first\n10%\r100%\r\n\x1b[2J\xff")
     assert cli("logs", "trainer", "-n", "2", "--bus", live.path).stdout == "100%\n\\x1b[2J\\xff\n"
     assert "There are logs of: script" in cli("logs", "../bus.json", "--bus", live.path).stderr
+    (live.path / "logs" / "script.log").write_bytes(b"")
+    assert "nothing has been printed by script" in cli("logs", "--bus", live.path).stderr
 
 
 def test_a_log_that_grows_gives_each_line_once_and_whole():
