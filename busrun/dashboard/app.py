@@ -46,6 +46,7 @@ class Dashboard(App[None]):
         Binding("p", "set", "param", priority=True),
         Binding("t", "terminate", "terminate", priority=True),
         Binding("m", "metrics", "metrics", priority=True),
+        Binding("tab", "focus_next", show=False, priority=True),
         Binding("q", "quit", "quit"),
         Binding("ctrl+c", "quit", show=False, priority=True),
     ]

@@ -79,7 +79,7 @@ def test_the_keys_steer_a_trainer_and_the_screen_follows(live):
         await screen.shows("it was interrupted by owner")
         screen.burst("down", "t")
         await screen.shows("Terminate evaluator?")
-        screen.burst("r", "n", "up", "s")
+        screen.burst("r", "n", "up", "tab", "down", "tab", "s")
         await screen.shows("it made the steps that owner asked for")
         screen.burst("t", "y", "y")
         await screen.shows("1 terminated")
