@@ -98,7 +98,7 @@ def coordinator(bind: str | None, bus: str | None) -> None:
 
     Example: busrun coordinator --bind 0.0.0.0:5555
     """
-    from busrun.coordinator.server import DEFAULT_BIND, Coordinator
+    from busrun.coordinator.server import DEFAULT_BIND, Coordinator, tune_process
 
     directory = locate(bus or RUNS / "default").directory
     if directory is None:
@@ -106,8 +106,7 @@ def coordinator(bind: str | None, bus: str | None) -> None:
     server = Coordinator(directory, bind or DEFAULT_BIND)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: server.stop())
-    # The journal's thread must not keep the server's from a command for long.
-    sys.setswitchinterval(0.001)
+    tune_process()
     click.echo(
         f"Listening on {server.address}. Workers join with BUSRUN_BUS={shlex.quote(str(directory.path))}", err=True
     )

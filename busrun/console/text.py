@@ -1,6 +1,5 @@
 """Snapshots, records and events as text for people. Whatever users have named or raised is shown, never obeyed."""
 
-import itertools
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -79,8 +78,18 @@ def cells(snapshot: Snapshot) -> tuple[str, ...]:
 
 def columns(rows: Iterable[Sequence[str]]) -> list[str]:
     rows = list(rows)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(itertools.starmap(str.ljust, zip(row, widths, strict=True))).rstrip() for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    padded = ((cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)) for row in rows)
+    return ["  ".join(row).rstrip() for row in padded]
+
+
+def _width(cell: str) -> int:
+    if cell.isascii():
+        return len(cell)
+    # Imported only now, since rich would slow every command's start.
+    from rich.cells import cell_len
+
+    return cell_len(cell)
 
 
 def status_table(snapshots: Sequence[Snapshot], each_rank: bool = False) -> str:

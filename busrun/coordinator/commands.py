@@ -1,6 +1,6 @@
 """Commands on their way: each is followed on every worker until its fate is known."""
 
-import itertools
+import functools
 from dataclasses import dataclass, field
 
 from busrun.coordinator.effects import Publish, Route, Turn
@@ -18,6 +18,7 @@ WITHDRAW_SECONDS = 1.0
 PIN_SECONDS = 0.05
 FIRST_PROGRESS_SECONDS = 1.0
 PROGRESS_SECONDS = 10.0
+_MANY = 50
 
 # These are references, which mean nothing to a reader of the journal.
 _UNRECORDED_ARGUMENTS = ("blob", "weights", "run")
@@ -55,8 +56,15 @@ class Pending:
 
     def unsettled_of(self, name: str) -> list[Seat]:
         """In order of rank, and in a time that does not grow with the number of workers."""
-        seats = itertools.takewhile(self.deliveries.__contains__, ((name, rank) for rank in itertools.count()))
-        return [seat for seat in seats if seat in self.unsettled]
+        seats, rank = [], 0
+        while (seat := (name, rank)) in self.deliveries:
+            seats += [seat] * (seat in self.unsettled)
+            rank += 1
+        return seats
+
+    @functools.cached_property
+    def order(self) -> Order:
+        return Order(id=self.request.id, name=self.request.name, args=self.request.args, by=self.by)
 
     @property
     def skips_safe_point(self) -> bool:
@@ -74,6 +82,9 @@ class Commands:
 
     def routes(self) -> set[Route]:
         return {pending.client for pending in self._pending.values() if pending.client}
+
+    def is_amid_many_answers(self) -> bool:
+        return any(each.client and len(each.deliveries) >= _MANY for each in self._pending.values())
 
     def next_deadline(self) -> float | None:
         moments = (moment for each in self._pending.values() for moment in (each.deadline, each.pin_at))
@@ -216,7 +227,7 @@ class Commands:
         else:
             # After a reconnection the order goes out again. The worker knows its id, and applies it once.
             delivery.sent_on = member.route
-            turn.send(member.route, Order(id=request.id, name=request.name, args=request.args, by=pending.by))
+            turn.send(member.route, pending.order)
             if pending.withdrawing:
                 turn.send(member.route, Withdraw(id=request.id))
 

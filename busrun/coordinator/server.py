@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import gc
 import math
+import sys
 import time
 from collections.abc import Iterable
 
@@ -25,6 +27,7 @@ from busrun.transport.sockets import Doorbell
 DEFAULT_BIND = "127.0.0.1:0"
 _TICK_SECONDS = 0.5
 _FILING_SECONDS = 0.02
+_BUSY_FILING_SECONDS = 0.25
 _SWEEP_SECONDS = 60.0
 _QUIET_SECONDS = 0.3
 _FAREWELL_SECONDS = 5.0
@@ -43,6 +46,7 @@ class Coordinator:
         self._answers: collections.deque[Send] = collections.deque()
         self._subscribers: set[Route] = set()
         self._quota = Quota()
+        self._encoded: tuple[messages.Message | None, bytes] = None, b""
         self._unfiled: list[Job] = []
         self._file_at = math.inf
         self._last_read = 0.0
@@ -142,13 +146,14 @@ class Coordinator:
         self._exchange(0)
 
     def _exchange(self, timeout: float) -> None:
-        for incoming in self._listener.receive(min(timeout, self._file_at - time.monotonic())):
+        file_at = self._file_at + _BUSY_FILING_SECONDS * self._state.is_amid_many_answers()
+        for incoming in self._listener.receive(min(timeout, file_at - time.monotonic())):
             self._dispatch(incoming)
         turn = _begin_turn()
         while self._answers:
             turn.do(self._answers.popleft())
         self._carry_out(turn)
-        if turn.now >= self._file_at:
+        if turn.now >= file_at:
             self._file()
 
     def _file(self, *last: Job) -> None:
@@ -219,7 +224,11 @@ class Coordinator:
                     self._send(turn, effect.route, effect.message)
 
     def _send(self, turn: Turn, route: Route, message: messages.Message) -> None:
-        if not self._listener.send(route, codec.encode(self._door.screen(route, message))):
+        message = self._door.screen(route, message)
+        # One ping or order goes to many.
+        if message is not self._encoded[0]:
+            self._encoded = message, codec.encode(message)
+        if not self._listener.send(route, self._encoded[1]):
             self._door.forget(route)
             self._quota.forget(route)
             self._subscribers.discard(route)
@@ -228,6 +237,14 @@ class Coordinator:
     def _answer_later(self, send: Send) -> None:
         self._answers.append(send)
         self._doorbell.ring()
+
+
+def tune_process() -> None:
+    """For a process whose main work is a coordinator."""
+    # The journal's thread must not keep the server's from a command for long.
+    sys.setswitchinterval(0.001)
+    # A thousand answers are many thousand objects, of which none is in a cycle.
+    gc.set_threshold(50_000)
 
 
 def _begin_turn() -> Turn:

@@ -63,6 +63,9 @@ class CoordinatorState:
         for route in self.roster.routes() | self._commands.routes() | self._waits.routes() | set(others):
             turn.send(route, ping)
 
+    def is_amid_many_answers(self) -> bool:
+        return self._commands.is_amid_many_answers()
+
     def next_deadline(self) -> float | None:
         deadlines = (self._commands.next_deadline(), self._waits.next_deadline())
         return min((deadline for deadline in deadlines if deadline is not None), default=None)

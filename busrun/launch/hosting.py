@@ -1,12 +1,11 @@
 """The bus of `busrun run`: a coordinator on a thread of this process, unless one is live already."""
 
 import contextlib
-import sys
 import threading
 from collections.abc import Sequence
 
 from busrun.client.session import Deadline, Session
-from busrun.coordinator.server import DEFAULT_BIND, AlreadyRunning, Coordinator
+from busrun.coordinator.server import DEFAULT_BIND, AlreadyRunning, Coordinator, tune_process
 from busrun.notices import say
 from busrun.protocol.errors import NoCoordinator
 from busrun.protocol.lifecycle import LIVE
@@ -38,8 +37,7 @@ class Hosting:
 
     def start(self, launches: Sequence[Launch]) -> None:
         if self._coordinator:
-            # Drawing the progress must not keep the coordinator's thread from a command for long.
-            sys.setswitchinterval(0.001)
+            tune_process()
             self._thread = threading.Thread(target=self._coordinator.serve, args=(launches,), name="busrun-coordinator")
             self._thread.start()
         else:

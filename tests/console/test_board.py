@@ -62,3 +62,7 @@ def test_a_row_has_the_time_left_and_the_memory():
 @pytest.mark.parametrize("ticks", [[1000.005, 1000.01, 1000.015], [12_340_000, 12_345_000], [0, 5e-9, 1e-8]])
 def test_the_labels_of_an_axis_say_where_its_ticks_are(ticks):
     assert [float(each) for each in Brief().get_labels_for_ticks(ticks)] == ticks
+
+
+def test_wide_characters_keep_a_table_in_line():
+    assert text.columns([("损失", "a"), ("1", "b")]) == ["损失  a", "1     b"]
