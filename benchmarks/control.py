@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from benchmarks import raw
-from benchmarks.harness import STEP_SECONDS, Row, live_bus, medians, process, spaced, timed
+from benchmarks.harness import STEP_SECONDS, Row, from_afar, live_bus, medians, process, spaced, timed
 
 
 def interrupt() -> Iterator[Row]:
@@ -92,11 +92,11 @@ def status() -> Iterator[Row]:
 
 def command_during_transfer() -> Iterator[Row]:
     fetch = "import sys, busrun\nwith busrun.connect(sys.argv[1]) as bus:\n    while True: bus.weights('trainer')"
-    with live_bus() as (directory, bus), process("-m", "benchmarks.trainer", str(directory), "torch", "400"):
+    with live_bus() as (directory, bus), process("-m", "benchmarks.trainer", str(from_afar(directory)), "torch", "400"):
         bus.wait("trainer", step=1)
         bus.interrupt("trainer")
         idle = spaced(lambda: bus.interrupt("trainer"))
-        with process("-c", fetch, str(directory)):
+        with process("-c", fetch, str(from_afar(directory))):
             while not any((directory / "weights").iterdir()):
                 time.sleep(0.01)
             busy = spaced(lambda: bus.interrupt("trainer"))

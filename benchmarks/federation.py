@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 import busrun
-from benchmarks.harness import Row, live_bus, process, spaced
+from benchmarks.harness import Row, from_afar, live_bus, process, spaced
 
 FLOWER = "flwr==1.42.0"
 ROUNDS = 6
@@ -33,11 +33,16 @@ with busrun.connect(sys.argv[1]) as bus:
 
 def federated_round() -> Iterator[Row]:
     flower = _flower_round()
-    for label, checkpoints in (("", True), (", with no checkpoints on the sites", False)):
-        with _federation(2, 100, ROUNDS, checkpoints) as (bus, federator):
+    cases = (
+        ("Round of 2 sites and 100 MB, over sockets", True, False),
+        ("The same with no checkpoints on the sites", False, False),
+        ("The first with sites that share the bus directory", True, True),
+    )
+    for work, checkpoints, is_beside in cases:
+        with _federation(2, 100, ROUNDS, checkpoints, is_beside) as (bus, federator):
             _finish(federator)
             ours = _round_seconds(bus)
-        yield Row(f"Round of 2 sites and 100 MB{label}", ours, "Flower", flower, "0.33x", 3 * ours <= flower)
+        yield Row(work, ours, "Flower", flower, "0.33x", 3 * ours <= flower)
 
 
 def federation_memory() -> Iterator[Row]:
@@ -77,13 +82,22 @@ def huge_model() -> Iterator[Row]:
 
 @contextlib.contextmanager
 def _federation(
-    sites: int, megabytes: int, rounds: int, checkpoints: bool = True
+    sites: int, megabytes: int, rounds: int, checkpoints: bool = True, is_beside: bool = False
 ) -> Iterator[tuple[busrun.Bus, "subprocess.Popen[str]"]]:
     """The federating process is idle until it is told to begin."""
     with live_bus() as (directory, bus), contextlib.ExitStack() as stack:
         names = [f"site-{index}" for index in range(sites)]
         for name in names:
-            stack.enter_context(process("-m", "benchmarks.trainer", str(directory), "site", str(megabytes), name))
+            stack.enter_context(
+                process(
+                    "-m",
+                    "benchmarks.trainer",
+                    str(directory if is_beside else from_afar(directory)),
+                    "site",
+                    str(megabytes),
+                    name,
+                )
+            )
         bus.wait(names, state="interrupted")
         command = [sys.executable, "-c", _FEDERATE, str(directory), str(rounds), str(checkpoints)]
         pipe = subprocess.PIPE

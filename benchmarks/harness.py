@@ -1,6 +1,7 @@
 """What the benchmarks share: a row of the table, timing, and a bus with real processes on it."""
 
 import contextlib
+import shutil
 import statistics
 import subprocess
 import sys
@@ -62,6 +63,15 @@ def process(*arguments: str) -> Iterator[None]:
             yield
         finally:
             child.kill()
+
+
+def from_afar(directory: Path) -> Path:
+    """A connection file by which a peer cannot reach the bus directory, so that its weights cross the sockets."""
+    file = directory / "afar" / "connection.json"
+    if not file.exists():
+        file.parent.mkdir()
+        shutil.copy(directory / "bus.json", file)
+    return file
 
 
 @contextlib.contextmanager

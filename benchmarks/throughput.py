@@ -3,11 +3,12 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import msgpack
 
 from benchmarks import raw, swarm
-from benchmarks.harness import Row, live_bus, medians, process, timed
+from benchmarks.harness import Row, from_afar, live_bus, medians, process, timed
 
 RECORDS = 500_000
 MEGABYTES = 400
@@ -54,12 +55,19 @@ def _until_all_are_read(send: Callable[[], None], receive: Callable[[], list[byt
 
 
 def weights_throughput() -> Iterator[Row]:
+    yield _weights_row(
+        f"Weights from trainer to evaluator, {MEGABYTES} MB, with a bus directory in common", lambda path: path
+    )
+    yield _weights_row("The same over sockets", from_afar)
+
+
+def _weights_row(work: str, way_in: Callable[[Path], Path]) -> Row:
     size = MEGABYTES * 10**6
     content = memoryview(bytearray(b"w") * size)
     with (
         live_bus() as (directory, bus),
-        process("-m", "benchmarks.trainer", str(directory), "site", str(MEGABYTES)),
-        process("-m", "benchmarks.trainer", str(directory), "evaluator", str(MEGABYTES), "evaluator"),
+        process("-m", "benchmarks.trainer", str(way_in(directory)), "site", str(MEGABYTES)),
+        process("-m", "benchmarks.trainer", str(way_in(directory)), "evaluator", str(MEGABYTES), "evaluator"),
         raw.client_of(directory, "relay", "receiver") as client,
     ):
         bus.wait("trainer", state="interrupted")
@@ -75,5 +83,5 @@ def weights_throughput() -> Iterator[Row]:
             raw.stream(client, chunks, raw.WINDOW)
 
         seconds, floor = medians([lambda: timed(ours), lambda: timed(bare)], rounds=5)
-    work, baseline = f"Weights from trainer to evaluator, {MEGABYTES} MB", "Raw CURVE stream, same hops"
-    yield Row(work, size / seconds, baseline, size / floor, "0.8x or more", floor / seconds >= 0.8, unit="bytes/s")
+    baseline = "Raw CURVE stream through a relay"
+    return Row(work, size / seconds, baseline, size / floor, "0.8x or more", floor / seconds >= 0.8, unit="bytes/s")

@@ -3,6 +3,7 @@
 import itertools
 import sys
 import time
+from pathlib import Path
 
 import torch
 
@@ -22,7 +23,12 @@ def main(bus: str, kind: str, megabytes: int, name: str = "trainer", every: str 
         return
     matrix = torch.ones(160, 160)
     with busrun.attach(
-        state={"model": model}, bus=bus, name=name, params={"unused": 0}, start_interrupted=kind == "site"
+        state={"model": model},
+        bus=bus,
+        name=name,
+        checkpoint_dir=Path(bus).with_name(name) if Path(bus).is_file() else None,
+        params={"unused": 0},
+        start_interrupted=kind == "site",
     ) as run:
         for _ in run.batches(itertools.count()):
             end = time.perf_counter() + STEP_SECONDS

@@ -3,14 +3,13 @@
 import contextlib
 import shutil
 import time
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 from busrun.client.session import Deadline, Session
-from busrun.protocol.errors import BusrunError
-from busrun.protocol.messages import CHUNK_BYTES, Blob, Release, new_id
-from busrun.transport import bulk
+from busrun.protocol.errors import BusrunError, NoCoordinator
+from busrun.protocol.messages import Blob, Release, new_id
+from busrun.transport import beside, bulk
 from busrun.transport.channel import Channel
 
 # The coordinator deletes a blob after an hour, and a site may rejoin later than that.
@@ -48,7 +47,7 @@ class Depot:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             if self._store and self._link(blob, path):
-                bulk.check_blob(blob, path.stat().st_size, _checksum(path))
+                bulk.check_blob(blob, path.stat().st_size, beside.checksum_of(path))
             else:
                 self._session.attempt(download, Deadline(None))
         except OSError as error:
@@ -75,27 +74,13 @@ class Depot:
         return True
 
     def _put(self, pieces: list[memoryview]) -> Blob:
-        if self._store is None:
-            return self._session.attempt(lambda channel: bulk.upload(channel, pieces), Deadline(None))
-        path, crc32 = self._store / new_id(), 0
-        for piece in pieces:
-            crc32 = zlib.crc32(piece, crc32)
         try:
-            with path.open("xb") as file:
-                file.writelines(pieces)
-        except OSError as error:
-            path.unlink(missing_ok=True)
-            raise CannotKeep(f"cannot store the global model in {self._store}: {error.strerror}.") from None
-        return Blob(id=path.name, size=sum(map(len, pieces)), crc32=crc32)
+            return self._session.attempt(lambda channel: bulk.upload(channel, pieces), Deadline(None))
+        except NoCoordinator:
+            raise
+        except BusrunError as error:
+            raise CannotKeep(f"cannot store the global model: {error}") from None
 
 
 class CannotKeep(Exception):
     """The federation's own disk has refused. No BusrunError, which would pass for a fault of the site's."""
-
-
-def _checksum(path: Path) -> int:
-    crc32 = 0
-    with path.open("rb", buffering=0) as file:
-        while chunk := file.read(CHUNK_BYTES):
-            crc32 = zlib.crc32(chunk, crc32)
-    return crc32

@@ -1,16 +1,40 @@
 """Moving a blob of any size to or from the coordinator, in chunks that are small enough never to delay a command."""
 
+import contextlib
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import CHUNK_BYTES, Blob, Get, Put, new_id
-from busrun.transport.channel import Channel
+from busrun.transport import beside
+from busrun.transport.channel import Broken, Channel
 
 _WINDOW = 8
 
 
-def upload(channel: Channel, pieces: Iterable[memoryview]) -> Blob:
+def upload(channel: Channel, pieces: Sequence[memoryview]) -> Blob:
+    return _put_beside(channel, pieces) or _put_in_chunks(channel, pieces)
+
+
+def _put_beside(channel: Channel, pieces: Sequence[memoryview]) -> Blob | None:
+    if (directory := channel.bus.directory) is None:
+        return None
+    try:
+        blob = beside.write_blob(directory.weights, pieces)
+    except OSError:
+        return None
+    try:
+        # The directory may be a copy of the coordinator's.
+        channel.ask(Get(blob=blob.id, offset=blob.size))
+    except BusrunError as error:
+        (directory.weights / blob.id).unlink(missing_ok=True)
+        if isinstance(error, Broken):
+            raise
+        return None
+    return blob
+
+
+def _put_in_chunks(channel: Channel, pieces: Iterable[memoryview]) -> Blob:
     blob_id, size, crc32 = new_id(), 0, 0
 
     def puts() -> Iterator[Put]:
@@ -26,6 +50,11 @@ def upload(channel: Channel, pieces: Iterable[memoryview]) -> Blob:
 
 
 def download(channel: Channel, blob: Blob) -> bytearray:
+    if directory := channel.bus.directory:
+        with contextlib.suppress(OSError):
+            content, crc32 = beside.read_blob(directory.weights / blob.id)
+            check_blob(blob, len(content), crc32)
+            return content
     # Grown as chunks arrive, so that a wrong size in a message cannot claim memory.
     content = bytearray()
     download_to(channel, blob, content.extend)

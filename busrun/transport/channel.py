@@ -21,6 +21,7 @@ class Channel:
 
     def __init__(self, bus: BusLocation, check: Callable[[], None] = lambda: None) -> None:
         """`check` is called several times a second while waiting, and may raise to end the wait."""
+        self.bus = bus
         self._dialer = Dialer(bus)
         self._check = check
 

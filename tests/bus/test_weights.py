@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 
@@ -78,3 +80,15 @@ def test_the_model_is_never_a_guess_among_several(live):
         live.client.weights("trainer")
     live.client.terminate("trainer")
     worker.result(PATIENCE)
+
+
+@pytest.mark.parametrize("way_in", ["copy", "copy/elsewhere.json"])
+def test_weights_cross_the_sockets_for_a_peer_whose_bus_directory_is_a_copy_or_none(live, tmp_path, way_in):
+    live.held_trainer(ballast=200_000)
+    shutil.copytree(live.path, tmp_path / "copy")
+    shutil.copy(live.path / "bus.json", tmp_path / "copy" / "elsewhere.json")
+    with busrun.connect(way_in) as bus:
+        weights = {key: torch.rand(each.shape).to(each.dtype) for key, each in bus.weights("trainer").items()}
+        bus.load_weights("trainer", weights)
+        assert_identical(bus.weights("trainer"), weights)
+    assert list((tmp_path / "copy" / "weights").iterdir()) == []
