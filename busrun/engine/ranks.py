@@ -11,12 +11,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from busrun.state.shards import is_sharded
+from busrun.worker.ranks.crew import launched_ranks
 from busrun.worker.ranks.replicas import settle
 
 
 def join_ranks(device: str | torch.device | None) -> None:
     """Under torchrun, make the process group unless the script has."""
-    if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ or dist.is_initialized():
+    if launched_ranks() == 1 or dist.is_initialized():
         return
     on_gpu = torch.cuda.is_available() and str(device or "cuda").startswith("cuda")
     if on_gpu:

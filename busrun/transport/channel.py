@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 from busrun.protocol.errors import NoCoordinator, error_from_wire
 from busrun.protocol.messages import Error, Message, Progress, Reply
-from busrun.transport.dialer import Dialer, Line
+from busrun.transport.dialer import Dialer, Line, RefusalWatch
 from busrun.transport.directory import BusLocation
 
 PATIENCE_SECONDS = 3.0
-_WRONG_KEY_SECONDS = 0.5
 
 
 class Broken(NoCoordinator):
@@ -34,15 +33,12 @@ class Channel:
         # An idle connection may have broken unnoticed.
         if not self._dialer.is_sound():
             self._dialer.poll(0)
-        refused_since = None
+        refusal = RefusalWatch()
         while not self._dialer.connected:
             self._check()
-            now = time.monotonic()
-            problem = self._dialer.problem
-            # A coordinator that dies in mid-handshake looks like a wrong key, but only once.
-            refused_since = None if isinstance(problem, NoCoordinator) else refused_since or now
-            if now - start > patience or (refused_since and now - refused_since > _WRONG_KEY_SECONDS):
-                raise problem
+            refusal.raise_if_lasting(self._dialer)
+            if time.monotonic() - start > patience:
+                raise self._dialer.problem
             self._dialer.poll(0.1)
 
     def send(self, message: Message) -> None:

@@ -19,6 +19,7 @@ from busrun.transport.waiting import Waiter
 
 _RETRY_SECONDS = 0.1
 _HANDSHAKE_SECONDS = 5.0
+_REFUSAL_SECONDS = 0.5
 _SILENT = "does not answer"
 _BROKEN = (
     zmq.EVENT_CONNECT_RETRIED
@@ -35,6 +36,23 @@ _accepted_keys: set[tuple[str, str]] = set()
 class Line(enum.Enum):
     UP = enum.auto()
     DOWN = enum.auto()
+
+
+class RefusalWatch:
+    """A coordinator that dies in mid-handshake looks like a wrong key, but only once. So a refusal has to last."""
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+
+    def raise_if_lasting(self, dialer: "Dialer") -> None:
+        now, problem = time.monotonic(), dialer.problem
+        self._since = None if dialer.connected or isinstance(problem, NoCoordinator) else self._since or now
+        if self._since and now - self._since > _REFUSAL_SECONDS:
+            raise problem
+
+    @property
+    def is_refused(self) -> bool:
+        return self._since is not None
 
 
 class Dialer:

@@ -1,7 +1,6 @@
 """A worker's life, from entering the `with` block to leaving it."""
 
 import math
-import os
 import signal
 import threading
 import traceback
@@ -20,6 +19,7 @@ from busrun.worker.options import Options
 from busrun.worker.orders import Task
 from busrun.worker.owner import Owner
 from busrun.worker.probe import ProbedPoint
+from busrun.worker.ranks.crew import launched_ranks
 from busrun.worker.safe_point import Leave, SafePoint
 from busrun.worker.signals import Signals
 from busrun.worker.site.point import SitePoint
@@ -171,10 +171,9 @@ def _check_alike(member: Member) -> None:
 
 def _check_process(options: Options) -> None:
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    is_one_of_several = os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ
-    if is_one_of_several and not is_distributed and (options.bus or options.settings.checkpoint_dir):
+    if launched_ranks() > 1 and not is_distributed and (options.bus or options.settings.checkpoint_dir):
         raise BusrunError(
-            f"this process is one of {os.environ['WORLD_SIZE']} ranks, and has no process group. "
+            f"this process is one of {launched_ranks()} ranks, and has no process group. "
             "Call torch.distributed.init_process_group() before attach."
         )
     if options.launch.gpus and torch.cuda.device_count() < options.launch.gpus:

@@ -8,7 +8,7 @@ from typing import Protocol
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError, NoCoordinator, error_from_wire
 from busrun.protocol.messages import Ack, Bye, Error, Hello, Message, Records, Reply, Take, new_id
-from busrun.transport.dialer import Dialer, Line
+from busrun.transport.dialer import Dialer, Line, RefusalWatch
 from busrun.transport.directory import BusLocation
 from busrun.transport.sockets import Doorbell
 from busrun.worker.outbox import Outbox
@@ -16,7 +16,6 @@ from busrun.worker.outbox import Outbox
 REPORT_SECONDS = 0.25
 _OFFLINE_REPORT_SECONDS = 5.0
 _FIRST_CONTACT_SECONDS = 1.0
-_REFUSAL_SECONDS = 0.5
 _ANSWER_SECONDS = 5.0
 _RETURN_SECONDS = 2.0
 _TURN_SECONDS = 0.002
@@ -56,15 +55,13 @@ class Link:
     def start(self) -> None:
         """Join the bus. Raises if that is refused; with no coordinator, goes on trying in the background."""
         self._thread.start()
-        began, refused_since = time.monotonic(), None
+        began, watch = time.monotonic(), RefusalWatch()
         with self._turned:
             while not self.joined and not self._refusal:
-                now, problem = time.monotonic(), self._dialer.problem
-                absent = isinstance(problem, NoCoordinator) or self._dialer.connected
-                refused_since = None if absent else refused_since or now
-                if refused_since and now - refused_since > _REFUSAL_SECONDS:
-                    raise problem
-                if absent and now - began > (_ANSWER_SECONDS if self._dialer.reachable else _FIRST_CONTACT_SECONDS):
+                problem = self._dialer.problem
+                watch.raise_if_lasting(self._dialer)
+                patience = _ANSWER_SECONDS if self._dialer.reachable else _FIRST_CONTACT_SECONDS
+                if not watch.is_refused and time.monotonic() - began > patience:
                     self._complain(f"{problem} This worker goes on, and joins when the coordinator is there.")
                     break
                 self._turned.wait(0.05)

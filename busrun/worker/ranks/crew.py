@@ -1,10 +1,16 @@
 """A worker's ranks as its safe point sees them."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 from busrun.state.exchange import Exchange
 from busrun.worker.gate import Gate
+
+
+def launched_ranks() -> int:
+    """By what torchrun and its like have put in the environment."""
+    return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
 
 
 class Crew(Exchange):
