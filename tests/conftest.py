@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -27,6 +28,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, help="how many runs tests/chaos makes, in place of its two")
     parser.addoption("--isolated", action="store_true", help="also run the tests that need root, iproute2 and Slurm")
+
+
+def pytest_collection_finish():
+    # Otherwise each forked loader worker, and each scan of the heap, goes through all that was imported.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -16,6 +16,7 @@ import psutil
 import torch
 
 import busrun
+from tests import nursery
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -84,11 +85,18 @@ def json_lines(text):
 
 
 class Process(subprocess.Popen):
-    def __init__(self, arguments, log, env, prefix):
-        self.log = log
+    def __init__(self, arguments, log, env, prefix, imported):
+        self.log, self._imported, self._environment = log, imported, os.environ | env
         with log.open("wb") as output:
             command = [*prefix, sys.executable, *map(str, arguments)]
-            super().__init__(command, stdout=output, stderr=output, env=os.environ | env, start_new_session=True)
+            super().__init__(command, stdout=output, stderr=output, env=self._environment, start_new_session=True)
+
+    def _execute_child(self, command, *others):
+        if not self._imported or sys.platform != "linux":
+            return super()._execute_child(command, *others)
+        self.pid = nursery.fork(self._imported, command[1:], self.log, self._environment)
+        self._child_created = True
+        return None
 
     @property
     def output(self):
@@ -108,9 +116,11 @@ class Processes(contextlib.AbstractContextManager):
         self._directory = directory
         self._started = []
 
-    def start(self, *arguments, prefix=(), **env):
+    def start(self, *arguments, prefix=(), imported=(), **env):
+        """With `imported`, it is forked from a process that has those modules already."""
         log = self._directory / f"process-{len(self._started)}.log"
-        self._started.append(Process(arguments, log, {key: str(value) for key, value in env.items()}, prefix))
+        env = {key: str(value) for key, value in env.items()}
+        self._started.append(Process(arguments, log, env, prefix, imported))
         return self._started[-1]
 
     def busrun(self, *arguments, **env):
@@ -118,7 +128,8 @@ class Processes(contextlib.AbstractContextManager):
 
     def script(self, name, bus="", **settings):
         """Settings go by environment, since changing a script's arguments would make it another run."""
-        return self.start(SCRIPTS / name, BUSRUN_BUS=bus, SETTINGS=json.dumps(settings, default=str))
+        settings = json.dumps(settings, default=str)
+        return self.start(SCRIPTS / name, imported=nursery.WITH_TORCH, BUSRUN_BUS=bus, SETTINGS=settings)
 
     def __exit__(self, *_):
         for process in self._started:
@@ -136,7 +147,7 @@ class LiveBus:
         self.client = busrun.connect(path, timeout=PATIENCE)
 
     def start_coordinator(self):
-        self.coordinator = self.processes.busrun("coordinator", "--bus", self.path)
+        self.coordinator = self.processes.busrun("coordinator", "--bus", self.path, imported=nursery.COORDINATOR)
 
     def kill_coordinator(self):
         self.coordinator.kill()

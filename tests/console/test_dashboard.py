@@ -44,6 +44,8 @@ def pilot(live, steps, size=(80, 24), **options):
     async def run():
         async with Dashboard(locate(live.path), ["*"], **options).run_test(size=size, notifications=True) as driver:
             await steps(Screen(driver))
+            # The pilot takes the screens away under a key that is still on its way.
+            await driver.pause()
 
     asyncio.run(run())
 

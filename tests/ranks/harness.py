@@ -14,17 +14,7 @@ import torch.distributed as dist
 from tests.support import PATIENCE, eventually
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "torch.distributed.fsdp",
-        "torch.distributed.checkpoint",
-        "torchmetrics",
-        "tests.ranks.jobs",
-        "tests.adapters.jobs",
-        "tests.chaos.jobs",
-    ]
-)
+_context.set_forkserver_preload(["tests.ranks.preload"])
 
 
 def _be_a_rank(stem, rank, size, group_timeout, job, keywords):

@@ -1,0 +1,18 @@
+"""What the process that ranks are forked from has imported."""
+
+import gc
+
+import torch._dynamo
+import torch.distributed.checkpoint
+import torch.distributed.fsdp  # noqa: F401
+import torchmetrics  # noqa: F401
+
+import busrun.engine.evaluator
+import busrun.engine.trainer  # noqa: F401
+import tests.adapters.jobs
+import tests.chaos.jobs
+import tests.federation.jobs
+import tests.ranks.jobs  # noqa: F401
+
+# A collection in a forked process would copy every page of these.
+gc.freeze()
