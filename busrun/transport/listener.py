@@ -1,5 +1,6 @@
 """The coordinator's end: one ROUTER on one port, which only holders of a known key can reach."""
 
+import collections
 import contextlib
 import re
 import resource
@@ -16,6 +17,7 @@ from busrun.transport.credentials import Keys
 from busrun.transport.sockets import Doorbell, has_input, milliseconds, set_heartbeat
 
 _EVERY_INTERFACE = {"*": "0.0.0.0", "0.0.0.0": "0.0.0.0", "[::]": "[::]"}
+MOST_WAITING = 1000
 _FRAMES_PER_TURN = 256
 _FIRST_FRAME = int(zmq.SNDMORE | zmq.NOBLOCK)
 
@@ -33,6 +35,9 @@ class Listener:
         _allow_many_descriptors()
         self._admits = admits
         self._doorbell = doorbell
+        self._waiting: collections.OrderedDict[bytes, collections.deque[Incoming]] = collections.OrderedDict()
+        """By route, in the order of their turns."""
+        self._hung_up: collections.deque[bytes] = collections.deque(maxlen=256)
         self._context = zmq.Context()
         self._authenticator = self._context.socket(zmq.REP)
         self._authenticator.bind("inproc://zeromq.zap.01")
@@ -45,6 +50,8 @@ class Listener:
         self._router.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
         self._router.router_mandatory = True
         self._router.maxmsgsize = codec.MOST_REQUEST_BYTES + 1024
+        # Bounded by `_take_in`. If a peer died while this queue was full, the next heartbeat would abort the process.
+        self._router.rcvhwm = 0
         self._router.backlog = 4096
         self._router.ipv6 = host.startswith("[")
         set_heartbeat(self._router)
@@ -65,21 +72,20 @@ class Listener:
             self._poller.register(source, zmq.POLLIN)
 
     def receive(self, timeout: float) -> Iterator[Incoming]:
-        ready = dict(self._poller.poll(milliseconds(timeout)))
+        ready = dict(self._poller.poll(0 if self._waiting else milliseconds(timeout)))
         if self._doorbell.fileno() in ready:
             self._doorbell.silence()
         if self._authenticator in ready:
             self._authenticate()
         for _ in range(_FRAMES_PER_TURN):
-            if not has_input(self._router):
+            self._take_in()
+            if not self._waiting:
                 return
-            route = self._router.recv()
-            body = self._router.recv(copy=False)
-            several = body.more
-            while several and self._router.get(zmq.RCVMORE):
-                self._router.recv(copy=False)
-            # A message of several frames is passed on as an empty one, which the decoder refuses.
-            yield Incoming(route, str(body.get("User-Id")), b"" if several else body.bytes)
+            route, queue = self._waiting.popitem(last=False)
+            incoming = queue.popleft()
+            if queue:
+                self._waiting[route] = queue
+            yield incoming
 
     def send(self, route: bytes, frame: bytes) -> bool:
         """Never blocks. False means that the peer is gone."""
@@ -98,6 +104,30 @@ class Listener:
     def close(self) -> None:
         # Finite, so that last replies get out and a stopped peer cannot hold the exit up.
         self._context.destroy(linger=1000)
+
+    def _take_in(self) -> None:
+        """All that libzmq holds, since it cannot tell how much of that is one peer's."""
+        while has_input(self._router):
+            route = self._router.recv()
+            body = self._router.recv(copy=False)
+            several = body.more
+            while several and self._router.get(zmq.RCVMORE):
+                self._router.recv(copy=False)
+            if route in self._hung_up:
+                continue
+            queue = self._waiting.setdefault(route, collections.deque())
+            # A message of several frames is passed on as an empty one, which the decoder refuses.
+            queue.append(Incoming(route, str(body.get("User-Id")), b"" if several else body.bytes))
+            if len(queue) > MOST_WAITING:
+                self._hang_up(route, int(body.get(zmq.SRCFD)))
+
+    def _hang_up(self, route: bytes, descriptor: int) -> None:
+        del self._waiting[route]
+        self._hung_up.append(route)
+        # A ROUTER cannot close one connection, but notices its end. If the peer has just gone and the number is
+        # another's already, that one connects again as after any break.
+        with contextlib.suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
+            connection.shutdown(socket.SHUT_RDWR)
 
     def _authenticate(self) -> None:
         while has_input(self._authenticator):

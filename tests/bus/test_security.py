@@ -128,6 +128,22 @@ def test_a_peer_that_asks_too_much_at_once_is_refused_and_disturbs_nobody(live, 
     assert ask(socket, type="ping")["type"] == "reply"
 
 
+def test_a_flood_is_hung_up_on_and_others_are_served_meanwhile(live, dial):
+    socket, monitor = dial()
+    assert ask(socket, type="hello", incarnation="i", snapshot=SNAPSHOT, commands=[])["type"] == "reply"
+    assert next_event(monitor) == zmq.EVENT_HANDSHAKE_SUCCEEDED
+    slow = SNAPSHOT | {"params": {"a": [0] * 2000}}
+    report = msgpack.packb({"v": 1, "id": "a", "type": "report", "snapshot": slow})
+    for _ in range(10):
+        for _ in range(500):
+            socket.send(report)
+        assert len(live.client.status(timeout=PATIENCE)) == 1
+        if monitor.poll(0):
+            break
+    assert next_event(monitor) == zmq.EVENT_DISCONNECTED
+    live.client.wait("w", state="lost", timeout=PATIENCE)
+
+
 def test_a_second_coordinator_is_refused(live):
     done = cli("coordinator", "--bus", live.path)
     assert (done.returncode, "already running" in done.stderr) == (1, True)
