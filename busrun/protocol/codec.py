@@ -1,6 +1,7 @@
 """Messages to frames and back. A message is one frame: a msgpack map that carries the protocol's version."""
 
 import re
+from collections.abc import Sized
 from typing import Any, TypeVar, get_args
 
 import msgpack
@@ -15,10 +16,12 @@ MOST_REQUEST_BYTES = 1024 * 1024
 MOST_REPLY_BYTES = 256 * 1024 * 1024
 # A megabyte of empty maps would decode to 74 MB.
 MOST_REQUEST_CONTAINERS = 50_000
+# Each wrong one costs an error in validation. The largest result of a `call` has 262,144.
+MOST_REQUEST_VALUES = 300_000
 # Far less than what validating or storing it could take, also once it is wrapped in a reply.
 MOST_REQUEST_DEPTH = 64
 
-_Container = TypeVar("_Container")
+_Container = TypeVar("_Container", bound=Sized)
 
 
 def _by_type(union: Any) -> dict[str, type[messages.Message]]:
@@ -57,21 +60,29 @@ def encode_request(message: messages.Message) -> bytes:
     frame = encode(message)
     if len(frame) > MOST_REQUEST_BYTES:
         raise UsageError(f"a message of {len(frame):,} bytes is over the limit of {MOST_REQUEST_BYTES:,}.")
+    if len(frame) > MOST_REQUEST_CONTAINERS and isinstance(message, messages.Command):
+        # The coordinator would stop reading before it had the id, and its refusal would end no wait.
+        try:
+            decode_request(frame)
+        except Undecodable as refusal:
+            raise UsageError(f"the arguments cannot be sent over the bus: {refusal.error}") from None
     return frame
 
 
 def decode_request(frame: bytes) -> messages.Message:
     """Read what a peer sent to the coordinator, within bounded memory."""
-    containers = 0
+    containers = values = 0
 
     def count(container: _Container) -> _Container:
-        nonlocal containers
-        containers += 1
+        nonlocal containers, values
+        containers, values = containers + 1, values + len(container)
         if containers > MOST_REQUEST_CONTAINERS:
             raise ValueError(f"more than {MOST_REQUEST_CONTAINERS} maps and arrays")
         return container
 
     fields = _unpack(frame, list_hook=count, object_hook=count)
+    if values > MOST_REQUEST_VALUES:
+        raise Undecodable(Malformed(f"the message has more than {MOST_REQUEST_VALUES:,} values"), fields)
     if containers > MOST_REQUEST_DEPTH and _is_too_deep(fields):
         raise Undecodable(Malformed(f"the message is nested more than {MOST_REQUEST_DEPTH} deep"), fields)
     return _validate(fields, _REQUESTS, "the coordinator", "the sender")

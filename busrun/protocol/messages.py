@@ -14,7 +14,7 @@ from busrun.protocol.snapshot import Count, Name, Snapshot
 
 CHUNK_BYTES = 256 * 1024
 
-MOST_NAMES, MOST_GLOBS = 10_000, 32
+MOST_NAMES, MOST_GLOBS, MOST_KINDS = 10_000, 32, 32
 
 
 def _has_few_globs(target: list[str]) -> list[str]:
@@ -130,7 +130,7 @@ class Read(Message):
     type: Literal["read"] = "read"
     after: Count = 0
     target: Target = ["*"]
-    kinds: list[str] | None = None
+    kinds: Annotated[list[str], Field(max_length=MOST_KINDS)] | None = None
     follow: bool = False
     """With nothing new to read, answer when there is something."""
 

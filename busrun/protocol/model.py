@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+_MOST_LISTED = 2000
+
 
 class Model(BaseModel):
     # Unknown fields are ignored, so that a later release can add some. Validators are built on first use, which
@@ -10,6 +12,9 @@ class Model(BaseModel):
 
 
 def first_problem(error: ValidationError) -> str:
+    if (count := error.error_count()) > _MOST_LISTED:
+        # pydantic gives all or none, and a million take seconds and a gigabyte.
+        return f"{count:,} of its values are wrong or missing"
     problem = error.errors(include_url=False)[0]
     place = ".".join(str(part) for part in problem["loc"] if part != "[key]")
     text = "it must be a table" if problem["type"] == "model_type" else problem["msg"].removeprefix("Value error, ")

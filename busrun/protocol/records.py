@@ -64,7 +64,7 @@ def check_rows(packed: bytes) -> None:
 
 @functools.cache
 def _rows_validator() -> TypeAdapter[tuple[Row, ...]]:
-    return TypeAdapter(tuple[tuple[Count, float, dict[str, float]], ...])
+    return TypeAdapter(Annotated[tuple[tuple[Count, float, dict[str, float]], ...], Field(fail_fast=True)])
 
 
 def merge_steps(records: Iterable[Record]) -> list[Record]:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import struct
+import tracemalloc
 from pathlib import Path
 
 import msgpack
@@ -19,7 +20,7 @@ from busrun.protocol import codec, events
 from busrun.protocol import messages as m
 from busrun.protocol.access import INVITED, permitted
 from busrun.protocol.errors import BusrunError, Malformed, UsageError
-from busrun.protocol.records import Mark, pack_rows
+from busrun.protocol.records import Mark, check_rows, pack_rows
 from busrun.state import manifest
 from busrun.state.checkpoint import read_checkpoint
 from busrun.state.weights import pack_weights, unpack_weights
@@ -133,6 +134,32 @@ def test_no_message_breaks_the_coordinator_its_journal_or_those_who_read_from_it
         elif isinstance(effect, Remember):
             msgpack.packb(effect.value.model_dump())
     Bench(bench.memory).after(20)
+
+
+@pytest.mark.parametrize(
+    ("read", "value"),
+    [
+        (codec.decode_request, {"v": 1, "type": "read", "kinds": [""] * 1000}),
+        (codec.decode_request, {"v": 1, "type": "release", "blobs": [1] * 50_000}),
+        (codec.decode_request, {"v": 1, "type": "command", "name": "set", "target": ["a"], "args": {"a": [1] * 10**6}}),
+        (check_rows, [[]] * 50_000),
+    ],
+    ids=["kinds", "wrong values", "many values", "rows"],
+)
+def test_refusing_a_long_message_takes_little_more_than_unpacking_it(read, value):
+    frame = msgpack.packb(value)
+    tracemalloc.start()
+    try:
+        with pytest.raises((codec.Undecodable, Malformed)):
+            read(frame)
+        assert tracemalloc.get_traced_memory()[1] < 12e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_command_whose_refusal_would_have_no_id_is_not_sent():
+    with pytest.raises(UsageError, match="maps and arrays"):
+        codec.encode_request(m.Command(name="call", target=["a"], args={"a": [[]] * 50_000}))
 
 
 def with_header(blob, change):
