@@ -23,9 +23,8 @@ class Offers:
         self._followers: dict[str, Member] = {}
 
     def blobs_in_use(self) -> frozenset[str]:
-        kept = [source.final for source in self._sources.values()]
-        kept += [weights for each in self._backlogs.values() for weights in (each.waiting, each.scoring, *each.queue)]
-        return frozenset(blob.id for weights in kept if weights for blob in weights.modules.values())
+        kept: list[Source | Backlog] = [*self._sources.values(), *self._backlogs.values()]
+        return frozenset(blob for each in kept for blob in _blobs_of(each))
 
     def final_of(self, trainer: Member) -> Weights | None:
         final = self._sources.get(trainer.name, Source()).final
@@ -36,7 +35,7 @@ class Offers:
         if member.follower:
             self._followers[member.name] = member
             backlog, trainer = self._backlogs.get(member.name, Backlog()), member.snapshot.follows
-            if backlog.trainer != trainer:
+            if backlog.trainer != trainer or member.name not in self._backlogs:
                 self._keep(turn, member.name, Backlog(trainer=trainer))
             elif start_over:
                 # The queue is the trainer's, which may have started over a moment sooner.
@@ -165,10 +164,17 @@ class Offers:
             turn.send(route, Reply(id=request_id, weights=weights))
 
     def _keep(self, turn: Turn, name: str, value: Source | Backlog) -> None:
-        before = self.blobs_in_use()
+        before: Source | Backlog | None
         if isinstance(value, Source):
-            self._sources[name] = value
+            before, self._sources[name] = self._sources.get(name), value
         else:
-            self._backlogs[name] = value
+            before, self._backlogs[name] = self._backlogs.get(name), value
         turn.do(Remember("source" if isinstance(value, Source) else "backlog", name, value))
-        self.release(turn, before)
+        # Only then is it worth a look at all that is kept for others.
+        if before and (let_go := _blobs_of(before) - _blobs_of(value)):
+            self.release(turn, let_go)
+
+
+def _blobs_of(kept: Source | Backlog) -> set[str]:
+    held = [kept.final] if isinstance(kept, Source) else [kept.waiting, kept.scoring, *kept.queue]
+    return {blob.id for weights in held if weights for blob in weights.modules.values()}

@@ -15,6 +15,7 @@ from busrun.protocol.snapshot import Count, Name, Snapshot
 CHUNK_BYTES = 256 * 1024
 
 MOST_NAMES, MOST_GLOBS, MOST_KINDS = 10_000, 32, 32
+MOST_EVALUATORS = 1000
 
 
 def _has_few_globs(target: list[str]) -> list[str]:
@@ -216,8 +217,8 @@ class Branch(Message):
 class Offer(Message):
     type: Literal["offer"] = "offer"
     weights: Weights
-    followers: list[Name] = []
-    queued: list[Name] = []
+    followers: Annotated[list[Name], Field(max_length=MOST_EVALUATORS)] = []
+    queued: Annotated[list[Name], Field(max_length=MOST_EVALUATORS)] = []
     """Those for whom these weights wait behind earlier ones, and replace none."""
     oldest: Count = 0
     """The trainer has stored the scores of all earlier steps."""

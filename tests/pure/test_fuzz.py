@@ -162,6 +162,26 @@ def test_a_command_whose_refusal_would_have_no_id_is_not_sent():
         codec.encode_request(m.Command(name="call", target=["a"], args={"a": [[]] * 50_000}))
 
 
+@pytest.mark.parametrize("follows", [None, "a", "judge"])
+@pytest.mark.parametrize("later", [None, "a"])
+def test_an_evaluator_may_say_anything_about_whom_it_follows(follows, later):
+    bench = Bench()
+    bench.join("a"), bench.join("judge", follows=follows, state="waiting")
+    bench.say(b"judge", m.Take())
+    bench.say(b"judge", m.Report(snapshot=snapshot("judge", "waiting", follows=later)))
+    bench.say(b"a", m.Offer(weights=WEIGHTS, followers=["judge"], queued=["judge"]))
+    assert bench.sent(b"a", m.Error) == []
+
+
+def test_an_offer_costs_no_more_than_its_evaluators_number(monkeypatch):
+    bench, looks = Bench(), []
+    bench.join("a"), bench.say(b"a", m.Branch(branch="b", ancestors=[]))
+    in_use = bench.state.offers.blobs_in_use
+    monkeypatch.setattr(bench.state.offers, "blobs_in_use", lambda: looks.append(1) or in_use())
+    bench.say(b"a", m.Offer(weights=WEIGHTS, queued=[f"judge-{each}" for each in range(100)]))
+    assert (len(looks), in_use(), len(bench.memory["backlog"])) == (1, {"w"}, 100)
+
+
 def with_header(blob, change):
     [size] = struct.unpack("<Q", blob[8:16])
     header = msgpack.packb(change(msgpack.unpackb(blob[16 : 16 + size], strict_map_key=False)))
