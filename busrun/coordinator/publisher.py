@@ -23,11 +23,18 @@ class Reading:
     request: Read
 
 
+@dataclass(frozen=True)
+class Gone:
+    """A subscriber's parked request would otherwise be tried at every write, until an event matched it."""
+
+    route: Route
+
+
 class Closing:
     """The bus's work is over: subscribers are to be told so when they have read everything."""
 
 
-Job = Publish | FileRecords | Remember | SendWhenStored | Reading | Closing
+Job = Publish | FileRecords | Remember | SendWhenStored | Reading | Gone | Closing
 
 
 class Publisher(Desk[Job]):
@@ -54,12 +61,21 @@ class Publisher(Desk[Job]):
                 case SendWhenStored():
                     self._promises.append(job.send)
                 case Reading():
-                    self._readers[job.route] = job.request
+                    self._take_reading(job)
+                case Gone():
+                    self._readers.pop(job.route, None)
                 case Closing():
                     self._closed = True
         self._store()
         for route, request in list(self._readers.items()):
             self._read(route, request)
+
+    def _take_reading(self, job: Reading) -> None:
+        if job.route in self._readers:
+            text = "this connection has a read outstanding. Wait for that first."
+            self._answer(Send(job.route, Error(id=job.request.id, code=BusrunError.code, message=text)))
+        else:
+            self._readers[job.route] = job.request
 
     def _take_records(self, job: FileRecords) -> None:
         message = job.message

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from busrun.coordinator.door import Door
 from busrun.coordinator.effects import DropBlobs, Route, Send, SendWhenStored, Turn
 from busrun.coordinator.journal import Journal
-from busrun.coordinator.publisher import Closing, Job, Publisher, Reading
+from busrun.coordinator.publisher import Closing, Gone, Job, Publisher, Reading
 from busrun.coordinator.quota import Quota
 from busrun.coordinator.state import CoordinatorState
 from busrun.coordinator.store import Store, Sweep, Transfer
@@ -190,7 +190,7 @@ class Coordinator:
             self._file(Reading(route, message))
         elif isinstance(message, messages.Rekey):
             for revoked in self._door.change_guests(Guests.read(self.directory.guests)):
-                self._subscribers.discard(revoked)
+                self._unsubscribe(revoked)
                 turn.send(revoked, messages.Ping())
                 self._state.disconnected(turn, revoked, "its invitation was revoked")
             turn.send(route, messages.Reply(id=message.id))
@@ -231,8 +231,13 @@ class Coordinator:
         if not self._listener.send(route, self._encoded[1]):
             self._door.forget(route)
             self._quota.forget(route)
-            self._subscribers.discard(route)
+            self._unsubscribe(route)
             self._state.disconnected(turn, route)
+
+    def _unsubscribe(self, route: Route) -> None:
+        if route in self._subscribers:
+            self._subscribers.remove(route)
+            self._publisher.submit(Gone(route))
 
     def _answer_later(self, send: Send) -> None:
         self._answers.append(send)

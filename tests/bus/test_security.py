@@ -2,14 +2,19 @@ import functools
 import itertools
 import json
 import stat
+import threading
 
 import msgpack
 import pytest
 import zmq
 
 import busrun
+from busrun.coordinator.server import Coordinator
 from busrun.protocol.codec import MOST_REQUEST_BYTES
-from tests.support import PATIENCE, cli
+from busrun.protocol.messages import Read
+from busrun.transport.channel import Channel
+from busrun.transport.directory import locate
+from tests.support import PATIENCE, cli, eventually
 
 SNAPSHOT = {"worker": "w", "role": "trainer", "state": "running", "host": "h", "pid": 1}
 
@@ -142,6 +147,22 @@ def test_a_flood_is_hung_up_on_and_others_are_served_meanwhile(live, dial):
             break
     assert next_event(monitor) == zmq.EVENT_DISCONNECTED
     live.client.wait("w", state="lost", timeout=PATIENCE)
+
+
+def test_a_subscriber_has_one_parked_read_and_none_once_it_is_gone():
+    bus = locate("bus")
+    coordinator, channel = Coordinator(bus.directory), Channel(bus)
+    (serving := threading.Thread(target=coordinator.serve)).start()
+    try:
+        channel.connect(PATIENCE)
+        channel.send(Read(target=["nobody"], follow=True))
+        with pytest.raises(busrun.BusrunError, match="a read outstanding"):
+            channel.ask(Read())
+        channel.close()
+        eventually(lambda: not coordinator._publisher._readers)
+    finally:
+        coordinator.stop()
+        serving.join()
 
 
 def test_a_second_coordinator_is_refused(live):
