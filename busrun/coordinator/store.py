@@ -58,6 +58,9 @@ class Store(Desk[Job]):
             if isinstance(request, Get):
                 with path.open("rb", buffering=0) as source:
                     return Reply(id=request.id, data=os.pread(source.fileno(), CHUNK_BYTES, request.offset))
+            if request.offset == 0:
+                # It is the first thing that someone deletes to make room.
+                self._directory.mkdir(exist_ok=True)
             with path.open("xb" if request.offset == 0 else "ab") as file:
                 if request.offset == 0:
                     self._writers[request.blob] = route

@@ -46,9 +46,7 @@ class Depot:
 
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            if self._store and self._link(blob, path):
-                bulk.check_blob(blob, path.stat().st_size, beside.checksum_of(path))
-            else:
+            if not self._link(blob, path):
                 self._session.attempt(download, Deadline(None))
         except OSError as error:
             raise CannotKeep(f"cannot keep the sites' updates in {self._folder}: {error.strerror}.") from None
@@ -66,12 +64,17 @@ class Depot:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _link(self, blob: Blob, path: Path) -> bool:
-        assert self._store
+        if self._store is None:
+            return False
         try:
             path.hardlink_to(self._store / blob.id)
         except OSError:
             return False
-        return True
+        if (path.stat().st_size, beside.checksum_of(path)) == (blob.size, blob.crc32):
+            return True
+        # The store may be a copy. A download must not write through the link.
+        path.unlink()
+        return False
 
     def _put(self, pieces: list[memoryview]) -> Blob:
         try:

@@ -12,7 +12,7 @@ _PART_BYTES = 512 * 1024
 
 
 def write_blob(store: Path, pieces: Sequence[memoryview]) -> Blob:
-    """Raises an OSError, and then leaves nothing."""
+    """May raise an OSError. Leaves nothing then, nor after Ctrl-C."""
     path, crc32 = store / new_id(), 0
     try:
         with path.open("xb") as file:
@@ -21,7 +21,7 @@ def write_blob(store: Path, pieces: Sequence[memoryview]) -> Blob:
             ):
                 crc32 = zlib.crc32(part, crc32)
                 file.write(part)
-    except OSError:
+    except BaseException:
         with contextlib.suppress(OSError):
             path.unlink()
         raise

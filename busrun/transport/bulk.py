@@ -23,15 +23,19 @@ def _put_beside(channel: Channel, pieces: Sequence[memoryview]) -> Blob | None:
         blob = beside.write_blob(directory.weights, pieces)
     except OSError:
         return None
+    is_stored = False
     try:
-        # The directory may be a copy of the coordinator's.
-        channel.ask(Get(blob=blob.id, offset=blob.size))
-    except BusrunError as error:
-        (directory.weights / blob.id).unlink(missing_ok=True)
-        if isinstance(error, Broken):
-            raise
-        return None
-    return blob
+        # The directory may be a copy of the coordinator's, or one that it sees late and in part.
+        is_stored = bool(channel.ask(Get(blob=blob.id, offset=max(blob.size - 1, 0))).data)
+    except Broken:
+        raise
+    except BusrunError:
+        pass
+    finally:
+        if not is_stored:
+            with contextlib.suppress(OSError):
+                (directory.weights / blob.id).unlink()
+    return blob if is_stored else None
 
 
 def _put_in_chunks(channel: Channel, pieces: Iterable[memoryview]) -> Blob:
@@ -53,8 +57,9 @@ def download(channel: Channel, blob: Blob) -> bytearray:
     if directory := channel.bus.directory:
         with contextlib.suppress(OSError):
             content, crc32 = beside.read_blob(directory.weights / blob.id)
-            check_blob(blob, len(content), crc32)
-            return content
+            # In a copy of the directory it may be cut short, while the coordinator has all of it.
+            if (len(content), crc32) == (blob.size, blob.crc32):
+                return content
     # Grown as chunks arrive, so that a wrong size in a message cannot claim memory.
     content = bytearray()
     download_to(channel, blob, content.extend)
@@ -70,10 +75,6 @@ def download_to(channel: Channel, blob: Blob, write: Callable[[bytes], object]) 
         write(reply.data)
         size += len(reply.data)
         crc32 = zlib.crc32(reply.data, crc32)
-    check_blob(blob, size, crc32)
-
-
-def check_blob(blob: Blob, size: int, crc32: int) -> None:
     if (size, crc32) != (blob.size, blob.crc32):
         raise BusrunError("the weights were damaged in the bus directory: their checksum does not match.")
 

@@ -1,9 +1,14 @@
+import contextlib
 import shutil
 
 import pytest
 import torch
 
 import busrun
+from busrun.client.session import Deadline, Session
+from busrun.federation.depot import Depot
+from busrun.transport import beside, bulk
+from busrun.transport.directory import locate
 from tests.support import PATIENCE, assert_identical, in_background
 
 DTYPES = sorted(
@@ -92,3 +97,24 @@ def test_weights_cross_the_sockets_for_a_peer_whose_bus_directory_is_a_copy_or_n
         bus.load_weights("trainer", weights)
         assert_identical(bus.weights("trainer"), weights)
     assert list((tmp_path / "copy" / "weights").iterdir()) == []
+
+
+def test_a_store_that_is_deleted_or_copied_in_part_gives_way_to_the_sockets(live, tmp_path):
+    content = bytes(range(256)) * 2000
+    shutil.rmtree(live.path / "weights")
+    blob = live.client._session.attempt(lambda channel: bulk.upload(channel, [memoryview(content)]), Deadline(PATIENCE))
+    shutil.copytree(live.path, tmp_path / "copy")
+    (tmp_path / "copy" / "weights" / blob.id).write_bytes(content[:1000])
+    with contextlib.closing(Session(locate("copy"), print)) as session:
+        assert session.attempt(lambda channel: bulk.download(channel, blob), Deadline(PATIENCE)) == content
+        assert Depot(session, tmp_path / "depot", list).fetch(blob).read_bytes() == content
+
+
+def test_a_blob_that_is_interrupted_leaves_no_file(tmp_path):
+    def pieces():
+        yield memoryview(b"first")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        beside.write_blob(tmp_path, pieces())
+    assert list(tmp_path.iterdir()) == []
