@@ -124,7 +124,8 @@ def standing(snapshot: Snapshot) -> str:
     else:
         place = f" at step {snapshot.step} (epoch {snapshot.epoch}, batch {snapshot.batch})"
     reason = f": {printable(snapshot.reason.splitlines()[0])}" if snapshot.reason else ""
-    return f"{snapshot.state}{place}{reason}"
+    dropped = f", with {snapshot.dropped_records} records dropped" if snapshot.dropped_records else ""
+    return f"{snapshot.state}{place}{dropped}{reason}"
 
 
 def record_line(record: Record, each_rank: bool) -> str:

@@ -47,6 +47,7 @@ class Link:
         self._complaint: str | None = None
         self._last_joined = self._last_report = -float("inf")
         self._is_owed_a_turn = False
+        self._has_dropped = False
         self._started = False
         self._stopping = False
         self._turned = threading.Condition()
@@ -116,6 +117,9 @@ class Link:
         if self._thread.is_alive():
             self._thread.join()
         self._doorbell.close()
+        # The snapshot has the count too, but a worker that ends during the outage can show that to nobody.
+        if dropped := self.outbox.dropped_records:
+            say(f"{dropped} records were dropped because the coordinator did not take them in time.")
 
     def _wake(self) -> None:
         if threading.current_thread() is not self._thread:
@@ -144,6 +148,9 @@ class Link:
                 if self.joined or now - self._last_report > _OFFLINE_REPORT_SECONDS:
                     self._last_report = now
                     self._host.report(only_if_changed=True)
+            if self.outbox.dropped_records and not self._has_dropped:
+                self._has_dropped = True
+                say("the records that wait for the coordinator have filled their buffer. The oldest are being dropped.")
             if self.joined:
                 self._last_joined = now
                 self._send_all()

@@ -1,11 +1,14 @@
 """The coordinator may come late, go away and come back."""
 
+import functools
 import signal
 import sqlite3
 
 import pytest
 
 import busrun
+from busrun.console import text
+from busrun.worker.outbox import Outbox
 from tests.support import PATIENCE, LiveBus, eventually, in_background
 
 
@@ -62,6 +65,18 @@ def test_records_that_never_left_the_worker_arrive_with_its_next_start(live):
     assert live.client.status(timeout=PATIENCE) == []
     assert "trains no further" in live.trainer().ends()
     assert live.steps() == list(range(1, 31))
+
+
+def test_dropped_records_are_counted_wherever_the_user_looks(live, monkeypatch, capsys):
+    monkeypatch.setattr("busrun.worker.link.Outbox", functools.partial(Outbox, most_bytes=10_000))
+    with busrun.attach(state={}, bus=live.path) as run:
+        for step in run.batches(range(10_000)):
+            run.log(value=step)
+        eventually(lambda: "are being dropped" in capsys.readouterr().err)
+    dropped = 10_000 - len(live.steps())
+    assert f"{dropped} records were dropped" in capsys.readouterr().err
+    assert f"{dropped} records were dropped" in text.status_table(snapshots := live.client.status())
+    assert f"{dropped} records dropped" in text.standing(snapshots[0])
 
 
 def test_a_worker_that_died_during_an_outage_is_lost(live):
