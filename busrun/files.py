@@ -1,5 +1,6 @@
 """Paths, and writing files so that a crash leaves the old content or the new, never a mix."""
 
+import errno
 import os
 import tempfile
 from pathlib import Path
@@ -23,6 +24,18 @@ def write_atomically(path: Path, content: bytes) -> None:
     finally:
         partial.unlink(missing_ok=True)
     sync(path.parent)
+
+
+def write_even_if_full(path: Path, content: bytes) -> None:
+    """Atomically, or else into the block that a small file has already. Its readers must try again after a mix."""
+    try:
+        write_atomically(path, content)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not path.exists():
+            raise
+        with path.open("r+b") as file:
+            file.write(content)
+            file.truncate()
 
 
 def sync(path: Path) -> None:

@@ -98,7 +98,7 @@ class Coordinator:
                 server_key=keys.server.public,
                 public_key=keys.owner.public,
                 secret_key=keys.owner.secret,
-            ).write(self.directory.connection_file)
+            ).announce(self.directory.connection_file)
             self._loop()
             self._see_off_subscribers()
 

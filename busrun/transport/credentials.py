@@ -7,7 +7,7 @@ from typing import Annotated, Self, TypeVar
 import zmq
 from pydantic import Field, ValidationError
 
-from busrun.files import write_atomically
+from busrun.files import write_atomically, write_even_if_full
 from busrun.protocol import codec
 from busrun.protocol.access import Access
 from busrun.protocol.errors import BusrunError, NoCoordinator
@@ -25,7 +25,10 @@ class _File(Model):
     format: int = FORMAT
 
     def write(self, path: Path) -> None:
-        write_atomically(path, self.model_dump_json(indent=2).encode() + b"\n")
+        write_atomically(path, self._content())
+
+    def _content(self) -> bytes:
+        return self.model_dump_json(indent=2).encode() + b"\n"
 
 
 _Stored = TypeVar("_Stored", bound=_File)
@@ -78,6 +81,10 @@ class ConnectionFile(_File):
     secret_key: Key
     name: Name = OWNER
     role: Access = "owner"
+
+    def announce(self, path: Path) -> None:
+        """A full disk must not keep a coordinator from taking over."""
+        write_even_if_full(path, self._content())
 
     @classmethod
     def read(cls, path: Path) -> Self:

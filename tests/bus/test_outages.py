@@ -1,13 +1,17 @@
 """The coordinator may come late, go away and come back."""
 
+import errno
 import functools
 import signal
 import sqlite3
+from unittest.mock import Mock
 
 import pytest
 
 import busrun
 from busrun.console import text
+from busrun.coordinator.server import Coordinator
+from busrun.transport.directory import BusDirectory
 from busrun.worker.outbox import Outbox
 from tests.support import PATIENCE, LiveBus, eventually, in_background
 
@@ -107,6 +111,17 @@ def test_a_journal_that_cannot_be_written_does_not_stop_control(live):
     assert live.client.step("trainer", 4)[0].step == 8
     blocker.close()
     eventually(lambda: live.steps() == list(range(1, 9)))
+
+
+def test_a_coordinator_takes_over_on_a_disk_that_has_no_room_for_a_new_file(live, monkeypatch):
+    live.kill_coordinator()
+    monkeypatch.setattr("tempfile.mkstemp", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    serving = in_background((successor := Coordinator(BusDirectory(live.path))).serve)
+    try:
+        assert live.client.status(timeout=10) == []
+    finally:
+        successor.stop()
+        serving.result(PATIENCE)
 
 
 def test_late_and_slow_subscribers_get_every_record_once_in_order(live):
