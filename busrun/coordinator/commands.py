@@ -214,6 +214,9 @@ class Commands:
         if member is None or delivery.incarnation not in (None, member.incarnation):
             self._conclude(turn, pending, seat, "unknown" if maybe_applied else "refused", "its process is gone")
             return
+        if delivery.incarnation != member.incarnation and pending.pin_at is None:
+            # The client has been told of no process, and would send the command again for any later one.
+            pending.pin_at = turn.now
         delivery.snapshot, delivery.incarnation = member.snapshot, member.incarnation
         if not member.live:
             self._settle(turn, pending, seat, self._outcome_without(member, request, maybe_applied))

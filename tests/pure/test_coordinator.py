@@ -194,3 +194,13 @@ def test_equal_final_weights_are_scored_again_only_if_the_first_score_was_abando
     bench.say(b"t", m.Bye(snapshot=snapshot("t", "completed", step=9)))
     bench.say(b"e", m.Take(id="take"))
     assert [bool(reply.weights) for reply in bench.sent(b"e", m.Reply) if reply.id == "take"] == [scored_again]
+
+
+def test_a_client_hears_which_process_got_a_command_that_had_waited_for_it():
+    bench = Bench()
+    bench.say(b"launcher", m.Launch(token="t", snapshot=snapshot("a", "starting")))
+    bench.command("a")
+    bench.after(0.1)
+    bench.join("a", token="t")
+    bench.after(0)
+    assert [each.pinned for each in bench.sent(CLIENT, m.Progress)] == [{"a": ""}, {"a": "first"}]
