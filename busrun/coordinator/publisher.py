@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from busrun.coordinator.desk import Desk
-from busrun.coordinator.effects import FileRecords, Publish, Remember, Route, Send, SendWhenStored
+from busrun.coordinator.effects import DropBlobs, FileRecords, Publish, Remember, Route, Send, SendWhenStored
 from busrun.coordinator.journal import Journal
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
@@ -34,13 +34,14 @@ class Closing:
     """The bus's work is over: subscribers are to be told so when they have read everything."""
 
 
-Job = Publish | FileRecords | Remember | SendWhenStored | Reading | Gone | Closing
+Job = Publish | FileRecords | Remember | DropBlobs | SendWhenStored | Reading | Gone | Closing
 
 
 class Publisher(Desk[Job]):
-    def __init__(self, journal: Journal, answer: Callable[[Send], None]) -> None:
+    def __init__(self, journal: Journal, answer: Callable[[Send], None], drop: Callable[[DropBlobs], None]) -> None:
         super().__init__("busrun-journal", answer)
         self._journal = journal
+        self._drop = drop
         self._events: list[Publish] = []
         self._memories: dict[tuple[str, str], Remember] = {}
         self._promises: list[Send] = []
@@ -67,6 +68,10 @@ class Publisher(Desk[Job]):
                 case Closing():
                     self._closed = True
         self._store()
+        # Only now, or a successor could remember weights that are gone. A write that failed needs their room.
+        for job in jobs:
+            if isinstance(job, DropBlobs):
+                self._drop(job)
         for route, request in list(self._readers.items()):
             self._read(route, request)
 

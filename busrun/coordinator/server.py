@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from filelock import FileLock, Timeout
 
 from busrun.coordinator.door import Door
-from busrun.coordinator.effects import DropBlobs, Route, Send, SendWhenStored, Turn
+from busrun.coordinator.effects import Route, Send, SendWhenStored, Turn
 from busrun.coordinator.journal import Journal
 from busrun.coordinator.publisher import Closing, Gone, Job, Publisher, Reading
 from busrun.coordinator.quota import Quota
@@ -29,6 +29,8 @@ _TICK_SECONDS = 0.5
 _FILING_SECONDS = 0.02
 _BUSY_FILING_SECONDS = 0.25
 _SWEEP_SECONDS = 60.0
+_REJOIN_SECONDS = 10.0
+"""After an outage, a worker may yet offer a blob that it stored before."""
 _QUIET_SECONDS = 0.3
 _FAREWELL_SECONDS = 5.0
 
@@ -78,14 +80,15 @@ class Coordinator:
         )
         self.address = self._listener.address
         self._memory = journal.memory()
-        self._publisher = Publisher(journal, self._answer_later)
         self._store = Store(directory.weights, self._answer_later)
+        self._publisher = Publisher(journal, self._answer_later, self._store.submit)
 
     def serve(self, launches: Iterable[messages.Launch] = ()) -> None:
         """Run until `stop`, then close. `launches` are known before any peer can ask."""
         with self._resources:
             self._state = CoordinatorState(self._memory, time.monotonic())
-            for desk in (self._publisher, self._store):
+            # The store ends last, since the publisher gives it work.
+            for desk in (self._store, self._publisher):
                 desk.start()
                 self._resources.callback(desk.finish)
             turn = _begin_turn()
@@ -113,7 +116,8 @@ class Coordinator:
         self._resources.close()
 
     def _loop(self) -> None:
-        next_tick = next_sweep = time.monotonic()
+        next_tick = time.monotonic()
+        next_sweep = next_tick + _REJOIN_SECONDS
         while self._stop_at is None:
             due = min(next_tick, self._state.next_deadline() or next_tick)
             self._exchange(due - time.monotonic())
@@ -210,9 +214,7 @@ class Coordinator:
         while turn.effects:
             effects, turn.effects = turn.effects, []
             for effect in effects:
-                if isinstance(effect, DropBlobs):
-                    self._store.submit(effect)
-                elif isinstance(effect, SendWhenStored):
+                if isinstance(effect, SendWhenStored):
                     self._file(effect)
                 elif not isinstance(effect, Send):
                     # Kept back a moment, or the journal's thread would compete with the reply that is on its way.

@@ -143,7 +143,7 @@ class Attachment:
             member.close()
             self.signals.release()
         if member.link and member.link.outbox.undelivered():
-            kept = member.options.role == "trainer" and details is None
+            kept = member.options.role == "trainer" and details is None and member.checkpoint and not hasty
             fate = " They are in the checkpoint, and arrive when this worker is started again." if kept else ""
             say(f"the last records have not reached the coordinator.{fate}")
         return ending

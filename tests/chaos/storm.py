@@ -33,6 +33,8 @@ class Storm:
         self._random, self._live, self._launcher = random.Random(seed), live, launcher
         self._proxy, self._file, self._long_stops = proxy, connection_file, long_stops
         self.size = 2 if seed % 4 == 3 else 0
+        self._workers_way = live.path if seed % 5 == 0 else connection_file
+        """Those that have the directory hand their weights over in it."""
         self._workers = {}
         self._notes = {}
         """By number: what the client was told, and the trainers that may have applied it."""
@@ -135,9 +137,9 @@ class Storm:
             assert codes <= {0, 143, -signal.SIGTERM} or -signal.SIGKILL in codes, earlier.output()
         if name == "trainer":
             options = {"checkpoint_dir": "checkpoints", "checkpoint_every": 7}
-            started = self._launcher(self.size, jobs.trainer, bus=self._file, **options)
+            started = self._launcher(self.size, jobs.trainer, bus=self._workers_way, **options)
         else:
-            started = self._launcher.alone(jobs.evaluator, bus=self._file)
+            started = self._launcher.alone(jobs.evaluator, bus=self._workers_way)
         self._workers[name], pids = started, {each.pid for each in started.processes}
 
         def has_joined():

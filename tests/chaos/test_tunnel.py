@@ -27,8 +27,10 @@ def test_a_command_outlasts_a_break_of_its_clients_connection(live, tmp_path, ha
         eventually(lambda: told)
         proxy.is_up = False
         proxy.cut()
-        eventually(lambda: has_begun or json_lines(cli("commands", "--json", "--bus", live.path).stdout)[1:])
+        if not has_begun:
+            eventually(lambda: json_lines(cli("commands", "--json", "--bus", live.path).stdout)[1:], "its withdrawal")
         proxy.is_up = True
-        eventually(lambda: sum("waiting for trainer" in each for each in told) == 2 or has_begun)
+        if not has_begun:
+            eventually(lambda: sum("waiting for trainer" in each for each in told) == 2, "its second sending")
         (tmp_path / "unblock").touch()
         assert stepping.result(PATIENCE)[0].step == (3 if has_begun else 4)
