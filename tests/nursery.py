@@ -17,19 +17,23 @@ import threading
 from pathlib import Path
 
 WITH_TORCH = ("torch", "busrun.worker.attachment")
-COORDINATOR = ("busrun.cli.main", "busrun.cli.launching", "busrun.coordinator.server")
+COMMANDS = ("busrun.cli.main", "busrun.coordinator.server")
 _PR_SET_CHILD_SUBREAPER = 36
 _one_at_a_time = threading.Lock()
 
 
-def fork(imports, arguments, log, environment):
-    """Returns its pid. It leads a session of its own."""
+def fork(imports, arguments, logs, environment):
+    """Returns its pid. `logs` are the files for its output and its errors. It leads a session of its own."""
     with _one_at_a_time:
         nursery = _nursery(imports)
         # The nursery orphans the program, and for that moment this process adopts orphans.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         try:
-            print(json.dumps([arguments, str(log), environment, str(Path.cwd())]), file=nursery.stdin, flush=True)
+            print(
+                json.dumps([arguments, list(map(str, logs)), environment, str(Path.cwd())]),
+                file=nursery.stdin,
+                flush=True,
+            )
             [pid] = {nursery.stdout.readline(), nursery.stdout.readline()} - {"orphaned\n"}
         finally:
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
@@ -65,10 +69,9 @@ def _serve():
     sys.exit()
 
 
-def _become(arguments, log, environment, directory):
-    output = os.open(log, os.O_WRONLY)
-    for source, descriptor in ((os.open(os.devnull, os.O_RDONLY), 0), (output, 1), (output, 2)):
-        os.dup2(source, descriptor)
+def _become(arguments, logs, environment, directory):
+    for descriptor, path in enumerate([os.devnull, *logs]):
+        os.dup2(os.open(path, os.O_RDWR | os.O_APPEND), descriptor)
     os.chdir(directory)
     os.environ.clear()
     os.environ.update(environment)

@@ -8,6 +8,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -70,11 +71,26 @@ def assert_identical(one, other):
 
 
 def cli(*arguments, **options):
+    """With any option of `subprocess.run`, it is a real start of Python."""
     command = [sys.executable, "-m", "busrun", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False, **options)
+    if options:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False, **options)
+    else:
+        done = _forked(command, nursery.WITH_TORCH if {"export", "load"} & set(command[3:4]) else nursery.COMMANDS)
     if done.returncode:
         assert "busrun/cli" not in done.stderr, done.stderr
     return done
+
+
+def _forked(command, imported):
+    with tempfile.TemporaryDirectory() as folder:
+        logs = Path(folder, "output"), Path(folder, "errors")
+        with Process(command[1:], logs, {}, (), imported) as process:
+            try:
+                process.wait(PATIENCE)
+            finally:
+                process.kill()
+        return subprocess.CompletedProcess(command, process.returncode, *(log.read_text() for log in logs))
 
 
 def json_lines(text):
@@ -85,16 +101,16 @@ def json_lines(text):
 
 
 class Process(subprocess.Popen):
-    def __init__(self, arguments, log, env, prefix, imported):
-        self.log, self._imported, self._environment = log, imported, os.environ | env
-        with log.open("wb") as output:
+    def __init__(self, arguments, logs, env, prefix, imported):
+        self.log, self._logs, self._imported, self._environment = logs[0], logs, imported, os.environ | env
+        with logs[0].open("ab") as output, logs[1].open("ab") as errors:
             command = [*prefix, sys.executable, *map(str, arguments)]
-            super().__init__(command, stdout=output, stderr=output, env=self._environment, start_new_session=True)
+            super().__init__(command, stdout=output, stderr=errors, env=self._environment, start_new_session=True)
 
     def _execute_child(self, command, *others):
         if not self._imported or sys.platform != "linux":
             return super()._execute_child(command, *others)
-        self.pid = nursery.fork(self._imported, command[1:], self.log, self._environment)
+        self.pid = nursery.fork(self._imported, command[1:], self._logs, self._environment)
         self._child_created = True
         return None
 
@@ -120,7 +136,7 @@ class Processes(contextlib.AbstractContextManager):
         """With `imported`, it is forked from a process that has those modules already."""
         log = self._directory / f"process-{len(self._started)}.log"
         env = {key: str(value) for key, value in env.items()}
-        self._started.append(Process(arguments, log, env, prefix, imported))
+        self._started.append(Process(arguments, (log, log), env, prefix, imported))
         return self._started[-1]
 
     def busrun(self, *arguments, **env):
@@ -147,7 +163,7 @@ class LiveBus:
         self.client = busrun.connect(path, timeout=PATIENCE)
 
     def start_coordinator(self):
-        self.coordinator = self.processes.busrun("coordinator", "--bus", self.path, imported=nursery.COORDINATOR)
+        self.coordinator = self.processes.busrun("coordinator", "--bus", self.path, imported=nursery.COMMANDS)
 
     def kill_coordinator(self):
         self.coordinator.kill()

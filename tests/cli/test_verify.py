@@ -4,7 +4,9 @@ import torch
 from tests.support import cli, json_lines
 
 SCRIPT = """
-import pathlib, torch, busrun
+import pathlib, sys, types, torch, busrun
+# As in tests/scripts/trainer.py, to halve each start.
+sys.modules["torch._dynamo"] = torch._dynamo = types.SimpleNamespace(disable=lambda f, *_, **__: f, graph_break=int)
 data = torch.load("data.pt")
 model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(2, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
