@@ -3,8 +3,10 @@
 import contextlib
 import enum
 import os
+import socket
 import struct
 import time
+import urllib.parse
 import weakref
 
 import zmq
@@ -20,6 +22,7 @@ from busrun.transport.waiting import Waiter
 _RETRY_SECONDS = 0.1
 _HANDSHAKE_SECONDS = 5.0
 _REFUSAL_SECONDS = 0.5
+_GREETING_SECONDS = 1.0
 _SILENT = "does not answer"
 _BROKEN = (
     zmq.EVENT_CONNECT_RETRIED
@@ -56,7 +59,7 @@ class RefusalWatch:
 
 
 class Dialer:
-    """Never blocks beyond the time-out it is given. Belongs to one thread at a time.
+    """Blocks beyond its time-out only to ask why a handshake failed. Belongs to one thread at a time.
 
     Each attempt reads the connection file again and uses a new socket. So a coordinator that came back on another
     port is found, and nothing that was queued for the old one can reach the new.
@@ -196,6 +199,8 @@ class Dialer:
             return self._absent("refuses connections")
         elif self._keys in _accepted_keys and event != zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             return self._absent("hangs up, as a tunnel does that leads to none, or a coordinator that has new keys")
+        elif event != zmq.EVENT_HANDSHAKE_FAILED_AUTH and not _greets(self._address):
+            return self._absent("hangs up, as a tunnel does that leads to none")
         else:
             # A server that cannot decrypt the greeting hangs up without a word, so any failed handshake counts.
             return self._wrong_key()
@@ -210,7 +215,7 @@ class Dialer:
         return WrongKey(
             f"wrong key: the coordinator at {self._address} does not accept the keys in {self.bus.connection_file}. "
             "That file was revoked, is out of date or belongs to another bus; "
-            "take the bus's present bus.json, or ask for a new invitation. A tunnel to no coordinator looks the same."
+            "take the bus's present bus.json, or ask for a new invitation."
         )
 
     def _fail(self, problem: BusrunError) -> None:
@@ -227,6 +232,16 @@ class Dialer:
             self._sockets[0].disable_monitor()
             self._close_sockets()
             self._sockets, self._signals = None, (-1, -1)
+
+
+def _greets(address: str) -> bool:
+    """Whether ZeroMQ is behind it, which speaks first. libzmq does not say how far a failed handshake has come."""
+    parts = urllib.parse.urlsplit(address)
+    try:
+        with socket.create_connection((parts.hostname, parts.port or 0), _GREETING_SECONDS) as probe:
+            return probe.recv(1) == b"\xff"
+    except OSError:
+        return False
 
 
 def _close(dealer: "zmq.Socket[bytes]", monitor: "zmq.Socket[bytes]") -> None:

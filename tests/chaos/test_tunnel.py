@@ -15,6 +15,16 @@ def test_a_tunnel_whose_coordinator_is_down_is_not_taken_for_a_wrong_key(live, t
         assert bus.status(timeout=PATIENCE) == []
 
 
+def test_a_worker_may_start_behind_a_tunnel_before_its_coordinator(live, processes, tmp_path):
+    with Proxy(live.path, tmp_path / "tunnel.json"):
+        live.kill_coordinator()
+        trainer = processes.script("trainer.py", tmp_path / "tunnel.json", attach={"start_interrupted": True})
+        trainer.says("hangs up, as a tunnel does")
+        assert "wrong key" not in cli("status", "--bus", "tunnel.json").stderr
+        live.start_coordinator()
+        live.joined(trainer, "trainer", "interrupted")
+
+
 @pytest.mark.parametrize("has_begun", [False, True])
 def test_a_command_outlasts_a_break_of_its_clients_connection(live, tmp_path, has_begun):
     trainer = live.held_trainer(block_in=1)
