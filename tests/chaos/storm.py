@@ -115,6 +115,9 @@ class Storm:
                 os.kill(pid, signal.Signals[how])
                 time.sleep(pause)
                 os.kill(pid, signal.SIGCONT)
+            if (victim, how) == ("coordinator", "SIGKILL"):
+                # Or it could still look alive to `_revive`, and be waited for in vain.
+                self._live.coordinator.wait()
 
     def _hold(self):
         with contextlib.suppress(busrun.BusrunError):
