@@ -27,7 +27,18 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, help="how many runs tests/chaos makes, in place of its two")
+    parser.addoption("--gpu", action="store_true", help="run the tests that need a CUDA device, and only those")
     parser.addoption("--isolated", action="store_true", help="also run the tests that need root, iproute2 and Slurm")
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu"):
+        config.option.markexpr = "gpu"
+        # The usual check starts CUDA's driver, which no process that is forked afterwards can use.
+        os.environ |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+    else:
+        # A Trainer takes a GPU if it sees one, and the other tests compare with what the CPU computes.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_collection_finish():
@@ -38,8 +49,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("isolated") and not item.config.getoption("--isolated"):
         pytest.skip("needs root: run bin/test --isolated")
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and not item.config.getoption("--gpu"):
+        pytest.skip("needs a CUDA device: run bin/test --gpu")
 
 
 @pytest.fixture(autouse=True)

@@ -79,14 +79,16 @@ def note_events(engine):
     return seen
 
 
-def ignite_job(attach, events=None, epochs=3, data="loader", swallows=False, cuts_epoch_at=None, kind="Engine"):
-    model = network()
+def ignite_job(
+    attach, events=None, epochs=3, data="loader", swallows=False, cuts_epoch_at=None, kind="Engine", device="cpu"
+):
+    model = network().to(device)
     wrapped, optimizer = distributed(model), torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     scheduler, made = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8), {"steps": 0, "batches": 0}
 
     def update(engine, batch):
         happen(events, made["steps"] + 1)
-        loss = cross_entropy(wrapped.train()(batch[0]), batch[1])
+        loss = cross_entropy(wrapped.train()(batch[0].to(device)), batch[1].to(device))
         loss.backward()
         made["batches"] += 1
         if made["batches"] in (2, 4, 6, 7):
@@ -104,7 +106,7 @@ def ignite_job(attach, events=None, epochs=3, data="loader", swallows=False, cut
         "resumable": lambda: busrun.adapters.resumable(shared_loader(points)),
     }[data]()
     engine = getattr(ignite.engine, kind)(update)
-    validator = ignite.engine.create_supervised_evaluator(model, {"accuracy": ignite.metrics.Accuracy()})
+    validator = ignite.engine.create_supervised_evaluator(model, {"accuracy": ignite.metrics.Accuracy()}, device)
     engine.add_event_handler(Events.EPOCH_STARTED, lambda: made.update(batches=0, draw=torch.rand(1).item()))
     engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: scheduler.step())
     engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: validator.run(DataLoader(Points(4), 2)))
@@ -120,8 +122,8 @@ def ignite_job(attach, events=None, epochs=3, data="loader", swallows=False, cut
     return model, seen, made["steps"], worker, (engine.state.batch, engine.state.output)
 
 
-def monai_job(attach, events=None, epochs=3, is_threaded=False):
-    model = network()
+def monai_job(attach, events=None, epochs=3, is_threaded=False, device="cpu"):
+    model = network().to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
     noise = monai.transforms.Compose([monai.transforms.RandGaussianNoised("image", prob=0.8)]).set_random_state(0)
     data = monai.data.Dataset(Points(13 * world(), as_dict=True), noise)
@@ -131,7 +133,7 @@ def monai_job(attach, events=None, epochs=3, is_threaded=False):
         data = monai.data.Dataset([data.data[index] for index in range(len(data))], noise)
         loader = monai.data.ThreadDataLoader(data, batch_size=2)
     engine = monai.engines.SupervisedTrainer(
-        "cpu", epochs, loader, distributed(model), optimizer, cross_entropy, accumulation_steps=2
+        device, epochs, loader, distributed(model), optimizer, cross_entropy, accumulation_steps=2
     )
 
     def steps():
@@ -204,13 +206,13 @@ def tell_of_ranks():
         os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
 
-def lightning_job(attach, events=None, epochs=3, wraps=True, ckpt_path=None, is_staged=False, **options):
+def lightning_job(attach, events=None, epochs=3, wraps=True, ckpt_path=None, is_staged=False, device="cpu", **options):
     tell_of_ranks()
     warnings.filterwarnings("ignore", module="lightning")
     module, (notes, seen) = (Staged if is_staged else Module)(events), note_hooks(lightning.Callback)
     worker = attach is not None and busrun.adapters.lightning.Callback(**attach)
     trainer = lightning.Trainer(
-        accelerator="cpu",
+        accelerator=device,
         devices=world(),
         max_epochs=epochs,
         min_epochs=epochs,
@@ -233,7 +235,9 @@ def tiny_gpt():
     return GPT2LMHeadModel(transformers.GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=2))
 
 
-def transformers_job(attach, events=None, epochs=3, continues=True, masks=False, streams=False, **options):
+def transformers_job(
+    attach, events=None, epochs=3, continues=True, masks=False, streams=False, device="cpu", **options
+):
     tell_of_ranks()
     transformers.logging.disable_progress_bar()
     tokens = torch.randint(16, (13 * world(), 8), generator=torch.Generator().manual_seed(0))
@@ -258,7 +262,7 @@ def transformers_job(attach, events=None, epochs=3, continues=True, masks=False,
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         learning_rate=0.01,
-        use_cpu=True,
+        use_cpu=device == "cpu",
         disable_tqdm=True,
         report_to="none",
         **options,
@@ -274,7 +278,7 @@ def transformers_job(attach, events=None, epochs=3, continues=True, masks=False,
 
 def train(framework, attach=None, **keywords):
     model, seen, steps, worker, kept = globals()[f"{framework}_job"](attach, **keywords)
-    weights = {key: each.clone() for key, each in model.state_dict().items()}
+    weights = {key: each.to("cpu", copy=True) for key, each in model.state_dict().items()}
     has_let_go = all(each is None for each in kept)
     return {
         "weights": weights,

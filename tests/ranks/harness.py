@@ -17,7 +17,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.ranks.preload"])
 
 
-def _be_a_rank(stem, rank, size, group_timeout, job, keywords):
+def _be_a_rank(stem, rank, size, group_timeout, backend, job, keywords):
     os.chdir(stem.parent)
     log = os.open(f"{stem}-{rank}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
@@ -26,19 +26,19 @@ def _be_a_rank(stem, rank, size, group_timeout, job, keywords):
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)
     # A file for the store, since torch's own listens on every interface.
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     timeout = datetime.timedelta(seconds=group_timeout)
     if size:
-        dist.init_process_group("gloo", f"file://{stem}.store", timeout, size, rank)
+        dist.init_process_group(backend, f"file://{stem}.store", timeout, size, rank)
     result = job(**keywords)
     stem.with_name(f"{stem.name}-{rank}.result").write_bytes(pickle.dumps(result))
 
 
 class Ranks:
-    def __init__(self, stem, size, group_timeout, job, keywords):
+    def __init__(self, stem, size, group_timeout, backend, job, keywords):
         self._stem = stem
         self.processes = [
-            _context.Process(target=_be_a_rank, args=(stem, rank, size, group_timeout, job, keywords))
+            _context.Process(target=_be_a_rank, args=(stem, rank, size, group_timeout, backend, job, keywords))
             for rank in range(size or 1)
         ]
         for process in self.processes:
@@ -71,9 +71,9 @@ class Launcher(contextlib.AbstractContextManager):
         self._directory = directory
         self._started = []
 
-    def __call__(self, size, job, group_timeout=PATIENCE, **keywords):
+    def __call__(self, size, job, group_timeout=PATIENCE, backend="gloo", **keywords):
         stem = self._directory / f"ranks{len(self._started)}"
-        self._started.append(Ranks(stem, size, group_timeout, job, keywords))
+        self._started.append(Ranks(stem, size, group_timeout, backend, job, keywords))
         return self._started[-1]
 
     def alone(self, job, **keywords):

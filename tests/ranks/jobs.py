@@ -44,27 +44,29 @@ def wait_for(path):
         time.sleep(0.01)
 
 
-def train(epochs=3, wrap="ddp", accumulate=1, events=(), jitter=0.0, num_workers=0, scores=None, **attach):
+def train(
+    epochs=3, wrap="ddp", accumulate=1, events=(), jitter=0.0, num_workers=0, scores=None, device="cpu", **attach
+):
     """`events` are (rank, step, what): what that rank does while it makes that step."""
     rank, size = dist.get_rank(), dist.get_world_size()
-    model = wrapped = new_model()
+    model = wrapped = new_model().to(device)
     if wrap == "fsdp":
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        mesh = init_device_mesh("cpu", (size,))
+        mesh = init_device_mesh(device, (size,))
         for part in (model[3], model):
             fully_shard(part, mesh=mesh)
     else:
         wrapped = DistributedDataParallel(model, bucket_cap_mb=0.01, gradient_as_bucket_view=wrap == "views")
         # As on a GPU, where it has the inputs moved.
-        wrapped.device_ids = [0] if wrap == "views" else None
+        wrapped.device_ids = [0] if wrap == "views" or device == "cuda" else None
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
     torch.manual_seed(rank)
     data = Noisy(3 * STEPS * accumulate * size)
     loader = DataLoader(data, 3, sampler=DistributedSampler(data), num_workers=num_workers)
-    own, delays = {"losses": torch.zeros(40)}, random.Random()
+    own, delays = {"losses": torch.zeros(40, device=device)}, random.Random()
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "own": own}
     functions = {"total": lambda: all_reduced(torch.tensor(rank + 1.0))}
     with busrun.attach(state=state, params={"weight": 1.0}, functions=functions, **attach) as run:
@@ -73,7 +75,7 @@ def train(epochs=3, wrap="ddp", accumulate=1, events=(), jitter=0.0, num_workers
             for inputs, targets in run.batches(loader, accumulate):
                 for what in (what for who, step, what in events if (who, step) == (rank, run.step + 1)):
                     act(what, run)
-                loss = cross_entropy(wrapped(inputs), targets) * run.params["weight"]
+                loss = cross_entropy(wrapped(inputs), targets.to(device)) * run.params["weight"]
                 loss.backward()
                 if run.ends_step:
                     optimizer.step()
@@ -87,7 +89,8 @@ def train(epochs=3, wrap="ddp", accumulate=1, events=(), jitter=0.0, num_workers
                 run.log(score=scores[epoch])
             scheduler.step()
     best = run.best and run.best_weights()
-    return {"outcome": run.outcome, "step": run.step, "weights": made_whole(model.state_dict()) | own, "best": best}
+    weights = {key: each.cpu() for key, each in (made_whole(model.state_dict()) | own).items()}
+    return {"outcome": run.outcome, "step": run.step, "weights": weights, "best": best}
 
 
 def all_reduced(tensor):
