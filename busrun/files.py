@@ -1,8 +1,11 @@
 """Paths, and writing files so that a crash leaves the old content or the new, never a mix."""
 
+import contextlib
 import errno
 import os
 import tempfile
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -45,3 +48,23 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def syncing(path: Path) -> Iterator[None]:
+    """As `sync`, while the block runs."""
+    failures: list[OSError] = []
+
+    def flush() -> None:
+        try:
+            sync(path)
+        except OSError as error:
+            failures.append(error)
+
+    # No executor: a second Ctrl-C must not wait for it, and none takes work while the interpreter ends.
+    thread = threading.Thread(target=flush, name="busrun-flush", daemon=True)
+    thread.start()
+    yield
+    thread.join()
+    if failures:
+        raise failures[0]

@@ -193,7 +193,8 @@ class Commands:
                     if (name, rank) not in pending.deliveries:
                         pending.deliveries[name, rank] = Delivery(member.snapshot, member.incarnation)
                         pending.unsettled.add((name, rank))
-                self._refuse_if_incomplete(turn, pending, ranks)
+                if len(ranks) > 1:
+                    self._refuse_if_incomplete(turn, pending, ranks)
             for seat in pending.unsettled_of(name):
                 if seat in pending.unsettled:
                     self._advance(turn, pending, seat, ranks[seat[1]] if seat[1] < len(ranks) else None)

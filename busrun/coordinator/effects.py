@@ -9,27 +9,27 @@ from busrun.protocol.model import Model
 Route = bytes
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Send:
     route: Route
     message: Message
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SendWhenStored:
     """Send once everything that was asked for before this is in the journal."""
 
     send: Send
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Publish:
     event: Event
     once: str | None = None
     """An event with the same key that is in the journal already makes this one a repeat, to be left out."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class FileRecords:
     """Check a batch of records, publish it, and answer its sender. None of that is done on the path of a command."""
 
@@ -39,7 +39,7 @@ class FileRecords:
     message: Records
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Remember:
     """Keep a value for the next coordinator of this bus."""
 
@@ -48,7 +48,7 @@ class Remember:
     value: Model
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class DropBlobs:
     ids: frozenset[str]
 

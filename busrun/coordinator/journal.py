@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgpack
 
 from busrun.coordinator.effects import Publish, Remember
+from busrun.protocol.codec import pack
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.names import matches
 
@@ -66,21 +67,17 @@ class Journal:
                 "Upgrade busrun."
             )
 
-    def write(self, entries: Iterable[Publish | Remember]) -> None:
+    def write(self, events: Iterable[Publish], memories: Iterable[Remember]) -> None:
         """All of them or none."""
         with self._database:
-            for entry in entries:
-                if isinstance(entry, Publish):
-                    event = entry.event
-                    self._database.execute(
-                        "INSERT OR IGNORE INTO events (kind, worker, once, body) VALUES (?, ?, ?, ?)",
-                        (event.kind, event.worker, entry.once, msgpack.packb(event.model_dump(exclude={"seq"}))),
-                    )
-                else:
-                    self._database.execute(
-                        "INSERT OR REPLACE INTO memory VALUES (?, ?, ?)",
-                        (entry.topic, entry.name, msgpack.packb(entry.value.model_dump())),
-                    )
+            self._database.executemany(
+                "INSERT OR IGNORE INTO events (kind, worker, once, body) VALUES (?, ?, ?, ?)",
+                ((each.event.kind, each.event.worker, each.once, pack(each.event)) for each in events),
+            )
+            self._database.executemany(
+                "INSERT OR REPLACE INTO memory VALUES (?, ?, ?)",
+                ((each.topic, each.name, pack(each.value)) for each in memories),
+            )
 
     def memory(self) -> dict[str, dict[str, Any]]:
         topics: dict[str, dict[str, Any]] = {}

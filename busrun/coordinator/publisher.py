@@ -95,7 +95,8 @@ class Publisher(Desk[Job]):
 
     def _store(self) -> None:
         try:
-            self._journal.write([*self._events, *self._memories.values()])
+            if self._events or self._memories:
+                self._journal.write(self._events, self._memories.values())
         except sqlite3.Error as error:
             # Workers hear nothing meanwhile, so they keep their records and send no more than a window of them.
             if not self._failing:

@@ -27,7 +27,7 @@ from busrun.transport.sockets import Doorbell
 DEFAULT_BIND = "127.0.0.1:0"
 _TICK_SECONDS = 0.5
 _FILING_SECONDS = 0.02
-_BUSY_FILING_SECONDS = 0.25
+_BUSY_FILING_SECONDS = 0.5
 _SWEEP_SECONDS = 60.0
 _REJOIN_SECONDS = 10.0
 """After an outage, a worker may yet offer a blob that it stored before."""
@@ -48,7 +48,7 @@ class Coordinator:
         self._answers: collections.deque[Send] = collections.deque()
         self._subscribers: set[Route] = set()
         self._quota = Quota()
-        self._encoded: tuple[messages.Message | None, bytes] = None, b""
+        self._encoded: tuple[messages.Message | None, codec.Frames] = None, (b"", b"")
         self._unfiled: list[Job] = []
         self._file_at = math.inf
         self._last_read = 0.0
@@ -168,7 +168,7 @@ class Coordinator:
     def _dispatch(self, incoming: Incoming) -> None:
         turn, route = _begin_turn(), incoming.route
         try:
-            message = codec.decode_request(incoming.frame)
+            message = codec.decode_request(*incoming.frames)
         except codec.Undecodable as refusal:
             self._send(turn, route, messages.Error(id=refusal.id, code=refusal.error.code, message=str(refusal.error)))
         else:
@@ -177,11 +177,9 @@ class Coordinator:
                 self._take(turn, route, *self._door.check(route, incoming.key, message))
             except BusrunError as error:
                 turn.send(route, messages.Error(id=message.id, code=error.code, message=str(error)))
-            if any(
-                isinstance(each, Send) and each.route == route and isinstance(each.message, messages.Error)
-                for each in turn.effects
-            ):
-                self._quota.note_refusal(route, message)
+            for effect in turn.effects:
+                if type(effect) is Send and type(effect.message) is messages.Error and effect.route == route:
+                    self._quota.note_refusal(route, message)
         self._carry_out(turn)
 
     def _take(self, turn: Turn, route: Route, user: str, message: messages.Message) -> None:
@@ -252,6 +250,8 @@ def tune_process() -> None:
     sys.setswitchinterval(0.001)
     # A thousand answers are many thousand objects, of which none is in a cycle.
     gc.set_threshold(50_000)
+    # glibc keeps freed memory up to twice the largest block that it has seen. Otherwise each chunk gets fresh pages.
+    bytes(24 * messages.CHUNK_BYTES)
 
 
 def _begin_turn() -> Turn:

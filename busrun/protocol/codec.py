@@ -1,4 +1,4 @@
-"""Messages to frames and back. A message is one frame: a msgpack map that carries the protocol's version."""
+"""Messages to frames and back. A message is a msgpack map with the protocol's version, and maybe a chunk behind it."""
 
 import re
 from collections.abc import Sized
@@ -21,6 +21,12 @@ MOST_REQUEST_VALUES = 300_000
 # Far less than what validating or storing it could take, also once it is wrapped in a reply.
 MOST_REQUEST_DEPTH = 64
 
+# Every byte but those with which msgpack begins a map or an array.
+_OPENS_NOTHING = bytes([*range(0x80), *range(0xA0, 0xDC), *range(0xE0, 0x100)])
+
+Frames = tuple[bytes, messages.Chunk]
+"""An empty chunk is no frame."""
+
 _Container = TypeVar("_Container", bound=Sized)
 
 
@@ -41,13 +47,19 @@ class Undecodable(Exception):
         self.error = error
 
 
-def encode(message: messages.Message) -> bytes:
+def encode(message: messages.Message) -> Frames:
+    fields = {"v": VERSION, **vars(message)}
+    chunk = fields.pop("data", b"")
     try:
-        # A model's fields are plain already, and going through pydantic's serializer would slow every command.
-        frame: bytes = msgpack.packb({"v": VERSION, **vars(message)}, default=_fields_of)
+        return pack(fields), chunk
     except (OverflowError, ValueError) as error:
         raise UsageError(f"a value cannot be sent over the bus: {error}") from None
-    return frame
+
+
+def pack(value: object) -> bytes:
+    # A model's fields are plain already, and going through pydantic's serializer would slow every command.
+    packed: bytes = msgpack.packb(value, default=_fields_of)
+    return packed
 
 
 def _fields_of(value: object) -> dict[str, Any]:
@@ -56,8 +68,8 @@ def _fields_of(value: object) -> dict[str, Any]:
     return vars(value)
 
 
-def encode_request(message: messages.Message) -> bytes:
-    frame = encode(message)
+def encode_request(message: messages.Message) -> Frames:
+    frame, chunk = encode(message)
     if len(frame) > MOST_REQUEST_BYTES:
         raise UsageError(f"a message of {len(frame):,} bytes is over the limit of {MOST_REQUEST_BYTES:,}.")
     if len(frame) > MOST_REQUEST_CONTAINERS and isinstance(message, messages.Command):
@@ -66,10 +78,10 @@ def encode_request(message: messages.Message) -> bytes:
             decode_request(frame)
         except Undecodable as refusal:
             raise UsageError(f"the arguments cannot be sent over the bus: {refusal.error}") from None
-    return frame
+    return frame, chunk
 
 
-def decode_request(frame: bytes) -> messages.Message:
+def decode_request(frame: bytes, chunk: messages.Chunk = b"") -> messages.Message:
     """Read what a peer sent to the coordinator, within bounded memory."""
     containers = values = 0
 
@@ -80,16 +92,20 @@ def decode_request(frame: bytes) -> messages.Message:
             raise ValueError(f"more than {MOST_REQUEST_CONTAINERS} maps and arrays")
         return container
 
-    fields = _unpack(frame, list_hook=count, object_hook=count)
+    # A short frame cannot hold too many, and the hooks would double the time of the usual message.
+    hooks = {"list_hook": count, "object_hook": count} if len(frame) > MOST_REQUEST_CONTAINERS else {}
+    fields = _unpack(frame, chunk, **hooks)
+    if chunk and fields.get("type") != "put":
+        raise Undecodable(Malformed("only a put has a second frame"), fields)
     if values > MOST_REQUEST_VALUES:
         raise Undecodable(Malformed(f"the message has more than {MOST_REQUEST_VALUES:,} values"), fields)
-    if containers > MOST_REQUEST_DEPTH and _is_too_deep(fields):
+    if len(frame.translate(None, _OPENS_NOTHING)) > MOST_REQUEST_DEPTH and _is_too_deep(fields):
         raise Undecodable(Malformed(f"the message is nested more than {MOST_REQUEST_DEPTH} deep"), fields)
     return _validate(fields, _REQUESTS, "the coordinator", "the sender")
 
 
-def decode_answer(frame: bytes) -> messages.Message:
-    return _validate(_unpack(frame), _ANSWERS, "this busrun", "the coordinator")
+def decode_answer(frame: bytes, chunk: messages.Chunk = b"") -> messages.Message:
+    return _validate(_unpack(frame, chunk), _ANSWERS, "this busrun", "the coordinator")
 
 
 def _is_too_deep(fields: dict[Any, Any]) -> bool:
@@ -100,13 +116,14 @@ def _is_too_deep(fields: dict[Any, Any]) -> bool:
     return bool(level)
 
 
-def _unpack(frame: bytes, **hooks: Any) -> dict[Any, Any]:
+def _unpack(frame: bytes, chunk: messages.Chunk, **hooks: Any) -> dict[Any, Any]:
     try:
         fields = msgpack.unpackb(frame, **hooks)
     except (ValueError, TypeError) as error:
         raise Undecodable(Malformed(f"the message is not acceptable msgpack: {error!r:.200}")) from None
     if not isinstance(fields, dict):
         raise Undecodable(Malformed("a message must be a map"))
+    fields["data"] = chunk
     return fields
 
 

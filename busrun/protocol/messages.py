@@ -4,7 +4,7 @@ import math
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, JsonValue
+from pydantic import AfterValidator, Field, JsonValue, PlainValidator
 
 from busrun.protocol.lifecycle import Fate, State
 from busrun.protocol.model import Model
@@ -12,7 +12,7 @@ from busrun.protocol.names import is_glob
 from busrun.protocol.records import MOST_BATCH_BYTES, Id, Mark
 from busrun.protocol.snapshot import Count, Name, Snapshot
 
-CHUNK_BYTES = 256 * 1024
+CHUNK_BYTES = 1024 * 1024
 
 MOST_NAMES, MOST_GLOBS, MOST_KINDS = 10_000, 32, 32
 MOST_EVALUATORS = 1000
@@ -30,6 +30,16 @@ Target = Annotated[
     AfterValidator(_has_few_globs),
 ]
 Seconds = Annotated[float, Field(ge=0)]
+
+
+def _fits_in_a_chunk(data: bytes | memoryview) -> bytes | memoryview:
+    if len(data) > CHUNK_BYTES:
+        raise ValueError(f"a chunk has at most {CHUNK_BYTES:,} bytes")
+    return data
+
+
+Chunk = Annotated[bytes | memoryview, PlainValidator(_fits_in_a_chunk)]
+"""Part of a blob. It travels as a second frame, so that nothing has to copy it."""
 
 
 def new_id() -> str:
@@ -140,7 +150,7 @@ class Put(Message):
     type: Literal["put"] = "put"
     blob: Id
     offset: Count
-    data: Annotated[bytes, Field(max_length=CHUNK_BYTES)]
+    data: Chunk
 
 
 class Get(Message):
@@ -257,7 +267,7 @@ class Reply(Message):
     cursor: int = 0
     newest: int = 0
     closed: bool = False
-    data: bytes = b""
+    data: Chunk = b""
     weights: Weights | None = None
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from busrun.files import sync
+from busrun.files import sync, syncing
 from busrun.protocol.errors import BusrunError
 from busrun.state.exchange import ALONE, Exchange
 from busrun.state.manifest import MANIFEST, STATE, Damaged, Ending, Manifest, digest, read_manifest
@@ -74,14 +74,14 @@ def write_checkpoint(
         # Through a file object, since only then does torch pass on what the disk said.
         with (partial / name).open("wb") as file:
             torch.save(content if ranks.leads else without_repeats(content, leaders), file)
-        sync(partial / name)
-        # Before this one can push an older one out.
-        _load(partial / name)
         own = [
             *partial.glob(f"{SHARDS}/__{ranks.rank}_*"),
             *(partial.glob(f"{SHARDS}/.metadata") if ranks.leads else ()),
         ]
-        return {str(each.relative_to(partial)): digest(each) for each in (partial / name, *own)}
+        with syncing(partial / name):
+            # Before this one can push an older one out.
+            _load(partial / name)
+            return {str(each.relative_to(partial)): digest(each) for each in (partial / name, *own)}
 
     def commit() -> None:
         files = {name: checksum for _, checksums in reports for name, checksum in checksums.items()}
@@ -96,7 +96,7 @@ def write_checkpoint(
             finite=all(is_finite for is_finite, _ in reports),
             outcome=outcome,
             reason=reason,
-            sha256=files.pop(STATE),
+            state_checksum=files.pop(STATE),
             ranks=ranks.size,
             parts=files,
         )
@@ -132,9 +132,9 @@ def write_checkpoint(
 def read_checkpoint(path: Path) -> Checkpoint:
     """Rank 0's part, after a check of all of them."""
     manifest = read_manifest(path)
-    for name, checksum in {STATE: manifest.sha256, **manifest.parts}.items():
+    for name, checksum in {STATE: manifest.state_checksum, **manifest.parts}.items():
         try:
-            if digest(path / name) != checksum:
+            if digest(path / name, manifest.format) != checksum:
                 raise Damaged(f"its {name} does not match its checksum")
         except OSError as error:
             raise Damaged(f"its {name} cannot be read ({error.strerror})") from None

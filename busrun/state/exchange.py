@@ -28,7 +28,7 @@ class Exchange:
         """Each rank does its `work`. If one raises a BusrunError, all do."""
         return work()
 
-    def spread(self, topic: str, content: bytearray | None) -> bytearray:
+    def spread(self, topic: str, content: memoryview | None) -> memoryview:
         """Rank 0's bytes."""
         assert content is not None
         return content

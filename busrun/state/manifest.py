@@ -3,15 +3,21 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import AfterValidator, PositiveInt, ValidationError
+import xxhash
+from pydantic import AfterValidator, AliasChoices, Field, PositiveInt, ValidationError
 
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.model import Model, first_problem
 
 FORMAT = 1
+"""Of the files that lie beside the checkpoints."""
+MANIFEST_FORMAT = 2
+# They guard against damage, not forgery. SHA-256 takes longer than the disk on a processor with no instruction for it.
+_HASHES: dict[int, Callable[[], Any]] = {1: hashlib.sha256, 2: xxhash.xxh3_128}
 MANIFEST = "manifest.json"
 STATE = "state.pt"
 BEST = "best"
@@ -32,7 +38,7 @@ def _lies_inside(name: str) -> str:
 
 
 class Manifest(Model):
-    format: int = FORMAT
+    format: int = MANIFEST_FORMAT
     step: int
     epoch: int
     batch: int
@@ -41,8 +47,7 @@ class Manifest(Model):
     """Whether no parameter is NaN or infinite."""
     outcome: Ending | None
     reason: str | None
-    sha256: str
-    """Of the state file."""
+    state_checksum: str = Field(validation_alias=AliasChoices("state_checksum", "sha256"))
     ranks: PositiveInt = 1
     parts: dict[Annotated[str, AfterValidator(_lies_inside)], str] = {}
     """The same for the other ranks' files, for shards and for a framework's own files, by name."""
@@ -77,11 +82,11 @@ def read_manifest(checkpoint: Path) -> Manifest:
         raise Damaged(f"its {MANIFEST} cannot be read ({getattr(error, 'strerror', 'not JSON')})") from None
     if not isinstance(fields, dict) or _seal(fields) != content:
         raise Damaged(f"its {MANIFEST} does not match its checksum")
-    if fields.get("format") != FORMAT:
+    if fields.get("format") not in list(_HASHES):
         # Not Damaged: falling back to an older checkpoint would throw good work away.
         raise BusrunError(
-            f"the checkpoint {checkpoint} has format version {fields.get('format')}, and this busrun reads version "
-            f"{FORMAT}. Upgrade busrun."
+            f"the checkpoint {checkpoint} has format version {fields.get('format')}, and this busrun reads up to "
+            f"version {MANIFEST_FORMAT}. Upgrade busrun."
         )
     try:
         return Manifest.model_validate(fields)
@@ -89,9 +94,9 @@ def read_manifest(checkpoint: Path) -> Manifest:
         raise Damaged(f"its {MANIFEST} is malformed ({first_problem(error)})") from None
 
 
-def digest(path: Path) -> str:
+def digest(path: Path, version: int = MANIFEST_FORMAT) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return str(hashlib.file_digest(file, _HASHES[version]).hexdigest())
 
 
 def _seal(fields: dict[str, object]) -> bytes:

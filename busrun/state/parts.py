@@ -1,11 +1,11 @@
 """A rank's part of a checkpoint: what it shares with rank 0 is left out, and so is what is sharded."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 
 from busrun.state.plain import TAG, dtype_named, tagged
 from busrun.state.shards import SHARDS, Shard, Stored
@@ -66,7 +66,7 @@ def _digest(value: Any) -> bytes | None:
         return None
     if value.nbytes < _LEAST_SHARED_BYTES:
         return None
-    digest = hashlib.sha256(repr((value.dtype, value.shape, value.stride())).encode())
+    digest = xxhash.xxh3_128(repr((value.dtype, value.shape, value.stride())).encode())
     digest.update(bytes_of(value))
     return digest.digest()
 

@@ -1,14 +1,16 @@
 """A state dict as bytes for the bus. docs/protocol.md gives the layout; nothing in it is ever unpickled."""
 
+import itertools
 import math
 import struct
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgpack
 import torch
 
+from busrun.memory import reserve
 from busrun.protocol.errors import BusrunError, Malformed, UsageError
 from busrun.state.plain import TAG, dtype_named, freeze, tagged, thaw
 from busrun.state.staging import identity
@@ -39,41 +41,57 @@ def pack_weights(weights: Mapping[str, Any], copy: bool = False) -> list[memoryv
     if not isinstance(weights, Mapping) or not all(isinstance(key, str) for key in weights):
         raise UsageError(f"weights are a state dict, such as model.state_dict(), not a {type(weights).__name__}.")
     table: list[dict[str, Any]] = []
-    pieces: list[memoryview] = []
     references: dict[Hashable, tuple[torch.Tensor, dict[str, Any]]] = {}
 
     def add(tensor: torch.Tensor, path: str) -> dict[str, Any]:
         key = identity(tensor)
         if key not in references:
             entry: dict[str, Any] = {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape)}
-            content = bytes_of(tensor, copy)
             if tensor.layout != torch.strided:
                 entry["layout"] = str(tensor.layout).removeprefix("torch.")
             references[key] = tensor, tagged("reference", index=len(table))
             table.append(entry)
-            pieces.extend([content, memoryview(bytes(-len(content) % _ALIGNMENT))])
         return references[key][1]
 
     tree = freeze(dict(weights), "weights", add)
     header = msgpack.packb({"tensors": table, "tree": tree}, strict_types=True, default=_spell_tuple)
     head = _PREFIX.pack(_MAGIC, FORMAT, len(header)) + header
-    return [memoryview(head + bytes(-len(head) % _ALIGNMENT)), *pieces]
+    tensors = [tensor for tensor, _ in references.values()]
+    contents = [_copied_together(tensors)] if copy else map(bytes_of, tensors)
+    return [each for piece in (memoryview(head), *contents) for each in (piece, _padding(len(piece)))]
 
 
-def unpack_weights(content: bytearray) -> dict[str, Any]:
+def _padding(size: int) -> memoryview:
+    return memoryview(bytes(-size % _ALIGNMENT))
+
+
+def _copied_together(tensors: Sequence[torch.Tensor]) -> memoryview:
+    sizes = [each.numel() * each.element_size() for each in tensors]
+    *offsets, total = itertools.accumulate((size + len(_padding(size)) for size in sizes), initial=0)
+    content = reserve(total)
+    for tensor, offset, size in zip(tensors, offsets, sizes, strict=True):
+        dense, padding = _dense(tensor), _padding(size)
+        _tensor_in(content, Place(offset, dense.dtype, tuple(dense.shape), None)).copy_(dense)
+        content[offset + size : offset + size + len(padding)] = padding
+    return content
+
+
+def _tensor_in(content: memoryview, place: Place) -> torch.Tensor:
+    if place.size == 0:
+        return torch.empty(place.shape, dtype=place.dtype, device="cpu")
+    flat = torch.frombuffer(content, dtype=torch.uint8, count=place.size, offset=place.offset)
+    tensor = flat.view(place.dtype).view(place.shape)
+    return tensor if place.layout is None else tensor.to_sparse(layout=vars(torch)[place.layout])
+
+
+def unpack_weights(content: memoryview) -> dict[str, Any]:
     """The tensors use the memory of `content`. Tied weights come back as one tensor."""
-
-    def tensor_at(place: Place) -> torch.Tensor:
-        if place.size == 0:
-            return torch.empty(place.shape, dtype=place.dtype, device="cpu")
-        flat = torch.frombuffer(content, dtype=torch.uint8, count=place.size, offset=place.offset)
-        tensor = flat.view(place.dtype).view(place.shape)
-        return tensor if place.layout is None else tensor.to_sparse(layout=vars(torch)[place.layout])
-
-    return read_tree(lambda start, stop: content[start:stop], len(content), tensor_at)
+    return read_tree(lambda start, stop: content[start:stop], len(content), lambda place: _tensor_in(content, place))
 
 
-def read_tree(read: Callable[[int, int], bytes | bytearray], size: int, take: Callable[[Place], Any]) -> dict[str, Any]:
+def read_tree(
+    read: Callable[[int, int], bytes | memoryview], size: int, take: Callable[[Place], Any]
+) -> dict[str, Any]:
     """The state dict in a blob of this size, with what `take` makes of each tensor's place."""
     guard = _HeaderGuard()
     try:
@@ -118,13 +136,17 @@ class _HeaderGuard:
         return container
 
 
-def bytes_of(tensor: torch.Tensor, copy: bool = False) -> memoryview:
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_quantized:
         raise BusrunError("a quantized tensor cannot cross the bus. Register the model from before quantization.")
-    dense = tensor.detach().to_dense().as_subclass(torch.Tensor)
+    return tensor.detach().to_dense().as_subclass(torch.Tensor)
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    dense = _dense(tensor)
     if dense.numel() == 0:
         return memoryview(b"")
-    if copy or not (dense.is_cpu and dense.is_contiguous()) or dense.is_conj() or dense.is_neg():
+    if not (dense.is_cpu and dense.is_contiguous()) or dense.is_conj() or dense.is_neg():
         dense = torch.empty(dense.shape, dtype=dense.dtype, device="cpu").copy_(dense)
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
 

@@ -1,9 +1,10 @@
 """Blobs for a peer that can reach the bus directory, and so the coordinator's store, with no socket in between."""
 
 import contextlib
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
+
+from zlib_ng import zlib_ng
 
 from busrun.protocol.messages import Blob, new_id
 
@@ -19,7 +20,7 @@ def write_blob(store: Path, pieces: Sequence[memoryview]) -> Blob:
             for part in (
                 each[start : start + _PART_BYTES] for each in pieces for start in range(0, len(each), _PART_BYTES)
             ):
-                crc32 = zlib.crc32(part, crc32)
+                crc32 = zlib_ng.crc32(part, crc32)
                 file.write(part)
     except BaseException:
         with contextlib.suppress(OSError):
@@ -28,20 +29,19 @@ def write_blob(store: Path, pieces: Sequence[memoryview]) -> Blob:
     return Blob(id=path.name, size=sum(map(len, pieces)), crc32=crc32)
 
 
-def read_blob(path: Path) -> tuple[bytearray, int]:
-    """Its content and checksum."""
-    content, crc32 = bytearray(path.stat().st_size), 0
-    with path.open("rb") as file, memoryview(content) as whole:
+def read_blob(path: Path, content: memoryview) -> int:
+    """Fills `content`, and returns its checksum."""
+    crc32 = 0
+    with path.open("rb") as file:
         for start in range(0, len(content), _PART_BYTES):
-            part = whole[start : start + _PART_BYTES]
-            file.readinto(part)
-            crc32 = zlib.crc32(part, crc32)
-    return content, crc32
+            part = content[start : start + _PART_BYTES]
+            crc32 = zlib_ng.crc32(part[: file.readinto(part)], crc32)
+    return crc32
 
 
 def checksum_of(path: Path) -> int:
     crc32 = 0
     with path.open("rb", buffering=0) as file:
         while part := file.read(_PART_BYTES):
-            crc32 = zlib.crc32(part, crc32)
+            crc32 = zlib_ng.crc32(part, crc32)
     return crc32

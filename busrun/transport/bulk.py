@@ -1,11 +1,13 @@
 """Moving a blob of any size to or from the coordinator, in chunks that are small enough never to delay a command."""
 
 import contextlib
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from zlib_ng import zlib_ng
+
+from busrun.memory import reserve
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.messages import CHUNK_BYTES, Blob, Get, Put, new_id
+from busrun.protocol.messages import CHUNK_BYTES, Blob, Chunk, Get, Put, new_id
 from busrun.transport import beside
 from busrun.transport.channel import Broken, Channel
 
@@ -46,48 +48,52 @@ def _put_in_chunks(channel: Channel, pieces: Iterable[memoryview]) -> Blob:
         for chunk in _chunks(pieces):
             yield Put(blob=blob_id, offset=size, data=chunk)
             size += len(chunk)
-            crc32 = zlib.crc32(chunk, crc32)
+            crc32 = zlib_ng.crc32(chunk, crc32)
 
     for _ in channel.ask_many(puts(), _WINDOW):
         pass
     return Blob(id=blob_id, size=size, crc32=crc32)
 
 
-def download(channel: Channel, blob: Blob) -> bytearray:
+def download(channel: Channel, blob: Blob) -> memoryview:
+    content, filled = reserve(blob.size), 0
     if directory := channel.bus.directory:
         with contextlib.suppress(OSError):
-            content, crc32 = beside.read_blob(directory.weights / blob.id)
             # In a copy of the directory it may be cut short, while the coordinator has all of it.
-            if (len(content), crc32) == (blob.size, blob.crc32):
+            if beside.read_blob(directory.weights / blob.id, content) == blob.crc32:
                 return content
-    # Grown as chunks arrive, so that a wrong size in a message cannot claim memory.
-    content = bytearray()
-    download_to(channel, blob, content.extend)
+
+    def append(chunk: Chunk) -> None:
+        nonlocal filled
+        content[filled : filled + len(chunk)] = chunk
+        filled += len(chunk)
+
+    download_to(channel, blob, append)
     return content
 
 
-def download_to(channel: Channel, blob: Blob, write: Callable[[bytes], object]) -> None:
+def download_to(channel: Channel, blob: Blob, write: Callable[[Chunk], object]) -> None:
     size, crc32 = 0, 0
     gets = (Get(blob=blob.id, offset=offset) for offset in range(0, blob.size, CHUNK_BYTES))
     for _, reply in channel.ask_many(gets, _WINDOW):
-        if not reply.data:
+        size += len(reply.data)
+        if not reply.data or size > blob.size:
             break
         write(reply.data)
-        size += len(reply.data)
-        crc32 = zlib.crc32(reply.data, crc32)
+        crc32 = zlib_ng.crc32(reply.data, crc32)
     if (size, crc32) != (blob.size, blob.crc32):
         raise BusrunError("the weights were damaged in the bus directory: their checksum does not match.")
 
 
-def _chunks(pieces: Iterable[memoryview]) -> Iterator[bytes]:
+def _chunks(pieces: Iterable[memoryview]) -> Iterator[Chunk]:
     """Small pieces are joined and large ones are cut, so that every chunk but the last is full."""
     parts: list[memoryview] = []
     room = CHUNK_BYTES
     for piece in pieces:
         while len(piece) >= room:
-            yield b"".join([*parts, piece[:room]])
+            yield b"".join([*parts, piece[:room]]) if parts else piece[:room]
             piece, parts, room = piece[room:], [], CHUNK_BYTES
-        parts.append(piece)
+        parts += [piece] if piece else []
         room -= len(piece)
     if room < CHUNK_BYTES:
         yield b"".join(parts)

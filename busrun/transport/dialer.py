@@ -16,7 +16,15 @@ from busrun.protocol.errors import BusrunError, NoCoordinator, WrongKey, WrongVe
 from busrun.protocol.messages import Error, Message
 from busrun.transport.credentials import ConnectionFile
 from busrun.transport.directory import BusLocation
-from busrun.transport.sockets import Doorbell, has_input, milliseconds, open_connections, set_heartbeat
+from busrun.transport.sockets import (
+    Doorbell,
+    has_input,
+    milliseconds,
+    open_connections,
+    receive_frames,
+    send_frames,
+    set_heartbeat,
+)
 from busrun.transport.waiting import Waiter
 
 _RETRY_SECONDS = 0.1
@@ -96,11 +104,11 @@ class Dialer:
     def send(self, *messages: Message) -> None:
         """Send if connected. Whoever needs an answer sends again after `Line.UP`."""
         # Encoded first, so that they leave together and wake the coordinator once.
-        frames = [codec.encode_request(message) for message in messages]
+        encoded = [codec.encode_request(message) for message in messages]
         if self.connected and self._sockets:
             with contextlib.suppress(zmq.Again):
-                for frame in frames:
-                    self._sockets[0].send(frame, zmq.NOBLOCK)
+                for frames in encoded:
+                    send_frames(self._sockets[0], frames)
 
     def poll(self, timeout: float) -> list[Message | Line]:
         """What has happened, in order. Returns early, maybe with nothing, if the doorbell rings."""
@@ -166,7 +174,7 @@ class Dialer:
         # Even on a broken line: the coordinator's last replies came before its exit.
         while has_input(dealer):
             try:
-                happened.append(message := codec.decode_answer(dealer.recv()))
+                happened.append(message := codec.decode_answer(*receive_frames(dealer)[1]))
                 if isinstance(message, Error) and message.code == WrongKey.code:
                     # Whatever it answers, it ends all that is outstanding.
                     problem = WrongKey(message.message)

@@ -5,6 +5,7 @@ import contextlib
 import re
 import resource
 import socket
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -14,19 +15,28 @@ import zmq.utils.z85
 from busrun.protocol import codec
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.transport.credentials import Keys
-from busrun.transport.sockets import Doorbell, has_input, milliseconds, set_heartbeat
+from busrun.transport.sockets import (
+    AT_ONCE,
+    MORE_AT_ONCE,
+    Doorbell,
+    has_input,
+    milliseconds,
+    receive_frames,
+    send_frames,
+    set_heartbeat,
+)
 
 _EVERY_INTERFACE = {"*": "0.0.0.0", "0.0.0.0": "0.0.0.0", "[::]": "[::]"}
 MOST_WAITING = 1000
-_FRAMES_PER_TURN = 256
-_FIRST_FRAME = int(zmq.SNDMORE | zmq.NOBLOCK)
+_MESSAGES_PER_TURN = 256
+_LOOK_SECONDS = 0.002
 
 
 class Incoming(NamedTuple):
     route: bytes
     key: str
     """The public one of its sender."""
-    frame: bytes
+    frames: codec.Frames
 
 
 class Listener:
@@ -77,8 +87,11 @@ class Listener:
             self._doorbell.silence()
         if self._authenticator in ready:
             self._authenticate()
-        for _ in range(_FRAMES_PER_TURN):
-            self._take_in()
+        look_at = 0.0
+        for _ in range(_MESSAGES_PER_TURN):
+            if (now := time.monotonic()) >= look_at:
+                look_at = now + _LOOK_SECONDS
+                self._take_in()
             if not self._waiting:
                 return
             route, queue = self._waiting.popitem(last=False)
@@ -87,10 +100,10 @@ class Listener:
                 self._waiting[route] = queue
             yield incoming
 
-    def send(self, route: bytes, frame: bytes) -> bool:
+    def send(self, route: bytes, frames: codec.Frames) -> bool:
         """Never blocks. False means that the peer is gone."""
         try:
-            self._router.send(route, _FIRST_FRAME)
+            self._router.send(route, MORE_AT_ONCE)
         except zmq.Again:
             # Connected, but a thousand messages behind. No peer that keeps to the protocol gets there.
             return False
@@ -98,7 +111,7 @@ class Listener:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
             return False
-        self._router.send(frame, zmq.NOBLOCK)
+        send_frames(self._router, frames)
         return True
 
     def close(self) -> None:
@@ -107,19 +120,21 @@ class Listener:
 
     def _take_in(self) -> None:
         """All that libzmq holds, since it cannot tell how much of that is one peer's."""
-        while has_input(self._router):
-            route = self._router.recv()
-            body = self._router.recv(copy=False)
-            several = body.more
-            while several and self._router.get(zmq.RCVMORE):
-                self._router.recv(copy=False)
+        while (route := self._next_route()) is not None:
+            body, frames = receive_frames(self._router)
             if route in self._hung_up:
                 continue
             queue = self._waiting.setdefault(route, collections.deque())
-            # A message of several frames is passed on as an empty one, which the decoder refuses.
-            queue.append(Incoming(route, str(body.get("User-Id")), b"" if several else body.bytes))
+            queue.append(Incoming(route, str(body.get("User-Id")), frames))
             if len(queue) > MOST_WAITING:
                 self._hang_up(route, int(body.get(zmq.SRCFD)))
+
+    def _next_route(self) -> bytes | None:
+        # Asking first would cost a system call for each message.
+        try:
+            return self._router.recv(AT_ONCE)
+        except zmq.Again:
+            return None
 
     def _hang_up(self, route: bytes, descriptor: int) -> None:
         del self._waiting[route]

@@ -7,9 +7,13 @@ import socket
 
 import zmq
 
+from busrun.protocol.codec import Frames
+
 HEARTBEAT_MS = 1000
 SILENCE_MS = 5000
-_POLLIN = int(zmq.POLLIN)
+_MOST_BYTES_BEFORE_CHUNK = 1024
+# Plain numbers, since Python takes microseconds over each operation on an enum's member.
+_POLLIN, AT_ONCE, MORE_AT_ONCE = int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 
 
 def set_heartbeat(endpoint: "zmq.Socket[bytes]") -> None:
@@ -26,6 +30,26 @@ def milliseconds(seconds: float) -> int:
 
 def has_input(endpoint: "zmq.Socket[bytes]") -> bool:
     return bool(int(endpoint.get(zmq.EVENTS)) & _POLLIN)
+
+
+def send_frames(endpoint: "zmq.Socket[bytes]", frames: Frames) -> None:
+    head, chunk = frames
+    endpoint.send(head, MORE_AT_ONCE if chunk else AT_ONCE)
+    if chunk:
+        endpoint.send(chunk, AT_ONCE)
+
+
+def receive_frames(endpoint: "zmq.Socket[bytes]") -> tuple[zmq.Frame, Frames]:
+    """With the first frame as ZeroMQ has it, which knows its sender."""
+    first = last = endpoint.recv(copy=False)
+    if not first.more:
+        return first, (first.bytes, b"")
+    count = 1
+    while last.more:
+        last, count = endpoint.recv(copy=False), count + 1
+    is_sound = count == 2 and len(first) <= _MOST_BYTES_BEFORE_CHUNK
+    # Any other is passed on as an empty message, which the decoder refuses.
+    return first, (first.bytes, last.buffer) if is_sound else (b"", b"")
 
 
 class Doorbell:

@@ -24,7 +24,7 @@ def upload_modules(channel: Channel, parcel: Parcel) -> dict[str, Blob]:
     return {key: bulk.upload(channel, pieces) for key, pieces in parcel.items()}
 
 
-def download_modules(channel: Channel, weights: Weights) -> dict[str, bytearray]:
+def download_modules(channel: Channel, weights: Weights) -> dict[str, memoryview]:
     return {key: bulk.download(channel, blob) for key, blob in weights.modules.items()}
 
 

@@ -87,7 +87,7 @@ class Evaluating:
         self._member.report(only_if_changed=True)
         return progress.weights_step
 
-    def _load(self, weights: Weights, contents: dict[str, bytearray]) -> None:
+    def _load(self, weights: Weights, contents: dict[str, memoryview]) -> None:
         own, trainer = self._member.registry.modules, self._member.options.settings.follows
         shared = own.keys() & contents.keys()
         if not shared:

@@ -23,7 +23,7 @@ _MOST_FAILED_DOWNLOADS = 3
 class Job:
     weights: Weights | None
     """None for the weights that the evaluator holds already."""
-    modules: dict[str, bytearray]
+    modules: dict[str, memoryview]
     task: Task | None = None
     """The `evaluate` that asked for it."""
 

@@ -19,7 +19,7 @@ class Task:
     by: str
     ready: bool = True
     """False while its weights are still on their way."""
-    modules: dict[str, bytearray] = field(default_factory=dict)
+    modules: dict[str, memoryview] = field(default_factory=dict)
     is_local: bool = False
     """Given in the worker's own process."""
 
@@ -30,7 +30,7 @@ class Task:
     @classmethod
     def described_by(cls, description: list[Any]) -> Self:
         order_id, name, args, by, keys = description
-        return cls(order_id, parse_arguments(name, args), by, modules={key: bytearray() for key in keys})
+        return cls(order_id, parse_arguments(name, args), by, modules={key: memoryview(b"") for key in keys})
 
 
 class OrderBook:

@@ -153,7 +153,7 @@ class Waitlist:
 
         def weights() -> Modules:
             return {
-                key: unpack_weights(bytearray().join(pieces))
+                key: unpack_weights(memoryview(bytearray().join(pieces)))
                 for key, pieces in self._parcel(item).items()
                 if follower is None or follower.wants(key)
             }

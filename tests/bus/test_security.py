@@ -100,7 +100,14 @@ def test_a_peer_of_another_version_is_told_so(live, dial, monkeypatch):
 def test_malformed_messages_are_refused_and_disturb_nobody(live, dial):
     socket, monitor = dial()
     nested = b"\x91" * 5000 + b"\xc0"
-    for frames in ([b""], [b"\xc1"], [nested], [msgpack.packb([{}] * 500_000)], [b"\x80", b"\x80"]):
+    put = {"v": 1, "id": "a", "type": "put", "blob": "b", "offset": 0}
+    misframed = [
+        [b"\x80", b"\x80"],
+        [msgpack.packb(put), b"a", b"b"],
+        [msgpack.packb(put | {"more": "x" * 1024}), b"a"],
+        [msgpack.packb(put), bytes(MOST_REQUEST_BYTES + 1)],
+    ]
+    for frames in ([b""], [b"\xc1"], [nested], [msgpack.packb([{}] * 500_000)], *misframed):
         socket.send_multipart(frames)
         assert msgpack.unpackb(socket.recv())["code"] == "malformed"
     assert ask(socket, type="status", target=7)["code"] == "malformed"

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from busrun.coordinator.journal import Journal
+from busrun.files import syncing
 from busrun.protocol import codec
 from busrun.protocol.errors import BusrunError, Malformed
 from busrun.protocol.messages import Command, Records
@@ -28,7 +29,7 @@ def edited(content, changes):
 
 @given(edits)
 def test_a_damaged_message_is_decoded_or_refused(changes):
-    frame = codec.encode(Command(id="a", name="set", target=["a*"], args={"values": {"lr": 0.5}}))
+    frame = codec.encode(Command(id="a", name="set", target=["a*"], args={"values": {"lr": 0.5}}))[0]
     with contextlib.suppress(codec.Undecodable):
         assert codec.decode_request(bytes(edited(frame, changes))).type == "command"
 
@@ -93,3 +94,8 @@ def test_a_journal_of_another_format_or_none_is_refused(tmp_path, writable):
     (tmp_path / "text").write_text("not a database, but long enough to be taken for one")
     with pytest.raises(BusrunError, match="cannot read the journal"):
         Journal(tmp_path / "text", writable)
+
+
+def test_a_flush_in_the_background_that_fails_is_raised(tmp_path):
+    with pytest.raises(FileNotFoundError), syncing(tmp_path / "absent"):
+        pass

@@ -108,7 +108,7 @@ MESSAGES = [
 ]
 sendings = st.tuples(
     st.sampled_from([b"a", b"judge", b"client"]),
-    st.sampled_from([msgpack.unpackb(codec.encode(each)) for each in MESSAGES]),
+    st.sampled_from([msgpack.unpackb(codec.encode(each)[0]) for each in MESSAGES]),
     changes,
     st.sampled_from(["owner"] * 9 + list(INVITED)),
 )
@@ -128,7 +128,7 @@ def test_no_message_breaks_the_coordinator_its_journal_or_those_who_read_from_it
     assert {"a", "judge"} <= {each.worker for each in bench.sent(b"other", m.Reply)[0].snapshots}
     for effect in (each.send if isinstance(each, SendWhenStored) else each for each in bench.effects[-300:]):
         if isinstance(effect, Send):
-            codec.decode_answer(codec.encode(effect.message))
+            codec.decode_answer(*codec.encode(effect.message))
         elif isinstance(effect, Publish):
             events.parse_events([msgpack.unpackb(msgpack.packb(effect.event.model_dump()))])
         elif isinstance(effect, Remember):

@@ -14,11 +14,11 @@ def test_blobs_are_deleted_after_the_write_that_forgets_them_has_been_tried(tmp_
     order = []
 
     class Watched(Journal):
-        def write(self, items):
+        def write(self, *items):
             order.append("write")
             if is_full:
                 raise sqlite3.OperationalError("database or disk is full")
-            super().write(items)
+            super().write(*items)
 
     drop = DropBlobs(frozenset({"blob"}))
     with contextlib.closing(Watched(tmp_path / "journal", writable=True)) as journal:

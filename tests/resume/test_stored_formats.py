@@ -1,6 +1,6 @@
 """What a release has stored keeps opening. tests/formats/N is never written again: a new format gets a new folder.
 
-Format 1 is scripts/trainer.py after a checkpoint at step 14, `set weight=2` at step 16, and a kill.
+Each is scripts/trainer.py after a checkpoint at step 14, `set weight=2` at step 16, and a kill.
 """
 
 import json
@@ -12,8 +12,9 @@ import busrun
 from tests.support import ROOT, LiveBus, cli, json_lines
 
 
-def test_a_bus_directory_of_format_1_is_read_and_its_run_continues(processes, tmp_path):
-    path = shutil.copytree(ROOT / "tests" / "formats" / "1", tmp_path / "stored")
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_a_stored_bus_directory_is_read_and_its_run_continues(processes, tmp_path, version):
+    path = shutil.copytree(ROOT / "tests" / "formats" / version, tmp_path / "stored")
     stored = json_lines(cli("history", "--json", "--bus", path).stdout)
     assert [each["step"] for each in stored] == list(range(1, 17))
 

@@ -37,7 +37,7 @@ class _Letter(NamedTuple):
     topic: str
     kind: str
     value: Any
-    content: bytearray
+    content: memoryview
 
 
 class _Lane(Exchange):
@@ -86,14 +86,14 @@ class _Lane(Exchange):
         self._agree(topic, None)
         return result
 
-    def spread(self, topic: str, content: bytearray | None) -> bytearray:
+    def spread(self, topic: str, content: memoryview | None) -> memoryview:
         if not self.leads:
             return self._take(0, topic).content
         assert content is not None
         self.tell(topic, "value", None, content)
         return content
 
-    def tell(self, topic: str, kind: str, value: Any, content: bytearray | None = None) -> None:
+    def tell(self, topic: str, kind: str, value: Any, content: memoryview | None = None) -> None:
         self._group.post.send([self._name, topic, kind, value], content)
 
     def _agree(self, topic: str, error: list[str] | None) -> None:
@@ -154,7 +154,7 @@ class Group(Crew):
     def together(self, topic: str, work: Callable[[], Result]) -> Result:
         return self._loop.together(topic, work)
 
-    def spread(self, topic: str, content: bytearray | None) -> bytearray:
+    def spread(self, topic: str, content: memoryview | None) -> memoryview:
         return self._loop.spread(topic, content)
 
     def summon(self, keys: list[str]) -> None:
@@ -266,7 +266,7 @@ class Group(Crew):
             for box in lane.boxes.values():
                 box.put(None)
 
-    def _hear(self, peer: int, message: list[Any], content: bytearray) -> None:
+    def _hear(self, peer: int, message: list[Any], content: memoryview) -> None:
         self._silent_seconds[peer] = 0.0
         kind = message[0]
         if kind in self._lanes:

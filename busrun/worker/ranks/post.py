@@ -31,7 +31,7 @@ LAST = "last"
 
 
 class Post:
-    def __init__(self, on_message: Callable[[int, list[Any], bytearray], None]) -> None:
+    def __init__(self, on_message: Callable[[int, list[Any], memoryview], None]) -> None:
         """`on_message` gets each message on its sender's own thread. A sender's LAST comes also if it dies."""
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.peers = list(range(1, self.size)) if self.rank == 0 else [0]
@@ -52,7 +52,7 @@ class Post:
         for thread in self._threads:
             thread.start()
 
-    def send(self, message: list[Any], content: bytearray | None = None) -> None:
+    def send(self, message: list[Any], content: memoryview | None = None) -> None:
         """To all peers, from any thread. Never blocks."""
         packed = msgpack.packb(message, unicode_errors="backslashreplace")
         frame = _SIZES.pack(len(packed), len(content or b"")) + packed[:_ROOM].ljust(_ROOM)
@@ -98,7 +98,7 @@ class Post:
                 message, content = msgpack.unpackb(packed), self._receive(peer, content_length)
             except RuntimeError:
                 message, content = [LAST, peer, "has died or is cut off"], bytearray()
-            self._on_message(peer, message, content)
+            self._on_message(peer, message, memoryview(content))
             del content
 
     def _receive(self, peer: int, size: int) -> bytearray:
