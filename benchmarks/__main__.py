@@ -15,6 +15,7 @@ BENCHMARKS = (
     loop.empty_step,
     loop.mlp_step,
     loop.trainer_step,
+    loop.step_noise,
     adapters.adapter_steps,
     loop.launch,
     control.held_command,

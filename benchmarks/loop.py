@@ -1,24 +1,22 @@
 """What the training loop pays."""
 
-import contextlib
-import copy
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from ignite.engine import Engine
-from torch import nn
 from torch.nn.functional import cross_entropy
 
 import busrun
-from benchmarks.harness import Row, against_first, live_bus, medians, process, timed
+from benchmarks import turns
+from benchmarks.harness import Row, live_bus, medians, process, timed
 
 STEPS = 200_000
-TRAINER_STEPS = 500
 
 _FIRST_STEP = """
 import pathlib, time, torch, busrun
@@ -58,43 +56,49 @@ def empty_step() -> Iterator[Row]:
 
 
 def mlp_step() -> Iterator[Row]:
-    torch.manual_seed(0)
-    batches = [(torch.randn(64, 784), torch.randint(10, (64,))) for _ in range(10)] * (TRAINER_STEPS // 10)
-    model = small_mlp()
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-    # The bare loop has one of its own, on which busrun has no hook.
-    bare_model = copy.deepcopy(model)
-    bare_optimizer = torch.optim.SGD(bare_model.parameters(), lr=1e-3, momentum=0.9)
+    with live_bus() as (directory, bus), process("-m", "busrun", "monitor", "--bus", str(directory)):
 
-    def bare() -> None:
-        for inputs, targets in batches:
-            _update(bare_model, bare_optimizer, inputs, targets)
+        def ours(job: turns.Job) -> None:
+            state = {"model": job.model, "optimizer": job.optimizer}
+            with busrun.attach(state=state, bus=directory, resume="never") as run:
+                for inputs, targets in run.batches(job.batches):
+                    run.log(loss=_update(job, inputs, targets))
 
-    with (
-        live_bus() as (directory, bus),
-        process("-m", "busrun", "monitor", "--bus", str(directory)),
-        one_thread(),
-        busrun.attach(state={"model": model, "optimizer": optimizer}, bus=directory) as run,
-    ):
-
-        def ours() -> None:
-            for inputs, targets in run.batches(batches, until_step=run.step + TRAINER_STEPS):
-                run.log(loss=_update(model, optimizer, inputs, targets))
-
-        bare_step, step = against_first([lambda: timed(bare) / TRAINER_STEPS, lambda: timed(ours) / TRAINER_STEPS], 61)
-        bus.wait("trainer", step=run.step)
-        assert len(bus.metrics("trainer")) == run.step
+        bare, step = turns.step_seconds(_bare_loop, ours)
+        assert len(bus.metrics("trainer")) == turns.STEPS
     work = "Step of a small MLP that logs its loss, with a monitor"
-    yield Row(work, step, "Bare loop", bare_step, "1.03x", step <= 1.03 * bare_step)
+    yield Row(work, step, "Bare loop", bare, "1.03x", step <= 1.03 * bare)
 
 
-def _update(
-    model: nn.Module, optimizer: torch.optim.Optimizer, inputs: torch.Tensor, targets: torch.Tensor
-) -> torch.Tensor:
-    optimizer.zero_grad()
-    loss = cross_entropy(model(inputs), targets)
+def trainer_step() -> Iterator[Row]:
+    with live_bus() as (directory, bus):
+
+        def ours(job: turns.Job) -> None:
+            parts: dict[str, Any] = {"model": job.model, "optimizer": job.optimizer, "data": job.batches}
+            busrun.Trainer(**parts, loss=cross_entropy, bus=directory, resume="never", progress=False).run(1)
+
+        bare, step = turns.step_seconds(_bare_loop, ours)
+        assert len(bus.metrics("trainer")) == turns.STEPS
+    yield Row("Step of a `Trainer` that logs its loss, on a bus", step, "Bare loop", bare, "1.05x", step <= 1.05 * bare)
+
+
+def step_noise() -> Iterator[Row]:
+    bare, same = turns.step_seconds(_bare_loop, _bare_loop)
+    yield Row(
+        "That bare loop, as a check of the method", same, "Itself", bare, "0.99x to 1.01x", abs(same / bare - 1) <= 0.01
+    )
+
+
+def _bare_loop(job: turns.Job) -> None:
+    for inputs, targets in job.batches:
+        _update(job, inputs, targets)
+
+
+def _update(job: turns.Job, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    job.optimizer.zero_grad()
+    loss = cross_entropy(job.model(inputs), targets)
     loss.backward()
-    optimizer.step()
+    job.optimizer.step()
     return loss
 
 
@@ -117,49 +121,3 @@ def launch() -> Iterator[Row]:
         "That + 1 s",
         ours <= alone + 1,
     )
-
-
-def trainer_step() -> Iterator[Row]:
-    torch.manual_seed(0)
-    batches = [(torch.randn(64, 784), torch.randint(10, (64,))) for _ in range(10)] * (TRAINER_STEPS // 10)
-    model = small_mlp()
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-
-    def bare() -> None:
-        for inputs, targets in batches:
-            _update(model, optimizer, inputs, targets)
-
-    with live_bus() as (directory, bus), one_thread():
-        trainer = busrun.Trainer(
-            model=model, optimizer=optimizer, loss=cross_entropy, data=batches, bus=directory, progress=False
-        )
-
-        def ours() -> None:
-            trainer.run(steps=TRAINER_STEPS)
-
-        bare_step, step = against_first([lambda: timed(bare) / TRAINER_STEPS, lambda: timed(ours) / TRAINER_STEPS], 61)
-        trainer.terminate()
-        assert len(bus.metrics("trainer")) == trainer.step
-    yield Row(
-        "Step of a `Trainer` that logs its loss, on a bus",
-        step,
-        "Bare loop",
-        bare_step,
-        "1.05x",
-        step <= 1.05 * bare_step,
-    )
-
-
-def small_mlp() -> nn.Module:
-    return nn.Sequential(nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
-
-
-@contextlib.contextmanager
-def one_thread() -> Iterator[None]:
-    """As each of several workers on a host would have."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -1,7 +1,6 @@
 """How much the bus carries."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -72,11 +71,11 @@ def _weights_row(work: str, way_in: Callable[[Path], Path]) -> Row:
     ):
         bus.wait("trainer", state="interrupted")
         bus.wait("evaluator", state="waiting")
+        scores = bus.metrics("evaluator", follow=True)
 
         def ours() -> None:
             [stepped] = bus.step("trainer")
-            while bus.status("evaluator")[0].weights_step != stepped.step:
-                time.sleep(0.01)
+            assert next(scores).step == stepped.step
 
         def bare() -> None:
             chunks = (content[start : start + raw.CHUNK_BYTES] for start in range(0, size, raw.CHUNK_BYTES))

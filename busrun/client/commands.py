@@ -109,6 +109,6 @@ def wait(session: Session, target: Target, step: int | None, state: State | None
 
     def exchange(channel: Channel) -> Reply:
         request = Wait(id=request_id, target=names, step=step, state=state, timeout=deadline.left())
-        return channel.ask(request, lambda progress: session.tell(progress.text), deadline.left_plus(_ANSWER_SECONDS))
+        return channel.ask(request, session.hear, deadline.left_plus(_ANSWER_SECONDS))
 
     return session.attempt(exchange, deadline).snapshots

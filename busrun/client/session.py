@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from busrun.protocol.errors import BusrunError, NoCoordinator, UsageError
-from busrun.protocol.messages import Message, Reply
+from busrun.protocol.messages import Message, Progress, Reply
 from busrun.transport.channel import PATIENCE_SECONDS, Broken, Channel
 from busrun.transport.directory import BusLocation
 
@@ -78,7 +78,10 @@ class Session:
 
     def ask(self, request: Message, deadline: Deadline) -> Reply:
         """For requests that are harmless to repeat."""
-        return self.attempt(lambda channel: channel.ask(request, timeout=deadline.left_plus(1.0)), deadline)
+        return self.attempt(lambda channel: channel.ask(request, self.hear, deadline.left_plus(1.0)), deadline)
+
+    def hear(self, progress: Progress) -> None:
+        self.tell(progress.text)
 
     def close(self) -> None:
         self._closed = True

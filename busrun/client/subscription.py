@@ -30,7 +30,7 @@ class Subscription:
             channel.connect()
             while True:
                 try:
-                    reply = channel.ask(self._request(follow=True))
+                    reply = channel.ask(self._request(follow=True), self._session.hear)
                 except Broken:
                     self._session.tell("cut off from the coordinator; waiting for it to come back")
                     channel.connect(patience=float("inf"))

@@ -11,7 +11,7 @@ from busrun.coordinator.journal import Journal
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.events import RecordsEvent
-from busrun.protocol.messages import Error, Read, Reply
+from busrun.protocol.messages import Error, Progress, Read, Reply
 from busrun.protocol.records import check_rows
 
 MOST_UNWRITTEN = 10_000
@@ -79,8 +79,11 @@ class Publisher(Desk[Job]):
         if job.route in self._readers:
             text = "this connection has a read outstanding. Wait for that first."
             self._answer(Send(job.route, Error(id=job.request.id, code=BusrunError.code, message=text)))
-        else:
-            self._readers[job.route] = job.request
+            return
+        self._readers[job.route] = job.request
+        if self._failing and job.request.after == 0:
+            text = "the coordinator cannot write its journal at present, so the newest records are missing."
+            self._answer(Send(job.route, Progress(id=job.request.id, text=text)))
 
     def _take_records(self, job: FileRecords) -> None:
         message = job.message

@@ -40,9 +40,6 @@ _BROKEN = (
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
 
-_accepted_keys: set[tuple[str, str]] = set()
-"""The coordinator's and its own, of each handshake that this process has made."""
-
 
 class Line(enum.Enum):
     UP = enum.auto()
@@ -83,12 +80,13 @@ class Dialer:
         self._context = zmq.Context()
         self._sockets: tuple[zmq.Socket[bytes], zmq.Socket[bytes]] | None = None
         self._signals = -1, -1
+        self._used: set[zmq.Socket[bytes]] = set()
+        """Since they were last emptied. A socket's descriptor tells only of what is new since its last use."""
         self._waiter = Waiter()
         self.woken = self._waiter.woken
         """Its one item turns true when something arrives during `poll`."""
         self._descriptor: int | None = None
         self._address = ""
-        self._keys = "", ""
         self._next_attempt = 0.0
         self._give_up_at = 0.0
 
@@ -99,13 +97,17 @@ class Dialer:
 
     def is_sound(self) -> bool:
         """Connected, with no news to the contrary waiting for the next `poll`."""
-        return self.connected and self._sockets is not None and not has_input(self._sockets[1])
+        if self._sockets and has_input(self._sockets[1]):
+            self._used.add(self._sockets[1])
+            return False
+        return self.connected
 
     def send(self, *messages: Message) -> None:
         """Send if connected. Whoever needs an answer sends again after `Line.UP`."""
         # Encoded first, so that they leave together and wake the coordinator once.
         encoded = [codec.encode_request(message) for message in messages]
         if self.connected and self._sockets:
+            self._used.add(self._sockets[0])
             with contextlib.suppress(zmq.Again):
                 for frames in encoded:
                     send_frames(self._sockets[0], frames)
@@ -116,13 +118,16 @@ class Dialer:
             self._dial()
         if not self.connected:
             timeout = min(timeout, _RETRY_SECONDS)
-        # A socket's descriptor tells only of what is new since the socket was last used.
-        unread = any(map(has_input, self._sockets or ()))
+        unread, self._used = any(map(has_input, self._used)), set()
         doorbell = self._doorbell.fileno() if self._doorbell else -1
-        _, status_changed, rung = self._waiter.wait((*self._signals, doorbell), 0 if unread else milliseconds(timeout))
+        has_mail, status_changed, rung = self._waiter.wait(
+            (*self._signals, doorbell), 0 if unread else milliseconds(timeout)
+        )
         if self._doorbell and rung:
             self._doorbell.silence()
-        return self._collect(status_changed or unread)
+        if has_mail or status_changed or unread or not self.connected:
+            return self._collect(status_changed or unread)
+        return []
 
     def close(self) -> None:
         self._hang_up()
@@ -134,14 +139,14 @@ class Dialer:
         except BusrunError as error:
             self._fail(error)
             return
-        self._address, self._keys = file.address, (file.server_key, file.public_key)
+        self._address = file.address
         dealer = self._context.socket(zmq.DEALER)
         # Attached before connecting: a refused handshake is otherwise silence.
         self._sockets = dealer, dealer.get_monitor_socket(zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | _BROKEN)
         # Collected together with its open sockets, a Context would wait for them for ever.
         self._close_sockets = weakref.finalize(self, _close, *self._sockets)
         self._close_sockets.atexit = False
-        self._signals = dealer.fileno(), self._sockets[1].fileno()
+        self._signals, self._used = (dealer.fileno(), self._sockets[1].fileno()), set(self._sockets)
         self._give_up_at = time.monotonic() + _HANDSHAKE_SECONDS
         # libzmq must not reconnect by itself. Turning that off would discard unread replies, so it is put off.
         dealer.reconnect_ivl = 3_600_000
@@ -199,14 +204,11 @@ class Dialer:
                 self.problem = self._absent(_SILENT)
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self.connected = True
-            _accepted_keys.add(self._keys)
             happened.append(Line.UP)
         elif self.connected:
             return self._absent("has closed the connection")
         elif self._descriptor is None:
             return self._absent("refuses connections")
-        elif self._keys in _accepted_keys and event != zmq.EVENT_HANDSHAKE_FAILED_AUTH:
-            return self._absent("hangs up, as a tunnel does that leads to none, or a coordinator that has new keys")
         elif event != zmq.EVENT_HANDSHAKE_FAILED_AUTH and not _greets(self._address):
             return self._absent("hangs up, as a tunnel does that leads to none")
         else:
@@ -239,7 +241,7 @@ class Dialer:
         if self._sockets:
             self._sockets[0].disable_monitor()
             self._close_sockets()
-            self._sockets, self._signals = None, (-1, -1)
+            self._sockets, self._signals, self._used = None, (-1, -1), set()
 
 
 def _greets(address: str) -> bool:

@@ -168,6 +168,8 @@ class Link:
         # Counted first, so that records which were delivered before an acknowledgement also go out before it.
         count = len(self._perishable)
         messages = [*self.outbox.take_sendable(), *(self._perishable.popleft() for _ in range(count))]
+        if not messages:
+            return
         match messages:
             case [Records() as records, Ack() as ack] if len(records.rows) < _MOST_ENCLOSED_BYTES:
                 # The usual answer to an interrupt. As one message it arrives 0.3 ms sooner.

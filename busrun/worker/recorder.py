@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from torch import Tensor
+
 from busrun.notices import warn
 from busrun.protocol.messages import Branch, Records, new_id
 from busrun.protocol.model import is_unicode
@@ -56,8 +58,12 @@ class Recorder:
                 return self.log(self._usable(values))
             if type(value) is not float:
                 try:
+                    # The usual loss. Each further call would cost a small step a few tenths of a percent.
+                    if type(value) is Tensor and value.is_cpu and not value.ndim:
+                        values[key] = float(value.item())
+                        continue
                     values[key] = value = to_number(value)
-                except (ValueError, OverflowError, RuntimeError) as error:
+                except (TypeError, ValueError, OverflowError, RuntimeError) as error:
                     self.warn_once(key, str(error))
                     return self.log({other: each for other, each in values.items() if other != key})
                 all_floats = all_floats and type(value) is float

@@ -1,12 +1,16 @@
 import contextlib
+import os
 import sqlite3
+import time
 
 import pytest
 
 from busrun.coordinator.effects import DropBlobs, Remember
 from busrun.coordinator.following import Source
 from busrun.coordinator.journal import Journal
-from busrun.coordinator.publisher import Publisher
+from busrun.coordinator.publisher import Publisher, Reading
+from busrun.coordinator.store import ABANDONED_SECONDS, Store, Sweep, Transfer
+from busrun.protocol.messages import Put, Read
 
 
 @pytest.mark.parametrize("is_full", [False, True])
@@ -24,3 +28,25 @@ def test_blobs_are_deleted_after_the_write_that_forgets_them_has_been_tried(tmp_
     with contextlib.closing(Watched(tmp_path / "journal", writable=True)) as journal:
         Publisher(journal, order.append, order.append).work([Remember("source", "trainer", Source()), drop])
     assert order == ["write", drop]
+
+
+def test_a_reader_is_told_while_the_journal_cannot_be_written(tmp_path):
+    class Full(Journal):
+        def write(self, *_):
+            raise sqlite3.OperationalError("database or disk is full")
+
+    answers = []
+    with contextlib.closing(Full(tmp_path / "journal", writable=True)) as journal:
+        publisher = Publisher(journal, answers.append, answers.append)
+        publisher.work([Reading(b"a", Read()), Remember("source", "trainer", Source())])
+        publisher.work([Reading(b"a", Read())])
+    assert [each.message.type for each in answers] == ["reply", "progress", "reply"]
+
+
+def test_only_old_blobs_that_nobody_uses_are_swept(tmp_path):
+    store = Store(tmp_path / "weights", lambda _: None)
+    store.work([Transfer(b"a", Put(blob=name, offset=0, data=b"w")) for name in ("used", "abandoned", "new")])
+    for name in ("used", "abandoned"):
+        os.utime(tmp_path / "weights" / name, (0, time.time() - ABANDONED_SECONDS - 1))
+    store.work([Sweep(frozenset({"used"}))])
+    assert sorted(each.name for each in (tmp_path / "weights").iterdir()) == ["new", "used"]
