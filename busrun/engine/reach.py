@@ -1,21 +1,33 @@
-"""How far a Trainer's run is to go, and what another call of `run` means for one that has gone somewhere."""
+"""How far a Trainer's run is to go. Unlike a loop's limit, that can be a number of epochs and of steps at once."""
 
 from typing import NamedTuple
 
 from busrun.protocol.errors import UsageError
 from busrun.worker.gate import NEVER
+from busrun.worker.limits import why_behind
 from busrun.worker.stepper import check_count
-
-
-class Reach(NamedTuple):
-    epochs: int = NEVER
-    steps: int = NEVER
 
 
 class Position(NamedTuple):
     epoch: int
     step: int
     is_in_epoch: bool
+
+
+class Reach(NamedTuple):
+    epochs: int = NEVER
+    steps: int = NEVER
+
+    def lies_beyond(self, position: Position) -> bool:
+        return position.epoch < self.epochs and position.step < self.steps
+
+    def refuse_if_behind(self, position: Position) -> None:
+        for unit, limit, done in (
+            ("epochs", self.epochs, position.epoch + position.is_in_epoch),
+            ("steps", self.steps, position.step),
+        ):
+            if limit < done:
+                raise UsageError(why_behind(done, unit, limit, "count from 0 again with restart=True (--fresh)"))
 
 
 def reach_of(max_epochs: int | None, max_steps: int | None) -> Reach | None:
@@ -26,19 +38,3 @@ def reach_of(max_epochs: int | None, max_steps: int | None) -> Reach | None:
     if max_epochs is None and max_steps is None:
         return None
     return Reach(*(NEVER if limit is None else min(int(limit), NEVER) for limit in limits.values()))
-
-
-def check_is_ahead(reach: Reach, position: Position) -> None:
-    for unit, limit, done in (
-        ("epochs", reach.epochs, position.epoch + position.is_in_epoch),
-        ("steps", reach.steps, position.step),
-    ):
-        if limit < done:
-            raise UsageError(
-                f"this run has reached {done} {unit} already, so it cannot end at max_{unit}={limit}. "
-                f"Ask for {done} or more, or count from 0 again with restart=True (--fresh)."
-            )
-
-
-def has_more_to_do(reach: Reach, position: Position) -> bool:
-    return position.epoch < reach.epochs and position.step < reach.steps

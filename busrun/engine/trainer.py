@@ -14,7 +14,7 @@ from busrun.engine.fine_tuning import FineTuning
 from busrun.engine.learning import check_had_batches
 from busrun.engine.models import merge_weights
 from busrun.engine.ranks import place_among_ranks
-from busrun.engine.reach import Position, Reach, check_is_ahead, has_more_to_do, reach_of
+from busrun.engine.reach import Position, Reach, reach_of
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.snapshot import Best
@@ -24,10 +24,10 @@ from busrun.state.plain import freeze, thaw
 from busrun.state.staging import Staging
 from busrun.worker.attachment import Attachment
 from busrun.worker.gate import NEVER
+from busrun.worker.limits import say_completed, say_terminated
 from busrun.worker.obeying import Ending
 from busrun.worker.owner import PARKED
 from busrun.worker.progress import Progress
-from busrun.worker.resuming import START_OVER
 from busrun.worker.safe_point import Leave
 from busrun.worker.stepper import check_count
 from busrun.worker.stopping import BestSoFar
@@ -39,7 +39,7 @@ class Trainer(FineTuning):
     """A training loop with hooks, alone or on a bus. docs/classes.md lists its keywords, which include `attach`'s."""
 
     def __init__(self, *, max_epochs: int | None = None, max_steps: int | None = None, **keywords: Any) -> None:
-        self._reach = reach_of(max_epochs, max_steps)
+        self._reach = reach_of(max_epochs, max_steps) or Reach()
         super().__init__(**keywords)
         self._driver.scorer = self._scorer
         self._source: Any = "train"
@@ -131,7 +131,7 @@ class Trainer(FineTuning):
     def _plan(self, given: Reach | None, steps: int | None, data: Any, restart: bool) -> tuple[Reach, bool]:
         """How far to go, and whether from 0."""
         has_completed = self.outcome == "completed" and not self._is_catching_up
-        reach = given or (None if has_completed and steps is not None else self._reach) or Reach()
+        reach = given or (Reach() if has_completed and steps is not None else self._reach)
         source = self._training_data() if data is None else data
         if (
             reach == Reach()
@@ -146,8 +146,8 @@ class Trainer(FineTuning):
             return reach, False
         if restart or not position:
             return reach, restart
-        check_is_ahead(reach, position)
-        return reach, has_completed and not has_more_to_do(reach, position)
+        reach.refuse_if_behind(position)
+        return reach, has_completed and not reach.lies_beyond(position)
 
     def _begin(self, steps: int | None, restart: bool) -> Loop:
         self._training_data()
@@ -178,7 +178,7 @@ class Trainer(FineTuning):
         return self._source_loader
 
     def _aim(self, attachment: Attachment, steps: int | None) -> None:
-        _parts(attachment)[1].set_limits(*self._reach or Reach())
+        _parts(attachment)[1].set_limits(*self._reach)
         self._driver.park_at = NEVER if steps is None else self._progress.step + steps
         attachment.member.gate.attention = True
 
@@ -194,7 +194,7 @@ class Trainer(FineTuning):
 
     def _has_done_this_before(self, point: TrainerPoint) -> bool:
         """Whether an earlier process has left nothing for this call to do. The worker is then ended."""
-        checkpoint, reach, done = point.state.returning_to, self._reach or Reach(), len(self._finished)
+        checkpoint, reach, done = point.state.returning_to, self._reach, len(self._finished)
         self._is_catching_up = False
         if checkpoint is None or checkpoint.path is None:
             return False
@@ -202,32 +202,23 @@ class Trainer(FineTuning):
         earlier = self._finished_before[done : done + 1]
         if earlier and earlier[0][:2] == reach:
             say("the checkpoint is from a later call of run(), so this one trains nothing.")
-            self._is_catching_up, point.ending = (
-                True,
-                Ending("completed" if earlier[0][2] == "completed" else "terminated"),
-            )
+            self._is_catching_up = True
+            point.ending = Ending("completed" if earlier[0][2] == "completed" else "terminated")
             return True
         if ending and ending[0] == "terminated":
-            way_on = 'Continue it with --resume (resume="always")'
-            say(
-                f"this run was terminated at step {position.step} ({ending[1]}), so it trains no further. "
-                f"{way_on}, or {START_OVER}."
-            )
+            say_terminated(position.step, ending[1])
         else:
-            check_is_ahead(reach, position)
-            if not ending or has_more_to_do(reach, position):
+            reach.refuse_if_behind(position)
+            if not ending or reach.lies_beyond(position):
                 point.ended_before = None
                 return False
-            say(
-                f"this run completed at step {position.step}, so it trains no further. "
-                f"Give it more epochs or steps to continue it, or {START_OVER}."
-            )
+            say_completed(position.step, "epochs or steps")
         point.stay_ended()
         return True
 
     def _epochs(self, point: TrainerPoint, loops: Training) -> Loop:
         progress = self._progress
-        for epoch in loops.epochs((self._reach or Reach()).epochs):
+        for epoch in loops.epochs(self._reach.epochs):
             if epoch is PARKED:
                 yield
                 continue
@@ -236,7 +227,7 @@ class Trainer(FineTuning):
             yield from self._batches(loops)
             if point.state.returning_to or loops.is_cut_short():
                 continue
-            if isinstance(self._source_loader, Iterator) and (self._reach or Reach()).epochs == NEVER:
+            if isinstance(self._source_loader, Iterator) and self._reach.epochs == NEVER:
                 loops.set_limits(progress.epoch + 1, NEVER)
             else:
                 check_had_batches(progress)
@@ -258,7 +249,7 @@ class Trainer(FineTuning):
     def _before_leaving(self, attachment: Attachment) -> None:
         state = _parts(attachment)[0].state
         if self.outcome:
-            self._finished.append((*(self._reach or Reach()), self.outcome))
+            self._finished.append((*self._reach, self.outcome))
         if not self._is_catching_up:
             content = state.returning_to.content if state.returning_to else state.capture(Staging(), with_pieces=False)
             self._carried = stored.without_pieces(content)

@@ -1,4 +1,4 @@
-"""What a loop's number of epochs, or its `until_step`, means for a run that has been somewhere already."""
+"""What a limit of epochs or steps means for a run that has been somewhere already, in a loop or in a Trainer."""
 
 from typing import Literal
 
@@ -15,10 +15,28 @@ Unit = Literal["epochs", "steps"]
 def check_is_ahead(progress: Progress, unit: Unit, limit: int) -> None:
     done = progress.step if unit == "steps" else progress.epoch + (progress.batch > 0)
     if limit < done:
-        raise BusrunError(
-            f"this run has reached {done} {unit} already, so it cannot end at {limit}. "
-            f"Ask for {done} or more, or {START_OVER}."
-        )
+        raise BusrunError(why_behind(done, unit, limit, START_OVER))
+
+
+def why_behind(done: int, unit: str, limit: int, way_back: str) -> str:
+    return (
+        f"this run has reached {done} {unit} already, so it cannot end at {limit}. "
+        f"Ask for {done} or more, or {way_back}."
+    )
+
+
+def say_completed(step: int, unit: str) -> None:
+    say(
+        f"this run completed at step {step}, so it trains no further. "
+        f"Give it more {unit} to continue it, or {START_OVER}."
+    )
+
+
+def say_terminated(step: int, reason: str | None) -> None:
+    say(
+        f"this run was terminated at step {step} ({reason}), so it trains no further. "
+        f'Continue it with --resume (resume="always"), or {START_OVER}.'
+    )
 
 
 def has_more_to_do(checkpoint: Checkpoint, completed: bool, unit: Unit, limit: int, has_schedule: bool) -> bool:
@@ -26,10 +44,7 @@ def has_more_to_do(checkpoint: Checkpoint, completed: bool, unit: Unit, limit: i
     position = checkpoint.content["position"]
     change = f"from {position['limit']} to {limit} {unit}"
     if completed and limit <= position["limit"]:
-        say(
-            f"this run completed at step {position['step']}, so it trains no further. "
-            f"Give it more {unit} to continue it, or {START_OVER}."
-        )
+        say_completed(position["step"], unit)
         return False
     if position["limit"] < limit < NEVER and has_schedule:
         warn(
