@@ -119,7 +119,8 @@ class Callback(NativeCallback, TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **_parts: Any) -> None:
         if (hosted := self._hosted) and not hosted.has_left:
             args.save_strategy = self._strategy
-            if self._files.note_saved(was_asked_for=self._is_saving):
+            self._files.note_saved(was_asked_for=self._is_saving)
+            if not self._is_saving:
                 hosted.point.want_checkpoint()
             self._is_saving = False
             self._pass_safe_point(args, control, is_meeting=True)

@@ -78,32 +78,28 @@ class TransformersFiles(Framework):
 
     def note_start(self, restored: Checkpoint | None) -> None:
         # Weights that busrun's checkpoint has brought back are in none of the Trainer's.
-        self._is_current, self._versions = (
-            True,
-            None if restored and _has_weights(restored) else self._weight_versions(),
-        )
+        self._versions = None if restored and _has_weights(restored) else self._weight_versions()
+        self._is_current = True
 
     def note_change(self) -> None:
         self.can_save, self._is_current = True, False
 
-    def note_saved(self, was_asked_for: bool) -> bool:
-        """True if that was the Trainer's own doing."""
+    def note_saved(self, was_asked_for: bool) -> None:
         self._path, self._step = str(self._native_path()), self._state.global_step
         self._asked_for = [each for each in self._asked_for if each != self._path] + [self._path] * was_asked_for
         self._is_current, self._versions = True, self._weight_versions()
-        return not was_asked_for
 
     def save_natively(self, is_complete: bool) -> tuple[Enclose | None, Callable[[Path], Path]]:
         if self.can_save and not self._is_current:
             raise NotSavedYet
         # The Trainer saves once at a step, and not before the first or after the last. So weights that were loaded
         # since, and the final ones, go into busrun's checkpoint.
-        has_weights = self._is_current and self._versions == self._weight_versions() and not is_complete
-        (self.registry.saved_natively.add if has_weights else self.registry.saved_natively.discard)("model")
+        is_in_native = self._is_current and self._versions == self._weight_versions() and not is_complete
+        (self.registry.saved_natively.add if is_in_native else self.registry.saved_natively.discard)("model")
         native = self._path
 
         def flush(_checkpoint: Path) -> list[Path]:
-            for each in (*Path(native).rglob("*"), Path(native), self._folder) if native and has_weights else ():
+            for each in (*Path(native).rglob("*"), Path(native), self._folder) if native and is_in_native else ():
                 sync(each)
             return []
 

@@ -162,10 +162,10 @@ class Engine(Stage):
     def _options(self) -> Options:
         exposed = {name: getattr(self, name) for name in exposed_names(type(self))}
         options = options_from(self._ROLE, **self._worker_keywords())
-        functions = {name: self._at_a_safe_point(each) for name, each in {**exposed, **options.functions}.items()}
+        functions = {name: self._called_aside(each) for name, each in {**exposed, **options.functions}.items()}
         return dataclasses.replace(options, functions=functions, params=dict(self.params))
 
-    def _at_a_safe_point(self, function: Callable[..., object]) -> Callable[..., object]:
+    def _called_aside(self, function: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(function)
         def called(**arguments: Any) -> object:
             with self._driver.aside():

@@ -94,6 +94,13 @@ def read_manifest(checkpoint: Path) -> Manifest:
         raise Damaged(f"its {MANIFEST} is malformed ({first_problem(error)})") from None
 
 
+def check_format(path: Path, version: int) -> None:
+    if version != FORMAT:
+        raise BusrunError(
+            f"{path} has format version {version}, and this busrun reads version {FORMAT}. Upgrade busrun."
+        )
+
+
 def digest(path: Path, version: int = MANIFEST_FORMAT) -> str:
     with path.open("rb") as file:
         return str(hashlib.file_digest(file, _HASHES[version]).hexdigest())

@@ -34,6 +34,7 @@ from busrun.state.manifest import (
     Damaged,
     Ending,
     Entry,
+    check_format,
     entries_in,
     entry_name,
     read_manifest,
@@ -163,10 +164,7 @@ class Shelf:
         except (OSError, ValidationError):
             warn(f"{path} is damaged, so a `set` that was given after the last checkpoint is lost.")
             return Since()
-        if since.format != FORMAT:
-            raise BusrunError(
-                f"{path} has format version {since.format}, and this busrun reads version {FORMAT}. Upgrade busrun."
-            )
+        check_format(path, since.format)
         return since
 
     def write_since(self, since: Since) -> None:

@@ -10,11 +10,10 @@ from pydantic import ValidationError
 
 from busrun.files import sync, write_atomically
 from busrun.notices import warn
-from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Follower, Score
 from busrun.protocol.model import Model
 from busrun.protocol.records import Mark
-from busrun.state.manifest import FORMAT
+from busrun.state.manifest import FORMAT, check_format
 
 WAITING = "waiting"
 _LABEL = "label.json"
@@ -109,11 +108,7 @@ class Spool:
 
     def _parse(self, kind: type[_Kind], content: bytes, path: Path) -> _Kind | None:
         try:
-            version = _Stored.model_validate_json(content).format
-            if version != FORMAT:
-                raise BusrunError(
-                    f"{path} has format version {version}, and this busrun reads version {FORMAT}. Upgrade busrun."
-                )
+            check_format(path, _Stored.model_validate_json(content).format)
             return kind.model_validate_json(content)
         except ValidationError:
             warn(f"{path} is damaged, so a step may go without its score.")
