@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from busrun.protocol.errors import UsageError
-from busrun.state.data.feed import DataOrder
+from busrun.state.data.feed import DataOrder, Front
 from busrun.state.data.indexed import is_stock
 from busrun.state.plain import freeze, thaw
 
@@ -36,7 +36,7 @@ def resumable(loader: DataLoader[Any]) -> "ResumableLoader":
     return ResumableLoader(loader.dataset, **batching, **{name: getattr(loader, name) for name in _SETTINGS})
 
 
-class ResumableLoader(DataLoader[Any]):
+class ResumableLoader(Front):
     """A DataLoader with torch's own arguments, since Lightning gives a rank its share by building one anew."""
 
     epoch = batch = 0
@@ -48,7 +48,7 @@ class ResumableLoader(DataLoader[Any]):
         if not self.is_placed:
             self.place_at(self.epoch + 1)
         self.is_placed = False
-        feed = self._order.open(self._plain, self.epoch, self.batch, set_epoch=False)
+        feed = self._order.open(self.plain, self.epoch, self.batch, set_epoch=False)
         if self.batch and self.batch == feed.exact_length:
             # It was saved after an epoch's last batch. The sampler goes to its end as it did then.
             collections.deque(feed.batches, maxlen=0)
@@ -86,7 +86,7 @@ class ResumableLoader(DataLoader[Any]):
         return DataOrder(lambda _: False, resumable=True, lenient=True, rank=_rank())
 
     @functools.cached_property
-    def _plain(self) -> DataLoader[Any]:
+    def plain(self) -> DataLoader[Any]:
         twin = copy.copy(self)
         vars(twin).pop("_order", None)
         twin.__class__ = DataLoader  # type: ignore[assignment]

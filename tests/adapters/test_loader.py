@@ -45,6 +45,21 @@ def test_it_continues_from_any_batch_and_saving_changes_nothing(kind):
         assert list(epochs(loader, 3))[: 12 - done] == unbroken[done:]
 
 
+@pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.parametrize("is_registered", [False, True])
+def test_busruns_own_loop_takes_it_as_the_loader_that_it_wraps(kind, is_registered):
+    def train(loader, epochs, directory=None):
+        torch.manual_seed(0)
+        state = {"seen": [], "loader": loader if directory and is_registered else None}
+        with busrun.attach(state=state, checkpoint_dir=directory) as run:
+            for _ in run.epochs(epochs):
+                state["seen"].extend(batch.tolist() for batch in run.batches(loader))
+        return state["seen"]
+
+    train(resumable(LOADERS[kind]()), 2, "saved")
+    assert train(resumable(LOADERS[kind]()), 3, "saved") == train(LOADERS[kind](), 3)
+
+
 def test_it_takes_only_a_data_loader():
     with pytest.raises(busrun.BusrunError, match="not a list"):
         resumable([1, 2])

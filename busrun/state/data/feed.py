@@ -61,6 +61,14 @@ class Feed:
         return None if estimated else self.notes.length
 
 
+class Front(DataLoader[Any]):
+    """A loader with a DataOrder of its own, for a loop that has none. A loop that has one reads `plain` instead."""
+
+    @property
+    def plain(self) -> DataLoader[Any]:
+        raise NotImplementedError
+
+
 class DataOrder:
     """Opens one feed after another, and knows what must be saved to open the same ones again."""
 
@@ -105,8 +113,9 @@ class DataOrder:
         self._restored = "mid-epoch" if saved["mid_epoch"] else "between epochs"
         self._habits.restore(saved["habits"])
 
-    def open(self, loader: Any, epoch: int, start: int, set_epoch: bool) -> Feed:
+    def open(self, given: Any, epoch: int, start: int, set_epoch: bool) -> Feed:
         self.close_feed()
+        loader = given.plain if isinstance(given, Front) else given
         if self._seed is None:
             self._seed = torch.initial_seed()
         dataset = getattr(loader, "dataset", None)
@@ -143,7 +152,7 @@ class DataOrder:
             batches = self._from_iterable(loader, private, derive_seed(seed, self._salt), start, notes, earlier)
             size_of = collated_size(loader)
         self._last, self._last_loader = notes, loader
-        self.feed = Feed(loader, notes, batches, size_of)
+        self.feed = Feed(given, notes, batches, size_of)
         return self.feed
 
     def close_feed(self) -> None:
