@@ -59,12 +59,16 @@ def test_a_held_worker_is_preempted_and_the_users_handler_runs(live):
     assert live.client.status()[0].checkpoint.endswith("-step-4")
 
 
-def test_which_signals_preempt_is_configurable(live):
-    chosen = {"signals": ["SIGUSR2"]}
-    for number, code in ((signal.SIGUSR2, 128 + signal.SIGUSR2), (signal.SIGTERM, -signal.SIGTERM)):
-        process = live.held_trainer(attach=chosen)
-        process.send_signal(number)
-        process.ends(code)
+def test_which_signals_preempt_is_configurable(live, tmp_path):
+    chosen = {"signals": ["SIGQUIT"]}
+    process = live.trainer(attach=chosen, num_workers=1, block_in=3)
+    process.says("blocked")
+    os.killpg(process.pid, signal.SIGQUIT)
+    (tmp_path / "unblock").touch()
+    assert "killed by signal" not in process.ends(128 + signal.SIGQUIT)
+    process = live.held_trainer(attach=chosen)
+    process.terminate()
+    process.ends(-signal.SIGTERM)
 
 
 def test_a_second_ctrl_c_exits_at_once_and_a_duplicate_does_not(live):

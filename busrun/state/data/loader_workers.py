@@ -9,7 +9,10 @@ import sys
 import threading
 import traceback
 
-_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+from busrun.protocol.settings import PREEMPTING_SIGNALS
+
+# A data set may use the alarm for time-outs of its own.
+_SIGNALS = {signal.Signals[name] for name in PREEMPTING_SIGNALS} - {signal.SIGALRM}
 _shielded_pid: int | None = None
 
 
