@@ -66,14 +66,13 @@ class FineTuning(Learning):
             with randomness_kept(), modes_kept(self.models.values()), torch.enable_grad(), self._in_mode("fine_tune"):
                 self._switch_to_training()
                 torch.manual_seed(derive_seed(torch.initial_seed(), "fine_tune", self._fine_tunings))
-                self._tune(reach, self._loader(data, True, place_among_ranks()))
-                return self.metrics
+                return self._tune(reach, self._loader(data, True, place_among_ranks()))
         finally:
             self._updates, self._progress, self._last_made = own
             for parameter, gradient in gradients.items():
                 parameter.grad = gradient
 
-    def _tune(self, reach: Reach, loader: Any) -> None:
+    def _tune(self, reach: Reach, loader: Any) -> dict[str, float]:
         """On a worker of its own, which has no bus, no checkpoints and no signals."""
         alone = Options("fine_tune", "trainer", None, "auto", {}, Settings(signals=[]), LaunchNote())
         attachment = Attachment(alone, Registry({}))
@@ -93,7 +92,9 @@ class FineTuning(Learning):
                 self.metrics = self._tally.results(attachment.member.crew)
                 self._fire("epoch_end")
             self._fire("fit_end")
+            results = self._tally.results(attachment.member.crew)
         except BaseException as error:
             attachment.leave(error)
             raise
         attachment.leave(None)
+        return results

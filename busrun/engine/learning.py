@@ -45,6 +45,8 @@ class Learning(Engine):
             raise UsageError(f"clip_norm takes a number above 0, not {clip_norm!r}.")
         if regularizer is not None and not callable(regularizer):
             raise UsageError(f"regularizer takes a function of the model that returns a term, not {regularizer!r}.")
+        if not isinstance(validate, str | bool | None):
+            raise UsageError("validate takes a split's name or False. Put data in data={'train': ..., 'val': ...}.")
         self.optimizers: dict[str, Optimizer] = {}
         super().__init__(**keywords)
         self._find_unused_parameters = find_unused_parameters

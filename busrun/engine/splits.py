@@ -99,8 +99,8 @@ class Splits:
             return self._loading.loader(split, trains, share)
         if not self._sources:
             raise UsageError(
-                "there is no data. Pass data=, or override build_data. After a terminate, which drops it, "
-                "give it to run()."
+                f"there is no data for the split {split!r}. Pass data=, or override build_data. A terminate drops "
+                "the data, and only what comes from a function is built again."
             )
         if split not in self._sources:
             raise UsageError(unknown("split", split, self._sources))

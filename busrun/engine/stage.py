@@ -16,6 +16,7 @@ from busrun.engine.models import by_key, choose_device, evaluating, is_spread
 from busrun.engine.ranks import join_ranks
 from busrun.engine.splits import Loading, Share, Splits
 from busrun.engine.tally import Tally, name_metrics
+from busrun.notices import warn
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.names import model_key, unknown
 from busrun.state.exchange import ALONE, Exchange
@@ -73,6 +74,7 @@ class Stage:
         self._dtype = _PRECISIONS[precision]
         self._shows_progress, self._measures_wanted = progress, measure
         self._timers = Timers(self.device) if timers else None
+        self._unusable: set[str] = set()
         self._progress = Progress()
         self._last_made = 0
         """The loop counts a step when the next is asked for, but its hooks see it done sooner."""
@@ -156,7 +158,13 @@ class Stage:
     def log(self, mapping: Mapping[str, Any] | None = None, /, **values: Any) -> None:
         """Record numbers. While evaluating or fine-tuning, they join the result, weighted by the batch's samples."""
         for name, value in {**(mapping or {}), **values}.items():
-            self._tally.add(name, value, self.samples or 1)
+            try:
+                self._tally.add(name, value, self.samples or 1)
+            except (TypeError, ValueError):
+                # As in training, whose `on_forward` serves here too.
+                if name not in self._unusable:
+                    self._unusable.add(name)
+                    warn(f"cannot log {name!r}: it is not one number. Such values are left out of the result.")
 
     # A batch
 

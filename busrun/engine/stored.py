@@ -1,7 +1,6 @@
 """A Trainer's or an Evaluator's state outside a checkpoint: as a dict, as bytes, and from one run to the next."""
 
 import io
-import pickle
 import zipfile
 from collections.abc import Mapping
 from typing import Any
@@ -44,7 +43,8 @@ def from_bytes(content: bytes) -> Any:
         if zipfile.ZipFile(io.BytesIO(content)).testzip():
             raise ValueError("a checksum does not match")
         return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, TypeError, ValueError) as error:
+    except Exception as error:
+        # A damaged header can lead zipfile into any of its decompressors, each with errors of its own.
         raise UsageError(f"these are not the bytes that state_bytes() returns: {error}") from None
 
 

@@ -30,10 +30,12 @@ def name_metrics(metrics: Any) -> dict[str, Any]:
         return {}
     # A MetricCollection has items too.
     if not hasattr(metrics, "items"):
-        listed = metrics if isinstance(metrics, Iterable) and not _is_metric(metrics) else [metrics]
+        listed = list(metrics) if isinstance(metrics, Iterable) and not _is_metric(metrics) else [metrics]
         metrics = {
             each if isinstance(each, str) else getattr(each, "__name__", type(each).__name__): each for each in listed
         }
+        if len(metrics) < len(listed):
+            raise UsageError("two of the metrics would have the same name. Give them in a dict, each under its own.")
     named = {}
     for name, metric in metrics.items():
         if isinstance(metric, str) and metric not in _BUILT_IN:

@@ -1,5 +1,6 @@
 """Weights in files that need no busrun to read."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -47,12 +48,13 @@ def write_safetensors(weights: Mapping[str, Any], path: Path, metadata: Mapping[
             storages.add(storage.data_ptr())
     if left_out := weights.keys() - tensors.keys():
         warn(f"safetensors holds only tensors, so this is left out: {listing(left_out)}.")
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.parent / f".{path.name}.partial"
     try:
         save_file(tensors, partial, metadata={"format": "pt", **(metadata or {})})
         partial.replace(path)
     except (OSError, SafetensorError, KeyError, ValueError) as error:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
         raise BusrunError(f"cannot write {path} as safetensors: {error}") from None
 
 

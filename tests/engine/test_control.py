@@ -227,8 +227,11 @@ def test_a_state_that_cannot_be_taken_or_loaded_says_why():
     before, content = trainer.weights(), make(model=nn.Linear(4, 2)).state_bytes()
     with pytest.raises(busrun.BusrunError, match="does not fit, so nothing was loaded"):
         trainer.load_state_bytes(content)
-    with pytest.raises(ValueError, match="not the bytes"):
-        trainer.load_state_bytes(content[:-30])
+    # The first file's entry in the archive says at this place how it is compressed.
+    method = content.index(b"PK\1\2") + 10
+    for damaged in (content[:-30], content[:method] + b"\x08" + content[method + 1 :]):
+        with pytest.raises(ValueError, match="not the bytes"):
+            trainer.load_state_bytes(damaged)
     with pytest.raises(ValueError, match="use update_weights"):
         trainer.load_state_dict(before)
     assert_identical(trainer.weights(), before)
@@ -255,6 +258,9 @@ def test_weights_go_through_a_filter_and_a_file():
     assert other.update_weights(trainer.weights(), only=["*.bias"]) == ["0.bias", "2.bias"]
 
     trainer.save_model("model.safetensors", round=7)
+    for path in (".", "model.safetensors/inside"):
+        with pytest.raises(busrun.BusrunError, match="cannot write"):
+            trainer.save_model(path)
     assert other.load_model("model.safetensors") == 7
     assert_identical(other.weights(), trainer.weights())
 

@@ -266,6 +266,8 @@ class Misspelt(busrun.Trainer):
         (lambda: make_evaluator().add_hook("backward", print), "unknown hook 'backward'"),
         (lambda: make(Misspelt), "nearest is 'on_epoch_end'"),
         (lambda: make(metrics=["acuracy"]), "nearest is 'accuracy'"),
+        (lambda: make(metrics=[torchmetrics.MeanMetric(), torchmetrics.MeanMetric()]), "the same name"),
+        (lambda: make(validate=parts()[3]), "takes a split's name"),
         (lambda: make(acumulate=2), "nearest is 'accumulate'"),
         (lambda: make(schedule="epcoh"), "nearest is 'epoch'"),
         (lambda: make(scheduler=ReduceLROnPlateau(parts()[1])), "steps on a metric"),
@@ -307,6 +309,17 @@ def test_fine_tuning_starts_from_the_rate_before_the_schedule():
     trainer.add_hook("fit_start", lambda each: rates.append(each.optimizer.param_groups[0]["lr"]), mode="fine_tune")
     trainer.fine_tune(steps=1)
     assert rates == [0.05]
+
+
+def test_fine_tuning_and_evaluating_return_the_numbers_that_their_hooks_log():
+    trainer = make()
+    trainer.run(1)
+    assert trainer.fine_tune(steps=0) == {}
+    for event in ("batch_end", "epoch_end", "fit_end"):
+        trainer.add_hook(event, lambda each, event=event: each.log({event: 1}, note="x"), ["fine_tune", "evaluate"])
+    with pytest.warns(BusrunWarning, match="cannot log 'note'") as caught:
+        assert set(trainer.fine_tune()) == set(trainer.evaluate()) == {"loss", "batch_end", "epoch_end", "fit_end"}
+    assert len(caught) == 1
 
 
 def test_data_that_is_used_up_is_not_scored_in_silence():
