@@ -11,9 +11,8 @@ from busrun.state.checkpoint import Checkpoint
 from busrun.state.data.feed import Feed, length_of
 from busrun.worker.counting import is_counted
 from busrun.worker.gate import NEVER
-from busrun.worker.limits import Unit, check_is_ahead, has_more_to_do
+from busrun.worker.limits import Unit, check_is_ahead, has_more_to_do, say_terminated
 from busrun.worker.ranks.shares import Evener
-from busrun.worker.resuming import START_OVER
 from busrun.worker.safe_point import Leave
 from busrun.worker.signals import Signals
 from busrun.worker.stepper import Batches, Stepper
@@ -293,11 +292,7 @@ class Training:
         if checkpoint:
             if point.ended_before and point.ended_before[0] == "terminated":
                 state.restore()
-                say(
-                    f"this run was terminated at step {progress.step} ({point.ended_before[1]}), "
-                    "so it trains no further. "
-                    f'Continue it with --resume (resume="always"), or {START_OVER}.'
-                )
+                say_terminated(progress.step, point.ended_before[1])
                 point.stay_ended()
                 raise Leave
             if state.loop.number < checkpoint.content["position"]["loop"]:
