@@ -7,7 +7,7 @@ from typing import TypeVar
 from busrun.federation.attendance import Attendance, Rules, Sites, Verdict
 from busrun.federation.line import Answer, Line
 from busrun.protocol.arguments import Arguments, Enlist, Round
-from busrun.protocol.errors import BusrunError, NoCoordinator
+from busrun.protocol.errors import BusrunError, NoCoordinator, WrongKey, WrongVersion
 from busrun.protocol.lifecycle import LIVE, describe_ending
 from busrun.protocol.messages import Outcome
 from busrun.protocol.names import listing
@@ -157,6 +157,9 @@ class Asking:
                     attendance.count(site)
             except NoCoordinator:
                 attendance.ask_again(site)
+            except (WrongKey, WrongVersion):
+                # They are the federation's own, and no round may close without the site for that.
+                raise
             except BusrunError as error:
                 attendance.leave_out(site, str(error).rstrip("."))
             return

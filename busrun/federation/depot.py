@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from busrun.client.session import Deadline, Session
-from busrun.protocol.errors import BusrunError, NoCoordinator
+from busrun.protocol.errors import BusrunError, NoCoordinator, WrongKey, WrongVersion
 from busrun.protocol.messages import Blob, Release, new_id
 from busrun.transport import beside, bulk
 from busrun.transport.channel import Channel
@@ -79,7 +79,7 @@ class Depot:
     def _put(self, pieces: list[memoryview]) -> Blob:
         try:
             return self._session.attempt(lambda channel: bulk.upload(channel, pieces), Deadline(None))
-        except NoCoordinator:
+        except (NoCoordinator, WrongKey, WrongVersion):
             raise
         except BusrunError as error:
             raise CannotKeep(f"cannot store the global model: {error}") from None

@@ -1,6 +1,7 @@
 """A federation's arithmetic and its rules."""
 
 import itertools
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,11 +11,15 @@ from hypothesis import strategies as st
 import busrun
 from busrun.federation import FedAdam, FedAvg, FedAvgM, Strategy, Update, average
 from busrun.federation.accounts import read_account, samples_of
+from busrun.federation.asking import Asking
 from busrun.federation.attendance import Attendance, Rules
+from busrun.federation.depot import CannotKeep, Depot
 from busrun.federation.federator import check_against_target
+from busrun.federation.line import Answer
 from busrun.federation.model import GlobalModel
 from busrun.federation.stored import SLICE, StoredWeights, read_places
 from busrun.federation.strategies import choose_strategy
+from busrun.protocol.errors import WrongKey, WrongVersion
 from busrun.protocol.rounds import parse_plan
 from busrun.state.registry import Registry
 from busrun.state.weights import pack_weights
@@ -220,3 +225,18 @@ def test_options_that_the_named_sites_cannot_meet_are_refused(options, complaint
 def test_a_deadline_in_quotes_is_explained_in_seconds():
     with pytest.raises(busrun.BusrunError, match="'5' is neither a number of seconds"):
         parse_plan({"rounds": 1, "steps": 1, "deadline": "5"})
+
+
+@pytest.mark.parametrize("kind", [WrongKey, WrongVersion])
+def test_a_refused_connection_is_no_fault_of_the_disk_or_of_a_site(kind, tmp_path):
+    depot = Depot(Mock(attempt=Mock(side_effect=[kind(), busrun.BusrunError()])), tmp_path / "updates", list)
+    for expected in (kind, CannotKeep):
+        with pytest.raises(expected):
+            depot.global_blob()
+
+    sites, order = {"site": "here"}, Mock()
+    line = Mock(seconds=0.0, snapshots={}, sites=lambda: sites)
+    line.listen.return_value = [Answer("site", order, [Mock(fate="applied")])]
+    asking = Asking(line, Mock(), Mock(), Mock())
+    with pytest.raises(kind):
+        asking.gather("a round", Attendance(Rules(), 1, sites), lambda _: order, Mock(side_effect=kind()))
