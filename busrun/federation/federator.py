@@ -130,7 +130,7 @@ class Federator:
         has_made_none = point.member.progress.step == ledger.first_round
         is_edited = essence != ledger.essence and plan.rounds > 0
         self._is_over = point.ended_before is not None and self._of_config
-        # A `checkpoint` that came while it waited for its sites has no model yet.
+        # A checkpoint from before the first site's weights has no model.
         is_new = not ledger.model.weights or (point.ended_before is not None and not self._of_config)
         self._is_new = is_new or (is_edited and has_made_none and not self._is_over)
         if self._is_new:
@@ -168,11 +168,15 @@ class Federator:
             )
             return
         point.go_on(self._is_new)
-        if plan.rounds:
-            if self._is_new:
-                ledger.model.forget()
-                rounds.start()
-            rounds.run(ledger.first_round + plan.rounds)
+        if not plan.rounds:
+            return
+        if self._is_new and ledger.model.weights:
+            # On disk before any site is enlisted, or `--rounds 0` would give the new sites the old average.
+            ledger.model.forget()
+            point.save()
+        if self._is_new:
+            rounds.start()
+        rounds.run(ledger.first_round + plan.rounds)
 
     def _pause(self, point: FederatorPoint, deadline: Deadline) -> None:
         if deadline.left() == 0:

@@ -71,4 +71,5 @@ class _ModelPiece(_Uncopied):
         return {"weights": self.value.weights, "training": {}, "requires_grad": parameters}
 
     def restore(self, saved: Any) -> None:
-        self.value.adopt(thaw(saved["weights"], lambda tensor: tensor), saved["requires_grad"])
+        if saved["weights"]:
+            self.value.adopt(thaw(saved["weights"], lambda tensor: tensor), saved["requires_grad"])

@@ -54,6 +54,10 @@ class FederatorPoint(TrainerPoint):
                 return
             self.reach()
 
+    def save(self) -> None:
+        """With no safe point, and also while there is no model."""
+        self._save_now()
+
     def wait_for_writer(self) -> None:
         assert self._saver
         self._saver.wait()

@@ -1,5 +1,7 @@
 """Federations in which nothing goes wrong, against the same computation in one process."""
 
+import signal
+
 import pytest
 import torch
 
@@ -36,6 +38,13 @@ def test_a_loop_and_a_trainer_equal_the_plain_computation_and_hold_with_it(feder
     federation.bus.step("site-1", 2)
     own = federation.bus.weights("site-1")
     federation.bus.federate("site-*", rounds=0)
+    assert_identical(federation.bus.weights("site-1"), own)
+
+    # Nor does ending one that has enlisted the site, and has never had weights.
+    unstarted = federation.in_a_process(rounds=1, steps=4, min_sites=3)
+    federation.until("site-1", state="waiting")
+    unstarted.signal(0, signal.SIGTERM), unstarted.exit_codes()
+    assert [each.state for each in federation.bus.federate("site-1", rounds=0)] == ["interrupted"]
     assert_identical(federation.bus.weights("site-1"), own)
 
 
