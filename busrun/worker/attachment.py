@@ -30,6 +30,8 @@ from busrun.worker.training import Training
 
 _BLAME_SECONDS = 0.5
 _GOODBYE_SECONDS = 5.0
+# A scheduler's kill may follow soon, and the next start sends what the coordinator has not taken.
+_PREEMPTED_GOODBYE_SECONDS = 1.5
 _HASTY_GOODBYE_SECONDS = 0.3
 
 
@@ -135,7 +137,8 @@ class Attachment:
             snapshot = member.snapshot(
                 details is None, state=ending.state, reason=ending.reason, traceback=details, blames=blamed
             )
-            member.leave(snapshot, point.outcomes(snapshot), _HASTY_GOODBYE_SECONDS if hasty else _GOODBYE_SECONDS)
+            patience = _PREEMPTED_GOODBYE_SECONDS if ending.state == "preempted" else _GOODBYE_SECONDS
+            member.leave(snapshot, point.outcomes(snapshot), _HASTY_GOODBYE_SECONDS if hasty else patience)
             if not hasty:
                 member.crew.see_others_out()
         finally:

@@ -102,6 +102,14 @@ def test_a_stopped_coordinator_is_an_error_and_not_a_hang(live):
     assert live.client.status() == []
 
 
+def test_a_preempted_worker_does_not_wait_long_for_a_stopped_coordinator(live):
+    process = live.held_trainer()
+    live.coordinator.send_signal(signal.SIGSTOP)
+    process.terminate()
+    process.says("stops at step 0")
+    assert process.wait(4.5) == 128 + signal.SIGTERM
+
+
 def test_a_journal_that_cannot_be_written_does_not_stop_control(live):
     live.held_trainer()
     blocker = sqlite3.connect(live.path / "journal.sqlite", timeout=PATIENCE)
