@@ -133,18 +133,26 @@ class Supplier:
         member = self._member
         taken: list[Shipment] = []
 
-        def upload(channel: Channel) -> None:
+        def take() -> list[Shipment]:
             with self._lock:
                 if self._waiting and not taken:
                     taken.append(self._waiting.pop(0))
-            for shipment in taken:
+            return taken
+
+        def upload(channel: Channel) -> None:
+            for shipment in take():
                 blobs = upload_modules(channel, shipment.parcel)
                 available = list(member.registry.modules)
                 weights = Weights(step=shipment.step, basis=shipment.basis, modules=blobs, available=available)
                 member.deliver(Offer(weights=weights, followers=sorted(shipment.followers), final=shipment.final))
 
+        def give_up(error: BusrunError) -> None:
+            # One that stayed waiting would pass for having an errand, and so would each that replaced it.
+            take()
+            self._complain(error)
+
         assert member.courier
-        member.courier.send(upload, self._complain)
+        member.courier.send(upload, give_up)
 
     def _complain(self, error: BusrunError) -> None:
         if str(error) != self._complaint:
