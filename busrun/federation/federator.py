@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from busrun.client.session import Deadline, Session
@@ -27,6 +27,7 @@ from busrun.worker.options import resolve_options
 from busrun.worker.owner import Owner
 from busrun.worker.resuming import START_OVER
 from busrun.worker.safe_point import Leave
+from busrun.worker.signals import Signals
 
 
 @dataclasses.dataclass
@@ -103,9 +104,7 @@ class Federator:
             try:
                 rounds = self._prepare(point, resources)
                 rounds.asking.pause = lambda: self._pause(point, deadline)
-                point.before_end = lambda ending: self._end(
-                    rounds, ending, lambda: self._is_stopped(attachment, deadline)
-                )
+                point.before_end = lambda ending: self._end(rounds, ending, attachment.signals, deadline)
                 with contextlib.suppress(Leave):
                     self._drive(rounds, point)
                     attachment.loops.finish()
@@ -184,12 +183,9 @@ class Federator:
             point.member.gate.attention = True
         point.attend()
 
-    def _is_stopped(self, attachment: Attachment, deadline: Deadline) -> bool:
-        return attachment.signals.received is not None or deadline.left() == 0
-
-    def _end(self, rounds: Rounds, ending: Ending, is_stopped: Callable[[], bool]) -> None:
+    def _end(self, rounds: Rounds, ending: Ending, signals: Signals, deadline: Deadline) -> None:
         def pause() -> None:
-            if is_stopped():
+            if signals.received or deadline.left() == 0:
                 raise _Stopped
 
         rounds.asking.pause = pause

@@ -2,10 +2,11 @@
 
 import queue
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.messages import Blob, Weights
+from busrun.protocol.messages import Weights
+from busrun.protocol.records import Mark
 from busrun.transport import bulk
 from busrun.transport.channel import Broken, Channel
 from busrun.transport.directory import BusLocation
@@ -20,8 +21,11 @@ class _Dismissed(Exception):
     pass
 
 
-def upload_modules(channel: Channel, parcel: Parcel) -> dict[str, Blob]:
-    return {key: bulk.upload(channel, pieces) for key, pieces in parcel.items()}
+def upload_weights(
+    channel: Channel, parcel: Parcel, step: int, basis: Mark | None, available: Iterable[str]
+) -> Weights:
+    blobs = {key: bulk.upload(channel, pieces) for key, pieces in parcel.items()}
+    return Weights(step=step, basis=basis, modules=blobs, available=list(available))
 
 
 def download_modules(channel: Channel, weights: Weights) -> dict[str, memoryview]:

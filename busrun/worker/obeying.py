@@ -9,7 +9,7 @@ from busrun.notices import say
 from busrun.protocol import arguments as orders
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import State
-from busrun.protocol.messages import Outcome, Weights
+from busrun.protocol.messages import Outcome
 from busrun.protocol.names import model_key
 from busrun.protocol.records import Mark
 from busrun.protocol.snapshot import Snapshot
@@ -19,10 +19,11 @@ from busrun.state.modules import load_weights, modes_kept
 from busrun.state.weights import pack_weights, unpack_weights
 from busrun.transport.channel import Channel
 from busrun.worker.calls import call_exposed
-from busrun.worker.courier import upload_modules
+from busrun.worker.courier import upload_weights
 from busrun.worker.member import Member
 from busrun.worker.orders import Task
 from busrun.worker.owner import Owner
+from busrun.worker.tuning import Rate
 
 STARTED_INTERRUPTED = "it was started interrupted"
 
@@ -39,6 +40,9 @@ class Stepping:
     task: Task
     first: int
     last: int
+
+    def cut_short(self, step: int, then: str) -> str:
+        return f"it made {step - self.first} of the {self.last - self.first} steps, and then {then}"
 
 
 class Obeying:
@@ -74,10 +78,8 @@ class Obeying:
         assert self.ending
         answers = {order: Outcome(fate="applied", snapshot=snapshot) for order in self.ending.applied}
         if stepping := self._stepping:
-            made, asked = self._progress.step - stepping.first, stepping.last - stepping.first
-            message = (
-                None if made >= asked else f"it made {made} of the {asked} steps, and then ended as {self.ending.state}"
-            )
+            step = self._progress.step
+            message = None if step >= stepping.last else stepping.cut_short(step, f"ended as {self.ending.state}")
             answers[stepping.task.id] = Outcome(
                 fate="refused" if message else "applied", snapshot=snapshot, message=message
             )
@@ -105,7 +107,7 @@ class Obeying:
     def _save_ending(self, ending: Ending, checkpoint: bool) -> None:
         pass
 
-    def _remember_change(self, params: dict[str, Any], rates: dict[str, tuple[float, float]]) -> None:
+    def _remember_change(self, params: dict[str, Any], rates: dict[str, Rate]) -> None:
         pass
 
     def _basis(self) -> Mark | None:
@@ -200,10 +202,7 @@ class Obeying:
     def _cut_stepping_short(self, command: str) -> None:
         if stepping := self._stepping:
             self._stepping = None
-            made, asked = self._progress.step - stepping.first, stepping.last - stepping.first
-            self.member.answer(
-                stepping.task.id, "refused", f"it made {made} of the {asked} steps, and then came {command}"
-            )
+            self.member.answer(stepping.task.id, "refused", stepping.cut_short(self._progress.step, f"came {command}"))
 
     def _send_weights(self, task: Task, follower: str | None) -> None:
         member, modules = self.member, self.member.registry.modules
@@ -218,8 +217,7 @@ class Obeying:
         snapshot, basis = member.snapshot(), self._basis()
 
         def upload(channel: Channel) -> None:
-            blobs = upload_modules(channel, parcel)
-            weights = Weights(step=snapshot.step, basis=basis, modules=blobs, available=list(modules))
+            weights = upload_weights(channel, parcel, snapshot.step, basis, modules)
             member.answer(task.id, applied_at=snapshot, weights=weights)
 
         assert member.courier
@@ -234,9 +232,10 @@ class Obeying:
             self._hold_for(error)
             raise BusrunError(f"{error}. It holds; make room and try again, or terminate with no checkpoint.") from None
 
-    def _end_as_requested(self, reason: str) -> None:
+    def _end_or_hold(self, reason: str | None) -> None:
+        """With no reason, it has completed."""
         try:
-            self._end(Ending("terminated", reason), checkpoint=True)
+            self._end(Ending("completed" if reason is None else "terminated", reason), checkpoint=True)
         except CannotWrite as error:
             if not self.member.link:
                 raise

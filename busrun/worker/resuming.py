@@ -10,12 +10,12 @@ from busrun.protocol.names import listing
 from busrun.protocol.settings import Resume
 from busrun.state.checkpoint import Checkpoint, at_epoch_start, read_part
 from busrun.state.plain import freeze
-from busrun.state.randomness import global_states
 from busrun.state.registry import Registry
 from busrun.state.shelf import Shelf
 from busrun.state.staging import Staging
 from busrun.worker.identity import Described, differences
 from busrun.worker.member import Member
+from busrun.worker.run_state import random_states
 
 START_OVER = 'start over with --fresh (resume="never"), which keeps the old run aside'
 
@@ -84,10 +84,9 @@ def read_together(member: Member, choose: Callable[[], Checkpoint | None]) -> Ch
             f"epoch {content['position']['epoch']} starts from its beginning: this resume is not exact."
         )
     else:
-        # Rank 0's would give all ranks the same dropout masks.
-        own = {"global": global_states(), "registered": member.registry.generators.states()}
         fresh: dict[str, object] = {
-            "random": own,
+            # Rank 0's would give all ranks the same dropout masks.
+            "random": random_states(member),
             "epoch_random": None,
             "records": member.recorder.capture(),
             "undelivered": [],

@@ -68,7 +68,7 @@ class RunState:
     def begin_epoch(self) -> None:
         """The epoch's opening code may shuffle. It runs again after a restart, and must then draw the same."""
         if self._resumable:
-            self._epoch_random = self._random()
+            self._epoch_random = random_states(self.member)
             self._epoch_groups = {
                 key: len(each.value.param_groups) for key, each in self.member.registry.optimizers.items()
             }
@@ -76,7 +76,7 @@ class RunState:
     def end_loop(self) -> None:
         """A final test after the loop, with its draws and its `eval()`, must not affect epochs that are added later."""
         if self._resumable:
-            self._loop_end_random, self._loop_end_versions = self._random(), self._parameter_versions()
+            self._loop_end_random, self._loop_end_versions = random_states(self.member), self._parameter_versions()
             self._pin_modes(True)
 
     def begin_loop(self, limit: int | None) -> None:
@@ -101,7 +101,7 @@ class RunState:
         undelivered = member.link.outbox.undelivered() if member.link else []
         at_loop_end = self._loop_end_versions
         own = {
-            "random": self._loop_end_random or self._random(),
+            "random": self._loop_end_random or random_states(member),
             "epoch_random": self._epoch_random,
             "epoch_groups": self._epoch_groups,
             "data": self.data.capture(),
@@ -147,11 +147,8 @@ class RunState:
         member.registry.restore(content["state"])
         member.tuning.restore(thaw(content["params"]), content["rates"])
         progress.step, progress.epoch, progress.batch = position["step"], position["epoch"], position["batch"]
-        progress.filing_step, progress.epoch_length, self.changes = (
-            progress.step,
-            position["epoch_length"],
-            position["changes"],
-        )
+        progress.filing_step, progress.epoch_length = progress.step, position["epoch_length"]
+        self.changes = position["changes"]
         self._epoch_groups, self._last_update = thaw(content["epoch_groups"]), (None, progress.step)
         for key, piece in member.registry.optimizers.items():
             if piece.has_used_gradients:
@@ -183,9 +180,6 @@ class RunState:
         self._bystanders.close()
         self.returning_to = self._epoch_random = self._loop_end_random = None
 
-    def _random(self) -> dict[str, Any]:
-        return {"global": global_states(), "registered": self.member.registry.generators.states()}
-
     def _pin_modes(self, pinned: bool) -> None:
         for piece in self.member.registry.pieces.values():
             if isinstance(piece, ModulePiece):
@@ -197,6 +191,10 @@ class RunState:
 
     def _note_update(self, key: str, *_hook_arguments: object) -> None:
         self._last_update = key, self.member.progress.filing_step
+
+
+def random_states(member: Member) -> dict[str, Any]:
+    return {"global": global_states(), "registered": member.registry.generators.states()}
 
 
 def last_mark(content: Mapping[str, Any]) -> Mark:

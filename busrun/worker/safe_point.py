@@ -8,10 +8,9 @@ from typing import Any
 from busrun.protocol import arguments as orders
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import new_id
-from busrun.state.checkpoint import CannotWrite
 from busrun.worker.gate import NEVER
 from busrun.worker.member import Member
-from busrun.worker.obeying import Ending, Obeying
+from busrun.worker.obeying import Obeying
 from busrun.worker.orders import Task
 from busrun.worker.owner import PARKED, Owner
 from busrun.worker.signals import Signals
@@ -103,14 +102,8 @@ class SafePoint(Obeying):
         if not self.ending and self._agreed_end() is None and self._begin_finishing():
             self.wait_for_all(AFTER_BLOCK)
         while not self.ending:
-            reason = self._agreed_end()
-            try:
-                self._end(Ending("completed" if reason is None else "terminated", reason), checkpoint=True)
-            except CannotWrite as error:
-                if not self.member.link:
-                    raise
-                self._end_is_blocked = True
-                self._hold_for(error)
+            self._end_or_hold(self._agreed_end())
+            if not self.ending:
                 self.wait_for_all(AFTER_BLOCK)
 
     def open(self) -> None:
@@ -165,7 +158,7 @@ class SafePoint(Obeying):
         elif wishes.has_requests:
             owner.serve_requests()
         elif self._agreed.end is not None and not self._end_is_blocked:
-            self._end_as_requested(self._agreed.end)
+            self._end_or_hold(self._agreed.end)
         elif wishes.signal or wishes.leave:
             self._preempt(wishes.leave or f"it got {signal.Signals(wishes.signal or 0).name}")
         else:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.messages import Follower, Offer, Weights
+from busrun.protocol.messages import Follower, Offer
 from busrun.protocol.records import Mark
 from busrun.state.modules import is_unbuilt
 from busrun.state.weights import pack_weights
 from busrun.transport.channel import Channel
-from busrun.worker.courier import Parcel, upload_modules
+from busrun.worker.courier import Parcel, upload_weights
 from busrun.worker.gate import NEVER
 from busrun.worker.member import Member
 from busrun.worker.waitlist import Waitlist
@@ -141,9 +141,9 @@ class Supplier:
 
         def upload(channel: Channel) -> None:
             for shipment in take():
-                blobs = upload_modules(channel, shipment.parcel)
-                available = list(member.registry.modules)
-                weights = Weights(step=shipment.step, basis=shipment.basis, modules=blobs, available=available)
+                weights = upload_weights(
+                    channel, shipment.parcel, shipment.step, shipment.basis, member.registry.modules
+                )
                 member.deliver(Offer(weights=weights, followers=sorted(shipment.followers), final=shipment.final))
 
         def give_up(error: BusrunError) -> None:

@@ -32,6 +32,7 @@ from busrun.worker.safe_point import SafePoint
 from busrun.worker.saver import Saver
 from busrun.worker.scoring import Scoring
 from busrun.worker.signals import Signals
+from busrun.worker.tuning import Rate
 
 Result = TypeVar("Result")
 
@@ -249,7 +250,7 @@ class TrainerPoint(SafePoint):
     def _changes_to_repeat(self) -> list[Change]:
         return [change for change in self._since.changes if change.number > self.state.changes]
 
-    def _remember_change(self, params: dict[str, Any], rates: dict[str, tuple[float, float]]) -> None:
+    def _remember_change(self, params: dict[str, Any], rates: dict[str, Rate]) -> None:
         made = self._changes_made()
         self.state.changes += 1
         change = Change(number=self.state.changes, position=self._position(), params=params, rates=rates)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.messages import Follower, Followers, Offer, Score, Weights
+from busrun.protocol.messages import Follower, Followers, Offer, Score
 from busrun.protocol.names import listing
 from busrun.protocol.records import Mark
 from busrun.state.bests import Modules
@@ -14,7 +14,7 @@ from busrun.state.spool import Label, Spool
 from busrun.state.weights import unpack_weights
 from busrun.transport.channel import Channel
 from busrun.worker.clerk import Clerk
-from busrun.worker.courier import Parcel, upload_modules
+from busrun.worker.courier import Parcel, upload_weights
 from busrun.worker.member import Member
 
 # However small they are: the coordinator goes through its whole list for each change.
@@ -193,9 +193,7 @@ class Waitlist:
                 item.is_on_its_way = False
                 return
             if item.owed and not item.is_sent:
-                blobs = upload_modules(channel, self._parcel(item))
-                available = list(member.registry.modules)
-                weights = Weights(step=label.step, basis=label.basis, modules=blobs, available=available)
+                weights = upload_weights(channel, self._parcel(item), label.step, label.basis, member.registry.modules)
                 member.deliver(Offer(weights=weights, queued=sorted(item.owed), oldest=oldest))
             item.is_sent, item.is_on_its_way = True, False
 
