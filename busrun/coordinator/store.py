@@ -10,7 +10,7 @@ from pathlib import Path
 from busrun.coordinator.desk import Desk
 from busrun.coordinator.effects import DropBlobs, Route, Send
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.messages import CHUNK_BYTES, Error, Get, Put, Reply
+from busrun.protocol.messages import Error, Get, Put, Reply
 
 ABANDONED_SECONDS = 3600.0
 
@@ -57,7 +57,7 @@ class Store(Desk[Job]):
         try:
             if isinstance(request, Get):
                 with path.open("rb", buffering=0) as source:
-                    return Reply(id=request.id, data=os.pread(source.fileno(), CHUNK_BYTES, request.offset))
+                    return Reply(id=request.id, data=os.pread(source.fileno(), request.size, request.offset))
             if request.offset == 0:
                 # It is the first thing that someone deletes to make room.
                 self._directory.mkdir(exist_ok=True)

@@ -157,6 +157,7 @@ class Get(Message):
     type: Literal["get"] = "get"
     blob: Id
     offset: Count
+    size: Annotated[int, Field(gt=0, le=CHUNK_BYTES)] = CHUNK_BYTES
 
 
 class Release(Message):

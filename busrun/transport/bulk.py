@@ -1,6 +1,7 @@
 """Moving a blob of any size to or from the coordinator, in chunks that are small enough never to delay a command."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from zlib_ng import zlib_ng
@@ -12,6 +13,20 @@ from busrun.transport import beside
 from busrun.transport.channel import Broken, Channel
 
 _WINDOW = 8
+_SMALL_CHUNK_BYTES = 128 * 1024
+_FAST_BYTES_PER_SECOND = 10**7
+
+
+class _Pace:
+    """Large chunks cost less, but a heartbeat cannot overtake one. On a slow line it would come too late."""
+
+    def __init__(self) -> None:
+        self.moved = 0
+        self._began = time.monotonic()
+
+    def chunk_bytes(self) -> int:
+        is_fast = self.moved > _FAST_BYTES_PER_SECOND * (time.monotonic() - self._began)
+        return CHUNK_BYTES if is_fast else _SMALL_CHUNK_BYTES
 
 
 def upload(channel: Channel, pieces: Sequence[memoryview]) -> Blob:
@@ -41,17 +56,17 @@ def _put_beside(channel: Channel, pieces: Sequence[memoryview]) -> Blob | None:
 
 
 def _put_in_chunks(channel: Channel, pieces: Iterable[memoryview]) -> Blob:
-    blob_id, size, crc32 = new_id(), 0, 0
+    blob_id, size, crc32, pace = new_id(), 0, 0, _Pace()
 
     def puts() -> Iterator[Put]:
         nonlocal size, crc32
-        for chunk in _chunks(pieces):
+        for chunk in _chunks(pieces, pace.chunk_bytes):
             yield Put(blob=blob_id, offset=size, data=chunk)
             size += len(chunk)
             crc32 = zlib_ng.crc32(chunk, crc32)
 
-    for _ in channel.ask_many(puts(), _WINDOW):
-        pass
+    for put, _ in channel.ask_many(puts(), _WINDOW):
+        pace.moved += len(put.data)
     return Blob(id=blob_id, size=size, crc32=crc32)
 
 
@@ -73,27 +88,33 @@ def download(channel: Channel, blob: Blob) -> memoryview:
 
 
 def download_to(channel: Channel, blob: Blob, write: Callable[[Chunk], object]) -> None:
-    size, crc32 = 0, 0
-    gets = (Get(blob=blob.id, offset=offset) for offset in range(0, blob.size, CHUNK_BYTES))
-    for _, reply in channel.ask_many(gets, _WINDOW):
-        size += len(reply.data)
-        if not reply.data or size > blob.size:
+    crc32, pace = 0, _Pace()
+
+    def gets() -> Iterator[Get]:
+        offset = 0
+        while offset < blob.size:
+            yield (get := Get(blob=blob.id, offset=offset, size=pace.chunk_bytes()))
+            offset += get.size
+
+    for _, reply in channel.ask_many(gets(), _WINDOW):
+        pace.moved += len(reply.data)
+        if not reply.data or pace.moved > blob.size:
             break
         write(reply.data)
         crc32 = zlib_ng.crc32(reply.data, crc32)
-    if (size, crc32) != (blob.size, blob.crc32):
+    if (pace.moved, crc32) != (blob.size, blob.crc32):
         raise BusrunError("the weights were damaged in the bus directory: their checksum does not match.")
 
 
-def _chunks(pieces: Iterable[memoryview]) -> Iterator[Chunk]:
+def _chunks(pieces: Iterable[memoryview], next_size: Callable[[], int]) -> Iterator[Chunk]:
     """Small pieces are joined and large ones are cut, so that every chunk but the last is full."""
     parts: list[memoryview] = []
-    room = CHUNK_BYTES
+    room = next_size()
     for piece in pieces:
         while len(piece) >= room:
             yield b"".join([*parts, piece[:room]]) if parts else piece[:room]
-            piece, parts, room = piece[room:], [], CHUNK_BYTES
+            piece, parts, room = piece[room:], [], next_size()
         parts += [piece] if piece else []
         room -= len(piece)
-    if room < CHUNK_BYTES:
+    if parts:
         yield b"".join(parts)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from busrun.protocol.errors import NoCoordinator, error_from_wire
 from busrun.protocol.messages import Error, Message, Progress, Reply
@@ -9,6 +10,8 @@ from busrun.transport.dialer import Dialer, Line, RefusalWatch
 from busrun.transport.directory import BusLocation
 
 PATIENCE_SECONDS = 3.0
+
+Request = TypeVar("Request", bound=Message)
 
 
 class Broken(NoCoordinator):
@@ -66,10 +69,10 @@ class Channel:
             if deadline is not None and time.monotonic() > deadline:
                 raise Broken(f"no coordinator for {self._dialer.bus}: it is connected, but does not answer.")
 
-    def ask_many(self, requests: Iterable[Message], window: int) -> Iterator[tuple[Message, Reply]]:
+    def ask_many(self, requests: Iterable[Request], window: int) -> Iterator[tuple[Request, Reply]]:
         """Keep `window` requests outstanding, and yield each with its reply."""
         remaining = iter(requests)
-        outstanding: dict[str, Message] = {}
+        outstanding: dict[str, Request] = {}
         while True:
             while len(outstanding) < window and (request := next(remaining, None)):
                 outstanding[request.id] = request

@@ -1,5 +1,7 @@
 import contextlib
+import random
 import sqlite3
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,10 +12,11 @@ from busrun.coordinator.journal import Journal
 from busrun.files import syncing
 from busrun.protocol import codec
 from busrun.protocol.errors import BusrunError, Malformed
-from busrun.protocol.messages import Command, Records
+from busrun.protocol.messages import Command, Put, Records, Reply
 from busrun.protocol.records import Mark, pack_rows
 from busrun.state.weights import pack_weights, unpack_weights
-from busrun.transport.bulk import CHUNK_BYTES, _chunks
+from busrun.transport.bulk import CHUNK_BYTES, _chunks, download, upload
+from busrun.transport.sockets import SILENCE_MS
 from busrun.worker.averages import Averages
 from busrun.worker.outbox import WINDOW, Outbox
 
@@ -52,7 +55,7 @@ def test_extra_state_and_sparse_tensors_keep_their_form():
 @given(st.lists(st.sampled_from([0, 1, 1000, CHUNK_BYTES - 1, CHUNK_BYTES, 2 * CHUNK_BYTES + 1]), max_size=6))
 def test_chunks_are_full_and_lose_nothing(sizes):
     pieces = [bytes([index]) * size for index, size in enumerate(sizes)]
-    chunks = list(_chunks(map(memoryview, pieces)))
+    chunks = list(_chunks(map(memoryview, pieces), lambda: CHUNK_BYTES))
     assert b"".join(chunks) == b"".join(pieces)
     assert {len(chunk) for chunk in chunks[:-1]} <= {CHUNK_BYTES}
 
@@ -99,3 +102,21 @@ def test_a_journal_of_another_format_or_none_is_refused(tmp_path, writable):
 def test_a_flush_in_the_background_that_fails_is_raised(tmp_path):
     with pytest.raises(FileNotFoundError), syncing(tmp_path / "absent"):
         pass
+
+
+@pytest.mark.parametrize("bytes_per_second", [30_000, 150_000, 10**6, 10**9])
+def test_chunks_leave_room_for_heartbeats_and_are_full_on_a_fast_line(monkeypatch, bytes_per_second):
+    content, stored, sizes = random.Random(0).randbytes(3 * CHUNK_BYTES + 5), bytearray(), []
+    monkeypatch.setattr("busrun.transport.bulk.time", SimpleNamespace(monotonic=lambda: sum(sizes) / bytes_per_second))
+
+    def ask_many(requests, _window):
+        for each in requests:
+            stored.extend(each.data if isinstance(each, Put) else b"")
+            chunk = each.data if isinstance(each, Put) else bytes(stored[each.offset :][: each.size])
+            sizes.append(len(chunk))
+            yield each, Reply(data=chunk)
+
+    line = SimpleNamespace(bus=SimpleNamespace(directory=None), ask_many=ask_many)
+    assert download(line, upload(line, [memoryview(content)])) == content
+    assert max(sizes) / bytes_per_second < SILENCE_MS / 1000
+    assert (sizes.count(CHUNK_BYTES) == 4) == (bytes_per_second == 10**9)
