@@ -2,13 +2,13 @@
 
 import asyncio
 import statistics
-import threading
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import swarm
-from benchmarks.harness import Row, live_bus
+from benchmarks.harness import Row, live_bus, process
 from busrun.dashboard.app import Dashboard
 from busrun.dashboard.workers import Workers
 from busrun.transport.directory import locate
@@ -21,29 +21,21 @@ def dashboard_keys() -> Iterator[Row]:
 
 
 def _key_seconds(count: int, points: int) -> float:
-    with live_bus() as (directory, _):
-        workers, is_done = swarm.join(directory, count), threading.Event()
-        workers[0].deliver(swarm.batches(points))
+    with live_bus() as (directory, _), process("-m", "benchmarks.console", str(directory), str(count), str(points)):
+        return asyncio.run(_press_keys(directory, points))
 
-        def train() -> None:
-            while not is_done.wait(0.25):
-                for worker in workers:
-                    worker.snapshot |= {
-                        "step": (step := int(time.monotonic() * 100) % 10**6),
-                        "metrics": {"loss": 1 / (step + 1)},
-                    }
-                    worker.send("report", snapshot=worker.snapshot)
-                workers[0].deliver(swarm.batches(1))
 
-        trainer = threading.Thread(target=train)
-        trainer.start()
-        try:
-            return asyncio.run(_press_keys(directory, points))
-        finally:
-            is_done.set()
-            trainer.join()
-            for worker in workers:
-                worker.socket.close()
+def _train(directory: Path, count: int, points: int) -> None:
+    """In a process of its own, since real workers do not share the dashboard's GIL either."""
+    workers = swarm.join(directory, count)
+    workers[0].deliver(swarm.batches(points))
+    while True:
+        time.sleep(0.25)
+        for worker in workers:
+            step = int(time.monotonic() * 100) % 10**6
+            worker.snapshot |= {"step": step, "metrics": {"loss": 1 / (step + 1)}}
+            worker.send("report", snapshot=worker.snapshot)
+        workers[0].deliver(swarm.batches(1))
 
 
 async def _press_keys(directory: Path, points: int) -> float:
@@ -62,3 +54,7 @@ async def _press_keys(directory: Path, points: int) -> float:
             await table.wait_for_refresh()
             seconds.append(time.perf_counter() - due)
     return statistics.quantiles(seconds, n=10)[-1]
+
+
+if __name__ == "__main__":
+    _train(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
