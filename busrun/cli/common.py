@@ -16,6 +16,9 @@ from busrun.notices import printable, say
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import choose_bus
 
+Words = tuple[str, ...]
+"""The values of an argument or option that can be repeated."""
+
 bus_option = click.option(
     "--bus",
     # So that the shell completes it. `locate` says why a bus cannot be read.

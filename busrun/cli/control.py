@@ -6,6 +6,7 @@ import click
 
 from busrun.bus import Bus
 from busrun.cli.common import (
+    Words,
     bus_option,
     json_option,
     open_bus,
@@ -21,15 +22,13 @@ from busrun.protocol.ranks import label_of
 from busrun.protocol.settings import parse_assignment
 from busrun.protocol.snapshot import Snapshot
 
-Names = tuple[str, ...]
-
 
 @click.command()
 @targets_argument
 @click.option("--checkpoint", is_flag=True, help="Also write a checkpoint.")
 @click.option("--offload", is_flag=True, help="Free the GPU until the worker is resumed.")
 @prints_snapshots
-def interrupt(bus: Bus, target: Names, checkpoint: bool, offload: bool, timeout: float | None) -> list[Snapshot]:
+def interrupt(bus: Bus, target: Words, checkpoint: bool, offload: bool, timeout: float | None) -> list[Snapshot]:
     """Hold at the next safe point.
 
     Example: busrun interrupt trainer --offload
@@ -40,7 +39,7 @@ def interrupt(bus: Bus, target: Names, checkpoint: bool, offload: bool, timeout:
 @click.command()
 @targets_argument
 @prints_snapshots
-def resume(bus: Bus, target: Names, timeout: float | None) -> list[Snapshot]:
+def resume(bus: Bus, target: Words, timeout: float | None) -> list[Snapshot]:
     """Go on with the next batch.
 
     Example: busrun resume trainer
@@ -52,7 +51,7 @@ def resume(bus: Bus, target: Names, timeout: float | None) -> list[Snapshot]:
 @targets_argument
 @click.option("-n", type=click.IntRange(min=1), default=1, show_default=True, help="How many steps.")
 @prints_snapshots
-def step(bus: Bus, target: Names, n: int, timeout: float | None) -> list[Snapshot]:
+def step(bus: Bus, target: Words, n: int, timeout: float | None) -> list[Snapshot]:
     """Make exactly n more steps, then hold.
 
     Example: busrun step trainer -n 10
@@ -65,7 +64,7 @@ def step(bus: Bus, target: Names, n: int, timeout: float | None) -> list[Snapsho
 @click.option("--checkpoint/--no-checkpoint", default=True, help="Write a last checkpoint.  [default: yes]")
 @click.option("--force", is_flag=True, help="End its processes now, with no safe point and no checkpoint.")
 @prints_snapshots
-def terminate(bus: Bus, target: Names, checkpoint: bool, force: bool, timeout: float | None) -> list[Snapshot]:
+def terminate(bus: Bus, target: Words, checkpoint: bool, force: bool, timeout: float | None) -> list[Snapshot]:
     """End the run.
 
     Example: busrun terminate trainer
@@ -77,7 +76,7 @@ def terminate(bus: Bus, target: Names, checkpoint: bool, force: bool, timeout: f
 @targets_argument
 @click.option("--to", type=click.IntRange(min=0), metavar="STEP", help="Go back to this checkpoint, not the last.")
 @prints_snapshots
-def abort(bus: Bus, target: Names, to: int | None, timeout: float | None) -> list[Snapshot]:
+def abort(bus: Bus, target: Words, to: int | None, timeout: float | None) -> list[Snapshot]:
     """Go back to a checkpoint and hold, or drop an evaluation.
 
     Example: busrun abort trainer --to 2000
@@ -88,7 +87,7 @@ def abort(bus: Bus, target: Names, to: int | None, timeout: float | None) -> lis
 @click.command()
 @targets_argument
 @prints_snapshots
-def checkpoint(bus: Bus, target: Names, timeout: float | None) -> list[Snapshot]:
+def checkpoint(bus: Bus, target: Words, timeout: float | None) -> list[Snapshot]:
     """Write a checkpoint now.
 
     Example: busrun checkpoint trainer
@@ -104,7 +103,7 @@ def checkpoint(bus: Bus, target: Names, timeout: float | None) -> list[Snapshot]
 @target_argument
 @click.argument("assignments", metavar="KEY=VALUE...", nargs=-1, required=True)
 @prints_snapshots
-def set_values(bus: Bus, target: str, assignments: Names, timeout: float | None) -> list[Snapshot]:
+def set_values(bus: Bus, target: str, assignments: Words, timeout: float | None) -> list[Snapshot]:
     """Change the learning rate or a param.
 
     Example: busrun set trainer lr=1e-4
@@ -115,7 +114,7 @@ def set_values(bus: Bus, target: str, assignments: Names, timeout: float | None)
 @click.command()
 @targets_argument
 @prints_snapshots
-def evaluate(bus: Bus, target: Names, timeout: float | None) -> list[Snapshot]:
+def evaluate(bus: Bus, target: Words, timeout: float | None) -> list[Snapshot]:
     """Have an evaluator score its trainer's present weights.
 
     Example: busrun evaluate evaluator
@@ -130,7 +129,7 @@ def evaluate(bus: Bus, target: Names, timeout: float | None) -> list[Snapshot]:
 @bus_option
 @timeout_option
 @json_option
-def call(target: str, name: str, assignments: Names, bus: str | None, timeout: float | None, as_json: bool) -> None:
+def call(target: str, name: str, assignments: Words, bus: str | None, timeout: float | None, as_json: bool) -> None:
     """Run a function that a worker has exposed, and print its result.
 
     Example: busrun call trainer sample length=200

@@ -7,13 +7,11 @@ from typing import Any
 import click
 
 from busrun.bus import Bus
-from busrun.cli.common import prints_snapshots, targets_argument
+from busrun.cli.common import Words, prints_snapshots, targets_argument
 from busrun.cli.launching import fresh_option, resume_mode
 from busrun.protocol.errors import UsageError
 from busrun.protocol.settings import parse_assignment
 from busrun.protocol.snapshot import Snapshot
-
-Words = tuple[str, ...]
 
 
 @click.command()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from busrun.cli.common import bus_option, json_option, optional_targets, reader_leaves, tell
+from busrun.cli.common import Words, bus_option, json_option, optional_targets, reader_leaves, tell
 from busrun.client.commands import patterns
 from busrun.console import archive, text
 from busrun.console.json_lines import event_json, json_line
@@ -14,8 +14,6 @@ from busrun.protocol.events import CommandEvent
 from busrun.protocol.names import check_known, is_glob, listing, matches
 from busrun.transport.directory import BusLocation, choose_bus
 
-Names = tuple[str, ...]
-
 _FOLLOW_SECONDS = 0.2
 
 
@@ -24,7 +22,7 @@ _FOLLOW_SECONDS = 0.2
 @click.option("--follow", "-f", is_flag=True, help="Go on with new output, until Ctrl-C.")
 @click.option("--lines", "-n", type=click.IntRange(min=0), metavar="N", help="Only the last N lines of each.")
 @bus_option
-def logs(target: Names, follow: bool, lines: int | None, bus: str | None) -> None:
+def logs(target: Words, follow: bool, lines: int | None, bus: str | None) -> None:
     """Print the output of workers that `busrun run` has started.
 
     Example: busrun logs trainer -n 20 --follow
@@ -48,7 +46,7 @@ def logs(target: Names, follow: bool, lines: int | None, bus: str | None) -> Non
 @optional_targets
 @bus_option
 @json_option
-def checkpoints(target: Names, bus: str | None, as_json: bool) -> None:
+def checkpoints(target: Words, bus: str | None, as_json: bool) -> None:
     """List the checkpoints and best weights that are saved.
 
     Example: busrun checkpoints trainer
@@ -75,7 +73,7 @@ def checkpoints(target: Names, bus: str | None, as_json: bool) -> None:
 @optional_targets
 @bus_option
 @json_option
-def commands(target: Names, bus: str | None, as_json: bool) -> None:
+def commands(target: Words, bus: str | None, as_json: bool) -> None:
     """Print who gave which command when, and what became of it.
 
     Example: busrun commands trainer
@@ -88,7 +86,7 @@ def commands(target: Names, bus: str | None, as_json: bool) -> None:
         tell("no commands to show.")
 
 
-def _choose_logs(location: BusLocation, target: Names) -> dict[str, Path]:
+def _choose_logs(location: BusLocation, target: Words) -> dict[str, Path]:
     if location.directory is None:
         raise BusrunError(f"logs stay where `busrun run` was started, and {location} is only a connection file.")
     files = {path.stem: path for path in sorted(location.directory.logs.glob("*.log"))}

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from busrun.cli.common import bus_option, json_option
+from busrun.cli.common import Words, bus_option, json_option
 from busrun.console.json_lines import json_line
 from busrun.console.text import near
 from busrun.notices import say
@@ -25,7 +25,6 @@ from busrun.transport.directory import RUNS, BusDirectory, BusLocation, choose_b
 if TYPE_CHECKING:
     from busrun.launch.plan import WorkerPlan
 
-Words = tuple[str, ...]
 
 bind_option = click.option("--bind", metavar="HOST:PORT", help="Where to listen.  [default: loopback, a free port]")
 set_option = click.option(

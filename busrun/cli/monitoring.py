@@ -10,12 +10,11 @@ from pathlib import Path
 
 import click
 
-from busrun.cli.common import bus_option, json_option, optional_targets, ranks_option, reader_leaves, tell
+from busrun.cli.common import Words, bus_option, json_option, optional_targets, ranks_option, reader_leaves, tell
 from busrun.client.commands import patterns
 from busrun.client.session import Session
 from busrun.client.subscription import Subscription
-from busrun.console import archive
-from busrun.console import monitor as lines
+from busrun.console import archive, lines
 from busrun.console.json_lines import record_json
 from busrun.console.merging import Merger, average_ranks, unmerged
 from busrun.console.text import history_table
@@ -25,7 +24,6 @@ from busrun.protocol.names import check_known, listing
 from busrun.protocol.records import Record
 from busrun.transport.directory import BusLocation, choose_bus
 
-Names = tuple[str, ...]
 Hear = Callable[[Sequence[events.Event]], None]
 
 metric_option = click.option(
@@ -45,8 +43,8 @@ tensorboard_option = click.option(
 @json_option
 @ranks_option
 def monitor(
-    target: Names,
-    metrics: Names,
+    target: Words,
+    metrics: Words,
     plain: bool,
     tensorboard: Path | None,
     bus: str | None,
@@ -64,17 +62,14 @@ def monitor(
     """
     location, names = choose_bus(bus), patterns(target or "*")
     is_interactive = sys.stdout.isatty() and sys.stdin.isatty() and os.environ.get("TERM") != "dumb"
-    if (
-        not (location.connection_file.exists() or archive.has_only_journal(location))
-        or not is_interactive
-        or plain
-        or as_json
-    ):
+    as_dashboard = is_interactive and not (plain or as_json)
+    # The dashboard waits for a coordinator by itself, but only on a bus that exists.
+    if not (as_dashboard and (location.connection_file.exists() or archive.has_only_journal(location))):
         known = [each.worker for each in archive.last_snapshots(location, tell)]
         if problem := check_known(target, known):
             tell(f"{problem} Waiting for it to join.")
     with _event_files(tensorboard, metrics, each_rank) as also, contextlib.suppress(KeyboardInterrupt):
-        if is_interactive and not (plain or as_json):
+        if as_dashboard:
             _show_dashboard(location, names, metrics, each_rank, also)
         else:
             render = lines.Json(metrics) if as_json else lines.Readable(sys.stdout.isatty(), each_rank, metrics)
@@ -91,8 +86,8 @@ def monitor(
 @json_option
 @ranks_option
 def history(
-    target: Names,
-    metrics: Names,
+    target: Words,
+    metrics: Words,
     as_csv: bool,
     tensorboard: Path | None,
     abandoned: bool,
@@ -136,7 +131,7 @@ def history(
 
 
 @contextlib.contextmanager
-def _event_files(directory: Path | None, metrics: Names, each_rank: bool) -> Iterator[Hear]:
+def _event_files(directory: Path | None, metrics: Words, each_rank: bool) -> Iterator[Hear]:
     if directory is None:
         yield lambda _: None
         return
@@ -149,7 +144,7 @@ def _event_files(directory: Path | None, metrics: Names, each_rank: bool) -> Ite
         )
 
 
-def _show_dashboard(location: BusLocation, target: list[str], metrics: Names, each_rank: bool, also: Hear) -> None:
+def _show_dashboard(location: BusLocation, target: list[str], metrics: Words, each_rank: bool, also: Hear) -> None:
     from busrun.dashboard.app import Dashboard
 
     dashboard = Dashboard(location, target, metrics or None, each_rank, also)

@@ -4,6 +4,7 @@ import click
 
 from busrun.bus import Bus, describe_stack
 from busrun.cli.common import (
+    Words,
     bus_option,
     json_option,
     open_bus,
@@ -16,13 +17,11 @@ from busrun.notices import printable
 from busrun.protocol.lifecycle import STATES, State
 from busrun.protocol.snapshot import Snapshot
 
-Names = tuple[str, ...]
-
 
 @click.command()
 @optional_targets
 @prints_snapshots
-def status(bus: Bus, target: Names, timeout: float | None) -> list[Snapshot]:
+def status(bus: Bus, target: Words, timeout: float | None) -> list[Snapshot]:
     """Show where workers stand.
 
     Example: busrun status
@@ -35,7 +34,7 @@ def status(bus: Bus, target: Names, timeout: float | None) -> list[Snapshot]:
 @click.option("--step", type=click.IntRange(min=0), help="Wait for this step or a later one.")
 @click.option("--state", type=click.Choice(STATES), help="Wait for this state.")
 @prints_snapshots
-def wait(bus: Bus, target: Names, step: int | None, state: State | None, timeout: float | None) -> list[Snapshot]:
+def wait(bus: Bus, target: Words, step: int | None, state: State | None, timeout: float | None) -> list[Snapshot]:
     """Wait for workers to start, or to reach a step or a state.
 
     Example: busrun wait trainer --state completed
@@ -55,7 +54,7 @@ def wait(bus: Bus, target: Names, step: int | None, state: State | None, timeout
     help="For a rank that does not answer.",
 )
 @json_option
-def stack(target: Names, bus: str | None, timeout: float, as_json: bool) -> None:
+def stack(target: Words, bus: str | None, timeout: float, as_json: bool) -> None:
     """Print each rank's Python stack, also in the middle of a step.
 
     Example: busrun stack trainer

@@ -1,1 +1,1 @@
-"""What people read: lines, tables and live progress."""
+"""What people read: lines, tables, live progress and exports."""

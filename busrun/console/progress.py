@@ -35,10 +35,7 @@ class LineView:
     def show(self, snapshots: Sequence[Snapshot]) -> None:
         now = time.monotonic()
         for snapshot in snapshots:
-            is_evaluator = snapshot.role == "evaluator"
-            # These two go back and forth with each evaluation or round.
-            at_work = (is_evaluator or snapshot.round is not None) and snapshot.state in ("running", "waiting")
-            news = at_work or snapshot.state, is_evaluator and snapshot.epoch
+            news = text.is_in_routine(snapshot) or snapshot.state, snapshot.role == "evaluator" and snapshot.epoch
             last_news, when = self._shown.get(snapshot.worker, (None, now))
             if news != last_news or (snapshot.state == "running" and now - when > _LINE_SECONDS):
                 self._shown[snapshot.worker] = news, now
@@ -83,17 +80,13 @@ class LiveView(LineView):
             table.add_column(heading, no_wrap=True)
         table.add_column("METRICS", overflow="fold")
         for snapshot in snapshots:
-            worker, state, step, *_ = text.cells(snapshot)
-            done, total = (
-                (snapshot.step, snapshot.total_steps)
-                if snapshot.total_steps
-                else (snapshot.batch, snapshot.epoch_length)
-            )
+            done, total = text.done_and_total(snapshot)
             bar = ProgressBar(total=total or 1, completed=done if total else 0, width=12)
             details = Text(text.pairs(snapshot.metrics))
             if snapshot.reason and (snapshot.state != "waiting" or not snapshot.metrics):
-                details.append(("\n" if snapshot.metrics else "") + printable(snapshot.reason.splitlines()[0]), "dim")
-            table.add_row(Text(worker), Text(state, text.COLOURS.get(state, "")), bar, step, details)
+                details.append(("\n" if snapshot.metrics else "") + text.reason_of(snapshot), "dim")
+            state = Text(snapshot.state, text.COLOURS.get(snapshot.state, ""))
+            table.add_row(Text(text.name_of(snapshot)), state, bar, text.step_of(snapshot), details)
         redraw = time.monotonic() > self._next_redraw
         if redraw:
             self._next_redraw = time.monotonic() + _REDRAW_SECONDS

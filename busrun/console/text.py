@@ -12,7 +12,6 @@ from busrun.protocol.ranks import by_worker, label_of, summary
 from busrun.protocol.records import Record
 from busrun.protocol.snapshot import Snapshot
 
-HEADINGS = ("WORKER", "STATE", "STEP", "EPOCH", "BATCH", "METRICS")
 COLOURS = {
     "running": "green",
     **dict.fromkeys(("interrupted", "preempted", "pending", "withdrawn"), "yellow"),
@@ -60,20 +59,30 @@ def name_of(snapshot: Snapshot, each_rank: bool = False) -> str:
     return f"{snapshot.worker} ({snapshot.world_size} ranks)"
 
 
-def cells(snapshot: Snapshot) -> tuple[str, ...]:
-    """One for each of HEADINGS."""
-    step = f"{snapshot.step}/{snapshot.total_steps}" if snapshot.total_steps else str(snapshot.step)
+def step_of(snapshot: Snapshot) -> str:
     if snapshot.role == "evaluator":
-        step = "-" if snapshot.weights_step is None else f"@{snapshot.weights_step}"
-    batch = f"{snapshot.batch}/{'?' if snapshot.epoch_length is None else snapshot.epoch_length}"
-    return (
-        name_of(snapshot),
-        snapshot.state,
-        step,
-        str(snapshot.epoch),
-        batch,
-        pairs({**snapshot.params, **snapshot.metrics}),
-    )
+        return "-" if snapshot.weights_step is None else f"@{snapshot.weights_step}"
+    return f"{snapshot.step}/{snapshot.total_steps}" if snapshot.total_steps else str(snapshot.step)
+
+
+def batch_of(snapshot: Snapshot) -> str:
+    return f"{snapshot.batch}/{'?' if snapshot.epoch_length is None else snapshot.epoch_length}"
+
+
+def reason_of(snapshot: Snapshot) -> str:
+    """Its first line."""
+    return printable(snapshot.reason.splitlines()[0]) if snapshot.reason else ""
+
+
+def done_and_total(snapshot: Snapshot) -> tuple[int, int | None]:
+    """For a progress bar: of the whole run if its length is known, or else of this epoch or evaluation."""
+    is_planned = snapshot.role == "trainer" and snapshot.total_steps
+    return (snapshot.step, snapshot.total_steps) if is_planned else (snapshot.batch, snapshot.epoch_length)
+
+
+def is_in_routine(snapshot: Snapshot) -> bool:
+    """Evaluators and sites go back and forth between these states with each evaluation or round, which is no news."""
+    return (snapshot.role == "evaluator" or snapshot.round is not None) and snapshot.state in ("running", "waiting")
 
 
 def columns(rows: Iterable[Sequence[str]]) -> list[str]:
@@ -93,9 +102,13 @@ def _width(cell: str) -> int:
 
 
 def status_table(snapshots: Sequence[Snapshot], each_rank: bool = False) -> str:
+    def row(each: Snapshot) -> Sequence[str]:
+        values = pairs({**each.params, **each.metrics})
+        return name_of(each, each_rank), each.state, step_of(each), str(each.epoch), batch_of(each), values
+
     workers = by_worker(snapshots)
     shown = snapshots if each_rank else [summary(ranks) for ranks in workers]
-    lines = columns([HEADINGS, *((name_of(each, each_rank), *cells(each)[1:]) for each in shown)])
+    lines = columns([("WORKER", "STATE", "STEP", "EPOCH", "BATCH", "METRICS"), *map(row, shown)])
     for snapshot in map(summary, workers):
         notes = [snapshot.reason] if snapshot.world_size > 1 or not snapshot.traceback else []
         notes.append(snapshot.traceback and snapshot.traceback.rstrip())
@@ -123,7 +136,7 @@ def standing(snapshot: Snapshot) -> str:
         place = f"{weights}, at batch {snapshot.batch}" if snapshot.state == "interrupted" and weights else ""
     else:
         place = f" at step {snapshot.step} (epoch {snapshot.epoch}, batch {snapshot.batch})"
-    reason = f": {printable(snapshot.reason.splitlines()[0])}" if snapshot.reason else ""
+    reason = f": {reason_of(snapshot)}" if snapshot.reason else ""
     dropped = f", with {snapshot.dropped_records} records dropped" if snapshot.dropped_records else ""
     return f"{snapshot.state}{place}{dropped}{reason}"
 

@@ -194,9 +194,8 @@ class Dashboard(App[None]):
             return Text(f" {printable(waits[-1])}", "yellow")
         if not (selected := self._table.selected):
             return Text()
-        reason = printable(selected.reason.splitlines()[0]) if selected.reason else ""
-        place = f"epoch {selected.epoch}" if selected.role == "trainer" else f"batch {text.cells(selected)[4]}"
-        parts = (reason, place, text.pairs(selected.params), text.pairs(selected.metrics))
+        place = f"epoch {selected.epoch}" if selected.role == "trainer" else f"batch {text.batch_of(selected)}"
+        parts = (text.reason_of(selected), place, text.pairs(selected.params), text.pairs(selected.metrics))
         return Text.assemble((f" {selected.worker}: ", "bold"), "  ".join(filter(None, parts)))
 
     def _draw_chart(self) -> None:

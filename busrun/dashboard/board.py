@@ -113,12 +113,10 @@ class Board:
     def _log(self, news: StateEvent | CommandEvent | BranchEvent) -> None:
         kind: str | None = news.fate if isinstance(news, CommandEvent) else None
         if isinstance(news, StateEvent):
-            snapshot = news.snapshot
-            # These two go back and forth with each evaluation or round.
-            alternates = snapshot.role == "evaluator" or snapshot.round is not None
-            kind = "running" if alternates and snapshot.state == "waiting" else snapshot.state
+            is_routine = text.is_in_routine(news.snapshot)
+            kind = "running" if is_routine else news.snapshot.state
             before, self._logged_states[news.worker] = self._logged_states.get(news.worker), kind
-            if alternates and before == kind == "running":
+            if is_routine and before == "running":
                 return
         if line := text.event_line(news, self._each_rank):
             self.unread.append((line, kind))

@@ -19,10 +19,7 @@ Row = tuple[Snapshot, float | None]
 
 
 def cells(snapshot: Snapshot, pace: float | None, each_rank: bool, is_wide: bool) -> tuple[str, ...]:
-    is_trainer = snapshot.role == "trainer"
-    is_planned = is_trainer and snapshot.total_steps
-    done, total = (snapshot.step, snapshot.total_steps) if is_planned else (snapshot.batch, snapshot.epoch_length)
-    progress = text.cells(snapshot)[2]
+    progress, (done, total) = text.step_of(snapshot), text.done_and_total(snapshot)
     if is_wide:
         filled = min(_BAR * done // total, _BAR) if total else 0
         progress = f"{'━' * filled}{'·' * (_BAR - filled)} {progress}"

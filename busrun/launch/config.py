@@ -151,10 +151,8 @@ def _explain(error: ValidationError) -> str:
     for problem in error.errors():
         if problem["type"] == "extra_forbidden" and "early_stopping" not in problem["loc"][:-1]:
             *table, key = map(str, problem["loc"])
-            valid = (Config.model_fields, FederationConfig.model_fields, [*WorkerConfig.model_fields, "count"])[
-                len(table)
-            ]
-            return f"{'[' + '.'.join(table) + ']: ' if table else ''}{unknown('key', key, valid)}"
+            by_depth = (Config.model_fields, FederationConfig.model_fields, [*WorkerConfig.model_fields, "count"])
+            return f"{'[' + '.'.join(table) + ']: ' if table else ''}{unknown('key', key, by_depth[len(table)])}"
     if error.errors()[0]["loc"] == ("workers",):
         return _NO_WORKERS
     return explain_settings(error)

@@ -7,10 +7,10 @@ MOST_COPIES = 10_000
 
 def expand_counts(workers: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     """The workers' tables, and the entry that each copy comes from. Raises a ValueError."""
-    expanded = {name: table for name, table in workers.items() if not (isinstance(table, dict) and "count" in table)}
-    entries = {}
+    expanded, entries = {}, {}
     for entry, table in workers.items():
-        if entry in expanded and entry not in entries:
+        if not (isinstance(table, dict) and "count" in table):
+            expanded[entry] = table
             continue
         count = table["count"]
         if type(count) is not int or not 1 <= count <= MOST_COPIES:
@@ -24,8 +24,7 @@ def expand_counts(workers: dict[str, Any]) -> tuple[dict[str, Any], dict[str, st
             if isinstance(env := copy.get("env", {}), dict):
                 copy["env"] = {**env, "BUSRUN_INDEX": str(index), "BUSRUN_COUNT": str(count)}
             expanded[name], entries[name] = copy, entry
-    order = {entry: place for place, entry in enumerate(workers)}
-    return dict(sorted(expanded.items(), key=lambda item: order[entries.get(item[0], item[0])])), entries
+    return expanded, entries
 
 
 def _filled(value: Any, index: int, count: int, stays_text: bool) -> Any:
