@@ -31,14 +31,18 @@ def invite(directory: BusDirectory, name: str, role: Access, address: str | None
         name=name,
         role=role,
     )
-    with _editing(directory) as guests:
-        if any(each.name == name for each in guests):
-            raise BusrunError(f"{name!r} is invited already. For a new key, first run `busrun revoke {name}`.")
-        try:
-            file.write(out)
-        except OSError as error:
-            raise BusrunError(f"cannot write {out}: {error.strerror}.") from None
-        guests.append(Guest(name=name, role=role, public=pair.public))
+    with contextlib.ExitStack() as undo:
+        with _editing(directory) as guests:
+            if any(each.name == name for each in guests):
+                raise BusrunError(f"{name!r} is invited already. For a new key, first run `busrun revoke {name}`.")
+            try:
+                file.write(out)
+            except OSError as error:
+                raise BusrunError(f"cannot write {out}: {error.strerror}.") from None
+            # Unless the list is written too, the file opens nothing, and would be in the way of the next attempt.
+            undo.callback(out.unlink)
+            guests.append(Guest(name=name, role=role, public=pair.public))
+        undo.pop_all()
     return file
 
 
@@ -52,7 +56,12 @@ def revoke(directory: BusDirectory, name: str) -> None:
 
 @contextlib.contextmanager
 def _editing(directory: BusDirectory) -> Iterator[list[Guest]]:
-    with FileLock(directory.guests.with_suffix(".lock")):
-        guests = list(Guests.read(directory.guests).guests)
-        yield guests
-        Guests(guests=guests).write(directory.guests)
+    try:
+        with FileLock(directory.guests.with_suffix(".lock")):
+            guests = list(Guests.read(directory.guests).guests)
+            yield guests
+            Guests(guests=guests).write(directory.guests)
+    except OSError as error:
+        raise BusrunError(
+            f"cannot write {directory.guests}: {error.strerror}. The invitations are as before."
+        ) from None

@@ -1,5 +1,6 @@
 """Keys of their own for other machines and people, and what each role may do."""
 
+import errno
 import json
 import stat
 import threading
@@ -12,6 +13,9 @@ import busrun
 from busrun.protocol import messages as m
 from busrun.protocol.access import permitted
 from busrun.protocol.snapshot import Snapshot
+from busrun.transport import invitations
+from busrun.transport.credentials import Guests
+from busrun.transport.directory import BusDirectory
 from tests.support import PATIENCE, SCRIPTS, cli, eventually, in_background, json_lines
 
 
@@ -119,6 +123,16 @@ def test_a_mistaken_invitation_changes_nothing(live):
         assert message in cli("invite", *words, "--role", "worker", "--bus", live.path).stderr
     assert "nearest is 'site'" in cli("revoke", "sight", "--bus", live.path).stderr
     assert before == ((live.path / "guests.json").read_text(), Path("a.json").read_text())
+
+
+def test_an_invitation_that_meets_a_full_disk_says_so_and_leaves_no_file(live, monkeypatch):
+    def fill(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Guests, "write", fill)
+    with pytest.raises(busrun.BusrunError, match=r"guests\.json: No space left on device"):
+        invitations.invite(BusDirectory(live.path), "site", "worker", None, Path("site.json"))
+    assert not Path("site.json").exists()
 
 
 def test_a_worker_cannot_speak_as_another():
