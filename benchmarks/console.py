@@ -1,6 +1,7 @@
 """Whether the dashboard still answers keys when the bus is large."""
 
 import asyncio
+import gc
 import statistics
 import sys
 import time
@@ -22,7 +23,12 @@ def dashboard_keys() -> Iterator[Row]:
 
 def _key_seconds(count: int, points: int) -> float:
     with live_bus() as (directory, _), process("-m", "benchmarks.console", str(directory), str(count), str(points)):
-        return asyncio.run(_press_keys(directory, points))
+        # As `busrun monitor` does.
+        gc.freeze()
+        try:
+            return asyncio.run(_press_keys(directory, points))
+        finally:
+            gc.unfreeze()
 
 
 def _train(directory: Path, count: int, points: int) -> None:

@@ -74,6 +74,11 @@ def reason_of(snapshot: Snapshot) -> str:
     return printable(snapshot.reason.splitlines()[0]) if snapshot.reason else ""
 
 
+def dropped(snapshot: Snapshot) -> str:
+    count = snapshot.dropped_records
+    return f"{count} records were dropped while the coordinator was away" if count else ""
+
+
 def done_and_total(snapshot: Snapshot) -> tuple[int, int | None]:
     """For a progress bar: of the whole run if its length is known, or else of this epoch or evaluation."""
     is_planned = snapshot.role == "trainer" and snapshot.total_steps
@@ -115,8 +120,7 @@ def status_table(snapshots: Sequence[Snapshot], each_rank: bool = False) -> str:
         if best := snapshot.best:
             place = f", kept in {best.path}" if best.path else ""
             notes.append(f"the best {best.metric} is {number(best.value)}, at step {best.step}{place}")
-        if snapshot.dropped_records:
-            notes.append(f"{snapshot.dropped_records} records were dropped while the coordinator was away")
+        notes.append(dropped(snapshot))
         lines += [f"{snapshot.worker}: {printable(note, keep=chr(10))}" for note in notes if note]
     return "\n".join(lines)
 
@@ -137,8 +141,8 @@ def standing(snapshot: Snapshot) -> str:
     else:
         place = f" at step {snapshot.step} (epoch {snapshot.epoch}, batch {snapshot.batch})"
     reason = f": {reason_of(snapshot)}" if snapshot.reason else ""
-    dropped = f", with {snapshot.dropped_records} records dropped" if snapshot.dropped_records else ""
-    return f"{snapshot.state}{place}{dropped}{reason}"
+    losses = f", with {snapshot.dropped_records} records dropped" if snapshot.dropped_records else ""
+    return f"{snapshot.state}{place}{losses}{reason}"
 
 
 def record_line(record: Record, each_rank: bool) -> str:

@@ -195,7 +195,13 @@ class Dashboard(App[None]):
         if not (selected := self._table.selected):
             return Text()
         place = f"epoch {selected.epoch}" if selected.role == "trainer" else f"batch {text.batch_of(selected)}"
-        parts = (text.reason_of(selected), place, text.pairs(selected.params), text.pairs(selected.metrics))
+        parts = (
+            text.reason_of(selected),
+            text.dropped(selected),
+            place,
+            text.pairs(selected.params),
+            text.pairs(selected.metrics),
+        )
         return Text.assemble((f" {selected.worker}: ", "bold"), "  ".join(filter(None, parts)))
 
     def _draw_chart(self) -> None:

@@ -12,6 +12,8 @@ from busrun.protocol.records import unpack_rows
 
 # The sum of a bucket, and the span of an axis, have to stay finite.
 _LARGEST = 1e150
+# A curve grows by this factor before its stretches are cut anew.
+_MOST_GROWTH = 1.25
 
 
 class Curve(NamedTuple):
@@ -30,12 +32,24 @@ class _Series:
         self.steps, self.values, self.batches = array("d"), array("d"), array("I")
 
 
+class _Sums(NamedTuple):
+    """Of a series' first points, by stretch of steps. With a million, going through all would hold up the keys."""
+
+    points: int
+    first_step: float
+    stretch: float
+    totals: NDArray[np.float64]
+    """A row each for the number of points, their steps and their values."""
+    not_finite: int
+
+
 class Curves:
     def __init__(self) -> None:
         self._series: dict[str, dict[str, _Series]] = {}
         self._heads: dict[str, BranchEvent] = {}
         self._branch_numbers: dict[str | None, int] = {None: 0}
         self._batch_branches, self._batch_marks = array("I"), array("d")
+        self._sums: dict[tuple[str, str, int], _Sums] = {}
 
     def add(self, event: RecordsEvent) -> None:
         branch, mark = event.basis or (None, 0)
@@ -51,6 +65,7 @@ class Curves:
 
     def branch(self, event: BranchEvent) -> None:
         self._heads[event.worker] = event
+        self._sums.clear()
 
     def keys(self, worker: str) -> list[str]:
         return list(self._series.get(worker, ()))
@@ -58,17 +73,32 @@ class Curves:
     def size(self, chosen: Iterable[tuple[str, str]]) -> int:
         return sum(len(self._series[worker][key].steps) for worker, key in chosen)
 
-    def draw(self, worker: str, key: str, most_points: int) -> Curve:
-        """The current branch. Each point is the mean of an equal stretch of steps, and of all ranks."""
-        series, kept = self._series[worker][key], last_marks(self._heads.values())
-        limits = np.array([kept.get(each, -1) if each else np.inf for each in self._branch_numbers])
-        is_current = (np.array(self._batch_marks) <= limits[np.array(self._batch_branches)])[np.array(series.batches)]
-        steps, values = np.array(series.steps), np.array(series.values)
+    def draw(self, worker: str, key: str, points: int) -> Curve:
+        """The current branch, in about that many points: each the mean of an equal stretch of steps and all ranks."""
+        series, earlier = self._series[worker][key], self._sums.get((worker, key, points))
+        sums = self._sums[worker, key, points] = self._sum(series, points, earlier)
+        counts, steps, values = sums.totals[:, sums.totals[0] > 0]
+        return Curve(worker, key, steps / counts, values / counts, sums.not_finite)
+
+    def _sum(self, series: _Series, points: int, earlier: _Sums | None) -> _Sums:
+        start, room = earlier.points if earlier else 0, int(points * _MOST_GROWTH) + 1
+        steps, values = np.array(series.steps[start:]), np.array(series.values[start:])
+        is_current = self._current_batches()[np.array(series.batches[start:], np.intp)]
         is_shown = is_current & np.isfinite(values)
         steps, values = steps[is_shown], values[is_shown].clip(-_LARGEST, _LARGEST)
-        if len(steps):
-            first = steps.min()
-            buckets = ((steps - first) * (most_points / (steps.max() - first + 1))).astype(np.intp)
-            counts = np.bincount(buckets)
-            steps, values = (np.bincount(buckets, each)[counts > 0] / counts[counts > 0] for each in (steps, values))
-        return Curve(worker, key, steps, values, int(is_current.sum() - is_shown.sum()))
+        first, last = (steps.min(), steps.max()) if len(steps) else (0, 0)
+        base = earlier or _Sums(0, first, (last - first + 1) / points, np.zeros((3, room)), 0)
+        places = (steps - base.first_step) / base.stretch
+        if ((places < 0) | (places >= room)).any():
+            return self._sum(series, points, None)
+        buckets = places.astype(np.intp)
+        return base._replace(
+            points=len(series.steps),
+            totals=base.totals + [np.bincount(buckets, each, room) for each in (None, steps, values)],
+            not_finite=base.not_finite + int(is_current.sum() - is_shown.sum()),
+        )
+
+    def _current_batches(self) -> NDArray[np.bool_]:
+        kept = last_marks(self._heads.values())
+        limits = np.array([kept.get(each, -1) if each else np.inf for each in self._branch_numbers])
+        return np.asarray(np.array(self._batch_marks) <= limits[np.array(self._batch_branches)])

@@ -58,7 +58,17 @@ class AskValues(ModalScreen[dict[str, Any]]):
 class ChooseMetrics(ModalScreen[list[str]]):
     """Not Textual's SelectionList, whose boxes differ by colour alone."""
 
-    BINDINGS = [("space", "toggle_metric"), Binding("enter,m", "choose", priority=True), ("escape,q", "dismiss")]
+    # All have priority, or one would overtake those that came before it in a burst.
+    BINDINGS = [
+        Binding("space", "toggle_metric", priority=True),
+        Binding("enter,m", "choose", priority=True),
+        Binding("escape,q", "dismiss", priority=True),
+        *(
+            Binding(each.key, f"move({each.action!r})", priority=True)
+            for each in Binding.make_bindings(OptionList.BINDINGS)
+            if each.key != "enter"
+        ),
+    ]
 
     def __init__(self, keys: Sequence[str], chosen: Collection[str]) -> None:
         super().__init__()
@@ -69,6 +79,9 @@ class ChooseMetrics(ModalScreen[list[str]]):
             yield Static(Text("Metrics to draw", "bold"))
             yield OptionList(*map(self._label, self._keys), compact=True)
             yield Static(Text("Space chooses, Enter draws, Esc goes back", "dim"))
+
+    async def action_move(self, action: str) -> None:
+        await self.query_one(OptionList).run_action(action)
 
     def action_toggle_metric(self) -> None:
         options = self.query_one(OptionList)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 from textual.binding import Binding
 from textual.widgets import DataTable
@@ -35,11 +35,13 @@ def cells(snapshot: Snapshot, pace: float | None, each_rank: bool, is_wide: bool
         "" if pace is None else f"{pace:.0f}" if pace >= 100 else f"{pace:.3g}",
         text.duration(max(total - done, 0) / pace) if pace and total else "",
         memory,
-        text.pairs(snapshot.metrics),
+        (f"{snapshot.dropped_records} dropped  " if snapshot.dropped_records else "") + text.pairs(snapshot.metrics),
     )
 
 
 class Workers(DataTable[Text]):
+    """A row is one cell of the DataTable, which renders each cell that is in view anew when any has changed."""
+
     HEADINGS = ("WORKER", "STATE", "STEP", "STEP/S", "LEFT", "MEMORY", "METRICS")
     # The commands' keys have priority, and must not overtake those that choose their worker.
     BINDINGS = [dataclasses.replace(each, priority=True) for each in Binding.make_bindings(DataTable.BINDINGS)]
@@ -72,8 +74,8 @@ class Workers(DataTable[Text]):
             self._rebuild(shown, selected)
         else:
             for number, (old, new) in enumerate(zip(self._shown, shown, strict=True)):
-                for index in (index for index in range(len(new)) if old[index] != new[index]):
-                    self.update_cell(str(number), self.HEADINGS[index], self._cell(new, index))
+                if old != new:
+                    self.update_cell(str(number), "line", self._line(new))
         self._shown = shown
 
     def forget_widths(self) -> None:
@@ -81,16 +83,18 @@ class Workers(DataTable[Text]):
 
     def _rebuild(self, shown: Sequence[tuple[str, ...]], selected: Snapshot | None) -> None:
         self.clear(columns=True)
-        for heading, width in zip(self.HEADINGS, self._widths, strict=True):
-            self.add_column(heading, width=width, key=heading)
+        self.add_column(self._line(self.HEADINGS), key="line")
         for number, row in enumerate(shown):
-            self.add_row(*(self._cell(row, index) for index in range(len(row))), key=str(number))
+            self.add_row(self._line(row), key=str(number))
         # A key that is pressed now is meant for the worker that was chosen, wherever that has moved.
         places = [(each.worker, each.rank if self._each_rank else 0) for each in self._snapshots]
         if selected and (place := (selected.worker, selected.rank if self._each_rank else 0)) in places:
             self.move_cursor(row=places.index(place))
 
-    def _cell(self, row: tuple[str, ...], index: int) -> Text:
-        cell = Text(row[index], text.COLOURS.get(row[index], "") if index == 1 else "", no_wrap=True)
-        cell.truncate(self._widths[index], overflow="ellipsis")
-        return cell
+    def _line(self, row: tuple[str, ...]) -> Text:
+        name, state, *others = map(_fitted, row, self._widths)
+        return Text.assemble(f"{name}  ", (state, text.COLOURS.get(row[1], "")), "  " + "  ".join(others), no_wrap=True)
+
+
+def _fitted(cell: str, width: int) -> str:
+    return set_cell_size(cell, width) if cell_len(cell) <= width else f"{set_cell_size(cell, max(width - 1, 0))}…"

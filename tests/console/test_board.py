@@ -21,6 +21,18 @@ def test_a_curve_is_the_mean_over_ranks_and_over_equal_stretches_of_steps():
     assert (curve.steps.tolist(), curve.values.tolist()) == ([1.5, 3.5, 5.5, 7.5], [3, 7, 11, 15])
 
 
+def test_a_curve_that_grows_keeps_its_stretches_until_it_has_outgrown_them():
+    board = Board()
+    for steps, expected in (
+        (range(1, 9), [1.5, 3.5, 5.5, 7.5]),
+        (range(9, 11), [1.5, 3.5, 5.5, 7.5, 9.5]),
+        ((), [1.5, 3.5, 5.5, 7.5, 9.5]),
+        (range(11, 17), [2.5, 6.5, 10.5, 14.5]),
+    ):
+        board.take_events([records("a", steps, loss=1.0)])
+        assert board.curves.draw("a", "loss", 4).values.tolist() == expected
+
+
 def test_a_run_that_starts_over_loses_its_points_and_marks():
     board, applied = Board(), {"args": {}, "by": "owner", "fate": "applied", "message": None}
     board.take_events(
@@ -56,6 +68,7 @@ def test_the_pace_is_right_for_quick_and_slow_steps_and_forgets_a_hold(step_seco
 def test_a_row_has_the_time_left_and_the_memory():
     row = cells(snapshot("a", step=100, total_steps=8100, memory=1_500_000_000), 2.0, each_rank=False, is_wide=False)
     assert row[2:6] == ("100/8100", "2", "1h06m", "1.5 GB")
+    assert cells(snapshot("a", dropped_records=7, metrics={"x": 1}), None, False, False)[-1] == "7 dropped  x=1"
     assert [text.duration(each) for each in (59.4, 61, 90_000)] == ["59s", "1m01s", "1d01h"]
 
 

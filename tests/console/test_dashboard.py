@@ -71,7 +71,7 @@ def test_the_keys_steer_a_trainer_and_the_screen_follows(live):
         screen.app.clear_notifications()
         await screen.press("c")
         await screen.shows("> checkpoint, from owner: applied")
-        await screen.press("m", "down", "space", "enter")
+        screen.burst("m", "down", "space", "enter")
         await screen.shows("━ trainer first_index")
         await screen.press("r")
         await screen.shows("1 running")
