@@ -8,11 +8,12 @@ from busrun.cli.common import Words, bus_option, json_option, optional_targets, 
 from busrun.client.commands import patterns
 from busrun.console import archive, text
 from busrun.console.json_lines import event_json, json_line
+from busrun.console.logs import Tail
 from busrun.notices import printable
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.events import CommandEvent
 from busrun.protocol.names import check_known, is_glob, listing, matches
-from busrun.transport.directory import BusLocation, choose_bus
+from busrun.transport.directory import BusDirectory, BusLocation, choose_bus
 
 _FOLLOW_SECONDS = 0.2
 
@@ -27,9 +28,10 @@ def logs(target: Words, follow: bool, lines: int | None, bus: str | None) -> Non
 
     Example: busrun logs trainer -n 20 --follow
     """
-    from busrun.console.logs import Tail
-
-    files = _choose_logs(choose_bus(bus), target)
+    location = choose_bus(bus)
+    if (directory := location.directory) is None:
+        raise BusrunError(f"logs stay where `busrun run` was started, and {location} is only a connection file.")
+    files = _choose_logs(location, directory, target)
     if not any(path.stat().st_size for path in files.values()):
         tell(f"nothing has been printed by {listing(files)}. What `run.log` was given is in `busrun history`.")
     tails = {name: Tail(path) for name, path in files.items()}
@@ -40,6 +42,9 @@ def logs(target: Words, follow: bool, lines: int | None, bus: str | None) -> Non
         if not follow or reader_leaves(within=_FOLLOW_SECONDS):
             return
         lines = None
+        for name, path in _logs_in(directory).items():
+            if name not in tails and matches(name, target or ["*"]):
+                tails[name] = Tail(path)
 
 
 @click.command()
@@ -86,13 +91,14 @@ def commands(target: Words, bus: str | None, as_json: bool) -> None:
         tell("no commands to show.")
 
 
-def _choose_logs(location: BusLocation, target: Words) -> dict[str, Path]:
-    if location.directory is None:
-        raise BusrunError(f"logs stay where `busrun run` was started, and {location} is only a connection file.")
-    files = {path.stem: path for path in sorted(location.directory.logs.glob("*.log"))}
-    if not files:
+def _logs_in(directory: BusDirectory) -> dict[str, Path]:
+    return {path.stem: path for path in sorted(directory.logs.glob("*.log"))}
+
+
+def _choose_logs(location: BusLocation, directory: BusDirectory, target: Words) -> dict[str, Path]:
+    if not (files := _logs_in(directory)):
         raise BusrunError(
-            f"there are no logs in {location.directory.logs}. Only workers that `busrun run` has started write there."
+            f"there are no logs in {directory.logs}. Only workers that `busrun run` has started write there."
         )
     if target and check_known(target, list(files)):
         # A lone script's log has the script's name, since the worker's is not known before it has joined.

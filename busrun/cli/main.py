@@ -1,6 +1,7 @@
 """The `busrun` command. What a command needs is imported when it runs, so that each starts quickly."""
 
 import gc
+import io
 import os
 import sys
 from typing import Any
@@ -41,6 +42,9 @@ class Busrun(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         # What has been imported stays to the end. Collecting it, above all at exit, is a tenth of a short command.
         gc.freeze()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # A name or a worker's output that the locale cannot spell must not end a command, least of all `run`.
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
         except BusrunError as error:

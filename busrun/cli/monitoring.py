@@ -1,6 +1,8 @@
 """The commands that show records: live, and afterwards."""
 
 import contextlib
+import gc
+import io
 import os
 import shlex
 import sys
@@ -119,6 +121,9 @@ def history(
     if as_csv:
         from busrun.console.spreadsheet import write_csv
 
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # A file of data, and so the same in any locale.
+            sys.stdout.reconfigure(encoding="utf-8")
         write_csv(records, sys.stdout)
     elif tensorboard and records:
         from busrun.console.tensorboard import EventFiles
@@ -147,6 +152,8 @@ def _event_files(directory: Path | None, metrics: Words, each_rank: bool) -> Ite
 def _show_dashboard(location: BusLocation, target: list[str], metrics: Words, each_rank: bool, also: Hear) -> None:
     from busrun.dashboard.app import Dashboard
 
+    # Each full collection would go through all that has been imported, and hold up the keys for a tenth of a second.
+    gc.freeze()
     dashboard = Dashboard(location, target, metrics or None, each_rank, also)
     dashboard.run()
     if dashboard.feed.failure:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import signal
 import socket
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from busrun.console.logs import Tail
 from busrun.launch.plan import WorkerPlan
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import State
@@ -20,7 +22,8 @@ from busrun.protocol.snapshot import Snapshot
 
 LOG_HINT = "; its log is "
 _PR_SET_CHILD_SUBREAPER = 36
-_MOST_READ_BYTES = 1024 * 1024
+# At one look, so that a flood of output does not keep the launcher from its other work.
+_MOST_LINES = 10_000
 
 
 class WorkerProcess:
@@ -32,7 +35,7 @@ class WorkerProcess:
             log.parent.mkdir(parents=True, exist_ok=True)
             # Straight to the file and not through a pipe, so that training goes on if the launcher is killed.
             with log.open("ab") as output:
-                self._offset = output.tell()
+                self._tail = Tail(log, output.tell())
                 self._process = subprocess.Popen(
                     plan.command_line,
                     env=plan.environment(os.environ, bus, resume, self._token),
@@ -81,15 +84,8 @@ class WorkerProcess:
     def new_lines(self) -> list[str]:
         """Whole lines only, until the process has ended."""
         ended = self.exit_code() is not None
-        with contextlib.suppress(OSError), self.log.open("rb") as log:
-            log.seek(self._offset)
-            content = log.read(-1 if ended else _MOST_READ_BYTES)
-            if not ended and len(content) < _MOST_READ_BYTES:
-                content = content[: content.rfind(b"\n") + 1]
-            self._offset += len(content)
-            # Of a progress bar that redraws its line, the last state is what a terminal would show.
-            lines = content.decode(errors="replace").removesuffix("\n").split("\n") if content else []
-            return [line.rstrip("\r").rpartition("\r")[2] for line in lines]
+        with contextlib.suppress(OSError):
+            return list(itertools.islice(self._tail.read(None, to_the_end=ended), None if ended else _MOST_LINES))
         return []
 
 

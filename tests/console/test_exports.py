@@ -30,11 +30,13 @@ def scalars(folder, tag):
 def test_history_as_csv_and_event_files_with_no_coordinator(live):
     with busrun.attach(state={}, bus=live.path) as run:
         for number in run.batches(range(2)):
-            run.log({"=1+1": -0.1, 'a;@b,"\n': math.nan, "step": 7}, loss=number)
+            run.log({"=1+1": -0.1, 'a;@b,"\n': math.nan, "step": 7}, loss=number, λ=2)
     live.kill_coordinator()
-    heading, first, _ = csv.reader(io.StringIO(cli("history", "--csv", "--bus", live.path).stdout))
-    assert heading == ["worker", "rank", "step", "time", "'=1+1", "a;'@b,\"\\n", "values.step", "loss"]
-    assert first[:3] + first[4:] == ["trainer", "0", "1", "-0.1", "NaN", "7.0", "0.0"]
+    narrow = {"env": os.environ | {"PYTHONIOENCODING": "latin-1"}, "encoding": "utf-8"}
+    assert "\\u03bb" in cli("history", "--bus", live.path, **narrow).stdout
+    heading, first, _ = csv.reader(io.StringIO(cli("history", "--csv", "--bus", live.path, **narrow).stdout))
+    assert heading == ["worker", "rank", "step", "time", "'=1+1", "a;'@b,\"\\n", "values.step", "loss", "λ"]
+    assert first[:3] + first[4:] == ["trainer", "0", "1", "-0.1", "NaN", "7.0", "0.0", "2.0"]
     for _ in range(2):
         cli("history", "--metric", "lo*", "--tensorboard", "board", "--bus", live.path)
     assert (scalars("board/trainer", "loss"), scalars("board/trainer", "step")) == ([(1, 0), (2, 1)], [])
@@ -130,6 +132,17 @@ def test_logs_are_found_by_the_workers_name_and_stay_text(live):
     assert "nothing has been printed by script" in cli("logs", "--bus", live.path).stderr
 
 
+def test_logs_follows_a_worker_that_starts_later(processes):
+    Path("bus/logs").mkdir(parents=True)
+    Path("bus/logs/site-0.log").write_text("early\n")
+    follower = processes.busrun("logs", "site-*", "-f", "--bus", "bus")
+    follower.says("early")
+    for name in ("other", "site-1"):
+        Path(f"bus/logs/{name}.log").write_text("late\n")
+    follower.says("site-1 | late")
+    assert "other" not in follower.output
+
+
 def test_a_log_that_grows_gives_each_line_once_and_whole():
     log = Path("log")
     log.write_text("one\ntw")
@@ -137,6 +150,8 @@ def test_a_log_that_grows_gives_each_line_once_and_whole():
     assert list(tail.read(None, to_the_end=False)) == ["one"]
     log.write_text("one\ntwo\n")
     assert list(tail.read(None, to_the_end=False)) == ["two"]
+    log.write_text("one\ntwo\n" + "\r99%" * 2**18)
+    assert list(tail.read(None, to_the_end=False)) == ["99%"]
 
 
 def test_the_shell_completes_workers_names(live):
