@@ -157,5 +157,5 @@ class Saver:
         with self._timer_lock:
             if self._seconds and not self._closed:
                 self._timer = threading.Timer(self._seconds, self.want_one)
-                self._timer.daemon = True
+                self._timer.name, self._timer.daemon = "busrun-timer", True
                 self._timer.start()

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import threading
 import warnings
 from pathlib import Path
 
@@ -170,6 +171,28 @@ class AsksItsWorker(loaders.Augmented):
 def test_it_says_beforehand_why_a_resume_may_not_be_exact(build, cause):
     with pytest.warns(UserWarning, match=f"a resume may not be exact: .*{cause}"):
         train(data=build())
+
+
+@pytest.mark.parametrize("name", ["prefetching", "busrun-flush"])
+def test_a_thread_that_starts_during_a_fetch_is_a_doubt_unless_it_is_busruns(name, recwarn):
+    over = threading.Event()
+
+    class Starting(loaders.Prefetcher):
+        def __iter__(self):
+            threading.Thread(target=over.wait, name=name, daemon=True).start()
+            return super().__iter__()
+
+    train(data=Starting(DataLoader(loaders.Augmented(), 4)))
+    over.set()
+    assert any("a thread of its own" in str(each.message) for each in recwarn) == (name == "prefetching")
+
+
+def test_every_thread_of_a_worker_is_named_as_busruns(live, monkeypatch):
+    names, start = set(), threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: (names.add(thread.name), start(thread)))
+    train(bus=live.path, checkpoint_every="1h")
+    assert names > {"busrun-flush", "busrun-timer"}
+    assert all(name.startswith("busrun-") for name in names), names
 
 
 def test_it_says_when_a_resume_is_not_exact():

@@ -48,13 +48,13 @@ def seeded_batches(
         source = iter(loader) if source is None else source
         return next(source, _END)
 
-    threads = set(threading.enumerate())
+    threads = _foreign_threads()
     try:
         for number in itertools.count(first_number):
             batch = generators.call_seeded(derive_seed(seed, number), fetch)
             if batch is _END:
                 return
-            if number == first_number and set(threading.enumerate()) - threads and _loads_in_this_process(inner):
+            if number == first_number and _foreign_threads() - threads and _loads_in_this_process(inner):
                 doubt(
                     "the loader fetches on a thread of its own. If loading draws random numbers there, it races with "
                     "the training step for them. Load in worker processes (num_workers > 0) instead."
@@ -77,6 +77,11 @@ def replay(batches: Iterator[Any], start: int, done: int) -> None:
         if time.monotonic() > next_report:
             next_report = time.monotonic() + _PROGRESS_SECONDS
             say(f"going through the data to where the run stopped: batch {number + 1} of {start}")
+
+
+def _foreign_threads() -> set[threading.Thread]:
+    """One of busrun's own may start at any time, as for a checkpoint that is being written."""
+    return {each for each in threading.enumerate() if not each.name.startswith("busrun-")}
 
 
 def _loads_in_this_process(inner: list[DataLoader[Any]]) -> bool:
