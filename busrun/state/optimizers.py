@@ -13,6 +13,9 @@ from busrun.state.staging import Staging
 
 NamedParameters = Callable[[], Mapping[str, torch.Tensor]]
 
+# torch's note on an optimizer. Without it, a scheduler that steps first after a restart warns of a wrong order.
+_HAS_STEPPED = "_opt_called"
+
 
 class OptimizerPiece(Piece):
     kind = "optimizer"
@@ -41,6 +44,7 @@ class OptimizerPiece(Piece):
             "state_dict": self.read(),
             "gradients": gradients,
             "type": type(self.value).__name__,
+            "has_stepped": _HAS_STEPPED in vars(self.value),
             "added_groups": [[names.get(id(each)) for each in group["params"]] for group in added],
         }
         return freeze(saved, self.path, staging.copy)
@@ -82,6 +86,8 @@ class OptimizerPiece(Piece):
         for (index, name), value in laid_out(flat, {key: parameters[key[0]] for key in flat}).items():
             states[index][name] = value
         optimizer.load_state_dict(state_dict)
+        if saved.get("has_stepped"):
+            setattr(optimizer, _HAS_STEPPED, True)
         # The user's code may hold on to a group.
         for group, loaded in zip(groups, optimizer.param_groups, strict=True):
             group.update(loaded)

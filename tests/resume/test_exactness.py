@@ -10,7 +10,7 @@ from tests.resume.experiment import Experiment
 from tests.resume.loaders import INDEXED, LOADERS, SIZE
 from tests.support import PATIENCE, assert_identical, in_background
 
-pytestmark = pytest.mark.filterwarnings("error::busrun.notices.BusrunWarning")
+pytestmark = pytest.mark.filterwarnings("error::busrun.notices.BusrunWarning", "error:Detected call of `lr_sched")
 
 workers = st.sampled_from([0, 0, 1, 2])
 stops = st.tuples(st.sampled_from(["signal", "terminate", "crash"]), st.integers(1, 18), st.booleans())
