@@ -3,14 +3,14 @@
 import numbers
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 
 from busrun.notices import say, warn
 from busrun.protocol.errors import UsageError
-from busrun.protocol.lifecycle import Role
+from busrun.protocol.lifecycle import Finish, Role
 from busrun.state.registry import Registry
 from busrun.worker.attach import options_from
 from busrun.worker.attachment import Attachment
@@ -31,7 +31,7 @@ class Hosted:
         self.member = self.attachment.member
         self.progress = self.member.progress
         self.has_left = False
-        self.outcome: Literal["completed", "terminated"] | None = None
+        self.outcome: Finish | None = None
         self._seen: dict[str, object] = {}
 
     @property
@@ -138,7 +138,7 @@ class Adapter:
         self._role, self._keywords = role, keywords
         self._hosted: Hosted | None = None
         self._params = dict(self._options().params)
-        self._outcome: Literal["completed", "terminated"] | None = None
+        self._outcome: Finish | None = None
 
     @property
     def params(self) -> dict[str, Any]:
@@ -146,7 +146,7 @@ class Adapter:
         return self._params
 
     @property
-    def outcome(self) -> Literal["completed", "terminated"] | None:
+    def outcome(self) -> Finish | None:
         """After the framework's call: how the run ended."""
         return self._hosted.outcome if self._hosted else self._outcome
 

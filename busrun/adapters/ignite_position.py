@@ -12,13 +12,12 @@ from typing import Any
 from ignite.engine import DeterministicEngine
 
 from busrun.adapters.loader import ResumableLoader
-from busrun.protocol.errors import BusrunError
+from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.state.data import indexed, replayed
 from busrun.state.data.feed import length_of
 from busrun.state.data.samples import collated_size
 from busrun.state.data.survey import private_generators
 from busrun.state.randomness import GLOBAL_GENERATORS, Generators, randomness_kept
-from busrun.worker.resuming import START_OVER
 
 _MONAIS_STATE = ("best_metric", "best_metric_epoch")
 

@@ -11,13 +11,12 @@ from torch import nn
 from busrun.adapters.native import Framework, NotSavedYet
 from busrun.files import sync
 from busrun.notices import warn
-from busrun.protocol.errors import BusrunError
+from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.state.checkpoint import Checkpoint, Enclose, read_checkpoint
 from busrun.state.manifest import Damaged, entries_in
 from busrun.state.plain import thaw
 from busrun.state.registry import NATIVE, Registry
 from busrun.worker.options import Options
-from busrun.worker.resuming import START_OVER
 
 
 def newest_checkpoint(directory: Path) -> str | None:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import nn
@@ -18,7 +18,7 @@ from busrun.engine.models import NameFilter, copy_weights, merge_weights
 from busrun.engine.stage import Stage
 from busrun.files import user_path
 from busrun.protocol.errors import UsageError
-from busrun.protocol.lifecycle import Role
+from busrun.protocol.lifecycle import Finish, Role
 from busrun.protocol.names import unknown
 from busrun.state.devices import free_cache
 from busrun.state.exports import read_round, read_safetensors, write_safetensors
@@ -45,7 +45,7 @@ class Engine(Stage):
         self._driver = Driver(self._fire_main, self._surroundings)
         self._driver.on_safe_point = self._at_safe_point
         super().__init__(**keywords)
-        self.outcome: Literal["completed", "terminated"] | None = None
+        self.outcome: Finish | None = None
         self.reason: str | None = None
         self._is_terminating = False
 

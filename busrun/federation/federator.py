@@ -14,7 +14,7 @@ from busrun.federation.rounds import Rounds
 from busrun.federation.strategies import Strategy
 from busrun.files import user_path
 from busrun.notices import printable, say
-from busrun.protocol.errors import BusrunError, TimedOut, UsageError
+from busrun.protocol.errors import START_OVER, BusrunError, TimedOut, UsageError
 from busrun.protocol.names import is_glob, listing, matches
 from busrun.protocol.rounds import Plan
 from busrun.protocol.settings import Resume
@@ -25,7 +25,6 @@ from busrun.worker.identity import differences
 from busrun.worker.obeying import Ending
 from busrun.worker.options import resolve_options
 from busrun.worker.owner import Owner
-from busrun.worker.resuming import START_OVER
 from busrun.worker.safe_point import Leave
 from busrun.worker.signals import Signals
 
@@ -133,7 +132,7 @@ class Federator:
         is_new = not ledger.model.weights or (point.ended_before is not None and not self._of_config)
         self._is_new = is_new or (is_edited and has_made_none and not self._is_over)
         if self._is_new:
-            ledger.begin_anew(point.member.progress.step)
+            ledger.begin_anew(point.member.progress.step, only_to_end=not plan.rounds)
         elif not self._is_over:
             if is_edited and essence["private"] != ledger.essence["private"]:
                 way_out = START_OVER if self._of_config else "end it with --rounds 0 and then begin another"

@@ -31,8 +31,10 @@ class Ledger:
         registry.pieces = {"model": _ModelPiece("model", self.model), "ledger": _Uncopied("ledger", self)}
         return registry
 
-    def begin_anew(self, first_round: int) -> None:
-        self.run, self.first_round, self.leaving, self.uncounted = new_id(), first_round, [], None
+    def begin_anew(self, first_round: int, only_to_end: bool) -> None:
+        """One that only ends hands out the last one's average, and so keeps the id by which its sites know that."""
+        self.run = self.run if only_to_end else new_id()
+        self.first_round, self.leaving, self.uncounted = first_round, [], None
 
     def continue_strategy(self) -> None:
         kind, state = self._saved_strategy

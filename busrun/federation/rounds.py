@@ -197,7 +197,7 @@ class Rounds:
     def _dismiss(self, sites: Collection[str], blob: Callable[[], Blob] | None) -> None:
         def dismiss(names: Collection[str], blob: Callable[[], Blob] | None) -> dict[str, str]:
             def order_for(_site: str) -> Dismiss:
-                return Dismiss(federation=self._plan.name, blob=blob() if blob else None)
+                return Dismiss(federation=self._plan.name, run=self._ledger.run, blob=blob() if blob else None)
 
             def take(site: str, _outcome: Outcome) -> bool:
                 self.dismissed.append(site)

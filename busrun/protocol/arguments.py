@@ -98,6 +98,7 @@ class ScoreGlobal(Arguments):
 
 class Dismiss(Arguments):
     federation: Name
+    run: Id
     blob: Blob | None = None
 
 

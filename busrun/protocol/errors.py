@@ -1,5 +1,7 @@
 """Errors that are shown to users as they are. Each knows its wire code and the command line's exit code."""
 
+START_OVER = 'start over with --fresh (resume="never"), which keeps the old run aside'
+
 
 class BusrunError(Exception):
     """Something was refused or failed. The message names the cause and the way out."""

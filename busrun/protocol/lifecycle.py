@@ -7,12 +7,14 @@ Role = Literal["trainer", "evaluator"]
 State = Literal[
     "starting", "running", "interrupted", "waiting", "completed", "terminated", "preempted", "failed", "lost"
 ]
+Finish = Literal["completed", "terminated"]
+"""The two ways in which a run ends for good."""
 Fate = Literal["applied", "refused", "withdrawn", "pending", "unknown"]
 """What became of a command on one worker. `pending` and `unknown` are the two that may still turn out applied."""
 
 STATES: tuple[State, ...] = get_args(State)
 LIVE: frozenset[State] = frozenset({"starting", "running", "interrupted", "waiting"})
-FINISHED: frozenset[State] = frozenset({"completed", "terminated"})
+FINISHED: frozenset[State] = frozenset(get_args(Finish))
 
 FORCED = "by force"
 """In the reason of a worker whose process was ended with no checkpoint, and without the rest of its script."""

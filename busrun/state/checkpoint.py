@@ -12,8 +12,9 @@ import torch
 
 from busrun.files import sync, syncing
 from busrun.protocol.errors import BusrunError
+from busrun.protocol.lifecycle import Finish
 from busrun.state.exchange import ALONE, Exchange
-from busrun.state.manifest import MANIFEST, STATE, Damaged, Ending, Manifest, digest, read_manifest
+from busrun.state.manifest import MANIFEST, STATE, Damaged, Manifest, digest, read_manifest
 from busrun.state.parts import digests_of, filled_in, take_out_shards, without_repeats
 from busrun.state.shards import SHARDS, Shard, write_shards
 
@@ -34,7 +35,7 @@ class Checkpoint:
     path: Path | None
     """None for one that is in memory only."""
     content: dict[str, Any]
-    outcome: Ending | None = None
+    outcome: Finish | None = None
     reason: str | None = None
     ranks: int = 1
 
@@ -55,7 +56,7 @@ class Writers:
 def write_checkpoint(
     path: Path,
     content: dict[str, Any],
-    outcome: Ending | None,
+    outcome: Finish | None,
     reason: str | None,
     writers: Writers,
     enclose: Enclose | None = None,

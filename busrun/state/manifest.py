@@ -5,12 +5,13 @@ import json
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import xxhash
 from pydantic import AfterValidator, AliasChoices, Field, PositiveInt, ValidationError
 
 from busrun.protocol.errors import BusrunError
+from busrun.protocol.lifecycle import Finish
 from busrun.protocol.model import Model, first_problem
 
 FORMAT = 1
@@ -23,8 +24,6 @@ STATE = "state.pt"
 BEST = "best"
 EARLIER_BESTS = "bests"
 DISCARDED = "discarded"
-
-Ending = Literal["completed", "terminated"]
 
 
 class Damaged(BusrunError):
@@ -45,7 +44,7 @@ class Manifest(Model):
     time: float
     finite: bool
     """Whether no parameter is NaN or infinite."""
-    outcome: Ending | None
+    outcome: Finish | None
     reason: str | None
     state_checksum: str = Field(validation_alias=AliasChoices("state_checksum", "sha256"))
     ranks: PositiveInt = 1

@@ -14,7 +14,8 @@ from pydantic import JsonValue, ValidationError
 
 from busrun.files import sync, write_atomically
 from busrun.notices import warn
-from busrun.protocol.errors import BusrunError
+from busrun.protocol.errors import START_OVER, BusrunError
+from busrun.protocol.lifecycle import Finish
 from busrun.protocol.model import Model
 from busrun.state.checkpoint import (
     PARTIAL,
@@ -32,7 +33,6 @@ from busrun.state.manifest import (
     EARLIER_BESTS,
     FORMAT,
     Damaged,
-    Ending,
     Entry,
     check_format,
     entries_in,
@@ -133,7 +133,7 @@ class Shelf:
         return aside
 
     def add(
-        self, content: dict[str, Any], outcome: Ending | None, reason: str | None, enclose: Enclose | None = None
+        self, content: dict[str, Any], outcome: Finish | None, reason: str | None, enclose: Enclose | None = None
     ) -> Path:
         path = self.path / self._next_name(content)
         write_checkpoint(path, content, outcome, reason, self._writers, enclose)
@@ -235,7 +235,7 @@ def read_newest(directory: Path) -> tuple[Checkpoint | None, list[Entry]]:
     if damaged:
         raise BusrunError(
             f"no checkpoint in {directory} is readable:\n  " + "\n  ".join(damaged.values()) + "\n"
-            'Restore one from a backup, or start over with --fresh (resume="never"), which keeps these aside.'
+            f"Restore one from a backup, or {START_OVER}."
         )
     return None, []
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from busrun.state.plain import displayable
 from busrun.state.registry import Registry
+from busrun.worker.displaying import displayable
 from busrun.worker.options import Options
 
 # How long a run goes on and where it runs do not change what its steps compute.

@@ -3,11 +3,10 @@
 from typing import Literal
 
 from busrun.notices import say, warn
-from busrun.protocol.errors import BusrunError
+from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.state.checkpoint import Checkpoint
 from busrun.worker.gate import NEVER
 from busrun.worker.progress import Progress
-from busrun.worker.resuming import START_OVER
 
 Unit = Literal["epochs", "steps"]
 

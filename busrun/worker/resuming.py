@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from busrun.notices import say, warn
-from busrun.protocol.errors import BusrunError
+from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.protocol.names import listing
 from busrun.protocol.settings import Resume
 from busrun.state.checkpoint import Checkpoint, at_epoch_start, read_part
@@ -16,8 +16,6 @@ from busrun.state.staging import Staging
 from busrun.worker.identity import Described, differences
 from busrun.worker.member import Member
 from busrun.worker.run_state import random_states
-
-START_OVER = 'start over with --fresh (resume="never"), which keeps the old run aside'
 
 
 def choose_checkpoint(

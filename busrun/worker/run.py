@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from busrun.protocol.errors import UsageError
+from busrun.protocol.lifecycle import Finish
 from busrun.protocol.snapshot import Best
 from busrun.state.registry import Registry
 from busrun.worker.attachment import Attachment
@@ -22,7 +23,7 @@ class Run:
     def __init__(self, options: Options, registry: Registry) -> None:
         self.params: dict[str, Any] = dict(options.params)
         """The live values of the script's own params."""
-        self.outcome: Literal["completed", "terminated"] | None = None
+        self.outcome: Finish | None = None
         """After the block: how the run ended."""
         self._pending: tuple[Options, Registry] | None = options, registry
         self._attachment: Attachment | None = None

@@ -9,9 +9,10 @@ from typing import Any
 
 from busrun.notices import warn
 from busrun.protocol.errors import BusrunError
+from busrun.protocol.lifecycle import Finish
 from busrun.protocol.settings import GRACE_VARIABLE, parse_duration
 from busrun.state.checkpoint import CannotWrite, Checkpoint, Enclose, read_checkpoint
-from busrun.state.manifest import Damaged, Ending
+from busrun.state.manifest import Damaged
 from busrun.state.shelf import Shelf
 from busrun.state.staging import Staging
 from busrun.worker.gate import NEVER
@@ -71,7 +72,7 @@ class Saver:
         capture: Capture,
         after: threading.Event,
         written: Written,
-        outcome: Ending | None = None,
+        outcome: Finish | None = None,
         reason: str | None = None,
         enclose: Enclose | None = None,
     ) -> None:

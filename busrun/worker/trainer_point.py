@@ -13,7 +13,6 @@ from busrun.protocol import arguments as orders
 from busrun.protocol import lifecycle
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.records import Mark
-from busrun.state import manifest
 from busrun.state.checkpoint import CannotWrite, Checkpoint
 from busrun.state.modules import is_unbuilt
 from busrun.state.shelf import Change, Shelf, Since
@@ -51,7 +50,7 @@ class TrainerPoint(SafePoint):
         self.state.capture_stopping = self.scoring.capture
         self.obstacle_to_abort: Callable[[Checkpoint], str | None] = lambda _: None
         self.aborting: Task | None = None
-        self.ended_before: tuple[manifest.Ending, str | None] | None = None
+        self.ended_before: tuple[lifecycle.Finish, str | None] | None = None
         """How and why this run had ended, unless it is to be continued regardless."""
         self._saver: Saver | None = None
         self._since = Since()

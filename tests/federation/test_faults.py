@@ -161,7 +161,8 @@ def test_a_site_that_is_started_again_after_its_last_epoch_completes_with_the_av
     federation.assert_model(result["weights"])
 
 
-def test_a_site_that_is_late_for_the_last_average_can_be_given_it_afterwards(federation):
+@pytest.mark.parametrize("is_followed", [False, True])
+def test_a_site_that_is_late_can_be_given_the_last_average_of_its_own_federation_only(federation, is_followed):
     federation.site(0), federation.site(1, events={2: "block"})
     first = federation.in_a_process(rounds=1, steps=4)
     federation.until("federation", reason="round 1 waits for site-1"), federation.until("site-1", step=1)
@@ -170,5 +171,12 @@ def test_a_site_that_is_late_for_the_last_average_can_be_given_it_afterwards(fed
     hasty.results()
     assert "`busrun federate site-1 --name federation --rounds 0` gives it that" in hasty.output()
     jobs.unblock(2)
-    federation.bus.federate("site-1", 0)
-    federation.assert_model(federation.bus.weights("site-1"))
+    if is_followed:
+        federation.bus.federate("site-0", 1, 4)
+        federation.until("site-1", state="waiting", step=4)
+        own = federation.bus.weights("site-1")
+    assert [each.state for each in federation.bus.federate("site-1", 0)] == ["interrupted"]
+    if is_followed:
+        assert_identical(federation.bus.weights("site-1"), own)
+    else:
+        federation.assert_model(federation.bus.weights("site-1"))

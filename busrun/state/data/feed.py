@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from busrun.notices import warn
-from busrun.protocol.errors import BusrunError
+from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.state.data import indexed, replayed
 from busrun.state.data.changes import Changes, split_of
 from busrun.state.data.fingerprint import fingerprint
@@ -257,7 +257,7 @@ class DataOrder:
                 )
                 raise BusrunError(
                     f"the checkpoint was made with data of {before} {what}, and this loader has {now}. {meant}"
-                    'Restore the data set and batch size, or start over with --fresh (resume="never").'
+                    f"Restore the data set and batch size, or {START_OVER}."
                 )
             self._varies = True
         if last.split != present.split:

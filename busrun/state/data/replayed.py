@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from busrun.notices import say
-from busrun.protocol.errors import BusrunError
+from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.state.data.indexed import draws_nothing, is_stock
 from busrun.state.data.survey import reachable
 from busrun.state.randomness import GLOBAL_GENERATORS, Generators, derive_seed
@@ -72,7 +72,7 @@ def replay(batches: Iterator[Any], start: int, done: int) -> None:
         if next(batches, _END) is _END:
             raise BusrunError(
                 f"the checkpoint is at batch {start} of its epoch, but the data now ends after {number}. "
-                'Restore the data, or start over with --fresh (resume="never").'
+                f"Restore the data, or {START_OVER}."
             )
         if time.monotonic() > next_report:
             next_report = time.monotonic() + _PROGRESS_SECONDS

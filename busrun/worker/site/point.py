@@ -185,8 +185,8 @@ class SitePoint(TrainerPoint):
                 self._take_round(task, order)
             case orders.ScoreGlobal():
                 self._score(task)
-            case orders.Dismiss(federation=federation):
-                self._dismiss(task, federation)
+            case orders.Dismiss(federation=federation, run=run):
+                self._dismiss(task, federation, run)
             case _:
                 super()._obey_own(task)
 
@@ -265,12 +265,14 @@ class SitePoint(TrainerPoint):
             self.member.recorder.log({f"global_{key}": value for key, value in scores.items()})
         self._acknowledge(task, dict(scores))
 
-    def _dismiss(self, task: Task, federation: str) -> None:
+    def _dismiss(self, task: Task, federation: str, run: str) -> None:
         self._check_federation(federation)
         if self._federation is None:
             # It was never a site, or has been let go, and may have trained on since.
             self._acknowledge(task)
             return
+        if task.modules and self._terms and self._terms.run != run:
+            raise BusrunError(f"it was a site of an earlier {federation}, and keeps its own weights")
         if task.modules:
             self._crew.together("a load", lambda: self._load(task))
         # One that was started again after its last step has yet to come to its loop's end.
