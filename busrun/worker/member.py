@@ -101,8 +101,8 @@ class Member:
         self.on_order: Callable[[Task], bool] = lambda _: False
         """May answer a new order at once, and then returns True."""
         self.on_weights: Callable[[Weights | None], None] = lambda _: None
-        self.news: collections.deque[tuple[Followers | Scores, set[Mark | None]]] = collections.deque()
-        """Of a trainer's evaluators, each with the offers that it came too early to know of."""
+        self.news: collections.deque[tuple[Followers | Scores, float, set[Mark | None]]] = collections.deque()
+        """Of a trainer's evaluators, each with when it came, and the offers that were unanswered then."""
         self._incarnation = crew.decide("the start", new_id)
         self._began = time.monotonic()
         self._training_thread = threading.get_ident()
@@ -253,8 +253,9 @@ class Member:
                 if isinstance(message, Followers):
                     self.followers = message.followers
                 assert self.link
+                now = time.monotonic()
                 offers = {each.weights.basis for each in self.link.outbox.pending() if isinstance(each, Offer)}
-                self.news.append((message, offers))
+                self.news.append((message, now, offers))
                 self.gate.knock()
             case Reply():
                 self.on_weights(message.weights)

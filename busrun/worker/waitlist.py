@@ -1,5 +1,6 @@
 """A trainer's weights for the evaluators that must score every due step. They wait on its disk until then."""
 
+import math
 import time
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -32,6 +33,7 @@ class Item:
     scores: dict[str, Score] = field(default_factory=dict)
     is_sent: bool = False
     is_on_its_way: bool = False
+    offered_at: float = -math.inf
     disk_error: str | None = None
 
 
@@ -73,7 +75,7 @@ class Waitlist:
 
     def take_news(self) -> None:
         while self._member.news:
-            message, unknown_to_it = self._member.news.popleft()
+            message, heard_at, unanswered = self._member.news.popleft()
             by_basis = {item.label.basis: item for item in self._items}
             for score in message.scores:
                 if score.basis in by_basis:
@@ -85,7 +87,7 @@ class Waitlist:
                 self._recognize(message.followers, {*message.terminated, *(set(message.completed) - planned)})
                 queues = {name: set(marks) for name, marks in message.queues.items()}
                 for basis, item in by_basis.items():
-                    if basis not in unknown_to_it:
+                    if basis not in unanswered and item.offered_at < heard_at:
                         # If it was sent just after all, the coordinator knows the repeat by its mark.
                         item.is_sent = all(basis in queues.get(name, ()) for name in item.owed - item.scores.keys())
 
@@ -195,6 +197,7 @@ class Waitlist:
             if item.owed and not item.is_sent:
                 weights = upload_weights(channel, self._parcel(item), label.step, label.basis, member.registry.modules)
                 member.deliver(Offer(weights=weights, queued=sorted(item.owed), oldest=oldest))
+                item.offered_at = time.monotonic()
             item.is_sent, item.is_on_its_way = True, False
 
         def try_later(error: BusrunError) -> None:
