@@ -1,6 +1,7 @@
 """Reading a log that may still be growing."""
 
 import collections
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -18,9 +19,17 @@ class Tail:
         return lines if last is None else collections.deque(lines, maxlen=last)
 
     def _new_lines(self, to_the_end: bool) -> Iterator[str]:
-        with self._path.open("rb") as file:
+        # Somebody may delete or empty it to make room.
+        try:
+            file = self._path.open("rb")
+        except FileNotFoundError:
+            self._offset = 0
+            return
+        with file:
             # No further than it is now: its writer may be quicker than whoever takes the lines.
-            size = self._path.stat().st_size
+            size = file.seek(0, os.SEEK_END)
+            if size < self._offset:
+                self._offset = 0
             file.seek(self._offset)
             while self._offset < size and (line := file.readline(_MOST_LINE_BYTES)):
                 if not (line.endswith(b"\n") or to_the_end or len(line) == _MOST_LINE_BYTES):

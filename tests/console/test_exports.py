@@ -154,6 +154,18 @@ def test_a_log_that_grows_gives_each_line_once_and_whole():
     assert list(tail.read(None, to_the_end=False)) == ["99%"]
 
 
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_log_that_is_emptied_or_deleted_to_make_room_is_followed_from_its_new_start(is_deleted):
+    log = Path("log")
+    log.write_text("one\n")
+    tail = Tail(log)
+    assert list(tail.read(None, to_the_end=False)) == ["one"]
+    log.unlink() if is_deleted else log.write_text("")
+    assert list(tail.read(None, to_the_end=False)) == []
+    log.write_text("two\nthree\n")
+    assert list(tail.read(None, to_the_end=False)) == ["two", "three"]
+
+
 def test_the_shell_completes_workers_names(live):
     def complete(words):
         script = "from busrun.cli.main import main; main(prog_name='busrun')"
