@@ -50,4 +50,7 @@ def is_already_done(command: str, state: State) -> bool:
 def cannot_obey(command: str, role: Role, offered: Collection[str]) -> str | None:
     if command in offered:
         return None
+    if command in FOR_SITES:
+        # The user has said `federate`, and knows nothing of its orders.
+        return f"this {role} cannot be a site of `federate`"
     return f"this {role} does not take {command!r}; it takes {', '.join(sorted(set(offered) - set(FOR_SITES)))}"

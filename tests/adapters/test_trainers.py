@@ -24,6 +24,9 @@ def test_a_steered_run_equals_the_bare_one_in_weights_and_events(jobs, live, fra
     bus.load_weights("trainer", bus.weights("trainer"))
     with pytest.raises(busrun.BusrunError, match="does not take 'abort'"):
         bus.abort("trainer")
+    if framework in ("lightning", "transformers"):
+        with pytest.raises(busrun.BusrunError, match="cannot be a site of `federate`"):
+            bus.federate("trainer", 1, 1)
     [snapshot] = bus.step("trainer", 1)
     assert (snapshot.step, snapshot.epoch, snapshot.batch) == (4, 1, 0)
     bus.resume("trainer")
