@@ -64,6 +64,7 @@ class Rounds:
     def run(self, last_round: int) -> None:
         self._progress.total_steps = last_round
         self.asking.terms = self._terms
+        self._tell_of_unknown_sites()
         self._count_round()
         self._commit()
         while self._progress.step < last_round:
@@ -87,6 +88,13 @@ class Rounds:
         self._dismiss(self.asking.sites(), self._depot.global_blob if weights else None)
         if ends_sites:
             self.asking.gather_from("the end", self.dismissed, None, lambda _: Terminate(), lambda *_: True)
+
+    def _tell_of_unknown_sites(self) -> None:
+        """A misspelt name can match a glob. It is not refused, since a site of that name may yet join."""
+        if isinstance(declared := self._plan.samples_per_step, dict):
+            sites = self.asking.sites()
+            if unknown := declared.keys() - sites.keys():
+                self._tell(f"samples_per_step has {listing(unknown)}, but the sites so far are {listing(sites)}.")
 
     def _commit(self) -> None:
         # No site may begin the next round before this one is safe, or a restart could not ask for its update again.
@@ -149,7 +157,8 @@ class Rounds:
         if verdict.kind == "fail" and attendance.out:
             raise BusrunError(
                 f"round {number} cannot close: {_explain(verdict, attendance.out)}. The sites wait, and the same "
-                "command continues from here. `busrun abort SITE` has a site make its round anew."
+                "command continues from here. `busrun abort SITE` has a site make its round anew. If it takes no "
+                "abort, end the federation with --rounds 0, and begin another from its last average."
             )
         if verdict.kind == "fail":
             self.shortfall = f"round {number} found too few sites left: {verdict.shortfall}"

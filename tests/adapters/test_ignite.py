@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+import busrun
 from tests.support import assert_identical, eventually
 
 each_framework = pytest.mark.parametrize("framework", ["ignite", "monai"])
@@ -33,6 +34,20 @@ def test_trainers_are_sites(jobs, live, framework):
     jobs.held(framework)
     live.client.step("trainer", 9)
     assert_identical(live.client.weights("site-0"), live.client.weights("trainer"))
+
+
+def test_a_site_whose_update_is_spoilt_has_a_way_out_with_no_abort(jobs, live):
+    bus = live.client
+    jobs.held("ignite")
+    bus.federate("trainer", 1, 1)
+    average = bus.weights("trainer")
+    bus.set("trainer", {"lr": 1e38})
+    with pytest.raises(busrun.BusrunError, match=r"NaN.*If it takes no abort, end the federation with --rounds 0"):
+        bus.federate("trainer", 1, 8)
+    bus.set("trainer", {"lr": 0.01})
+    bus.federate("trainer", 0)
+    assert_identical(bus.weights("trainer"), average)
+    assert bus.federate("trainer", 1, 1, reset_optimizer=True)[0].step == 10
 
 
 @each_framework

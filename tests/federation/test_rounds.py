@@ -83,6 +83,13 @@ def test_samples_are_declared_or_refused_and_never_guessed(federation):
     federation.assert_model(jobs.plainly([BOTH], 4, weights=[4, 20]))
 
 
+def test_samples_that_are_declared_for_no_site_so_far_are_pointed_out(federation):
+    federation.site(0)
+    rounds = federation.in_a_process(rounds=1, steps=1, samples_per_step={"site-0": 1, "site-l": 2})
+    rounds.results()
+    assert "samples_per_step has site-l, but the sites so far are site-0." in rounds.output()
+
+
 def test_a_share_of_the_sites_makes_each_round_and_all_get_the_last_average(federation):
     seen = []
 
