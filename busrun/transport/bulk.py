@@ -14,7 +14,8 @@ from busrun.transport.channel import Broken, Channel
 
 _WINDOW = 8
 _SMALL_CHUNK_BYTES = 128 * 1024
-_FAST_BYTES_PER_SECOND = 10**7
+# A window of small chunks reaches this with round trips of up to a second.
+_FAST_BYTES_PER_SECOND = 10**6
 
 
 class _Pace:

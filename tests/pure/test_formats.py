@@ -104,19 +104,22 @@ def test_a_flush_in_the_background_that_fails_is_raised(tmp_path):
         pass
 
 
-@pytest.mark.parametrize("bytes_per_second", [30_000, 150_000, 10**6, 10**9])
-def test_chunks_leave_room_for_heartbeats_and_are_full_on_a_fast_line(monkeypatch, bytes_per_second):
+@pytest.mark.parametrize("round_trip", [0, 0.15, 0.6])
+@pytest.mark.parametrize("bytes_per_second", [30_000, 150_000, 900_000, 10**7, 10**9])
+def test_chunks_leave_room_for_heartbeats_and_are_full_on_a_fast_line(monkeypatch, bytes_per_second, round_trip):
     content, stored, sizes = random.Random(0).randbytes(3 * CHUNK_BYTES + 5), bytearray(), []
-    monkeypatch.setattr("busrun.transport.bulk.time", SimpleNamespace(monotonic=lambda: sum(sizes) / bytes_per_second))
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("busrun.transport.bulk.time", clock)
 
-    def ask_many(requests, _window):
+    def ask_many(requests, window):
         for each in requests:
             stored.extend(each.data if isinstance(each, Put) else b"")
             chunk = each.data if isinstance(each, Put) else bytes(stored[each.offset :][: each.size])
             sizes.append(len(chunk))
+            clock.now += max(len(chunk) / bytes_per_second, round_trip / window)
             yield each, Reply(data=chunk)
 
     line = SimpleNamespace(bus=SimpleNamespace(directory=None), ask_many=ask_many)
     assert download(line, upload(line, [memoryview(content)])) == content
     assert max(sizes) / bytes_per_second < SILENCE_MS / 1000
-    assert (sizes.count(CHUNK_BYTES) == 4) == (bytes_per_second == 10**9)
+    assert (sizes.count(CHUNK_BYTES) == 4) == (bytes_per_second >= 10**7)
