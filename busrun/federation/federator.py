@@ -149,8 +149,10 @@ class Federator:
             ledger.continue_strategy()
             made = point.member.progress.step - ledger.first_round
             say(f"continuing {plan.name}, which has made {made} of its rounds.")
-        ledger.essence = essence
-        ledger.forget_saved_strategy()
+        # An attempt to end it may be stopped, and leaves it to be continued as it was.
+        if plan.rounds or self._is_new:
+            ledger.essence = essence
+            ledger.forget_saved_strategy()
         line = resources.enter_context(contextlib.closing(Line(self._session.bus, self._target, plan.name)))
         depot = Depot(self._session, self._directory / "updates", lambda: pack_weights(ledger.model.weights))
         resources.callback(depot.clear)
@@ -191,6 +193,7 @@ class Federator:
         try:
             rounds.end(self._out, ends_sites=self._of_config)
         except _Stopped:
+            rounds.asking.line.withdraw_before_leaving()
             ending.state, ending.reason, ending.applied = "preempted", "it was stopped while it dismissed its sites", []
             return
         notes = [rounds.shortfall, *rounds.left_out]

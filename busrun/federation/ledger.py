@@ -46,7 +46,7 @@ class Ledger:
 
     def state_dict(self) -> dict[str, Any]:
         own = {key: getattr(self, key) for key in _SAVED}
-        return {**own, "strategy": (type(self.strategy).__name__, self.strategy.state_dict())}
+        return {**own, "strategy": self._saved_strategy or (type(self.strategy).__name__, self.strategy.state_dict())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         vars(self).update({key: state[key] for key in _SAVED})

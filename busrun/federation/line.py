@@ -1,15 +1,16 @@
 """The federation's one connection for orders: any number are outstanding, and none holds another up."""
 
 import collections
+import contextlib
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from busrun.federation.attendance import Presence, presence_of
 from busrun.protocol.arguments import Arguments, name_of, to_wire
-from busrun.protocol.errors import NoCoordinator
+from busrun.protocol.errors import BusrunError, NoCoordinator
 from busrun.protocol.lifecycle import LIVE
-from busrun.protocol.messages import Command, Error, Outcome, Reply, Status, Withdraw
+from busrun.protocol.messages import Command, Error, Outcome, Ping, Reply, Status, Withdraw
 from busrun.protocol.names import is_glob, matches
 from busrun.protocol.ranks import by_worker, summary
 from busrun.protocol.snapshot import Snapshot
@@ -63,6 +64,12 @@ class Line:
             self._channel.send(Withdraw(id=command_id))
         self._withdrawn |= self._outstanding
         self._outstanding = {}
+
+    def withdraw_before_leaving(self) -> None:
+        """The coordinator notices a closed connection only after a while, in which an order could still be applied."""
+        self.withdraw_all()
+        with contextlib.suppress(BusrunError):
+            self._channel.ask(Ping(), timeout=1.0)
 
     def look_again(self) -> None:
         """What is known of the sites is out of date."""

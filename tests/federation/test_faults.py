@@ -40,6 +40,24 @@ def test_killing_each_process_in_turn_changes_no_bit(federation, ranks, tmp_path
     assert_identical(federation.bus.weights("site-0"), federation.bus.weights("calm-0"))
 
 
+def test_an_attempt_to_end_a_federation_that_is_given_up_loses_nothing(federation):
+    options = {"rounds": 3, "steps": 4, "strategy": "fedadam"}
+    federation.site(0, events={6: "block"})
+    first = federation.in_a_process(**options)
+    federation.until("site-0", step=5)
+    first.signal(0, signal.SIGTERM), first.exit_codes()
+    with pytest.raises(TimeoutError):
+        federation.bus.federate("site-*", 0, timeout=0.5)
+    # The site answers this after it has heard that its dismissal was withdrawn.
+    federation.bus.stack("site-0")
+    jobs.unblock(6)
+    federation.bus.federate("site-*", **options)
+
+    federation.site(0, name="calm-0")
+    federation.bus.federate("calm-*", name="calm", **options)
+    assert_identical(federation.bus.weights("site-0"), federation.bus.weights("calm-0"))
+
+
 def test_a_straggler_misses_the_deadline_and_rejoins(federation):
     federation.site(0, events={6: "block"}), federation.site(1, events={2: "block"})
     hasty = federation.in_a_process(rounds=3, steps=4, deadline=0.5)
