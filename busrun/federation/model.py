@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -94,12 +95,14 @@ def _is_finite(weights: Mapping[str, torch.Tensor], name: str, present: torch.Te
     """With `like_it`, but for the values that `present` has too: an attention mask holds infinities on purpose."""
     if not (present.is_floating_point() or present.is_complex()):
         return True
+    # NumPy lacks most of the narrow types.
+    single = torch.complex64 if present.is_complex() else torch.float32
+    wide = present.dtype if present.dtype.itemsize > single.itemsize else single
     for start, stop in slices(present.numel()):
         # In the global model's type, which may be too narrow for them.
-        part = slice_of(weights, name, start, stop).to(present.dtype)
-        part = part if part.dtype.itemsize >= 4 else part.float()
-        # A sum is far quicker than a look at each, and is finite only if every term is.
-        if part.sum().isfinite():
+        part = slice_of(weights, name, start, stop).to(present.dtype).to(wide)
+        # Not torch, whose idle threads would spin on the cores that the other sites' uploads need.
+        if np.isfinite(part.numpy(force=True)).all():
             continue
         is_fine = part.isfinite()
         if like_it:

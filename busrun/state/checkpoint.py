@@ -1,5 +1,6 @@
 """One checkpoint on disk: a directory that appears whole or not at all."""
 
+import contextlib
 import pickle
 import shutil
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.serialization import config as serialization_config
 
 from busrun.files import sync, syncing
 from busrun.protocol.errors import BusrunError
@@ -73,7 +75,7 @@ def write_checkpoint(
     def write_part() -> dict[str, str]:
         name = _part_name(ranks.rank)
         # Through a file object, since only then does torch pass on what the disk said.
-        with (partial / name).open("wb") as file:
+        with (partial / name).open("wb") as file, _without_zip_checksums():
             torch.save(content if ranks.leads else without_repeats(content, leaders), file)
         own = [
             *partial.glob(f"{SHARDS}/__{ranks.rank}_*"),
@@ -158,6 +160,16 @@ def at_epoch_start(content: dict[str, Any]) -> dict[str, Any]:
         "position": {**content["position"], "batch": 0, "mid_epoch": False},
         "data": {**content["data"], "notes": None, "mid_epoch": False},
     }
+
+
+def _without_zip_checksums() -> contextlib.AbstractContextManager[object]:
+    """torch never reads them, and they take far longer than the manifest's.
+
+    In older releases the setting is not per thread, and would reach the user's own `torch.save`.
+    """
+    if torch.__version__ < "2.13":
+        return contextlib.nullcontext()
+    return serialization_config.patch({"save.compute_crc32": False})  # type: ignore[attr-defined,no-any-return]
 
 
 def _part_name(rank: int) -> str:
