@@ -46,7 +46,7 @@ def federated_round() -> Iterator[Row]:
 
 
 def federation_memory() -> Iterator[Row]:
-    for sites in (2, 6):
+    for sites in (2, 12):
         with _federation(sites, 100, 3) as (_, federator):
             servers = [
                 each

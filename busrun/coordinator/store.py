@@ -1,4 +1,4 @@
-"""Blobs of weights, as files in the bus directory. The coordinator never holds more of one than a chunk."""
+"""Blobs of weights, as files in the bus directory. The coordinator holds only a few chunks of one."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from busrun.coordinator.allowances import Allowances
 from busrun.coordinator.desk import Desk
 from busrun.coordinator.effects import DropBlobs, Route, Send
 from busrun.protocol.errors import BusrunError
@@ -36,6 +37,7 @@ class Store(Desk[Job]):
         super().__init__("busrun-weights", answer)
         self._directory = directory
         self._writers: dict[str, Route] = {}
+        self._allowances = Allowances()
         directory.mkdir(exist_ok=True)
 
     def work(self, jobs: list[Job]) -> None:
@@ -53,11 +55,12 @@ class Store(Desk[Job]):
                                 self._delete(path)
 
     def _transfer(self, route: Route, request: Put | Get) -> Reply | Error:
-        path = self._directory / request.blob
+        path, allowance = self._directory / request.blob, self._allowances.grant(route, time.monotonic())
         try:
             if isinstance(request, Get):
                 with path.open("rb", buffering=0) as source:
-                    return Reply(id=request.id, data=os.pread(source.fileno(), request.size, request.offset))
+                    chunk = os.pread(source.fileno(), request.size, request.offset)
+                return Reply(id=request.id, data=chunk, allowance=allowance)
             if request.offset == 0:
                 # It is the first thing that someone deletes to make room.
                 self._directory.mkdir(exist_ok=True)
@@ -68,7 +71,7 @@ class Store(Desk[Job]):
                 if file.tell() != request.offset or self._writers.get(request.blob) != route:
                     return Error(id=request.id, code=BusrunError.code, message="a chunk of weights is out of order.")
                 file.write(request.data)
-            return Reply(id=request.id)
+            return Reply(id=request.id, allowance=allowance)
         except OSError as error:
             if isinstance(request, Put) and not isinstance(error, FileExistsError):
                 self._delete(path)

@@ -269,6 +269,8 @@ class Reply(Message):
     newest: int = 0
     closed: bool = False
     data: Chunk = b""
+    allowance: Count | None = None
+    """After a put or a get: the bytes that this connection should have on their way, at most."""
     weights: Weights | None = None
 
 

@@ -1,33 +1,16 @@
 """Moving a blob of any size to or from the coordinator, in chunks that are small enough never to delay a command."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from zlib_ng import zlib_ng
 
 from busrun.memory import reserve
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.messages import CHUNK_BYTES, Blob, Chunk, Get, Put, new_id
+from busrun.protocol.messages import Blob, Chunk, Get, Put, new_id
 from busrun.transport import beside
 from busrun.transport.channel import Broken, Channel
-
-_WINDOW = 8
-_SMALL_CHUNK_BYTES = 128 * 1024
-# A window of small chunks reaches this with round trips of up to a second.
-_FAST_BYTES_PER_SECOND = 10**6
-
-
-class _Pace:
-    """Large chunks cost less, but a heartbeat cannot overtake one. On a slow line it would come too late."""
-
-    def __init__(self) -> None:
-        self.moved = 0
-        self._began = time.monotonic()
-
-    def chunk_bytes(self) -> int:
-        is_fast = self.moved > _FAST_BYTES_PER_SECOND * (time.monotonic() - self._began)
-        return CHUNK_BYTES if is_fast else _SMALL_CHUNK_BYTES
+from busrun.transport.pace import Pace
 
 
 def upload(channel: Channel, pieces: Sequence[memoryview]) -> Blob:
@@ -57,7 +40,7 @@ def _put_beside(channel: Channel, pieces: Sequence[memoryview]) -> Blob | None:
 
 
 def _put_in_chunks(channel: Channel, pieces: Iterable[memoryview]) -> Blob:
-    blob_id, size, crc32, pace = new_id(), 0, 0, _Pace()
+    blob_id, size, crc32, pace = new_id(), 0, 0, Pace()
 
     def puts() -> Iterator[Put]:
         nonlocal size, crc32
@@ -66,8 +49,8 @@ def _put_in_chunks(channel: Channel, pieces: Iterable[memoryview]) -> Blob:
             size += len(chunk)
             crc32 = zlib_ng.crc32(chunk, crc32)
 
-    for put, _ in channel.ask_many(puts(), _WINDOW):
-        pace.moved += len(put.data)
+    for put, reply in channel.ask_many(puts(), pace.window):
+        pace.note(len(put.data), reply.allowance)
     return Blob(id=blob_id, size=size, crc32=crc32)
 
 
@@ -89,7 +72,7 @@ def download(channel: Channel, blob: Blob) -> memoryview:
 
 
 def download_to(channel: Channel, blob: Blob, write: Callable[[Chunk], object]) -> None:
-    crc32, pace = 0, _Pace()
+    crc32, pace = 0, Pace()
 
     def gets() -> Iterator[Get]:
         offset = 0
@@ -97,8 +80,8 @@ def download_to(channel: Channel, blob: Blob, write: Callable[[Chunk], object]) 
             yield (get := Get(blob=blob.id, offset=offset, size=pace.chunk_bytes()))
             offset += get.size
 
-    for _, reply in channel.ask_many(gets(), _WINDOW):
-        pace.moved += len(reply.data)
+    for _, reply in channel.ask_many(gets(), pace.window):
+        pace.note(len(reply.data), reply.allowance)
         if not reply.data or pace.moved > blob.size:
             break
         write(reply.data)

@@ -69,12 +69,12 @@ class Channel:
             if deadline is not None and time.monotonic() > deadline:
                 raise Broken(f"no coordinator for {self._dialer.bus}: it is connected, but does not answer.")
 
-    def ask_many(self, requests: Iterable[Request], window: int) -> Iterator[tuple[Request, Reply]]:
-        """Keep `window` requests outstanding, and yield each with its reply."""
+    def ask_many(self, requests: Iterable[Request], window: Callable[[], int]) -> Iterator[tuple[Request, Reply]]:
+        """Keep `window()` requests outstanding, and yield each with its reply."""
         remaining = iter(requests)
         outstanding: dict[str, Request] = {}
         while True:
-            while len(outstanding) < window and (request := next(remaining, None)):
+            while len(outstanding) < window() and (request := next(remaining, None)):
                 outstanding[request.id] = request
                 self._dialer.send(request)
             if not outstanding:

@@ -8,14 +8,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from busrun.coordinator.allowances import ROOM_BYTES, Allowances
 from busrun.coordinator.journal import Journal
 from busrun.files import syncing
 from busrun.protocol import codec
 from busrun.protocol.errors import BusrunError, Malformed
-from busrun.protocol.messages import Command, Put, Records, Reply
+from busrun.protocol.messages import CHUNK_BYTES, Command, Put, Records, Reply
 from busrun.protocol.records import Mark, pack_rows
 from busrun.state.weights import pack_weights, unpack_weights
-from busrun.transport.bulk import CHUNK_BYTES, _chunks, download, upload
+from busrun.transport.bulk import _chunks, download, upload
+from busrun.transport.pace import Pace
 from busrun.transport.sockets import SILENCE_MS
 from busrun.worker.averages import Averages
 from busrun.worker.outbox import WINDOW, Outbox
@@ -107,19 +109,33 @@ def test_a_flush_in_the_background_that_fails_is_raised(tmp_path):
 @pytest.mark.parametrize("round_trip", [0, 0.15, 0.6])
 @pytest.mark.parametrize("bytes_per_second", [30_000, 150_000, 900_000, 10**7, 10**9])
 def test_chunks_leave_room_for_heartbeats_and_are_full_on_a_fast_line(monkeypatch, bytes_per_second, round_trip):
-    content, stored, sizes = random.Random(0).randbytes(3 * CHUNK_BYTES + 5), bytearray(), []
+    content, stored, sizes = random.Random(0).randbytes(6 * CHUNK_BYTES + 5), bytearray(), []
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("busrun.transport.bulk.time", clock)
+    monkeypatch.setattr("busrun.transport.pace.time", clock)
 
     def ask_many(requests, window):
         for each in requests:
             stored.extend(each.data if isinstance(each, Put) else b"")
             chunk = each.data if isinstance(each, Put) else bytes(stored[each.offset :][: each.size])
             sizes.append(len(chunk))
-            clock.now += max(len(chunk) / bytes_per_second, round_trip / window)
-            yield each, Reply(data=chunk)
+            clock.now += max(len(chunk) / bytes_per_second, round_trip / window())
+            yield each, Reply(data=chunk, allowance=ROOM_BYTES)
 
     line = SimpleNamespace(bus=SimpleNamespace(directory=None), ask_many=ask_many)
     assert download(line, upload(line, [memoryview(content)])) == content
     assert max(sizes) / bytes_per_second < SILENCE_MS / 1000
-    assert (sizes.count(CHUNK_BYTES) == 4) == (bytes_per_second >= 10**7)
+    assert (sizes.count(CHUNK_BYTES) >= 4) == (bytes_per_second >= 10**7)
+
+
+@pytest.mark.parametrize("count", [1, 2, 6, 20, 128])
+def test_transfers_together_keep_within_the_coordinators_room(count):
+    allowances, paces = Allowances(), {b"%d" % index: Pace() for index in range(count)}
+
+    def on_their_way():
+        return sum(each.window() * each.chunk_bytes() for each in paces.values())
+
+    assert on_their_way() <= ROOM_BYTES
+    for route, pace in 2 * list(paces.items()):
+        pace.note(10**9, allowances.grant(route, now=0.0))
+    assert ROOM_BYTES / 2 <= on_their_way() <= ROOM_BYTES
+    assert allowances.grant(b"later", now=60.0) == ROOM_BYTES
