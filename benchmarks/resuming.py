@@ -57,13 +57,13 @@ def exact_loading() -> Iterator[Row]:
     def consume(batches: Any) -> float:
         return timed(lambda: sum(1 for _ in batches)) / len(loader)
 
-    def ours() -> float:
-        seconds = []
-        with busrun.attach(state={}) as run:
-            seconds.append(consume(run.batches(loader)))
-        return seconds[0]
-
-    exact, plain = medians([ours, lambda: consume(loader)], rounds=9)
+    with busrun.attach(state={}) as run:
+        ratios, plains = [], []
+        for _ in run.epochs(21):
+            plains.append(consume(loader))
+            ratios.append(consume(run.batches(loader)) / plains[-1])
+    plain = statistics.median(plains)
+    exact = plain * statistics.median(ratios)
     yield Row("Exact loading of a batch, 2 workers", exact, "Plain DataLoader", plain, "1.1x", exact <= 1.1 * plain)
 
 
