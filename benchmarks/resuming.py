@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import busrun
-from benchmarks.harness import Row, medians, timed
+from benchmarks.harness import Row, against_first, medians, timed
 
 
 class Images(Dataset[tuple[torch.Tensor, int]]):
@@ -58,12 +58,8 @@ def exact_loading() -> Iterator[Row]:
         return timed(lambda: sum(1 for _ in batches)) / len(loader)
 
     with busrun.attach(state={}) as run:
-        ratios, plains = [], []
-        for _ in run.epochs(21):
-            plains.append(consume(loader))
-            ratios.append(consume(run.batches(loader)) / plains[-1])
-    plain = statistics.median(plains)
-    exact = plain * statistics.median(ratios)
+        epochs = (consume(run.batches(loader)) for _ in run.epochs(21))
+        plain, exact = against_first([lambda: consume(loader), lambda: next(epochs)], rounds=21)
     yield Row("Exact loading of a batch, 2 workers", exact, "Plain DataLoader", plain, "1.1x", exact <= 1.1 * plain)
 
 

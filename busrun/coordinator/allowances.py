@@ -3,10 +3,11 @@
 import collections
 
 from busrun.coordinator.effects import Route
+from busrun.transport.sockets import SILENCE_MS
 
 ROOM_BYTES = 16 * 1024 * 1024
 # As long as a chunk may take.
-_IDLE_SECONDS = 5.0
+_IDLE_SECONDS = SILENCE_MS / 1000
 
 
 class Allowances:
