@@ -124,7 +124,9 @@ def test_chunks_leave_room_for_heartbeats_and_are_full_on_a_fast_line(monkeypatc
     line = SimpleNamespace(bus=SimpleNamespace(directory=None), ask_many=ask_many)
     assert download(line, upload(line, [memoryview(content)])) == content
     assert max(sizes) / bytes_per_second < SILENCE_MS / 1000
-    assert (sizes.count(CHUNK_BYTES) >= 4) == (bytes_per_second >= 10**7)
+    # A long round trip takes longer to show that the line is fast.
+    full = 0 if bytes_per_second < 10**7 else 8 if round_trip > 0.5 else 10
+    assert sizes.count(CHUNK_BYTES) == full
 
 
 @pytest.mark.parametrize("count", [1, 2, 6, 20, 128])
