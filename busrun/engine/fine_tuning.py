@@ -9,6 +9,7 @@ from busrun.engine.learning import Learning, check_had_batches
 from busrun.engine.ranks import place_among_ranks
 from busrun.engine.reach import Reach, reach_of
 from busrun.engine.updates import Updates, fresh_optimizer
+from busrun.protocol.scores import SAMPLES
 from busrun.protocol.settings import LaunchNote, Settings
 from busrun.state.modules import modes_kept
 from busrun.state.randomness import derive_seed, randomness_kept
@@ -41,12 +42,31 @@ class FineTuning(Learning):
                 with self._driver.aside():
                     if steps:
                         self.fine_tune(steps=steps)
-                    return self.evaluate(split)
+                    return self._evaluate_and_count(split)
             finally:
                 # It seeds later fine-tunings, and a round may be scored twice.
                 self._fine_tunings = count
 
         return score
+
+    def _evaluate_and_count(self, split: str) -> dict[str, float]:
+        sizes: list[int] = []
+
+        def count(_trainer: object) -> None:
+            sizes.append(self.samples)
+
+        if self._replicas:
+            self._replicas.share_buffers()
+        self.add_hook("batch_end", count, "evaluate")
+        try:
+            scores = self.evaluate(split)
+        finally:
+            self.remove_hook("batch_end", count, "evaluate")
+        if place_among_ranks()[0] and not self._splits.is_taken_as_it_is(split):
+            # Each rank has scored the whole split, whose samples count once.
+            return {}
+        # An `evaluate` of a subclass's own may fire no hook.
+        return {**scores, SAMPLES: sum(sizes)} if sizes else scores
 
     def _fine_tune(self, reach: Reach, data: Any, optimizer: Any) -> dict[str, float]:
         self._place()

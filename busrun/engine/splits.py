@@ -108,6 +108,10 @@ class Splits:
             self._loaders[split, trains, share] = self._loading.loader(self._sources[split], trains, share)
         return self._loaders[split, trains, share]
 
+    def is_taken_as_it_is(self, split: str) -> bool:
+        """Whether it is scored through the user's own loader, which may hold other samples on each rank."""
+        return self._sources is not None and self.loader(split, False, (0, 1)) is self._sources[split]
+
     def drop(self) -> None:
         self._sources, self._loaders = None, {}
 

@@ -1,5 +1,8 @@
 """Whether what a site says of its round can be true."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from pydantic import JsonValue, ValidationError
 
 from busrun.protocol.errors import BusrunError
@@ -19,6 +22,12 @@ def read_account(result: JsonValue, number: int, plan: Plan) -> Account:
     if not 0 <= account.steps <= (plan.steps or 2**40):
         raise BusrunError(f"it claims {account.steps} steps")
     return account
+
+
+def training_samples(uncounted: Mapping[str, Any], site: str) -> float:
+    """In the round that waits for its scores. An older checkpoint has only the sum over all sites."""
+    samples: float = uncounted.get("samples", {}).get(site, uncounted["values"]["samples"] / len(uncounted["sites"]))
+    return samples
 
 
 def samples_of(site: str, account: Account, plan: Plan) -> int:

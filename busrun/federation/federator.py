@@ -10,7 +10,7 @@ from busrun.federation.depot import CannotKeep, Depot
 from busrun.federation.ledger import Ledger
 from busrun.federation.line import Line
 from busrun.federation.point import FederatorPoint
-from busrun.federation.rounds import Rounds
+from busrun.federation.rounds import Rounds, shortfall_in
 from busrun.federation.strategies import Strategy
 from busrun.files import user_path
 from busrun.notices import printable, say
@@ -34,15 +34,20 @@ class Report:
     rounds: int
     sites: list[str]
     """Those that have the last average."""
-    out: Path
+    out: Path | None
+    """None if it has no model, since a file of that name is then an earlier federation's."""
     reason: str | None
     """Why it has ended early."""
     shortfall: str | None
 
     def describe(self) -> str:
         cause = f" ({self.reason.splitlines()[0]})" if self.reason else f" ({self.shortfall})" if self.shortfall else ""
-        place = f" The global model is in {self.out}." if self.out.exists() else ""
+        place = f" The global model is in {self.out}." if self.out and self.out.exists() else ""
         return f"the federation has ended after {self.rounds} round(s){cause}.{place}"
+
+    def check(self, plan: Plan) -> None:
+        if self.shortfall:
+            raise BusrunError(f"{plan.name} made {self.rounds} of the {plan.rounds} rounds: {self.shortfall}.")
 
 
 class _Stopped(BaseException):
@@ -120,7 +125,9 @@ class Federator:
             )
         assert point.ending
         reason = point.ending.reason if state == "terminated" else None
-        return Report(made, sorted(set(rounds.dismissed)), self._out, reason, rounds.shortfall)
+        shortfall = shortfall_in(point.ending.reason) if self._is_over else rounds.shortfall
+        out = self._out if self._ledger.model.weights else None
+        return Report(made, sorted(set(rounds.dismissed)), out, reason, shortfall)
 
     def _prepare(self, point: FederatorPoint, resources: contextlib.ExitStack) -> Rounds:
         ledger, plan = self._ledger, self._plan

@@ -23,7 +23,9 @@ class Ledger:
         self.leaving: list[str] = []
         """Sites that have run out of epochs, and have yet to be dismissed."""
         self.uncounted: dict[str, Any] | None = None
-        """Of a round that the model includes already: its sites, and its metrics so far."""
+        """Of a round that the model includes already: its sites, their samples, and its metrics so far."""
+        self.has_only_first_weights = False
+        """Whether the model is still the first site's, and no average."""
         self._saved_strategy: Any = None
 
     def registry(self) -> Registry:
@@ -46,10 +48,12 @@ class Ledger:
 
     def state_dict(self) -> dict[str, Any]:
         own = {key: getattr(self, key) for key in _SAVED}
+        own["has_only_first_weights"] = self.has_only_first_weights
         return {**own, "strategy": self._saved_strategy or (type(self.strategy).__name__, self.strategy.state_dict())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         vars(self).update({key: state[key] for key in _SAVED})
+        self.has_only_first_weights = state.get("has_only_first_weights", False)
         self._saved_strategy = state["strategy"]
 
 

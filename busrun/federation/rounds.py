@@ -1,11 +1,13 @@
 """A federation from its first weights to its last average."""
 
 import collections
+import re
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Any
 
-from busrun.federation.accounts import read_account, samples_of
+from busrun.federation.accounts import read_account, samples_of, training_samples
 from busrun.federation.asking import LATE, Asking
 from busrun.federation.attendance import Attendance, Rules, Sites, Verdict
 from busrun.federation.averaging import Update
@@ -18,9 +20,11 @@ from busrun.protocol.arguments import Dismiss, Enlist, Round, ScoreGlobal, Termi
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Blob, Outcome
 from busrun.protocol.names import listing
-from busrun.protocol.ranks import averaged
-from busrun.protocol.rounds import Plan
+from busrun.protocol.rounds import UNSAVED, Plan
+from busrun.protocol.scores import Scores, samples_scored, weighted_scores
 from busrun.state.exports import write_safetensors
+
+_RAN_OUT = "found too few sites left"
 
 
 class Rounds:
@@ -85,7 +89,13 @@ class Rounds:
         weights = self._ledger.model.weights
         if weights:
             write_safetensors(weights, out, {"round": str(self._progress.step)})
-        self._dismiss(self.asking.sites(), self._depot.global_blob if weights else None)
+        sites = set(self.asking.sites())
+        if self._ledger.has_only_first_weights:
+            # With no average to give, a site that has begun no round must not lose its own weights to the first site's.
+            untouched = {name for name, each in self.asking.line.snapshots.items() if each.round is None}
+            self._dismiss(untouched, None)
+            sites -= untouched
+        self._dismiss(sites, self._depot.global_blob if weights else None)
         if ends_sites:
             self.asking.gather_from("the end", self.dismissed, None, lambda _: Terminate(), lambda *_: True)
 
@@ -112,6 +122,7 @@ class Rounds:
         if name := model.non_finite_parameter():
             model.forget()
             raise BusrunError(f"its weights are the first global ones, and its {name} has NaN or an infinity")
+        self._ledger.has_only_first_weights = True
         return True
 
     def _make_round(self, number: int) -> bool:
@@ -161,14 +172,14 @@ class Rounds:
                 "abort, end the federation with --rounds 0, and begin another from its last average."
             )
         if verdict.kind == "fail":
-            self.shortfall = f"round {number} found too few sites left: {verdict.shortfall}"
+            self.shortfall = f"round {number} {_RAN_OUT}: {verdict.shortfall}"
             return False
         counted = [updates[site] for site in sorted(attendance.counted)]
         self._point.wait_for_writer()
         ledger.model.aggregate(ledger.strategy, counted)
         self._depot.withdraw_global()
         self._depot.clear()
-        ledger.leaving = sorted(leaving)
+        ledger.leaving, ledger.has_only_first_weights = sorted(leaving), False
         values = {
             "sites": len(counted),
             "left_out": len(absent),
@@ -176,32 +187,36 @@ class Rounds:
             "bytes": moved,
             "seconds": time.monotonic() - began,
         }
-        ledger.uncounted = {"sites": sorted(attendance.counted), "values": values}
+        trained_on = {each.site: each.samples for each in counted}
+        ledger.uncounted = {"sites": sorted(attendance.counted), "samples": trained_on, "values": values}
         return True
 
     def _count_round(self, with_scores: bool = True) -> None:
         if uncounted := self._ledger.uncounted:
-            scores = self._local_scores(uncounted["sites"]) if self._plan.evaluate and with_scores else {}
+            scores = self._local_scores(uncounted) if self._plan.evaluate and with_scores else {}
             self._point.count_round({**uncounted["values"], **scores})
             self._ledger.uncounted = None
 
-    def _local_scores(self, sites: list[str]) -> dict[str, float]:
-        scores: dict[str, dict[str, float]] = {}
+    def _local_scores(self, uncounted: Mapping[str, Any]) -> dict[str, float]:
+        parts: dict[str, tuple[Scores, float]] = {}
 
         def take(site: str, outcome: Outcome) -> bool:
             result = outcome.result
             if not (isinstance(result, dict) and all(type(each) is float for each in result.values())):
                 raise BusrunError("its scores are not numbers by name")
-            scores[site] = {f"{self._plan.evaluate}_{key}": each for key, each in result.items() if type(each) is float}
+            scores = {key: each for key, each in result.items() if type(each) is float}
+            samples = samples_scored(scores)
+            parts[site] = scores, training_samples(uncounted, site) if samples is None else samples
             return True
 
         what = f"the evaluation of round {self._progress.step + 1}"
         missing = self.asking.gather_from(
-            what, sites, self._plan.deadline, lambda _: ScoreGlobal(blob=self._depot.global_blob()), take
+            what, uncounted["sites"], self._plan.deadline, lambda _: ScoreGlobal(blob=self._depot.global_blob()), take
         )
         for site, cause in missing.items():
             self._tell(f"{what} is without {site}: {cause}.")
-        return averaged(scores[site] for site in sorted(scores))
+        means = weighted_scores(parts[site] for site in sorted(parts))
+        return {f"{self._plan.evaluate}_{key}": each for key, each in means.items()}
 
     def _dismiss(self, sites: Collection[str], blob: Callable[[], Blob] | None) -> None:
         def dismiss(names: Collection[str], blob: Callable[[], Blob] | None) -> dict[str, str]:
@@ -215,16 +230,22 @@ class Rounds:
             return self.asking.gather_from("the end", names, self._plan.deadline, order_for, take)
 
         missing = dismiss(sites, blob)
-        # A straggler stays a site, so that it can still be given the average.
-        sites_now = self.asking.line.sites()
-        refusing = [site for site in missing if sites_now.get(site) == "here" and not missing[site].startswith(LATE)]
+        # A straggler, or one whose disk is full, stays a site, so that it can still be given the average.
+        sites_now, can_wait = self.asking.line.sites(), (LATE, UNSAVED)
+        refusing = [
+            site for site in missing if sites_now.get(site) == "here" and not missing[site].startswith(can_wait)
+        ]
         if blob and refusing:
             dismiss(refusing, None)
-        for site, cause in missing.items() if blob else ():
-            way_out = f" Once it answers, `busrun federate {site} --name {self._plan.name} --rounds 0` gives it that."
+        for site, cause in missing.items():
+            command = f"`busrun federate {site} --name {self._plan.name} --rounds 0`"
             # Without checkpoints it may come back as no site at all.
             has_way_out = self._plan.site_checkpoints and site not in refusing
-            self._tell(f"{site} has not got the last average: {cause}.{way_out if has_way_out else ''}")
+            if blob:
+                way_out = f" Once it answers, {command} gives it that." if has_way_out else ""
+                self._tell(f"{site} has not got the last average: {cause}.{way_out}")
+            elif cause.startswith(UNSAVED):
+                self._tell(f"{site} has not been let go: {cause}. Make room, then use {command}.")
 
     def _release_late(self, answer: Answer) -> None:
         weights = answer.outcomes[0].weights if answer.outcomes else None
@@ -234,6 +255,12 @@ class Rounds:
 
     def _show(self, text: str | None) -> None:
         self._point.member.crew.waiting_for = text
+
+
+def shortfall_in(reason: str | None) -> str | None:
+    """From the reason with which a federation has ended, which is all that its checkpoint has of that."""
+    found = re.match(rf"round \d+ {_RAN_OUT}.*", reason or "")
+    return found[0] if found else None
 
 
 def _blob_in(outcome: Outcome) -> Blob:

@@ -23,6 +23,7 @@ def main() -> None:
         with contextlib.closing(Session(locate(os.environ["BUSRUN_BUS"]), lambda _: None)) as session:
             report = Federator(session, call.target, call.plan, strategy, None, of_config=True).run(Deadline(None))
         say(report.describe())
+        report.check(call.plan)
     except BusrunError as error:
         say(f"error: {error}")
         sys.exit(error.exit_code)

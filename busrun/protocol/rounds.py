@@ -24,6 +24,9 @@ from busrun.protocol.settings import CheckedName, EarlyStopping, Positive, expla
 ABORTED = "aborted"
 """The result with which a site refuses a round whose update an operator has discarded."""
 
+UNSAVED = "it stays a site until it can write a checkpoint"
+"""How the refusal of a dismissal begins that would not have survived a kill."""
+
 
 def _seconds(value: object) -> float:
     if isinstance(value, str):

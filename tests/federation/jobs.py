@@ -29,14 +29,16 @@ def parts(index, dropout=0.0, width=6):
     return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9), loader
 
 
-def site(index, bus, epochs=100, dropout=0.0, width=6, events=None, listed=False, declares=None, **attach):
-    """`events` say what happens while a step is made."""
+def site(index, bus, epochs=100, dropout=0.0, width=6, events=None, listed=False, declares=None, scores=None, **attach):
+    """`events` say what happens while a step is made. `scores` has what each rank's local evaluation returns."""
     model, optimizer, scheduler, loader = parts(index, dropout, width)
     wrapped = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
     attach = {"name": f"site-{index}", "start_interrupted": True, **attach}
 
     def score():
+        if scores:
+            return scores[dist.get_rank() if dist.is_initialized() else 0]
         model.eval()
         return {"loss": cross_entropy(model(loader.dataset[:][0]), loader.dataset[:][1]).item()}
 
@@ -69,13 +71,57 @@ def interrupt(bus, name):
         client.interrupt(name)
 
 
-def trainer_site(index, bus):
+def trainer_site(index, bus, **keywords):
     model, optimizer, scheduler, loader = parts(index)
     data = {"train": loader, "val": loader.dataset}
-    keywords = {"name": f"site-{index}", "bus": bus, "start_interrupted": True}
+    keywords |= {"name": f"site-{index}", "bus": bus, "start_interrupted": True}
     busrun.Trainer(
         model=model, optimizer=optimizer, scheduler=scheduler, loss=cross_entropy, data=data, **keywords
     ).run(100)
+
+
+def perfect_score():
+    return {"error": 0.0, "samples": 2}
+
+
+def glitchy_site(index, bus, kind="loop", glitch=2, dies=None, **attach):
+    """One batch of its last rank has NaN. The loop accumulates by itself, so gradients wait at a round's end."""
+    model, _, _, loader = parts(index)
+    if kind == "sharded":
+        torch.distributed.fsdp.fully_shard(model)
+    optimizer, made = torch.optim.Adam(model.parameters(), lr=0.1), {"batches": 0}
+    state, attach = {"made": made}, {"name": f"site-{index}", "bus": bus, "start_interrupted": True, **attach}
+
+    def taken(inputs):
+        made["batches"] += 1
+        if made["batches"] == dies:
+            os.kill(os.getpid(), signal.SIGKILL)
+        is_last_rank = not dist.is_initialized() or dist.get_rank() == dist.get_world_size() - 1
+        return inputs * torch.nan if made["batches"] == glitch and is_last_rank else inputs
+
+    def update(_engine, batch):
+        cross_entropy(model(taken(batch[0])), batch[1]).backward()
+        if kind == "ignite" or made["batches"] % 3 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    if kind == "trainer":
+        trainer = busrun.Trainer(
+            model=model, optimizer=optimizer, loss=cross_entropy, data=loader, state=state, **attach
+        )
+        trainer.add_hook("batch_start", lambda self: setattr(self, "batch", (taken(self.batch[0]), self.batch[1])))
+        trainer.run(100)
+        return
+    state |= {"model": model, "optimizer": optimizer}
+    if kind == "ignite":
+        from ignite.engine import Engine
+
+        busrun.adapters.ignite.attach(engine := Engine(update), state=state, **attach)
+        engine.run(loader, max_epochs=100)
+        return
+    with busrun.attach(state=state, **attach) as run:
+        for batch in run.batches(loader, until_step=100):
+            update(None, batch)
 
 
 def federate(bus, **options):

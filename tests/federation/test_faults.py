@@ -198,3 +198,20 @@ def test_a_site_that_is_late_can_be_given_the_last_average_of_its_own_federation
         assert_identical(federation.bus.weights("site-1"), own)
     else:
         federation.assert_model(federation.bus.weights("site-1"))
+
+
+def test_ending_a_second_federation_that_has_no_average_does_not_hand_out_the_firsts(federation):
+    bus = federation.bus
+    federation.site(0, events={6: "block"}), federation.site(1)
+    bus.federate("site-*", 1, 4)
+    # The second begins from site-0's weights, which are the first's average, and site-1 has learnt more since.
+    bus.step("site-1", 2)
+    own = bus.weights("site-1")
+    # With this seed, its round takes site-0 alone.
+    second = federation.in_a_process(rounds=1, steps=4, share=0.5, seed=0)
+    federation.until("site-0", step=5)
+    second.signal(0, signal.SIGTERM), second.exit_codes()
+    jobs.unblock(6)
+    assert [each.state for each in bus.federate("site-*", 0)] == ["interrupted"] * 2
+    assert_identical(bus.weights("site-1"), own)
+    federation.assert_model(bus.weights("site-0"))

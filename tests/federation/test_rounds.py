@@ -8,7 +8,7 @@ import torch
 import busrun
 from busrun.federation import Strategy
 from tests.federation import jobs
-from tests.support import PATIENCE, assert_identical, cli, in_background, json_lines
+from tests.support import PATIENCE, assert_identical, cli, in_background, json_lines, write_examples
 
 BOTH = (0, 1)
 
@@ -124,7 +124,37 @@ def test_local_scores_with_fine_tuning_leave_no_trace(federation):
         [r.values["global_loss"] for r in federation.bus.metrics(f"site-{i}") if "global_loss" in r.values]
         for i in BOTH
     ]
-    assert federation.column("val_loss") == pytest.approx([sum(each) / 2 for each in zip(*own, strict=True)])
+    assert federation.column("val_loss") == pytest.approx([(10 * a + 14 * b) / 24 for a, b in zip(*own, strict=True)])
+
+
+def test_scores_are_weighted_by_the_samples_scored_or_else_by_those_trained_on(federation):
+    federation.site(0, size=2, scores=[{"error": 1.0, "samples": 1}, {"error": 0.0, "samples": 3}])
+    federation.site(1, scores=[{"error": 0.5, "own": 7.0}])
+    federation.site(2, scores=[{"error": float("nan"), "samples": 0}])
+    federation.site(3, scores=[{"error": 9.0, "samples": -1}])
+    federation.site(4, jobs.trainer_site, size=2, functions={"score": jobs.perfect_score})
+    rounds = federation.in_a_process(rounds=1, steps=4, evaluate="score")
+    rounds.results()
+    [record] = federation.bus.metrics("federation")
+    scores = {key: each for key, each in record.values.items() if key.startswith("score_")}
+    assert scores == pytest.approx({"score_error": (1 + 14 * 0.5) / (4 + 14 + 2), "score_own": 7.0})
+    assert "is without site-3: it claims to have scored -1 samples" in rounds.output()
+
+
+def test_a_split_that_each_rank_of_a_trainer_scores_counts_once(federation):
+    federation.site(1, jobs.trainer_site, size=2)
+    federation.bus.federate("site-*", 1, 2, evaluate="val", fine_tune=1)
+    records = federation.bus.metrics("site-1")
+    assert [each.values["global_samples"] for each in records if "global_samples" in each.values] == [14]
+
+
+def test_running_out_of_sites_fails_the_run_and_the_same_command_again(processes, tmp_path):
+    write_examples(tmp_path)
+    script = tmp_path / "hospital.py"
+    script.write_text(script.read_text().replace("run.epochs(100)", "run.epochs(1)"))
+    for _ in range(2):
+        output = processes.busrun("run", "federated.toml", "--set", "workers.hospital.count=1").ends(1)
+        assert "made 2 of the 5 rounds: round 3 found too few sites left" in output
 
 
 def test_a_site_that_cannot_take_part_stops_the_start_and_all_are_let_go(federation):

@@ -1,6 +1,7 @@
 """A federation's arithmetic and its rules."""
 
 import itertools
+import math
 from unittest.mock import Mock
 
 import pytest
@@ -10,20 +11,24 @@ from hypothesis import strategies as st
 
 import busrun
 from busrun.federation import FedAdam, FedAvg, FedAvgM, Strategy, Update, average
-from busrun.federation.accounts import read_account, samples_of
+from busrun.federation.accounts import read_account, samples_of, training_samples
 from busrun.federation.asking import Asking
 from busrun.federation.attendance import Attendance, Rules
 from busrun.federation.depot import CannotKeep, Depot
 from busrun.federation.federator import check_against_target
 from busrun.federation.line import Answer
 from busrun.federation.model import GlobalModel
+from busrun.federation.rounds import shortfall_in
 from busrun.federation.stored import SLICE, StoredWeights, read_places
 from busrun.federation.strategies import choose_strategy
 from busrun.protocol.errors import WrongKey, WrongVersion
 from busrun.protocol.rounds import parse_plan
+from busrun.protocol.scores import samples_scored, scores_of_site, weighted_scores
+from busrun.state.exchange import ALONE
 from busrun.state.registry import Registry
 from busrun.state.weights import pack_weights
 from busrun.worker.site.proximal import Proximal
+from busrun.worker.site.recovery import Recovery, has_gone_bad, is_spoilt
 from tests.support import assert_identical
 
 
@@ -240,3 +245,100 @@ def test_a_refused_connection_is_no_fault_of_the_disk_or_of_a_site(kind, tmp_pat
     asking = Asking(line, Mock(), Mock(), Mock())
     with pytest.raises(kind):
         asking.gather("a round", Attendance(Rules(), 1, sites), lambda _: order, Mock(side_effect=kind()))
+
+
+def test_each_score_is_weighted_over_the_sites_that_have_it():
+    parts = [({"a": 1.0, "b": 0.1, "samples": 10}, 10), ({"a": 0.0, "b": 0.1}, 990), ({"c": 2.0}, 1)]
+    assert weighted_scores([*parts, ({"a": math.nan, "d": 1.0}, 0)]) == {"a": 0.01, "b": 0.1, "c": 2.0}
+
+
+@pytest.mark.parametrize("count", [-1.0, 2.5, math.nan, math.inf, 1e300])
+def test_samples_scored_are_a_whole_number(count):
+    assert [samples_scored(each) for each in ({}, {"samples": 0.0}, {"samples": 3.0})] == [None, 0, 3]
+    with pytest.raises(busrun.BusrunError, match="claims to have scored"):
+        scores_of_site([{"samples": 4.0}, {"samples": count}])
+
+
+@pytest.mark.parametrize(
+    ("ranks", "expected"),
+    [
+        ([{"a": 1, "samples": 1}, {"a": 0, "samples": 3}], {"a": 0.25, "samples": 4}),
+        ([{"a": 1, "samples": 5}, {"a": 1, "samples": 5}], {"a": 1, "samples": 5}),
+        ([{"a": 1, "samples": 5}, {}], {"a": 1, "samples": 5}),
+        ([{"a": math.nan, "samples": 0}, {"a": 1, "samples": 5}], {"a": 1, "samples": 5}),
+        ([{"a": 1, "samples": 5}, {"a": 0}], {"a": 0.5}),
+        ([{}, {}], {}),
+    ],
+)
+def test_the_scores_of_a_sites_ranks_are_combined(ranks, expected):
+    assert scores_of_site(ranks) == expected
+
+
+def test_a_round_that_was_stored_without_each_sites_samples_gives_them_equal_shares():
+    uncounted = {"sites": ["a", "b"], "values": {"samples": 30}}
+    assert training_samples(uncounted, "a") == 15
+    assert training_samples({**uncounted, "samples": {"a": 10, "b": 20}}, "a") == 10
+
+
+def test_an_ended_federation_knows_whether_it_ran_out_of_sites():
+    shortfall = "round 2 found too few sites left: it needs 1 site(s), and has 0"
+    assert shortfall_in(f"{shortfall}\nround 1 left out a: it was aborted") == shortfall
+    assert shortfall_in(f"round 1 left out a: {shortfall}") is shortfall_in(None) is None
+
+
+def test_what_counts_as_spoilt():
+    inf, nan, large = (torch.tensor([each, 3e38]) for each in (-math.inf, math.nan, 3e38))
+    assert all(map(is_spoilt, (inf, nan.to_sparse(), nan.to(torch.float8_e4m3fn), {"history": [None, nan]}, math.nan)))
+    assert not any(map(is_spoilt, (large, large.to_sparse(), torch.arange(3), math.inf, torch.zeros(0))))
+    assert has_gone_bad(large, inf) and has_gone_bad(inf, nan)
+    assert not (has_gone_bad(inf, inf.flip(0)) or has_gone_bad(nan, nan))
+
+
+def site_after_a_step(kind=torch.optim.Adam, **others):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    model[1].register_buffer("mask", torch.tensor([-math.inf]))
+    optimizer = kind(model.parameters())
+    recovery = Recovery(Registry({"model": model, "optimizer": optimizer, **others}))
+    start = {key: each.clone() for key, each in model[1].state_dict().items()}
+    recovery.remember(["1.*"])
+    model(torch.randn(4, 2)).pow(3).sum().backward()
+    optimizer.step()
+    return model, optimizer, start, lambda: recovery.recover(ALONE, ["1.*"])
+
+
+@pytest.mark.parametrize("spoilt", [None, "shared", "private", "buffer", "state", "gradient"])
+def test_a_site_loses_only_what_is_spoilt(spoilt):
+    model, optimizer, start, recover = site_after_a_step()
+    expected, gradient = (
+        {key: each.clone() for key, each in model[1].state_dict().items()},
+        model[0].weight.grad.clone(),
+    )
+    places = {
+        "shared": model[0].weight,
+        "private": model[1].weight,
+        "buffer": model[1].running_var,
+        "state": optimizer.state[model[0].bias]["exp_avg_sq"],
+        "gradient": model[0].bias.grad,
+    }
+    if spoilt:
+        places[spoilt].data.fill_(math.inf)
+    recover()
+    if spoilt in ("shared", "private"):
+        expected = start
+    elif spoilt == "buffer":
+        expected["running_var"] = start["running_var"]
+    assert_identical(model[1].state_dict(), expected)
+    assert bool(optimizer.state) == (spoilt in (None, "buffer", "gradient"))
+    assert torch.equal(model[0].weight.grad, gradient * (spoilt in (None, "buffer")))
+
+
+def test_a_scaler_keeps_its_overflows_and_gets_its_scale_back_after_a_divergence():
+    for has_diverged in (False, True):
+        scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+        model, optimizer, _, recover = site_after_a_step(torch.optim.Adagrad, scaler=scaler)
+        scaler.scale(torch.ones(()))
+        scaler.update(2.0)
+        (model[0].bias.data if has_diverged else model[0].bias.grad).fill_(math.inf)
+        recover()
+        assert (scaler.get_scale(), is_spoilt(model[0].bias.grad)) == ((8.0, False) if has_diverged else (2.0, True))
+        assert bool(optimizer.state[model[0].weight]["sum"].any()) != has_diverged

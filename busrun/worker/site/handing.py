@@ -1,12 +1,14 @@
 """The answer that a site owes to an order which takes its weights. Several threads may race to give it."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import JsonValue
 
-from busrun.protocol.messages import Weights
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.messages import Release, Weights
 from busrun.state.weights import pack_weights
 from busrun.transport import bulk
 from busrun.transport.channel import Channel
@@ -24,9 +26,12 @@ class Owed:
             self._member.answer(self.order_id, "refused", message, result=result)
 
     def pay(
-        self, gather: Callable[[], Mapping[str, Any] | None], result: JsonValue, wait: Callable[[], None] = lambda: None
+        self, gather: Callable[[], Mapping[str, Any] | None], result: JsonValue, wait: Callable[[], bool] = lambda: True
     ) -> None:
-        """All ranks call it. Rank 0 uploads what it gathers in the background, and answers once `wait` returns."""
+        """All ranks call it. Rank 0 uploads what it gathers in the background, and answers once `wait` returns.
+
+        If that is with False, the answer is still owed.
+        """
         member = self._member
         snapshot = member.snapshot()
 
@@ -42,8 +47,11 @@ class Owed:
 
             def upload(channel: Channel) -> None:
                 blob = None if pieces is None or self._unanswered.locked() else bulk.upload(channel, pieces)
-                wait()
-                answer(Weights(step=snapshot.step, modules={"model": blob}) if blob else None)
+                if wait():
+                    answer(Weights(step=snapshot.step, modules={"model": blob}) if blob else None)
+                elif blob:
+                    with contextlib.suppress(BusrunError):
+                        channel.ask(Release(blobs=[blob.id]))
 
             assert member.courier
             member.courier.send(upload, lambda error: self.refuse(str(error)))

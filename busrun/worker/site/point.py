@@ -1,20 +1,21 @@
 """What federation adds to a trainer's safe point: the wait for a round, and a round's beginning and end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from busrun.notices import say
 from busrun.protocol import arguments as orders
 from busrun.protocol import lifecycle
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.names import model_key
-from busrun.protocol.rounds import ABORTED, Account
+from busrun.protocol.rounds import ABORTED, UNSAVED, Account
 from busrun.state.checkpoint import CannotWrite, Checkpoint
 from busrun.state.plain import freeze, thaw
 from busrun.state.staging import Staging
 from busrun.state.weights import unpack_weights
 from busrun.worker.gate import NEVER
 from busrun.worker.member import Member
-from busrun.worker.obeying import STARTED_INTERRUPTED
+from busrun.worker.obeying import STARTED_INTERRUPTED, Ending
 from busrun.worker.orders import Task
 from busrun.worker.owner import Owner
 from busrun.worker.signals import Signals
@@ -22,6 +23,7 @@ from busrun.worker.site import sharing
 from busrun.worker.site.duty import Duty
 from busrun.worker.site.handing import Owed
 from busrun.worker.site.proximal import Proximal, check_can_pull
+from busrun.worker.site.recovery import Recovery, clear_state
 from busrun.worker.site.scores import find_scorer, score_aside
 from busrun.worker.trainer_point import TrainerPoint
 
@@ -38,7 +40,10 @@ class SitePoint(TrainerPoint):
         self._duty: Duty | None = None
         self._owed: Owed | None = None
         self._proximal = Proximal(member.registry)
-        self._has_run_out = self._is_open = False
+        self._recovery = Recovery(member.registry)
+        self._saved_duty: Duty | None = None
+        """As the newest checkpoint on disk has it."""
+        self._is_update_withheld = self._has_run_out = self._is_open = False
         self.state.capture_site = self._capture_site
         member.on_withdraw = self._withdraw
 
@@ -49,6 +54,7 @@ class SitePoint(TrainerPoint):
     def close(self, wait: bool) -> None:
         super().close(wait)
         self._proximal.let_go()
+        self._recovery = Recovery(self.member.registry)
 
     # Checkpoints
 
@@ -61,23 +67,27 @@ class SitePoint(TrainerPoint):
             "private": list(self.member.private),
             "samples": self.state.samples.capture(),
             "anchors": self._proximal.anchors,
+            "recovery": self._recovery.state_dict(),
         }
         return freeze(saved, "site", staging.copy)
 
     def _return_to(self, checkpoint: Checkpoint, be_patient: bool = False) -> None:
         super()._return_to(checkpoint, be_patient)
+        saved = thaw(checkpoint.content.get("site")) or {}
         if self._is_open:
             self._discard_round()
-        elif saved := thaw(checkpoint.content.get("site")):
+        elif saved:
             self.member.private = self.member.private or saved["private"]
             # With no bus, no round could come.
             if saved["terms"] and self.member.link:
                 self._terms = orders.Enlist(**saved["terms"])
                 self._federation = self._terms.federation
                 self._set_duty(saved["duty"] and Duty(**saved["duty"]))
+                self._saved_duty = self._duty
                 self.state.samples.restore(saved["samples"])
                 if saved["anchors"]:
                     self._proximal.pull_to(self._terms.proximal, saved["anchors"])
+        self._recovery.load_state_dict(saved.get("recovery") if self._terms else None, self.member.private)
 
     def _discard_round(self) -> None:
         """An abort leaves a site in its federation, or out of it, whatever the checkpoint says."""
@@ -85,11 +95,26 @@ class SitePoint(TrainerPoint):
         if self._terms or (self.state.returning_to and self.state.returning_to.content.get("site")):
             self.want_checkpoint()
 
-    def _save_or_hold(self) -> None:
+    def _save(self, written: Callable[[CannotWrite | None], None], ending: Ending | None = None) -> None:
+        duty = self._duty
+
+        def note(error: CannotWrite | None) -> None:
+            if error is None:
+                self._saved_duty = duty
+            written(error)
+
+        super()._save(note, ending)
+
+    def _save_terms(self, terms: orders.Enlist | None, private: Sequence[str]) -> None:
+        """Write the checkpoint that has them before they hold, so that a full disk leaves the site as it was."""
+        before = self._terms, self._duty, self.member.private
+        is_same_run = terms and self._terms and terms.run == self._terms.run
+        self._terms, self.member.private = terms, private
+        self._duty = self._duty if is_same_run else None
         try:
             self._save_now()
-        except CannotWrite as error:
-            self._hold_for(error)
+        finally:
+            self._terms, self._duty, self.member.private = before
 
     # A round's end
 
@@ -113,18 +138,37 @@ class SitePoint(TrainerPoint):
 
     def _do_what_is_due(self) -> None:
         duty = self._duty
-        if not duty or duty.is_done or self.state.returning_to:
+        if not duty or self.state.returning_to:
             super()._do_what_is_due()
+            return
+        if duty.is_done:
+            super()._do_what_is_due()
+            if self._hold is None and self._crew.decide("a withheld update", lambda: self._is_update_withheld):
+                self._save_and_hand_in()
             return
         is_done = self._crew.decide("a round's end", lambda: self._has_run_out or duty.is_fulfilled(self._progress))
         if is_done:
             self._set_duty(duty.model_copy(update={"is_done": True, "is_last": self._has_run_out}))
             self._proximal.let_go()
+            self._recover()
             if self._terms and self._terms.checkpoints:
                 self.want_checkpoint()
         super()._do_what_is_due()
         # One that is about to end has skipped the checkpoint, and is asked again if it comes back.
         if is_done and self._agreed.end is None and not self._agreed.signal:
+            self._hand_in()
+
+    def _recover(self) -> None:
+        if (done := self._recovery.recover(self._crew, self.member.private)) and self._crew.leads:
+            say(f"training has led to NaN or an infinity. So that the site can go on, {' and '.join(done)}.")
+
+    def _save_and_hand_in(self) -> None:
+        try:
+            self._save_now()
+        except CannotWrite as error:
+            self._hold_for(error)
+        else:
+            self._is_update_withheld = False
             self._hand_in()
 
     def _hand_in(self) -> None:
@@ -138,12 +182,26 @@ class SitePoint(TrainerPoint):
         self._obstacle = self._find_obstacle()
         self.member.standing = self._standing()
         if owed := self._owed:
-            # An update counts only once a restart would come back to it.
-            written = self._saver.bookmark() if self._saver else lambda: None
             try:
-                owed.pay(lambda: self._shared_weights() if steps else None, account.model_dump(), written)
+                owed.pay(lambda: self._shared_weights() if steps else None, account.model_dump(), self._once_saved())
             except BusrunError as error:
                 owed.refuse(str(error))
+
+    def _once_saved(self) -> Callable[[], bool]:
+        """For the courier's thread. An update counts only once a restart would come back to it."""
+        if not (self._saver and self._terms and self._terms.checkpoints):
+            return lambda: True
+        duty, written = self._duty, self._saver.bookmark()
+
+        def wait() -> bool:
+            written()
+            is_saved = self._saved_duty is duty
+            if not is_saved and self._duty is duty:
+                self._is_update_withheld = True
+                self.member.gate.knock()
+            return is_saved
+
+        return wait
 
     def _shared_weights(self) -> dict[str, Any]:
         key = model_key(list(self.member.registry.modules))
@@ -151,6 +209,7 @@ class SitePoint(TrainerPoint):
 
     def _set_duty(self, duty: Duty | None) -> None:
         self._duty, self.member.round = duty, duty.number if duty else None
+        self._is_update_withheld = False
 
     def _drop_duty(self, why: str, result: str | None = None) -> None:
         self._set_duty(None)
@@ -196,14 +255,17 @@ class SitePoint(TrainerPoint):
         self._check_federation(terms.federation)
         self._crew.together("enlisting", lambda: self._check_terms(terms, private))
         is_new = before.run != terms.run if before else self._federation is None
-        if is_new or self._hold == STARTED_INTERRUPTED:
+        lasting = terms.model_copy(update={"send_weights": False})
+        if releases := is_new or self._hold == STARTED_INTERRUPTED:
+            # It can fail too, and must do so before anything is on disk.
+            self._bring_back()
+        if terms.checkpoints and lasting != before:
+            self._save_terms(lasting, private)
+        if releases:
             self._release("federate")
-        self._federation, member.private = terms.federation, private
-        self._terms = terms.model_copy(update={"send_weights": False})
+        self._federation, self._terms, member.private = terms.federation, lasting, private
         if before is None or before.run != terms.run:
             self._drop_duty("another federation has begun")
-            if terms.checkpoints:
-                self._save_or_hold()
         self._obstacle = self._find_obstacle()
         member.standing = self._standing()
 
@@ -239,13 +301,16 @@ class SitePoint(TrainerPoint):
             if self._owed:
                 self._owed.refuse("it was asked for this round again")
         else:
+            # The last round may have been cut short, or have ended in a checkpoint that has NaN.
+            self._recover()
             self._crew.together("a load", lambda: self._load(task))
+            self._recovery.remember(self.member.private)
             self._drop_duty(f"round {order.number} has begun")
             self._set_duty(Duty.beginning(order, self._progress))
             self.state.samples.start()
             if order.reset_optimizer:
                 for piece in registry.optimizers.values():
-                    piece.value.state.clear()
+                    clear_state(piece.value)
             if terms.proximal:
                 self._proximal.anchor_here(terms.proximal, sharing.shared_names(registry.model(), self.member.private))
         self._owed = Owed(self.member, task.id)
@@ -273,18 +338,33 @@ class SitePoint(TrainerPoint):
             return
         if task.modules and self._terms and self._terms.run != run:
             raise BusrunError(f"it was a site of an earlier {federation}, and keeps its own weights")
-        if task.modules:
-            self._crew.together("a load", lambda: self._load(task))
+        self._take_last_average(task)
         # One that was started again after its last step has yet to come to its loop's end.
         leaves = self._has_run_out or (self._duty is not None and self._duty.is_last)
         self._drop_duty("the federation has ended")
         self._cut_stepping_short("the federation's end")
-        is_saved = self._terms is None or self._terms.checkpoints
         self._federation = self._terms = self._obstacle = None
         if leaves and self._hold == STARTED_INTERRUPTED:
             self._release("the federation's end")
         if not leaves:
             self._hold = f"{federation} has ended" + (", and it has the last average" if task.modules else "")
-            if is_saved:
-                self._save_or_hold()
         self._acknowledge(task)
+
+    def _take_last_average(self, task: Task) -> None:
+        """If that cannot be saved, the site gets its own weights back: it may be asked for its update again."""
+        registry, is_saved = self.member.registry, self._saver and (self._terms is None or self._terms.checkpoints)
+        piece = registry.pieces[model_key(list(registry.modules))] if task.modules and is_saved else None
+        own = piece and piece.capture(Staging())
+        if self._terms:
+            self._recover()
+        if task.modules:
+            self._crew.together("a load", lambda: self._load(task))
+        try:
+            if is_saved:
+                self._save_terms(None, self.member.private)
+        except CannotWrite as error:
+            if piece:
+                piece.restore(own)
+            if self._duty and not self._duty.is_done:
+                self._recovery.remember(self.member.private)
+            raise BusrunError(f"{UNSAVED} ({error})") from None

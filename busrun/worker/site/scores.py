@@ -1,12 +1,14 @@
 """A site's local evaluation of the global model, which leaves no trace in the site."""
 
+import contextlib
 import functools
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from busrun.protocol.arguments import Enlist
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.names import listing
+from busrun.protocol.scores import scores_of_site
 from busrun.state.staging import Staging
 from busrun.worker.calls import call_exposed
 from busrun.worker.member import Member
@@ -28,14 +30,25 @@ def find_scorer(member: Member, owner: Owner, terms: Enlist) -> Callable[[], obj
 
 
 def score_aside(member: Member, load: Callable[[], None], scorer: Callable[[], object]) -> dict[str, float]:
+    """Over all of the site's ranks."""
+    with _modules_kept(member):
+        member.crew.together("a load", load)
+        scores = member.crew.together("a local evaluation", lambda: _as_numbers(scorer()))
+    return scores_of_site(member.crew.gather("the local scores", scores))
+
+
+@contextlib.contextmanager
+def _modules_kept(member: Member) -> Iterator[None]:
     pieces, staging = [member.registry.pieces[key] for key in member.registry.modules], Staging()
     saved = [piece.capture(staging) for piece in pieces]
     try:
-        member.crew.together("a load", load)
-        scores = member.crew.together("a local evaluation", scorer)
+        yield
     finally:
         for piece, content in zip(pieces, saved, strict=True):
             piece.restore(content)
+
+
+def _as_numbers(scores: object) -> dict[str, float]:
     if not (isinstance(scores, Mapping) and all(isinstance(each, numbers.Real) for each in scores.values())):
         raise BusrunError(f"its local evaluation must return a dict of numbers, not {scores!r:.80}")
     return {key: float(value) for key, value in scores.items()}
