@@ -51,7 +51,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
         if checkpoint and self._is_own:
             files.unfreeze_as_saved()
             if not given:
-                restore_natively(trainer, module, files.resumes_from(checkpoint))
+                restore_natively(trainer, module, files.load(checkpoint))
         epochs = NEVER if trainer.max_epochs in (None, -1) else trainer.max_epochs
         hosted.begin(*(("steps", trainer.max_steps) if trainer.max_steps >= 0 else ("epochs", epochs)))
         # Lightning is about to note the handlers, and puts those back when it ends.
@@ -150,7 +150,9 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
             hosted.pass_safe_point(is_meeting=True)
         self._let_go(None)
 
-    def on_exception(self, _trainer: Any, _module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Any, _module: Any, exception: BaseException) -> None:
+        if isinstance(exception, KeyboardInterrupt) and trainer.state.fn == "fit":
+            _exit_as_interrupted(trainer)
         self._let_go(exception)
 
     def _let_go(self, error: BaseException | None) -> None:
@@ -166,8 +168,8 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
             if self._files.reopens_epoch:
                 # What the epoch's opening hooks did to the saved state, they have now done twice.
                 self._files.unfreeze_as_saved()
-                path = self._files.resumes_from(state.returning_to)
-                restore_natively(trainer, trainer.lightning_module, path, is_repeat=True)
+                saved = self._files.load(state.returning_to)
+                restore_natively(trainer, trainer.lightning_module, saved, is_repeat=True)
             if not self._has_begun_epoch:
                 state.restore()
             trainer.callback_metrics.update(self._files.metrics)
@@ -200,6 +202,20 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
             trainer.should_stop = True
             raise StopIteration
         return self._hosted
+
+
+def _exit_as_interrupted(trainer: Any) -> None:
+    """Lightning's teardown is followed by an exit with 1, which would pass for a failure, and by no hook."""
+
+    def tear_down_and_exit() -> None:
+        del trainer._teardown
+        trainer._teardown()
+        # As Lightning does with the ranks that it has started as copies of the script.
+        if type(launcher := trainer.strategy.launcher).__name__ == "_SubprocessScriptLauncher":
+            launcher.kill(signal.SIGKILL)
+        raise SystemExit(128 + signal.SIGINT)
+
+    trainer._teardown = tear_down_and_exit
 
 
 def _numbered(key: str, values: Iterable[Any]) -> dict[str, Any]:

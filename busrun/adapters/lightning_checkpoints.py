@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from busrun.adapters.lightning_loading import WAY_OUT, Loader
 from busrun.adapters.loader import ResumableLoader
 from busrun.adapters.native import Framework
 from busrun.notices import warn
+from busrun.protocol.errors import BusrunError
 from busrun.state.checkpoint import PARTIAL, CannotWrite, Checkpoint, Enclose
 
 FILE = "lightning.ckpt"
@@ -31,6 +33,7 @@ class LightningFiles(Framework):
         """Only what the run has frozen or unfrozen, so that a script which continues it can unfreeze more."""
         self._groups: list[list[list[str | None]]] = []
         self._trainer, self._directory, self._given = trainer, directory, given
+        self._loader = Loader(trainer) if directory else None
 
     def state_dict(self) -> dict[str, Any]:
         loader = self._trainer.train_dataloader
@@ -77,6 +80,10 @@ class LightningFiles(Framework):
         assert checkpoint.path
         return checkpoint.path / FILE
 
+    def load(self, checkpoint: Checkpoint) -> Any:
+        assert self._loader
+        return self._loader.load(self.resumes_from(checkpoint))
+
     def save_natively(self, is_complete: bool) -> tuple[Enclose | None, Callable[[Path], Path]]:
         assert self._directory
         saved = self._directory / f"{PARTIAL}lightning" / FILE
@@ -85,6 +92,7 @@ class LightningFiles(Framework):
         except OSError as error:
             shutil.rmtree(saved.parent, ignore_errors=True)
             raise CannotWrite(f"cannot write a checkpoint in {self._directory}: {error.strerror}") from error
+        self._check_can_load(saved)
 
         def enclose(checkpoint: Path) -> list[Path]:
             # A strategy that shards its state writes a directory.
@@ -93,6 +101,17 @@ class LightningFiles(Framework):
             return [each for each in (moved, *moved.rglob("*")) if each.is_file()]
 
         return enclose, lambda checkpoint: checkpoint / FILE
+
+    def _check_can_load(self, saved: Path) -> None:
+        assert self._loader
+        trainer = self._trainer
+        problem = self._loader.why_refused(saved) if trainer.is_global_zero else None
+        # Later, a refusal would lose steps, while the checkpoint opens once the script allows the value.
+        if trainer.global_step == 0 and (problem := trainer.strategy.broadcast(problem)):
+            shutil.rmtree(saved.parent, ignore_errors=True)
+            raise BusrunError(f"Lightning's checkpoint could not be opened again safely: it {problem}. {WAY_OUT}.")
+        if problem:
+            warn(f"a restart will refuse Lightning's checkpoint as the script stands: it {problem}. {WAY_OUT}.")
 
     def take_back_fetched_batch(self, checkpoint: dict[str, Any]) -> None:
         if self.fetched_batch is None or "loops" not in checkpoint:
@@ -108,10 +127,8 @@ class LightningFiles(Framework):
             loop["state_dict"]["combined_loader"] = [loader.state_at(self.fetched_batch)]
 
 
-def restore_natively(trainer: Any, module: Any, path: Path, is_repeat: bool = False) -> None:
+def restore_natively(trainer: Any, module: Any, checkpoint: dict[str, Any], is_repeat: bool = False) -> None:
     """What `fit(ckpt_path=)` does, which a callback comes too late to ask for. A repeat leaves the loops alone."""
-    # Not weights alone: hyperparameters may be any objects. It is this run's own file, and its checksum has matched.
-    checkpoint = trainer.strategy.load_checkpoint(path, weights_only=False)
     module.on_load_checkpoint(checkpoint)
     trainer.strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
     for part in (trainer.datamodule, trainer.precision_plugin):

@@ -1,6 +1,8 @@
 """Tensors of which each rank holds a part, as under `fully_shard`. torch.distributed.checkpoint stores them."""
 
 import dataclasses
+import functools
+import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -10,9 +12,12 @@ from typing import Any
 
 import torch
 
-from busrun.protocol.errors import BusrunError
+from busrun.protocol.errors import START_OVER, BusrunError
+from busrun.state.unpickling import Refused
 
 SHARDS = "shards"
+
+_WAY_OUT = f"Put a copy that you trust in its place, move it away to use the one before, or {START_OVER}."
 
 
 def is_sharded(value: object) -> bool:
@@ -45,6 +50,55 @@ class Stored:
     key: str
     shape: torch.Size
     dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        # So it is refused as the checkpoint is opened, before anything is restored from it or moved aside for it.
+        _index_of(self.folder)
+
+
+def _index_of(folder: Path) -> Any:
+    path = folder / ".metadata"
+    try:
+        status = path.stat()
+        return _checked_index(path.absolute(), (status.st_ino, status.st_size, status.st_ctime_ns))
+    except (Refused, OSError) as error:
+        cause = f"cannot be read ({error.strerror})" if isinstance(error, OSError) else error
+        raise BusrunError(
+            f"the checkpoint {folder.parent} is not opened: the index of its shards {cause}. {_WAY_OUT}"
+        ) from None
+
+
+@functools.lru_cache(maxsize=1)
+def _checked_index(path: Path, _version: object) -> Any:
+    from busrun.state.shard_index import pickled_keys, read_index
+
+    index = read_index(path)
+    if keys := pickled_keys(index):
+        raise Refused(f"has {keys[0]!r:.200} as a pickle, and not as a tensor")
+    return index
+
+
+def _read_into(blanks: Mapping[str, torch.Tensor], folder: Path) -> None:
+    import torch.distributed.checkpoint as checkpointer
+
+    index = _index_of(folder)
+
+    class Reader(checkpointer.FileSystemReader):
+        def read_metadata(self, *_arguments: Any, **_keywords: Any) -> Any:
+            return index
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            # It reads each tensor with `weights_only`.
+            checkpointer.load(dict(blanks), storage_reader=Reader(folder), no_dist=True)
+    except checkpointer.CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        named = re.search(r"GLOBAL (\S+)", str(cause))
+        problem = f"one of them names {named[1]}, which is no part of a tensor" if named else f"{cause!r:.300}"
+        raise BusrunError(
+            f"the shards of the checkpoint {folder.parent} are not loaded: {problem}. {_WAY_OUT}"
+        ) from None
 
 
 def write_shards(shards: Mapping[str, Shard], folder: Path, group: Any) -> None:
@@ -90,12 +144,7 @@ def laid_out(values: Mapping[Any, Any], templates: Mapping[Any, Any]) -> dict[An
 
             result[key] = distribute_tensor(value, template.device_mesh, template.placements, src_data_rank=None)
     if to_read:
-        import torch.distributed.checkpoint as checkpointer
-
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            reader = checkpointer.FileSystemReader(next(iter(to_read)).folder)
-            checkpointer.load({each.key: blank for each, blank in to_read.items()}, storage_reader=reader, no_dist=True)
+        _read_into({each.key: blank for each, blank in to_read.items()}, next(iter(to_read)).folder)
     return result
 
 

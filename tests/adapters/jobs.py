@@ -3,18 +3,24 @@
 This module is loaded by the fork server alone. The tests name its jobs through `run`, and so import no framework.
 """
 
+import argparse
+import dataclasses
+import enum
+import functools
 import os
 import runpy
 import signal
 import sys
 import types
 import warnings
+from pathlib import Path
 
 import ignite.engine
 import ignite.handlers
 import ignite.metrics
 import lightning
 import monai
+import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
@@ -192,6 +198,44 @@ class Staged(Module):
         return torch.optim.SGD(self.network[2].parameters(), lr=0.1, momentum=0.9)
 
 
+class Size(enum.Enum):
+    SMALL = 1
+
+
+@dataclasses.dataclass
+class Settings:
+    size: Size = Size.SMALL
+
+
+class Toucher:
+    """Unpickling it would create a file."""
+
+    def __reduce__(self):
+        return os.system, ("touch ran",)
+
+
+class Configured(Module):
+    def __init__(self, events, settings, toucher_from):
+        super().__init__(events)
+        self.save_hyperparameters("settings")
+        self.toucher_from = toucher_from
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["extra"] = Toucher() if self.global_step >= self.toucher_from else Settings()
+
+
+def configured(events, toucher_from):
+    settings = [argparse.Namespace(out=Path("out")), Settings(), np.float32(0.1), np.arange(2), nn.MSELoss()]
+    settings += [functools.partial(torch.optim.SGD, lr=0.1), transformers.GPT2Config()]
+    return Configured(events, settings, toucher_from)
+
+
+class OwnIO(lightning.pytorch.plugins.TorchCheckpointIO):
+    def load_checkpoint(self, path, **keywords):
+        print("the plugin loads")
+        return super().load_checkpoint(path, **keywords)
+
+
 def note_hooks(base):
     seen = []
     # A checkpoint is one of the framework's own, and shows in its hooks.
@@ -206,10 +250,25 @@ def tell_of_ranks():
         os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
 
-def lightning_job(attach, events=None, epochs=3, wraps=True, ckpt_path=None, is_staged=False, device="cpu", **options):
+def lightning_job(
+    attach,
+    events=None,
+    epochs=3,
+    wraps=True,
+    ckpt_path=None,
+    is_staged=False,
+    device="cpu",
+    toucher_from=None,
+    own_io=False,
+    **options,
+):
     tell_of_ranks()
     warnings.filterwarnings("ignore", module="lightning")
     module, (notes, seen) = (Staged if is_staged else Module)(events), note_hooks(lightning.Callback)
+    if toucher_from is not None:
+        module = configured(events, toucher_from)
+    if own_io:
+        options["plugins"] = [OwnIO()]
     worker = attach is not None and busrun.adapters.lightning.Callback(**attach)
     trainer = lightning.Trainer(
         accelerator=device,

@@ -56,6 +56,28 @@ def test_a_damaged_lightning_checkpoint_gives_way_to_the_one_before(jobs):
     assert "continuing from step 5" in job.output()
 
 
+@pytest.mark.parametrize("own_io", [False, True])
+def test_lightning_resumes_with_ordinary_hyperparameters_and_runs_no_code_from_its_file(jobs, own_io):
+    assert jobs.alone("lightning", events={2: "SIGINT"}, toucher_from=6, own_io=own_io).exit_codes() == [130]
+    job = jobs.alone("lightning", events={6: "SIGTERM"}, toucher_from=6, own_io=own_io)
+    assert job.exit_codes() == [143], job.output()
+    assert "continuing from step 2" in job.output() and ("the plugin loads" in job.output()) == own_io
+    assert "a restart will refuse Lightning's checkpoint as the script stands: it names posix.system" in job.output()
+
+    before = sorted(jobs.directory.rglob("*"))
+    job = jobs.alone("lightning", toucher_from=6, own_io=own_io)
+    assert job.exit_codes() == [1]
+    assert "it names posix.system" in job.output() and "add_safe_globals" in job.output()
+    assert sorted(jobs.directory.rglob("*")) == before and not Path("ran").exists()
+
+
+def test_a_value_that_lightning_could_not_load_again_is_refused_before_the_first_step(jobs):
+    job = jobs.alone("lightning", size=2, toucher_from=0)
+    assert job.exit_codes() == [1, 1]
+    assert all("could not be opened again safely: it names posix.system" in job.output(rank) for rank in range(2))
+    assert not Path("ran").exists()
+
+
 @pytest.mark.parametrize(
     ("framework", "options", "cause"),
     [
