@@ -9,6 +9,7 @@ from busrun.client import commands
 from busrun.client.commands import Target, patterns
 from busrun.client.session import Deadline, Session
 from busrun.client.subscription import Subscription
+from busrun.notices import warn
 from busrun.protocol.arguments import Stack, parse_arguments
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.events import RecordsEvent, history
@@ -183,8 +184,7 @@ class Bus:
             self._check_sites(names, plan.name, deadline)
         report = Federator(self._session, names, plan, chosen, resume).run(deadline)
         self._session.tell(report.describe())
-        if report.shortfall:
-            raise BusrunError(f"{plan.name} made {report.rounds} of the {plan.rounds} rounds: {report.shortfall}.")
+        report.check(plan)
         return self.status(report.sites) if report.sites else []
 
     @overload
@@ -209,7 +209,7 @@ class Bus:
         deadline, names = Deadline(timeout), patterns(target)
         if not follow:
             self.status(names, timeout=deadline.left())  # Refuses a misspelt name.
-        subscription = Subscription(self._session, names, ("records", "branch"))
+        subscription = Subscription(self._session, names, ("records", "branch"), warn=warn)
         past = history(subscription.catch_up(deadline), abandoned)
         return _followed(past, subscription) if follow else past
 

@@ -1,21 +1,65 @@
-"""Paths, and writing files so that a crash leaves the old content or the new, never a mix."""
+"""Paths, reading through passing errors, and writing so that a crash leaves the old content or the new."""
 
 import contextlib
 import errno
 import os
+import re
 import tempfile
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
+
+from busrun.protocol.errors import BusrunError, UsageError
+
+Result = TypeVar("Result")
+
+MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+FULL = (errno.ENOSPC, errno.EDQUOT)
+_RETRY_SECONDS = (0.05, 0.2, 0.75, 2.0)
+
+
+class Unreadable(BusrunError):
+    """The file system has failed to give a file, which may well be whole."""
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
+    # One slash is enough, since Path makes that of the two.
+    if re.match(r"\s*[A-Za-z][A-Za-z0-9+.-]+:(/|:)", text := os.fspath(path)):
+        raise UsageError(
+            f"{text} is a URL, and a path on a mounted file system is needed here. "
+            f"If you mean a local folder of that name, write ./{text}"
+        )
     # Unlike Path.expanduser, this leaves an unknown user's ~name as it is.
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def read_patiently(path: Path, read: Callable[[Path], Result]) -> Result:
+    """A network file system fails now and then, with EIO or ESTALE. The errors in MISSING are passed on."""
+    pauses = iter(_RETRY_SECONDS)
+    while True:
+        try:
+            return read(path)
+        except MISSING:
+            raise
+        except OSError as error:
+            if (pause := next(pauses, None)) is None:
+                raise Unreadable(
+                    f"cannot read {path}: {error.strerror}. Nothing was changed; try again when it can be read."
+                ) from error
+            time.sleep(pause)
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace `path` durably. The file is readable by its owner only, from its first byte on."""
+    with replacing(path, content):
+        pass
+
+
+@contextlib.contextmanager
+def replacing(path: Path, content: bytes) -> Iterator[None]:
+    """As `write_atomically`, with the block between taking the room and the rename. If that raises, `path` stays."""
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     partial = Path(name)
     try:
@@ -23,6 +67,7 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(descriptor)
+        yield
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -34,11 +79,18 @@ def write_even_if_full(path: Path, content: bytes) -> None:
     try:
         write_atomically(path, content)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not path.exists():
+        if error.errno not in FULL or not path.exists():
             raise
-        with path.open("r+b") as file:
-            file.write(content)
-            file.truncate()
+        overwrite(path, content)
+
+
+def overwrite(path: Path, content: bytes) -> None:
+    """In place, and so with no new room for as much as the file has had."""
+    with path.open("r+b") as file:
+        file.write(content)
+        file.truncate()
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def sync(path: Path) -> None:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.disks import Disk
 from tests.ranks.harness import Launcher
 from tests.support import LiveBus, Processes
 
@@ -62,6 +63,14 @@ def _in_scratch_directory(tmp_path, monkeypatch):
 def processes(tmp_path):
     with Processes(tmp_path) as started:
         yield started
+
+
+@pytest.fixture
+def disk(tmp_path):
+    with Disk(tmp_path / "disk") as made:
+        if not made.is_mounted:
+            pytest.skip("needs the right to mount a tmpfs")
+        yield made
 
 
 @pytest.fixture

@@ -118,7 +118,8 @@ class TrainerRun(_Run):
     def _begin_epoch(self) -> None:
         hosted, run_state = self.hosted, self._run_state
         hosted.progress.epoch_length = self._engine.state.epoch_length
-        self._position.begin_epoch()
+        with hosted.attachment.signals.leaving_at_once() if run_state.returning_to else contextlib.nullcontext():
+            self._position.begin_epoch()
         if run_state.returning_to:
             run_state.restore()
             hosted.arrive()

@@ -92,6 +92,8 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
         loader = trainer.train_dataloader
         if isinstance(loader, ResumableLoader) and not loader.is_in_use and loader.epoch != trainer.current_epoch:
             loader.place_at(trainer.current_epoch)
+        # The loader may now go through the epoch's earlier batches.
+        self._stop_if_ended(trainer).attachment.signals.leave_at_once(is_returning)
 
     def on_train_batch_start(self, trainer: Any, _module: Any, _batch: Any, batch_index: int) -> None:
         hosted = self._stop_if_ended(trainer)
@@ -134,6 +136,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
 
     def on_train_end(self, trainer: Any, _module: Any) -> None:
         if (hosted := self._hosted) and not hosted.has_left:
+            hosted.attachment.signals.leave_at_once(False)
             hosted.arrive()
             hosted.log_news(trainer.callback_metrics)
 
@@ -197,6 +200,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
 
     def _stop_if_ended(self, trainer: Any) -> Hosted:
         assert self._hosted
+        self._hosted.attachment.signals.leave_at_once(False)
         if self._hosted.has_left:
             # `should_stop` alone would wait for `min_epochs`, and begin a validation. Each loop ends on StopIteration.
             trainer.should_stop = True

@@ -88,11 +88,7 @@ class NativePoint(TrainerPoint):
         assert self._saver
         # The last write may yet need the framework's files as they are.
         self._saver.wait()
-        try:
-            super()._save(note, ending)
-        except CannotWrite as error:
-            self._saver.skip(self._progress.step)
-            written(error)
+        super()._save(note, ending)
 
 
 class NativeCallback(Adapter):

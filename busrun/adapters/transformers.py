@@ -59,16 +59,22 @@ class Callback(NativeCallback, TrainerCallback):
         self._random: int | None = None
         self._has_watched_loading = False
         files.note_start(hosted.point.state.returning_to)
+        is_continued = hosted.point.state.returning_to is not None
         if hosted.begin("steps", state.max_steps):
             self._plan(hosted, args, state, length_of(parts["train_dataloader"]))
             hosted.arrive()
             self._pass_safe_point(args, control, is_meeting=True)
+            # The Trainer now goes through the epoch's earlier batches.
+            hosted.attachment.signals.leave_at_once(is_continued and not hosted.has_left)
         if hosted.has_left:
             # The Trainer heeds this only after a step, which is then undone.
             control.should_training_stop = True
             self._before_void_step = registry.pieces["model"].capture(Staging()), state.global_step, state.epoch
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_parts: Any) -> None:
+        if self._hosted:
+            self._hosted.attachment.signals.leave_at_once(False)
+            self._hosted.progress.filing_step = state.global_step + 1
         if self._random is not None and self._hosted:
             if self._random != fingerprint(global_states()):
                 self._hosted.doubt(
@@ -150,6 +156,7 @@ class Callback(NativeCallback, TrainerCallback):
     def _pass_safe_point(self, args: Any, control: Any, is_meeting: bool = False) -> None:
         hosted = self._hosted
         assert hosted
+        hosted.attachment.signals.leave_at_once(False)
         try:
             if hosted.pass_safe_point(is_meeting):
                 return

@@ -1,6 +1,7 @@
 """The Trainer's own checkpoints, which stay in its `output_dir`. Each of busrun's names the one that it goes with."""
 
 import contextlib
+import os
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -22,9 +23,13 @@ from busrun.worker.options import Options
 def newest_checkpoint(directory: Path) -> str | None:
     for entry in reversed(entries_in(directory)):
         with contextlib.suppress(Damaged):
-            path = _saved_in(read_checkpoint(entry.path))["path"]
-            if path is None or Path(path).is_dir():
-                return str(path) if path else None
+            saved = _saved_in(read_checkpoint(entry.path))
+            if saved["path"] is None:
+                return None
+            # The first is right for a project that was moved or copied as a whole.
+            places = (os.path.normpath(directory / saved.get("relative_path", saved["path"])), saved["path"])
+            if found := next((str(each) for each in places if Path(each).is_dir()), None):
+                return found
     return None
 
 
@@ -45,13 +50,19 @@ class TransformersFiles(Framework):
         """Those that busrun has had written, and so may delete."""
         self._is_current = False
         self._versions: list[int] | None = None
+        self._has_own_optimizer = False
+        """Whether a command has changed it since the Trainer last saved."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"path": self._path, "step": self._step, "asked_for": list(self._asked_for)}
+        saved = {"path": self._path, "step": self._step, "asked_for": list(self._asked_for)}
+        directory = self._options.checkpoint_directory()
+        return saved | ({"relative_path": os.path.relpath(self._path, directory)} if self._path and directory else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._path, self._step, self._asked_for = state["path"], state["step"], state["asked_for"]
-        if self._step != self._state.global_step and self._state.global_step:
+        # Those in another folder are the original's, if this run is a copy.
+        self._asked_for = [each for each in self._asked_for if Path(each).parent == self._folder]
+        if self._state.global_step and (self._step != self._state.global_step or self._native_path().is_dir()):
             self._path, self._step = str(self._native_path()), self._state.global_step
 
     def choose(self, head: Checkpoint | None, at_or_before: Callable[[int], Checkpoint | None]) -> Checkpoint | None:
@@ -59,7 +70,7 @@ class TransformersFiles(Framework):
         if head is None or head.step == step:
             return head
         has_ended = head.outcome == "terminated" or self._state.max_steps <= head.content["position"]["limit"]
-        if head.outcome and has_ended and self._options.resume == "auto" and _has_weights(head):
+        if head.outcome and has_ended and self._options.resume == "auto" and _holds(head, "model"):
             return head
         saved = _saved_in(head)
         if saved["path"] and not step:
@@ -77,8 +88,13 @@ class TransformersFiles(Framework):
 
     def note_start(self, restored: Checkpoint | None) -> None:
         # Weights that busrun's checkpoint has brought back are in none of the Trainer's.
-        self._versions = None if restored and _has_weights(restored) else self._weight_versions()
+        self._versions = None if restored and _holds(restored, "model") else self._weight_versions()
+        self._has_own_optimizer = restored is not None and _holds(restored, "optimizer")
         self._is_current = True
+
+    def note_changed(self, keys: list[str]) -> None:
+        self._versions = None if "model" in keys else self._versions
+        self._has_own_optimizer |= "optimizer" in keys
 
     def note_change(self) -> None:
         self.can_save, self._is_current = True, False
@@ -87,6 +103,7 @@ class TransformersFiles(Framework):
         self._path, self._step = str(self._native_path()), self._state.global_step
         self._asked_for = [each for each in self._asked_for if each != self._path] + [self._path] * was_asked_for
         self._is_current, self._versions = True, self._weight_versions()
+        self._has_own_optimizer = False
 
     def save_natively(self, is_complete: bool) -> tuple[Enclose | None, Callable[[Path], Path]]:
         if self.can_save and not self._is_current:
@@ -94,7 +111,8 @@ class TransformersFiles(Framework):
         # The Trainer saves once at a step, and not before the first or after the last. So weights that were loaded
         # since, and the final ones, go into busrun's checkpoint.
         is_in_native = self._is_current and self._versions == self._weight_versions() and not is_complete
-        (self.registry.saved_natively.add if is_in_native else self.registry.saved_natively.discard)("model")
+        is_native = {"model": is_in_native, "optimizer": not self._has_own_optimizer}
+        self.registry.saved_natively = {key for key, each in is_native.items() if each}
         native = self._path
 
         def flush(_checkpoint: Path) -> list[Path]:
@@ -126,5 +144,5 @@ def _saved_in(checkpoint: Checkpoint) -> dict[str, Any]:
     return saved
 
 
-def _has_weights(checkpoint: Checkpoint) -> bool:
-    return bool(checkpoint.content["state"]["model"]["kind"] != NATIVE)
+def _holds(checkpoint: Checkpoint, key: str) -> bool:
+    return bool(checkpoint.content["state"][key]["kind"] != NATIVE)

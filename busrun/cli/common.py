@@ -4,6 +4,7 @@ import functools
 import select
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -12,12 +13,22 @@ from busrun.bus import Bus
 from busrun.cli.completion import complete_workers
 from busrun.console.json_lines import snapshot_json
 from busrun.console.text import status_table
+from busrun.files import user_path
 from busrun.notices import printable, say
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import choose_bus
 
 Words = tuple[str, ...]
 """The values of an argument or option that can be repeated."""
+
+
+class LocalPath(click.Path):
+    def __init__(self, **checks: Any) -> None:
+        super().__init__(path_type=Path, **checks)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(user_path(value), param, ctx)
+
 
 bus_option = click.option(
     "--bus",

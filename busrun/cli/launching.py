@@ -106,10 +106,8 @@ def coordinator(bind: str | None, bus: str | None) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: server.stop())
     tune_process()
-    click.echo(
-        f"Listening on {server.address}. Workers join with BUSRUN_BUS={shlex.quote(str(directory.path))}", err=True
-    )
-    server.serve()
+    greeting = f"Listening on {server.address}. Workers join with BUSRUN_BUS={shlex.quote(str(directory.path))}"
+    server.serve(ready=lambda: click.echo(greeting, err=True))
 
 
 @click.command()

@@ -12,10 +12,18 @@ from pathlib import Path
 
 import click
 
-from busrun.cli.common import Words, bus_option, json_option, optional_targets, ranks_option, reader_leaves, tell
+from busrun.cli.common import (
+    LocalPath,
+    Words,
+    bus_option,
+    json_option,
+    optional_targets,
+    ranks_option,
+    reader_leaves,
+    tell,
+)
 from busrun.client.commands import patterns
 from busrun.client.session import Session
-from busrun.client.subscription import Subscription
 from busrun.console import archive, lines
 from busrun.console.json_lines import record_json
 from busrun.console.merging import Merger, average_ranks, unmerged
@@ -32,7 +40,7 @@ metric_option = click.option(
     "--metric", "-m", "metrics", multiple=True, metavar="GLOB", help="Only these metrics. Can be repeated."
 )
 tensorboard_option = click.option(
-    "--tensorboard", type=click.Path(path_type=Path), metavar="DIR", help="Write TensorBoard's event files there."
+    "--tensorboard", type=LocalPath(), metavar="DIR", help="Write TensorBoard's event files there."
 )
 
 
@@ -176,14 +184,13 @@ def _print_lines(
         if text := "\n".join(render(page)):
             click.echo(text)
 
-    cursor = 0
-    if location.directory and archive.has_only_journal(location):
-        for page, cursor in archive.read_journal(location.directory, target, events.KINDS):  # noqa: B007
-            show(page)
+    stored = archive.StoredEvents(location, target, events.KINDS, tell)
+    for page in stored.pages():
+        show(page)
     with contextlib.closing(Session(location, tell)) as session:
         threading.Thread(target=watch_reader, daemon=True).start()
         try:
-            for page in Subscription(session, target, events.KINDS, cursor).follow():
+            for page in stored.subscribe(session).follow():
                 show(page)
         except BusrunError:
             if not reader_has_left.is_set():

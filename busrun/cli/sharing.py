@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from busrun.cli.common import bus_option, json_option, tell
+from busrun.cli.common import LocalPath, Words, bus_option, json_option, tell
 from busrun.client.session import Deadline, Session
 from busrun.console.json_lines import json_line
 from busrun.protocol.access import INVITED, Access
@@ -17,27 +17,31 @@ from busrun.transport.directory import BusDirectory, choose_bus, locate
 @click.command()
 @click.argument("name")
 @click.option("--role", type=click.Choice(INVITED), required=True, help="What the holder may do.")
+@click.option("--follows", multiple=True, metavar="TRAINER", help="Let a worker score this trainer. Can be repeated.")
 @click.option("--address", metavar="HOST:PORT", help="Where the holder connects to.  [default: the coordinator's own]")
-@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), required=True, help="The file to write.")
+@click.option("--out", type=LocalPath(dir_okay=False), required=True, help="The file to write.")
 @bus_option
 @json_option
-def invite(name: str, role: Access, address: str | None, out: Path, bus: str | None, as_json: bool) -> None:
+def invite(
+    name: str, role: Access, follows: Words, address: str | None, out: Path, bus: str | None, as_json: bool
+) -> None:
     """Write a connection file with a key of its own.
 
-    A worker may work under NAME, an operator may watch and command, and a viewer may only watch.
+    A worker may work under NAME, an operator may watch and command, and a viewer may only watch. A worker gets the
+    weights of no trainer but those that --follows names.
 
     Example: busrun invite site-1 --role worker --address login.cluster:5555 --out site-1.json
     """
     from busrun.transport import invitations
 
     directory = _own_directory(bus)
-    file = invitations.invite(directory, name, role, address, out)
+    file = invitations.invite(directory, name, role, address, out, follows)
     _tell_coordinator(directory)
     if address is None and file.address.startswith("tcp://127."):
         tell(
             f"{file.address} serves this host only. For another, start the coordinator with --bind, or give --address."
         )
-    fields = {"name": name, "role": role, "address": file.address, "file": str(out)}
+    fields = {"name": name, "role": role, "follows": list(follows), "address": file.address, "file": str(out)}
     click.echo(json_line(fields) if as_json else f"Wrote {out}. Its holder uses it with --bus or $BUSRUN_BUS.")
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from busrun.cli.common import LocalPath
 from busrun.notices import printable
 from busrun.protocol.errors import BusrunError
 
@@ -14,7 +15,7 @@ _FILES = ("task.py", "train.py", "evaluate.py", "config.toml")
 
 
 @click.command()
-@click.argument("directory", metavar="DIR", type=click.Path(path_type=Path))
+@click.argument("directory", metavar="DIR", type=LocalPath())
 @click.option("--bus", hidden=True, expose_value=False)
 def init(directory: Path) -> None:
     """Write a small project that runs at once.

@@ -6,9 +6,18 @@ from typing import Any
 import click
 
 from busrun.bus import Bus
-from busrun.cli.common import bus_option, json_option, prints_snapshots, target_argument, tell, timeout_option
+from busrun.cli.common import (
+    LocalPath,
+    bus_option,
+    json_option,
+    prints_snapshots,
+    target_argument,
+    tell,
+    timeout_option,
+)
 from busrun.cli.completion import complete_workers
 from busrun.console.json_lines import json_line
+from busrun.files import user_path
 from busrun.protocol.lifecycle import FINISHED, LIVE
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import choose_bus
@@ -16,8 +25,8 @@ from busrun.transport.directory import choose_bus
 
 @click.command()
 @click.argument("source", shell_complete=complete_workers)
-@click.argument("file", type=click.Path(dir_okay=False, path_type=Path), required=False)
-@click.option("-o", "--out", type=click.Path(dir_okay=False, path_type=Path), help="The same as FILE.")
+@click.argument("file", type=LocalPath(dir_okay=False), required=False)
+@click.option("-o", "--out", type=LocalPath(dir_okay=False), help="The same as FILE.")
 @bus_option
 @timeout_option
 @json_option
@@ -37,7 +46,7 @@ def export(
     destination = out or file
     if destination is None:
         raise click.UsageError("name the file to write, as in: busrun export trainer model.safetensors")
-    path = Path(source)
+    path = user_path(source)
     is_saved = "/" in source or (path / MANIFEST).exists() or entries_in(path)
     found = path if is_saved else _fetch(source, bus, timeout)
     write_safetensors(weights_in_checkpoint(found) if isinstance(found, Path) else found, destination)
@@ -63,7 +72,7 @@ def _fetch(name: str, bus: str | None, timeout: float | None) -> Path | dict[str
 
 @click.command()
 @target_argument
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("file", type=LocalPath(exists=True, dir_okay=False))
 @prints_snapshots
 def load(bus: Bus, target: str, file: Path, timeout: float | None) -> list[Snapshot]:
     """Replace a live model's weights with those in a safetensors file.

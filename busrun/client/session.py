@@ -76,9 +76,9 @@ class Session:
                     self.tell("the connection to the coordinator broke; waiting for it to come back")
                     channel.connect(deadline.left_or(RECONNECT_SECONDS))
 
-    def ask(self, request: Message, deadline: Deadline) -> Reply:
+    def ask(self, request: Message, deadline: Deadline, hear: Callable[[Progress], None] | None = None) -> Reply:
         """For requests that are harmless to repeat."""
-        return self.attempt(lambda channel: channel.ask(request, self.hear, deadline.left_plus(1.0)), deadline)
+        return self.attempt(lambda channel: channel.ask(request, hear or self.hear, deadline.left_plus(1.0)), deadline)
 
     def hear(self, progress: Progress) -> None:
         self.tell(progress.text)

@@ -1,28 +1,47 @@
 """Reading a bus's events: each one once and in order, however late or slow the reader is."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from busrun.client.session import Deadline, Session
-from busrun.protocol.events import Event, parse_events
-from busrun.protocol.messages import Read
+from busrun.protocol.events import Event, RecordsEvent, parse_events
+from busrun.protocol.messages import Read, Reply
 from busrun.transport.channel import Broken
 
 
+def describe_loss(missing: int) -> str:
+    return (
+        f"the history is incomplete: at least {missing} of the journal's events were lost to damage. "
+        "Each was a batch of records, a change of state or a command."
+    )
+
+
 class Subscription:
-    def __init__(self, session: Session, target: list[str], kinds: Sequence[str], cursor: int = 0) -> None:
+    def __init__(
+        self,
+        session: Session,
+        target: list[str],
+        kinds: Sequence[str],
+        cursor: int = 0,
+        seen: Container[bytes] = (),
+        warn: Callable[[str], None] | None = None,
+    ) -> None:
+        """`seen` has the rows that were read before the journal had them. `warn` hears what the history lacks."""
         self._session = session
         self._target = target
         self._kinds = list(kinds)
         self._cursor = cursor
+        self._seen = seen
+        self._warn = warn or session.tell
 
     def catch_up(self, deadline: Deadline) -> Iterator[Event]:
         """The events up to the newest one at the time of the call."""
-        end = None
+        end, missing = None, 0
         while end is None or self._cursor < end:
-            reply = self._session.ask(self._request(follow=False), deadline)
-            end = min(end or reply.newest, reply.newest)
-            self._cursor = reply.cursor
-            yield from parse_events(reply.events)
+            reply = self._session.ask(self._request(follow=False), deadline, lambda each: self._warn(each.text))
+            end, missing = min(end or reply.newest, reply.newest), missing + reply.missing
+            yield from self._take(reply)
+        if missing:
+            self._warn(describe_loss(missing))
 
     def follow(self) -> Iterator[list[Event]]:
         """The events from the cursor on, a page at a time. It outlasts coordinators, and ends when the work is over."""
@@ -36,10 +55,17 @@ class Subscription:
                     channel.connect(patience=float("inf"))
                     self._session.tell("connected again")
                     continue
-                self._cursor = reply.cursor
-                yield parse_events(reply.events)
+                if reply.missing:
+                    self._warn(describe_loss(reply.missing))
+                yield self._take(reply)
                 if reply.closed:
                     return
+
+    def _take(self, reply: Reply) -> list[Event]:
+        self._cursor, events = reply.cursor, parse_events(reply.events)
+        return [
+            each for each in events if not (self._seen and isinstance(each, RecordsEvent) and each.rows in self._seen)
+        ]
 
     def _request(self, follow: bool) -> Read:
         return Read(after=self._cursor, target=self._target, kinds=self._kinds, follow=follow)

@@ -1,15 +1,18 @@
 """Commands on their way: each is followed on every worker until its fate is known."""
 
-import functools
+import hmac
 from dataclasses import dataclass, field
+
+from pydantic import JsonValue
 
 from busrun.coordinator.effects import Publish, Route, Turn
 from busrun.coordinator.offers import Offers
 from busrun.coordinator.roster import Member, Roster
+from busrun.protocol.codec import pack
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.events import CommandEvent
 from busrun.protocol.lifecycle import COMMANDS, FINISHED, LIVE, Fate, cannot_obey, describe_ending, is_already_done
-from busrun.protocol.messages import Command, Order, Outcome, Progress, Reply, Withdraw
+from busrun.protocol.messages import Command, Obeyed, Order, Outcome, Progress, Reply, Withdraw
 from busrun.protocol.names import check_known, listing, unknown_worker
 from busrun.protocol.ranks import label_of, most_telling
 from busrun.protocol.snapshot import Snapshot
@@ -42,7 +45,7 @@ class Delivery:
 @dataclass
 class Pending:
     request: Command
-    by: str
+    order: Order
     client: Route | None
     """None once nobody waits for the reply. What is still open is followed for the journal's sake."""
     given_at: float
@@ -62,9 +65,9 @@ class Pending:
             rank += 1
         return seats
 
-    @functools.cached_property
-    def order(self) -> Order:
-        return Order(id=self.request.id, name=self.request.name, args=self.request.args, by=self.by)
+    @property
+    def by(self) -> str:
+        return self.order.by
 
     @property
     def skips_safe_point(self) -> bool:
@@ -75,7 +78,8 @@ class Pending:
 
 
 class Commands:
-    def __init__(self, roster: Roster, offers: Offers) -> None:
+    def __init__(self, roster: Roster, offers: Offers, secret: bytes) -> None:
+        self._secret = secret
         self._roster = roster
         self._offers = offers
         self._pending: dict[str, Pending] = {}
@@ -98,9 +102,10 @@ class Commands:
             # Its client was taken for dead, and waits after all for what could not be taken back.
             pending.client, pending.withdrawing, pending.deadline = client, False, deadline
             return
+        self._offers.note_lent(request.args.get("blob"))
         pending = Pending(
             request,
-            by,
+            self._sealed(request.id, request.name, request.args, by),
             client,
             turn.now - request.age,
             deadline,
@@ -126,6 +131,18 @@ class Commands:
         else:
             self._settle(turn, pending, seat, outcome)
         self._reply_if_settled(turn, pending)
+
+    def recall(self, turn: Turn, name: str, recent: list[Obeyed]) -> None:
+        """The journal leaves out those that it has."""
+        for each in recent:
+            order = each.order
+            genuine = self._sealed(order.id, order.name, order.args, order.by)
+            if hmac.compare_digest(order.seal.encode(), genuine.seal.encode()) and order.id not in self._pending:
+                turn.do(_event_of(order, name, each.outcome, turn.wall_time))
+
+    def _sealed(self, command_id: str, name: str, args: dict[str, JsonValue], by: str) -> Order:
+        seal = hmac.digest(self._secret, pack([command_id, name, args, by]), "sha256")[:16].hex()
+        return Order(id=command_id, name=name, args=args, by=by, seal=seal)
 
     def members_changed(self, turn: Turn, names: set[str]) -> None:
         for pending in list(self._pending.values()):
@@ -264,17 +281,7 @@ class Commands:
         if outcome.fate != "applied" and not is_own_fate:
             for other in pending.unsettled_of(name):
                 self._conclude(turn, pending, other, outcome.fate, outcome.message or "")
-        event = CommandEvent(
-            time=turn.wall_time,
-            worker=name,
-            command=request.name,
-            args={key: value for key, value in request.args.items() if key not in _UNRECORDED_ARGUMENTS},
-            by=pending.by,
-            fate=outcome.fate,
-            message=outcome.message,
-            snapshot=outcome.snapshot,
-        )
-        turn.do(Publish(event, once=f"{request.id}/{name}/{outcome.fate}"))
+        turn.do(_event_of(pending.order, name, outcome, turn.wall_time))
 
     def _reply_if_settled(self, turn: Turn, pending: Pending) -> None:
         if not pending.unsettled:
@@ -299,6 +306,20 @@ class Commands:
         if pending.client:
             pinned = {name: each.incarnation or "" for (name, _), each in pending.deliveries.items()}
             turn.send(pending.client, Progress(id=pending.request.id, text=text, pinned=pinned))
+
+
+def _event_of(order: Order, worker: str, outcome: Outcome, time: float) -> Publish:
+    event = CommandEvent(
+        time=time,
+        worker=worker,
+        command=order.name,
+        args={key: value for key, value in order.args.items() if key not in _UNRECORDED_ARGUMENTS},
+        by=order.by,
+        fate=outcome.fate,
+        message=outcome.message,
+        snapshot=outcome.snapshot,
+    )
+    return Publish(event, once=f"{order.id}/{worker}/{outcome.fate}")
 
 
 def _waiting_for(pending: Pending) -> str:

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 
-from busrun.coordinator.effects import DropBlobs, Publish, Remember, Route, Turn
+from pydantic import JsonValue
+
+from busrun.coordinator.effects import DropBlobs, Remember, Route, Turn
 from busrun.coordinator.following import Backlog, Following, Source, have_same_content, restrict
 from busrun.coordinator.roster import Member, Roster
-from busrun.protocol.events import BranchEvent
+from busrun.coordinator.rows import published
+from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import FINISHED, State
 from busrun.protocol.messages import Branch, Followers, Offer, Reply, Score, Scored, Scores, Weights
 
@@ -20,6 +23,8 @@ class Offers:
         self._takers: dict[str, tuple[Route, str]] = {}
         self._following = Following(roster.members)
         self._briefed: set[str] = set()
+        self._lent: set[str] = set()
+        """Blobs that commands have named. A worker that offered one could have it deleted for the others."""
         self._followers: dict[str, Member] = {}
 
     def blobs_in_use(self) -> frozenset[str]:
@@ -45,16 +50,15 @@ class Offers:
         source = self._sources.get(trainer.name, Source())
         if source.branch != message.branch:
             lineage = {"branch": message.branch, "ancestors": message.ancestors}
-            event = BranchEvent(
-                time=turn.wall_time, worker=trainer.name, branch=message.branch, ancestors=message.ancestors
-            )
-            turn.do(Publish(event, once=f"{trainer.name}/{message.branch}"))
+            turn.do(published(message, trainer.name, 0, turn.wall_time))
             self._keep(turn, trainer.name, source := source.model_copy(update=lineage))
             for name, backlog in list(self._backlogs.items()):
                 if backlog.trainer == trainer.name and (backlog.queue or backlog.scores):
                     self._keep(turn, name, backlog.within(source))
 
     def offered(self, turn: Turn, trainer: Member, offer: Offer) -> None:
+        if any(blob.id in self._lent for blob in offer.weights.modules.values()):
+            raise BusrunError("a worker offers only weights that it has stored itself.")
         source = self._sources.get(trainer.name, Source())
         if offer.final:
             self._keep(turn, trainer.name, source.model_copy(update={"final": offer.weights}))
@@ -97,6 +101,14 @@ class Offers:
                 if trainer and trainer.route:
                     turn.send(trainer.route, Scores(scores=[score]))
             self._keep(turn, evaluator.name, backlog)
+
+    def note_lent(self, blob: JsonValue) -> None:
+        if isinstance(blob, dict) and isinstance(blob_id := blob.get("id"), str):
+            self._lent.add(blob_id)
+
+    def give_back(self, turn: Turn, blobs: set[str]) -> None:
+        self._lent -= blobs
+        self.release(turn, blobs)
 
     def release(self, turn: Turn, blobs: set[str] | frozenset[str]) -> None:
         if unused := frozenset(blobs) - self.blobs_in_use():

@@ -1,20 +1,21 @@
 """The subscriber channel. Subscribers read the journal from a cursor of their own, so none can miss or repeat."""
 
-import sqlite3
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from busrun.coordinator.desk import Desk
 from busrun.coordinator.effects import DropBlobs, FileRecords, Publish, Remember, Route, Send, SendWhenStored
-from busrun.coordinator.journal import Journal
+from busrun.coordinator.home import Home
+from busrun.coordinator.journal import FAILURES
+from busrun.coordinator.rows import published
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.events import RecordsEvent
 from busrun.protocol.messages import Error, Progress, Read, Reply
 from busrun.protocol.records import check_rows
 
 MOST_UNWRITTEN = 10_000
+_TENDING_SECONDS = 0.9
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,10 @@ Job = Publish | FileRecords | Remember | DropBlobs | SendWhenStored | Reading | 
 
 
 class Publisher(Desk[Job]):
-    def __init__(self, journal: Journal, answer: Callable[[Send], None], drop: Callable[[DropBlobs], None]) -> None:
+    def __init__(self, home: Home, answer: Callable[[Send], None], drop: Callable[[DropBlobs], None]) -> None:
         super().__init__("busrun-journal", answer)
-        self._journal = journal
+        self._home, self._journal = home, home.journal
+        self._next_tending = time.monotonic() + _TENDING_SECONDS
         self._drop = drop
         self._events: list[Publish] = []
         self._memories: dict[tuple[str, str], Remember] = {}
@@ -68,6 +70,11 @@ class Publisher(Desk[Job]):
                 case Closing():
                     self._closed = True
         self._store()
+        if time.monotonic() > self._next_tending:
+            self._home.tend()
+            self._next_tending = time.monotonic() + _TENDING_SECONDS
+        elif any(isinstance(job, Reading) and job.request.after == 0 for job in jobs):
+            self._home.take_in_spilled()
         # Only now, or a successor could remember weights that are gone. A write that failed needs their room.
         for job in jobs:
             if isinstance(job, DropBlobs):
@@ -92,15 +99,14 @@ class Publisher(Desk[Job]):
         except BusrunError as error:
             self._answer(Send(job.route, Error(id=message.id, code=error.code, message=str(error))))
             return
-        event = RecordsEvent(time=time.time(), worker=job.worker, rank=job.rank, basis=message.basis, rows=message.rows)
-        self._events.append(Publish(event, once=f"{job.worker}/{message.mark.branch}/{message.mark.number}"))
+        self._events.append(published(message, job.worker, job.rank, time.time()))
         self._promises.append(Send(job.route, Reply(id=message.id)))
 
     def _store(self) -> None:
         try:
             if self._events or self._memories:
                 self._journal.write(self._events, self._memories.values())
-        except sqlite3.Error as error:
+        except FAILURES as error:
             # Workers hear nothing meanwhile, so they keep their records and send no more than a window of them.
             if not self._failing:
                 say(f"cannot write the journal: {error}. Commands still work, and writing is tried every second.")
@@ -125,12 +131,16 @@ class Publisher(Desk[Job]):
     def _read(self, route: Route, request: Read) -> None:
         del self._readers[route]
         try:
-            events, cursor, newest = self._journal.read(request.after, request.target, request.kinds)
+            events, cursor, newest, missing = self._journal.read(request)
         except BusrunError as error:
             self._answer(Send(route, Error(id=request.id, code=error.code, message=str(error))))
             return
-        if request.follow and not events and cursor == newest and not self._closed:
+        if request.follow and not (events or missing) and cursor == newest and not self._closed:
             self._readers[route] = request.model_copy(update={"after": cursor})
             return
         closed = self._closed and cursor == newest
-        self._answer(Send(route, Reply(id=request.id, events=events, cursor=cursor, newest=newest, closed=closed)))
+        self._answer(
+            Send(
+                route, Reply(id=request.id, events=events, cursor=cursor, newest=newest, closed=closed, missing=missing)
+            )
+        )

@@ -6,20 +6,20 @@ import gc
 import math
 import sys
 import time
-from collections.abc import Iterable
-
-from filelock import FileLock, Timeout
+from collections.abc import Callable, Iterable
 
 from busrun.coordinator.door import Door
 from busrun.coordinator.effects import Route, Send, SendWhenStored, Turn
-from busrun.coordinator.journal import Journal
+from busrun.coordinator.home import Home
+from busrun.coordinator.journal import CannotRead
 from busrun.coordinator.publisher import Closing, Gone, Job, Publisher, Reading
 from busrun.coordinator.quota import Quota
 from busrun.coordinator.state import CoordinatorState
 from busrun.coordinator.store import Store, Sweep, Transfer
+from busrun.notices import say
 from busrun.protocol import codec, messages
 from busrun.protocol.errors import BusrunError
-from busrun.transport.credentials import ConnectionFile, Guests, Keys
+from busrun.transport.credentials import Guests, Keys
 from busrun.transport.directory import BusDirectory
 from busrun.transport.listener import Incoming, Listener, parse_bind
 from busrun.transport.sockets import Doorbell
@@ -33,10 +33,6 @@ _REJOIN_SECONDS = 10.0
 """After an outage, a worker may yet offer a blob that it stored before."""
 _QUIET_SECONDS = 0.3
 _FAREWELL_SECONDS = 5.0
-
-
-class AlreadyRunning(BusrunError):
-    pass
 
 
 class Coordinator:
@@ -63,30 +59,27 @@ class Coordinator:
 
     def _open(self, resources: contextlib.ExitStack, bind: str) -> None:
         directory = self.directory
-        directory.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        try:
-            # Not at once: a client may be holding it for an instant, to see whether the bus is live.
-            resources.enter_context(FileLock(directory.lock, timeout=0.5, thread_local=False))
-        except Timeout:
-            raise AlreadyRunning(
-                f"a coordinator is already running on {directory.path}. Use that one, or give --bus another directory."
-            ) from None
+        self._home = home = resources.enter_context(contextlib.closing(Home(directory)))
         self._keys = Keys.load_or_create(directory.keys)
-        self._door = Door(self._keys.owner.public, Guests.read(directory.guests))
-        journal = resources.enter_context(contextlib.closing(Journal(directory.journal, writable=True)))
+        self._door = Door(self._keys.owner.public, Guests.read(directory.guests), home.folders)
         self._doorbell = resources.enter_context(contextlib.closing(Doorbell()))
         self._listener = resources.enter_context(
             contextlib.closing(Listener(self._keys, self._door.admits, bind, self._doorbell))
         )
         self.address = self._listener.address
-        self._memory = journal.memory()
-        self._store = Store(directory.weights, self._answer_later)
-        self._publisher = Publisher(journal, self._answer_later, self._store.submit)
+        home.take_in_spilled()
+        try:
+            self._memory = home.journal.memory()
+        except CannotRead as error:
+            say(f"{error} Training goes on, and workers keep their records until it can be used.")
+            self._memory = {}
+        self._store = Store(directory, self._answer_later)
+        self._publisher = Publisher(home, self._answer_later, self._store.submit)
 
-    def serve(self, launches: Iterable[messages.Launch] = ()) -> None:
+    def serve(self, launches: Iterable[messages.Launch] = (), ready: Callable[[], None] = lambda: None) -> None:
         """Run until `stop`, then close. `launches` are known before any peer can ask."""
         with self._resources:
-            self._state = CoordinatorState(self._memory, time.monotonic())
+            self._state = CoordinatorState(self._memory, time.monotonic(), self._keys.server.secret.encode())
             # The store ends last, since the publisher gives it work.
             for desk in (self._store, self._publisher):
                 desk.start()
@@ -95,13 +88,8 @@ class Coordinator:
             for launch in launches:
                 self._state.launched(turn, launch)
             self._carry_out(turn)
-            keys = self._keys
-            ConnectionFile(
-                address=self.address,
-                server_key=keys.server.public,
-                public_key=keys.owner.public,
-                secret_key=keys.owner.secret,
-            ).announce(self.directory.connection_file)
+            self._home.announce(self._keys, self.address)
+            ready()
             self._loop()
             self._see_off_subscribers()
 

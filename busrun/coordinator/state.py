@@ -18,14 +18,14 @@ Memory = Mapping[str, Mapping[str, Any]]
 
 
 class CoordinatorState:
-    def __init__(self, memory: Memory, now: float) -> None:
+    def __init__(self, memory: Memory, now: float, secret: bytes = b"") -> None:
         self.roster = Roster(map(StoredMember.model_validate, memory.get("member", {}).values()), now)
         self.offers = Offers(
             self.roster,
             {name: Source.model_validate(value) for name, value in memory.get("source", {}).items()},
             {name: Backlog.model_validate(value) for name, value in memory.get("backlog", {}).items()},
         )
-        self._commands = Commands(self.roster, self.offers)
+        self._commands = Commands(self.roster, self.offers, secret)
         self._waits = Waits(self.roster)
 
     def receive(self, turn: Turn, route: Route, user: str, message: Message) -> None:
@@ -93,7 +93,7 @@ class CoordinatorState:
                 self.roster.launched(turn, route, message)
                 turn.send(route, Reply(id=message.id))
             case messages.Release():
-                self.offers.release(turn, set(message.blobs))
+                self.offers.give_back(turn, set(message.blobs))
                 turn.send(route, Reply(id=message.id))
             case messages.Ping():
                 turn.send(route, Reply(id=message.id))
@@ -103,6 +103,7 @@ class CoordinatorState:
             joined = self.roster.join(turn, route, message)
             if joined.snapshot.rank == 0:
                 self.offers.joined(turn, joined, message.rescore)
+                self._commands.recall(turn, joined.name, message.recent)
             turn.send(route, Reply(id=message.id))
         elif member := self.roster.at(route):
             self._from_member(turn, route, member, message)

@@ -12,6 +12,7 @@ from busrun.coordinator.desk import Desk
 from busrun.coordinator.effects import DropBlobs, Route, Send
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Error, Get, Put, Reply
+from busrun.transport.directory import BusDirectory
 
 ABANDONED_SECONDS = 3600.0
 
@@ -33,12 +34,16 @@ Job = Transfer | DropBlobs | Sweep
 
 
 class Store(Desk[Job]):
-    def __init__(self, directory: Path, answer: Callable[[Send], None]) -> None:
+    def __init__(self, bus: BusDirectory, answer: Callable[[Send], None]) -> None:
         super().__init__("busrun-weights", answer)
-        self._directory = directory
+        self._bus = bus
         self._writers: dict[str, Route] = {}
         self._allowances = Allowances()
-        directory.mkdir(exist_ok=True)
+        self._directory.mkdir(exist_ok=True)
+
+    @property
+    def _directory(self) -> Path:
+        return self._bus.weights
 
     def work(self, jobs: list[Job]) -> None:
         for job in jobs:
@@ -63,6 +68,7 @@ class Store(Desk[Job]):
                 return Reply(id=request.id, data=chunk, allowance=allowance)
             if request.offset == 0:
                 # It is the first thing that someone deletes to make room.
+                self._bus.make()
                 self._directory.mkdir(exist_ok=True)
             with path.open("xb" if request.offset == 0 else "ab") as file:
                 if request.offset == 0:

@@ -159,6 +159,9 @@ class Dashboard(App[None]):
             # The heading has no room for the way out.
             lines.append((printable(problem), "failed"))
         self._told = problem
+        if loss := self.feed.loss:
+            self.feed.loss = None
+            lines.append((printable(loss), "failed"))
         self._table.show(rows)
         self._show(self._heading, self._describe_bus(rows))
         self._show(self._detail, self._describe_selected())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from busrun.protocol.events import BranchEvent, RecordsEvent, last_marks
+from busrun.protocol.events import BranchEvent, Lineages, RecordsEvent
 from busrun.protocol.records import unpack_rows
 
 # The sum of a bucket, and the span of an axis, have to stay finite.
@@ -46,15 +46,15 @@ class _Sums(NamedTuple):
 class Curves:
     def __init__(self) -> None:
         self._series: dict[str, dict[str, _Series]] = {}
-        self._heads: dict[str, BranchEvent] = {}
-        self._branch_numbers: dict[str | None, int] = {None: 0}
+        self._lineages = Lineages()
+        self._branch_numbers: dict[tuple[str, str | None], int] = {}
         self._batch_branches, self._batch_marks = array("I"), array("d")
         self._sums: dict[tuple[str, str, int], _Sums] = {}
 
     def add(self, event: RecordsEvent) -> None:
         branch, mark = event.basis or (None, 0)
         batch, own = len(self._batch_marks), self._series.setdefault(event.worker, {})
-        self._batch_branches.append(self._branch_numbers.setdefault(branch, len(self._branch_numbers)))
+        self._batch_branches.append(self._branch_numbers.setdefault((event.worker, branch), len(self._branch_numbers)))
         self._batch_marks.append(mark)
         for step, _, values in unpack_rows(event.rows):
             for key, value in values.items():
@@ -64,7 +64,7 @@ class Curves:
                 series.batches.append(batch)
 
     def branch(self, event: BranchEvent) -> None:
-        self._heads[event.worker] = event
+        self._lineages.add(event)
         self._sums.clear()
 
     def keys(self, worker: str) -> list[str]:
@@ -99,6 +99,6 @@ class Curves:
         )
 
     def _current_batches(self) -> NDArray[np.bool_]:
-        kept = last_marks(self._heads.values())
-        limits = np.array([kept.get(each, -1) if each else np.inf for each in self._branch_numbers])
+        last_mark = self._lineages.last_mark
+        limits = np.array([last_mark(worker, each) if each else np.inf for worker, each in self._branch_numbers])
         return np.asarray(np.array(self._batch_marks) <= limits[np.array(self._batch_branches)])

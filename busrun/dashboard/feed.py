@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from busrun.client.session import Deadline, Session
-from busrun.client.subscription import Subscription
-from busrun.console.archive import has_only_journal, read_journal
+from busrun.console.archive import StoredEvents
 from busrun.dashboard.board import Board
 from busrun.protocol.errors import BusrunError, NoCoordinator
 from busrun.protocol.events import KINDS, Event
@@ -29,6 +28,8 @@ class Feed:
         """The `busrun run` that hosted the bus has ended."""
         self.problem: str | None = None
         """One that waiting will not mend, such as a wrong key."""
+        self.loss: str | None = None
+        """What damage has taken from the history, until that has been shown."""
         self.failure: Exception | None = None
         self._session = Session(location, lambda _: None)
         self._target, self._board, self._also = target, board, also
@@ -55,13 +56,12 @@ class Feed:
             self.failure = error
 
     def _read(self) -> None:
-        cursor, bus = 0, self._session.bus
-        if bus.directory and has_only_journal(bus):
-            for page, cursor in read_journal(bus.directory, self._target, KINDS):  # noqa: B007
-                if self._closed.is_set():
-                    return
-                self._take(page)
-        subscription = Subscription(self._session, self._target, KINDS, cursor)
+        stored = StoredEvents(self._session.bus, self._target, KINDS, self._note_loss)
+        for page in stored.pages():
+            if self._closed.is_set():
+                return
+            self._take(page)
+        subscription = stored.subscribe(self._session)
         while not self._closed.is_set():
             # The other thread says what is wrong.
             with contextlib.suppress(BusrunError):
@@ -70,6 +70,9 @@ class Feed:
                     self._take(page)
                 self.is_over = True
             self._closed.wait(_POLL_SECONDS)
+
+    def _note_loss(self, text: str) -> None:
+        self.loss = text
 
     def _take(self, page: Sequence[Event]) -> None:
         with self.lock:

@@ -3,6 +3,7 @@
 import atexit
 import collections
 import contextlib
+import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Hashable, Iterator
@@ -208,7 +209,11 @@ class Driver(Owner):
 
 def _places(options: Options) -> list[Hashable]:
     directory = options.checkpoint_directory() if options.role == "trainer" else None
-    return [place for place in (options.bus and (options.bus, options.name), directory) if place]
+    return [place for place in (options.bus and (options.bus.given_file, options.name), directory) if place]
+
+
+# A child that ends must not run its parent's loops.
+os.register_at_fork(after_in_child=_drivers.clear)
 
 
 @atexit.register

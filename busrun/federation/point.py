@@ -30,8 +30,8 @@ class FederatorPoint(TrainerPoint):
         if self.state.returning_to:
             self.state.arrive()
         self.ended_before = None
-        if self._since.terminated is not None:
-            self._write_since(terminated=None)
+        if self.commands.since.terminated is not None:
+            self.commands.note_ending(None)
         if is_new and self.scoring.stopping:
             self.scoring.stopping.restore(None, (), be_patient=False)
 

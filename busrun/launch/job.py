@@ -14,7 +14,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from busrun.engine.evaluator import Evaluator
 from busrun.engine.trainer import Trainer
-from busrun.launch.plan import JobCall
+from busrun.launch.plan import JobCall, as_ascii
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.model import first_problem
@@ -83,7 +83,7 @@ def main() -> None:
         function = find_function(call)
         note = LaunchNote.model_validate_json(os.environ[LAUNCH_VARIABLE])
         source = inspect.getsourcefile(inspect.unwrap(function))
-        os.environ[LAUNCH_VARIABLE] = note.model_copy(update={"source": source}).model_dump_json()
+        os.environ[LAUNCH_VARIABLE] = as_ascii(note.model_copy(update={"source": source}))
         made = function(**check_settings(call, function))
         if inspect.isclass(function) and isinstance(made, Trainer | Evaluator):
             made.run()

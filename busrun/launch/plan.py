@@ -1,9 +1,12 @@
 """From a config or a script to the command line and environment of each worker."""
 
+import json
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import ConfigDict, JsonValue
 
@@ -75,8 +78,18 @@ class WorkerPlan:
             **self.variables,
             **({"BUSRUN_RESUME": resume} if resume else {}),
             "BUSRUN_BUS": bus,
-            LAUNCH_VARIABLE: self.note.model_copy(update={"token": token}).model_dump_json(),
+            LAUNCH_VARIABLE: as_ascii(self.note.model_copy(update={"token": token})),
         }
+
+
+def as_ascii(message: Model, **options: Any) -> str:
+    """JSON that a command line or an environment carries in any locale."""
+    return json.dumps(json.loads(message.model_dump_json(**options)))
+
+
+def _as_bytes(text: str) -> str:
+    """A config's text, which another process gets in UTF-8 whatever the locale."""
+    return os.fsdecode(text.encode())
 
 
 def plan_script(script: Path, arguments: Sequence[str], inherited: Mapping[str, str]) -> WorkerPlan:
@@ -94,16 +107,16 @@ def plan_worker(path: Path, config: Config, name: str, inherited: Mapping[str, s
     essence: dict[str, JsonValue] = {f"env.{key}": value for key, value in worker.env.items()}
     if worker.job:
         call = JobCall(config=str(path), worker=name, job=worker.job, shared=config.settings, own=worker.settings)
-        command = [sys.executable, "-m", "busrun.launch.job", call.model_dump_json()]
+        command = [sys.executable, "-m", "busrun.launch.job", as_ascii(call)]
         essence |= {"job": worker.job, **config.settings, **worker.settings}
     else:
-        command = [sys.executable, str(home / (worker.script or "")), *worker.args]
+        command = [sys.executable, str(home / (worker.script or "")), *map(_as_bytes, worker.args)]
         essence["script"] = worker.script
 
     settings = worker.model_dump(include=worker.model_fields_set & Settings.model_fields.keys())
     if worker.checkpoint_dir is not None:
         settings["checkpoint_dir"] = str(home / user_path(worker.checkpoint_dir))
-    variables = {**worker.env, "BUSRUN_NAME": name}
+    variables = {**{key: _as_bytes(value) for key, value in worker.env.items()}, "BUSRUN_NAME": name}
     if worker.threads:
         variables |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(worker.threads))
     if worker.gpus and len(worker.gpus) < (worker.ranks or 1):
@@ -142,7 +155,7 @@ def _plan_federation(path: Path, config: Config, federation: FederationConfig) -
     return WorkerPlan(
         federation.name,
         "trainer",
-        [sys.executable, "-m", "busrun.launch.federating", call.model_dump_json(exclude_unset=True)],
+        [sys.executable, "-m", "busrun.launch.federating", as_ascii(call, exclude_unset=True)],
         LaunchNote(followers=_followers_of(federation.name, config)),
         restarts=federation.restarts,
     )

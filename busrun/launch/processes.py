@@ -8,11 +8,14 @@ import signal
 import socket
 import subprocess
 import sys
+import time
+import weakref
 from pathlib import Path
 
 import psutil
 
 from busrun.console.logs import Tail
+from busrun.launch import log_writer
 from busrun.launch.plan import WorkerPlan
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import State
@@ -24,6 +27,8 @@ LOG_HINT = "; its log is "
 _PR_SET_CHILD_SUBREAPER = 36
 # At one look, so that a flood of output does not keep the launcher from its other work.
 _MOST_LINES = 10_000
+# What a worker has left running may keep its output open.
+_LOG_SECONDS = 1.0
 
 
 class WorkerProcess:
@@ -31,11 +36,23 @@ class WorkerProcess:
         self.plan = plan
         self.log = log
         self._token = new_id()
+        self.signals_sent: set[int] = set()
+        self._ended_at: float | None = None
         try:
             log.parent.mkdir(parents=True, exist_ok=True)
-            # Straight to the file and not through a pipe, so that training goes on if the launcher is killed.
-            with log.open("ab") as output:
-                self._tail = Tail(log, output.tell())
+            file = log.open("a+b")
+            weakref.finalize(self, file.close)
+            # By its descriptor: the path may come to be another run's.
+            self._tail = Tail(Path(f"/dev/fd/{file.fileno()}"), file.tell())
+            self._log_writer = subprocess.Popen(
+                [sys.executable, "-I", "-S", log_writer.__file__],
+                stdin=subprocess.PIPE,
+                stdout=file,
+                stderr=subprocess.DEVNULL,
+                process_group=0,
+            )
+            assert self._log_writer.stdin
+            with self._log_writer.stdin as output:
                 self._process = subprocess.Popen(
                     plan.command_line,
                     env=plan.environment(os.environ, bus, resume, self._token),
@@ -59,11 +76,17 @@ class WorkerProcess:
                 self._pids |= {each.pid for each in psutil.Process(self.pid).children()}
 
     def exit_code(self) -> int | None:
-        """Negative for a signal that killed it."""
-        return self._process.poll()
+        """Negative for a signal that killed it. None until its last output is in the log."""
+        if (code := self._process.poll()) is None:
+            return None
+        self._ended_at = self._ended_at or time.monotonic()
+        is_logged = self._log_writer.poll() is not None or time.monotonic() > self._ended_at + _LOG_SECONDS
+        return code if is_logged else None
 
     def send_signal(self, number: int) -> None:
-        self._process.send_signal(number)
+        if self._process.poll() is None:
+            self.signals_sent.add(number)
+            self._process.send_signal(number)
 
     def announcement(self) -> Launch:
         """How it stands, as far as can be seen from outside."""

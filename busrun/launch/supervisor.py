@@ -5,14 +5,16 @@ import contextlib
 import signal
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Protocol
 
+from busrun.launch.exits import Exit, exit_code_of_run, judge_exit
 from busrun.launch.hosting import Hosting
 from busrun.launch.plan import WorkerPlan
 from busrun.launch.processes import LOG_HINT, WorkerProcess, adopt_orphans, describe_exit, end_descendants
 from busrun.notices import PREFIX
 from busrun.protocol.errors import UsageError
-from busrun.protocol.lifecycle import FINISHED, FORCED, LIVE
+from busrun.protocol.lifecycle import FINISHED, LIVE
 from busrun.protocol.names import listing, unknown_worker
 from busrun.protocol.ranks import by_worker, summary
 from busrun.protocol.settings import DEFAULT_SIGNALS, DUPLICATE_SECONDS, Resume
@@ -50,21 +52,17 @@ class Watched:
         return self.snapshot is not None and self.snapshot.memory is not None
 
     @property
-    def was_forced(self) -> bool:
-        return (
-            self.snapshot is not None and self.snapshot.state == "terminated" and FORCED in (self.snapshot.reason or "")
-        )
+    def exit(self) -> Exit | None:
+        if self.code is None:
+            return None
+        found = judge_exit(self.code, self.snapshot, self.process.signals_sent)
+        if self.was_stranded:
+            return Exit("failed", 1)
+        return Exit("ended", 0) if self.dismissed and found.kind == "preempted" else found
 
     @property
     def failed(self) -> bool:
-        state = self.snapshot.state if self.snapshot else None
-        return (
-            self.code is not None
-            and not self.dismissed
-            and state != "preempted"
-            and not self.was_forced
-            and (self.code != 0 or state == "failed")
-        )
+        return self.exit is not None and self.exit.kind == "failed" and not self.was_stranded
 
 
 class Supervisor:
@@ -80,13 +78,13 @@ class Supervisor:
 
     def run(self, plans: Sequence[WorkerPlan], logs: BusDirectory, bind: str | None, resume: Resume | None) -> int:
         """Returns the exit code."""
-        hosting, self._resume = Hosting(self._bus, bind), resume
+        hosting, self._resume, self._logs = Hosting(self._bus, bind), resume, logs
         adopt_orphans()
         with self._passing_signals_on([name for plan in plans for name in plan.signals]):
             try:
                 hosting.check_names_are_free([plan.name for plan in plans if plan.script is None])
                 for plan in plans:
-                    self._watched.append(Watched(WorkerProcess(plan, str(self._bus), resume, logs.log(plan.log_name))))
+                    self._watched.append(Watched(WorkerProcess(plan, str(self._bus), resume, self._log_of(plan))))
                     if self._signal is not None:
                         self._watched[-1].process.send_signal(self._signal)
                 hosting.start([each.process.announcement() for each in self._watched])
@@ -95,7 +93,10 @@ class Supervisor:
             finally:
                 end_descendants()
                 hosting.close(work_is_over=self._signal is None)
-        return self._exit_code()
+        return exit_code_of_run([each.exit for each in self._watched if each.exit], self._signal)
+
+    def _log_of(self, plan: WorkerPlan) -> Path:
+        return self._logs.log(plan.log_name)
 
     def _watch(self, hosting: Hosting) -> None:
         while True:
@@ -147,9 +148,7 @@ class Supervisor:
                 watched.unshown.append(line)
 
     def _report_exit(self, watched: Watched) -> None:
-        assert watched.code is not None
-        if self._signal is not None and watched.code in (-self._signal, 128 + self._signal):
-            return
+        assert watched.code is not None and watched.exit
         if watched.failed:
             for line in watched.unshown:
                 self._view.output(watched.name, line)
@@ -165,8 +164,8 @@ class Supervisor:
                 f"{watched.name} failed{again}: {cause.partition(LOG_HINT)[0]}. Its log is {watched.process.log}"
             )
         elif (
-            not (watched.dismissed or watched.was_forced)
-            and watched.code
+            watched.exit.kind == "preempted"
+            and self._signal is None
             and (followers := self._followers_of({watched.name}))
         ):
             self._view.tell(
@@ -179,10 +178,12 @@ class Supervisor:
         # One that never got going would fail in the same way again, and may not have put an old run aside yet.
         snapshot = watched.snapshot
         has_begun = snapshot and watched.has_attached and (snapshot.checkpoint or snapshot.role == "evaluator")
-        if not (watched.failed and has_begun and watched.restarts < plan.restarts and self._signal is None):
+        # A run that has ended would train nothing.
+        has_begun = has_begun and snapshot and snapshot.state not in FINISHED
+        if not (watched.failed and has_begun and watched.restarts < plan.restarts) or self._signal or watched.dismissed:
             return
         resume: Resume = "always" if self._resume == "always" else "auto"
-        again = Watched(WorkerProcess(plan, str(self._bus), resume, watched.process.log), watched.restarts + 1)
+        again = Watched(WorkerProcess(plan, str(self._bus), resume, self._log_of(plan)), watched.restarts + 1)
         self._watched[self._watched.index(watched)] = again
         hosting.announce(again.process.announcement())
         self._view.tell(
@@ -228,11 +229,12 @@ class Supervisor:
         elif federation.snapshot and federation.snapshot.state == "preempted" and not federation.dismissed:
             self._view.tell(f"{name} was preempted, and its sites wait. Start it again with `busrun worker`.")
         else:
+            has_broken_off = federation.failed and not (federation.snapshot and federation.snapshot.state in FINISHED)
             for site in sites:
                 # One that it has terminated is on its way out.
                 is_waiting = site.snapshot and site.snapshot.state in ("waiting", "interrupted")
-                if site.code is None and not site.dismissed and (is_waiting or federation.failed):
-                    self._dismiss(site, f"{name} has {'failed' if federation.failed else 'ended'}.")
+                if site.code is None and not site.dismissed and (is_waiting or has_broken_off):
+                    self._dismiss(site, f"{name} has {'failed' if has_broken_off else 'ended'}.")
 
     def _dismiss(self, watched: Watched, cause: str) -> None:
         watched.dismissed = True
@@ -248,23 +250,6 @@ class Supervisor:
                 f"hosting the bus until the end of {listing(others)}, started elsewhere. Ctrl-C leaves them running."
             )
         return needed
-
-    def _exit_code(self) -> int:
-        if self._signal is not None:
-            return 128 + self._signal
-        codes = [each.code for each in self._watched if each.failed]
-        codes += [1 for each in self._watched if each.was_stranded]
-        if codes:
-            return UsageError.exit_code if set(codes) == {UsageError.exit_code} else 1
-        # What is left is a worker that was preempted by a signal of its own.
-        return next(
-            (
-                128 - code if code < 0 else code
-                for each in self._watched
-                if (code := each.code) and not (each.was_forced or each.dismissed)
-            ),
-            0,
-        )
 
     @contextlib.contextmanager
     def _passing_signals_on(self, configured: list[str]) -> Iterator[None]:

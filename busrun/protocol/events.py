@@ -1,6 +1,7 @@
 """What the journal keeps and the subscriber channel publishes, and how history is read from it."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
@@ -64,30 +65,40 @@ def _events_validator() -> TypeAdapter[list[Event]]:
     return TypeAdapter(list[Event])
 
 
-def last_marks(heads: Iterable[BranchEvent]) -> dict[str, float]:
-    """From each worker's latest event: the branches that count, each with its last mark that does."""
-    last_kept: dict[str, float] = {}
-    for head in heads:
-        # No worker's word can take anything from another's history.
-        for branch, number in (*head.ancestors, (head.branch, float("inf"))):
-            last_kept[branch] = max(number, last_kept.get(branch, -1))
-    return last_kept
+class Lineages:
+    """Which records are current. No worker's word adds to another's history, or takes from it."""
+
+    def __init__(self) -> None:
+        self._last_marks: dict[str, dict[str, float]] = {}
+        """By worker: the branches that count, each with its last mark that does."""
+        self._owners: dict[str, str] = {}
+        """By branch: the first worker to name it. Until then, nobody else could know its id."""
+
+    def add(self, event: BranchEvent) -> None:
+        marks = self._last_marks[event.worker] = {**dict(event.ancestors), event.branch: math.inf}
+        for branch in marks:
+            self._owners.setdefault(branch, event.worker)
+
+    def last_mark(self, worker: str, branch: str) -> float:
+        """Of that worker's records. An evaluator's go by the lineage of the trainer whose branch it is."""
+        if branch not in self._owners and worker not in self._last_marks:
+            # Damage has taken the event that opened it, and nothing says that it was abandoned.
+            return math.inf
+        return max(self._last_marks.get(each, {}).get(branch, -1) for each in (worker, self._owners.get(branch, "")))
 
 
 def history(events: Iterable[Event], abandoned: bool = False) -> list[Record]:
     """The records of each worker's current branch or, if `abandoned`, all the others. Both are in step order."""
     batches: list[RecordsEvent] = []
-    heads: dict[str, BranchEvent] = {}
+    lineages = Lineages()
     for event in events:
         if isinstance(event, RecordsEvent):
             batches.append(event)
         elif isinstance(event, BranchEvent):
-            heads[event.worker] = event
-
-    last_kept = last_marks(heads.values())
+            lineages.add(event)
 
     def counts(batch: RecordsEvent) -> bool:
-        return batch.basis is None or batch.basis.number <= last_kept.get(batch.basis.branch, -1)
+        return batch.basis is None or batch.basis.number <= lineages.last_mark(batch.worker, batch.basis.branch)
 
     records = (record for batch in batches if counts(batch) != abandoned for record in batch.records())
     # Abandoned branches overlap, and merging them would hide what each one measured.

@@ -16,9 +16,6 @@ STATES: tuple[State, ...] = get_args(State)
 LIVE: frozenset[State] = frozenset({"starting", "running", "interrupted", "waiting"})
 FINISHED: frozenset[State] = frozenset(get_args(Finish))
 
-FORCED = "by force"
-"""In the reason of a worker whose process was ended with no checkpoint, and without the rest of its script."""
-
 _SHARED = ("interrupt", "resume", "step", "terminate", "abort", "set", "call", "stack", "weights", "load_weights")
 FOR_SITES = ("enlist", "round", "score_global", "dismiss")
 COMMANDS: dict[Role, tuple[str, ...]] = {

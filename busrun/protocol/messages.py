@@ -104,6 +104,8 @@ class Message(Model):
 
 class Ping(Message):
     type: Literal["ping"] = "ping"
+    folder: int | None = None
+    """From the connection file. The coordinator of another folder refuses all that follows on this connection."""
 
 
 class Status(Message):
@@ -142,6 +144,8 @@ class Read(Message):
     after: Count = 0
     target: Target = ["*"]
     kinds: Annotated[list[str], Field(max_length=MOST_KINDS)] | None = None
+    branches_of: Target = ["*"]
+    """Whatever the target, since an evaluator's scores stand or fall with its trainer's branch."""
     follow: bool = False
     """With nothing new to read, answer when there is something."""
 
@@ -184,6 +188,22 @@ class Launch(Message):
 # From a worker to the coordinator
 
 
+class Order(Message):
+    """A command, as one worker gets it."""
+
+    type: Literal["order"] = "order"
+    name: str
+    args: dict[str, JsonValue]
+    by: str
+    seal: str = ""
+    """By which a later coordinator knows that it was given so."""
+
+
+class Obeyed(Model):
+    order: Order
+    outcome: Outcome
+
+
 class Hello(Message):
     type: Literal["hello"] = "hello"
     incarnation: Id
@@ -194,6 +214,8 @@ class Hello(Message):
     rescore: bool = False
     age: Seconds = math.inf
     """Since this incarnation began."""
+    recent: list[Obeyed] = []
+    """Its last commands, whose events a coordinator may have taken with it."""
 
 
 class Report(Message):
@@ -268,6 +290,8 @@ class Reply(Message):
     cursor: int = 0
     newest: int = 0
     closed: bool = False
+    missing: Count = 0
+    """How many events up to the cursor, and after the request's, were lost to damage."""
     data: Chunk = b""
     allowance: Count | None = None
     """After a put or a get: the bytes that this connection should have on their way, at most."""
@@ -286,15 +310,6 @@ class Progress(Message):
     type: Literal["progress"] = "progress"
     text: str
     pinned: dict[str, str] | None = None
-
-
-class Order(Message):
-    """A command, as one worker gets it."""
-
-    type: Literal["order"] = "order"
-    name: str
-    args: dict[str, JsonValue]
-    by: str
 
 
 class Followers(Message):

@@ -47,6 +47,10 @@ class Snapshot(Model):
     reason: str | None = None
     """Why it holds, waits or has ended."""
     traceback: str | None = None
+    signal: Count | None = None
+    """For one that has ended: the number of the preempting signal that it got."""
+    forced: bool = False
+    """Whether its process was ended with no checkpoint, and without the rest of its script."""
     blames: Count | None = None
     """For a rank that has failed because another has: that one."""
     collectives: Count | None = None
@@ -64,7 +68,7 @@ class Snapshot(Model):
     gpu_memory: Count | None = None
     """Bytes that torch has reserved on GPUs."""
     dropped_records: Count = 0
-    """Records that were given up because the coordinator was away for too long."""
+    """Records that were given up because neither the coordinator nor a disk took them."""
     host: str
     pid: Count
 

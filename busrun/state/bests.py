@@ -3,7 +3,7 @@
 import json
 import shutil
 import urllib.parse
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,16 @@ Modules = Mapping[str, Mapping[str, Any]]
 class Bests:
     """`best` is a link into a directory that also has the earlier ones to which an abort may return."""
 
-    def __init__(self, checkpoint_directory: Path) -> None:
-        self.link = checkpoint_directory / BEST
-        self._home = checkpoint_directory / EARLIER_BESTS
+    def __init__(self, checkpoint_directory: Callable[[], Path]) -> None:
+        self._directory = checkpoint_directory
+
+    @property
+    def link(self) -> Path:
+        return self._directory() / BEST
+
+    @property
+    def _home(self) -> Path:
+        return self._directory() / EARLIER_BESTS
 
     def add(self, name: str, best: Best, modules: Modules) -> None:
         folder = self._home / name

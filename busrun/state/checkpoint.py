@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.serialization import config as serialization_config
 
-from busrun.files import sync, syncing
+from busrun.files import MISSING, Unreadable, read_patiently, sync, syncing
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import Finish
 from busrun.state.exchange import ALONE, Exchange
@@ -30,6 +30,14 @@ PARTIAL = ".partial-"
 
 class CannotWrite(BusrunError):
     """The disk refused. Nothing is wrong with the state, so trying again later can work."""
+
+    remedy = "Make room"
+
+
+class CannotCapture(CannotWrite):
+    """The state could not be copied."""
+
+    remedy = "See to that"
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,8 @@ def write_checkpoint(
     content, shards = take_out_shards(content) if writers.group else (content, {})
 
     def begin() -> dict[str, bytes]:
-        partial.mkdir(parents=True)
+        path.parent.mkdir(exist_ok=True)
+        partial.mkdir()
         return digests_of(content) if ranks.size > 1 else {}
 
     def write_part() -> dict[str, str]:
@@ -112,7 +121,7 @@ def write_checkpoint(
     def explained(work: Callable[[], Result]) -> Result:
         try:
             return work()
-        except (OSError, RuntimeError, Damaged) as error:
+        except (OSError, RuntimeError, Damaged, Unreadable) as error:
             cause = next((each for each in (error.__cause__, error.__context__) if isinstance(each, OSError)), error)
             raise CannotWrite(
                 f"cannot write a checkpoint in {path.parent}: {getattr(cause, 'strerror', cause)}"
@@ -137,9 +146,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
     manifest = read_manifest(path)
     for name, checksum in {STATE: manifest.state_checksum, **manifest.parts}.items():
         try:
-            if digest(path / name, manifest.format) != checksum:
+            if read_patiently(path / name, digest) != checksum:
                 raise Damaged(f"its {name} does not match its checksum")
-        except OSError as error:
+        except MISSING as error:
             raise Damaged(f"its {name} cannot be read ({error.strerror})") from None
     return read_part(path, 0, manifest.ranks)
 
@@ -177,11 +186,19 @@ def _part_name(rank: int) -> str:
 
 
 def _load(file: Path) -> dict[str, Any]:
-    try:
+    """Its checksum has matched, so no failure here is a sign of damage."""
+
+    def load(_: Path) -> dict[str, Any]:
         content: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    except (OSError, RuntimeError, pickle.UnpicklingError) as error:
-        raise Damaged(f"its {file.name} cannot be loaded ({error})") from None
-    return content
+        return content
+
+    try:
+        return read_patiently(file, load)
+    except pickle.UnpicklingError:
+        names = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(file)) or "what busrun never saves"
+        raise Unreadable(f"{file} is refused, since it has {names}, which could run code.") from None
+    except (*MISSING, RuntimeError) as error:
+        raise Unreadable(f"cannot load {file}: {error}. Nothing was changed.") from error
 
 
 def _parameters_in(content: dict[str, Any]) -> list[torch.Tensor]:

@@ -3,13 +3,13 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import xxhash
-from pydantic import AfterValidator, AliasChoices, Field, PositiveInt, ValidationError
+from pydantic import AfterValidator, PositiveInt, ValidationError
 
+from busrun.files import MISSING, read_patiently
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import Finish
 from busrun.protocol.model import Model, first_problem
@@ -17,8 +17,6 @@ from busrun.protocol.model import Model, first_problem
 FORMAT = 1
 """Of the files that lie beside the checkpoints."""
 MANIFEST_FORMAT = 2
-# They guard against damage, not forgery. SHA-256 takes longer than the disk on a processor with no instruction for it.
-_HASHES: dict[int, Callable[[], Any]] = {1: hashlib.sha256, 2: xxhash.xxh3_128}
 MANIFEST = "manifest.json"
 STATE = "state.pt"
 BEST = "best"
@@ -46,7 +44,7 @@ class Manifest(Model):
     """Whether no parameter is NaN or infinite."""
     outcome: Finish | None
     reason: str | None
-    state_checksum: str = Field(validation_alias=AliasChoices("state_checksum", "sha256"))
+    state_checksum: str
     ranks: PositiveInt = 1
     parts: dict[Annotated[str, AfterValidator(_lies_inside)], str] = {}
     """The same for the other ranks' files, for shards and for a framework's own files, by name."""
@@ -69,22 +67,30 @@ def entry_name(serial: int, step: int) -> str:
 
 def entries_in(directory: Path) -> list[Entry]:
     """Oldest first."""
-    matches = ((re.fullmatch(r"([0-9]{6,})-step-([0-9]+)", path.name), path) for path in directory.glob("*-step-*"))
-    return sorted(Entry(int(match[1]), int(match[2]), path) for match, path in matches if match and path.is_dir())
+
+    def read(_: Path) -> list[Entry]:
+        # Not `glob`, which takes some errors for an empty directory.
+        matches = ((re.fullmatch(r"([0-9]{6,})-step-([0-9]+)", path.name), path) for path in directory.iterdir())
+        return sorted(Entry(int(match[1]), int(match[2]), path) for match, path in matches if match and path.is_dir())
+
+    try:
+        return read_patiently(directory, read)
+    except MISSING:
+        return []
 
 
 def read_manifest(checkpoint: Path) -> Manifest:
     try:
-        content = (checkpoint / MANIFEST).read_bytes()
+        content = read_patiently(checkpoint / MANIFEST, Path.read_bytes)
         fields = json.loads(content)
-    except (OSError, ValueError, RecursionError) as error:
+    except (*MISSING, ValueError, RecursionError) as error:
         raise Damaged(f"its {MANIFEST} cannot be read ({getattr(error, 'strerror', 'not JSON')})") from None
     if not isinstance(fields, dict) or _seal(fields) != content:
         raise Damaged(f"its {MANIFEST} does not match its checksum")
-    if fields.get("format") not in list(_HASHES):
+    if fields.get("format") != MANIFEST_FORMAT:
         # Not Damaged: falling back to an older checkpoint would throw good work away.
         raise BusrunError(
-            f"the checkpoint {checkpoint} has format version {fields.get('format')}, and this busrun reads up to "
+            f"the checkpoint {checkpoint} has format version {fields.get('format')}, and this busrun reads "
             f"version {MANIFEST_FORMAT}. Upgrade busrun."
         )
     try:
@@ -100,9 +106,10 @@ def check_format(path: Path, version: int) -> None:
         )
 
 
-def digest(path: Path, version: int = MANIFEST_FORMAT) -> str:
+def digest(path: Path) -> str:
+    # Against damage, not forgery. SHA-256 takes longer than the disk on a processor with no instruction for it.
     with path.open("rb") as file:
-        return str(hashlib.file_digest(file, _HASHES[version]).hexdigest())
+        return str(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
 
 
 def _seal(fields: dict[str, object]) -> bytes:

@@ -1,6 +1,7 @@
 """A worker's checkpoint directory: which checkpoint is the head, what is kept, and what is put aside."""
 
 import contextlib
+import functools
 import os
 import shutil
 import socket
@@ -9,14 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
-from pydantic import JsonValue, ValidationError
 
-from busrun.files import sync, write_atomically
+from busrun.files import Unreadable, sync
 from busrun.notices import warn
 from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.protocol.lifecycle import Finish
-from busrun.protocol.model import Model
 from busrun.state.checkpoint import (
     PARTIAL,
     CannotWrite,
@@ -26,71 +24,54 @@ from busrun.state.checkpoint import (
     read_checkpoint,
     write_checkpoint,
 )
+from busrun.state.claim import Claim
 from busrun.state.exchange import Exchange
 from busrun.state.manifest import (
     BEST,
     DISCARDED,
     EARLIER_BESTS,
-    FORMAT,
     Damaged,
     Entry,
-    check_format,
     entries_in,
     entry_name,
     read_manifest,
 )
+from busrun.state.since import SINCE, SPARE, Since, writing_since
 from busrun.state.spool import WAITING
 
 _SHARING_SECONDS = 3.0
 _DAMAGED = "damaged"
-_SINCE = "since.json"
-
-
-class Change(Model):
-    """One `set`, and the safe point at which it was applied."""
-
-    number: int
-    position: tuple[int, int, bool]
-    params: dict[str, JsonValue]
-    rates: dict[str, tuple[float, float]]
-
-
-class Since(Model, ser_json_inf_nan="constants"):
-    """What was acknowledged without a checkpoint, and must survive a kill all the same."""
-
-    format: int = FORMAT
-    changes: list[Change] = []
-    terminated: str | None = None
-    """The reason, for a run that was terminated without a checkpoint."""
 
 
 class Shelf:
-    def __init__(self, path: Path, keep: int, ranks: Exchange) -> None:
+    def __init__(self, claim: Claim, keep: int, ranks: Exchange) -> None:
         """Each rank has one and writes its own part of a checkpoint. All else is rank 0's to do."""
-        self.path = path
+        self._claim = claim
         self._ranks = ranks
         self._writers = Writers(ranks)
         self._keep = keep
         self._damaged: list[Entry] = []
-        self._lock = FileLock(path / "lock", timeout=0.5, thread_local=False)
         if not ranks.leads:
             return
+        claim.acquire()
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except Timeout:
-            raise BusrunError(
-                f"another process is writing checkpoints to {path}. End it, or give this worker another name or "
-                "checkpoint_dir."
-            ) from None
-        except OSError as error:
-            raise BusrunError(
-                f"cannot keep checkpoints in {path}: {error.strerror}. Set another checkpoint_dir."
-            ) from None
-        for leftover in (*path.glob(f"{PARTIAL}*"), *path.glob(f"{DISCARDED}/{PARTIAL}*")):
-            shutil.rmtree(leftover, ignore_errors=True)
-        known = [entry for folder in ("", DISCARDED, _DAMAGED) for entry in entries_in(path / folder)]
+            path = self.path
+            for leftover in (*path.glob(f"{PARTIAL}*"), *path.glob(f"{DISCARDED}/{PARTIAL}*")):
+                shutil.rmtree(leftover, ignore_errors=True)
+            for leftover in path.glob(f".{SINCE}.*"):
+                leftover.unlink()
+            known = [entry for folder in ("", DISCARDED, _DAMAGED) for entry in entries_in(path / folder)]
+        except BaseException:
+            claim.release()
+            raise
         self._serial = max((entry.serial for entry in known), default=0)
+
+    @property
+    def path(self) -> Path:
+        try:
+            return self._claim.path
+        except OSError as error:
+            raise CannotWrite(f"the checkpoint directory is gone, and cannot be made again: {error}") from error
 
     def prepare(self, is_sharded: bool) -> None:
         if self._ranks.size > 1:
@@ -99,7 +80,7 @@ class Shelf:
             self._writers = Writers(self._ranks, torch.distributed.new_group(backend="gloo"))
 
     def close(self) -> None:
-        self._lock.release()
+        self._claim.release()
         if self._writers.group and torch.distributed.is_initialized():
             torch.distributed.destroy_process_group(self._writers.group)
         self._writers = Writers(self._ranks)
@@ -117,7 +98,7 @@ class Shelf:
         self._damaged = []
 
     def put_run_aside(self) -> Path | None:
-        others = (_SINCE, DISCARDED, _DAMAGED, WAITING, BEST, EARLIER_BESTS)
+        others = (SINCE, SPARE, DISCARDED, _DAMAGED, WAITING, BEST, EARLIER_BESTS)
         contents = [self.path / name for name in others if (self.path / name).exists()]
         # Oldest first, so that a kill half-way leaves the head in place and not some older state.
         contents = [*(entry.path for entry in self.entries()), *contents]
@@ -135,21 +116,34 @@ class Shelf:
     def add(
         self, content: dict[str, Any], outcome: Finish | None, reason: str | None, enclose: Enclose | None = None
     ) -> Path:
-        path = self.path / self._next_name(content)
-        write_checkpoint(path, content, outcome, reason, self._writers, enclose)
+        while True:
+            path, moves = self._next_path(content), self._claim.moves
+            try:
+                write_checkpoint(path, content, outcome, reason, self._writers, enclose)
+                break
+            except CannotWrite:
+                if not self._ranks.decide("a failed checkpoint", functools.partial(self._has_moved, moves)):
+                    raise
         if self._ranks.leads:
-            self._prune()
+            # What cannot be read now may be the last one that is finite.
+            with contextlib.suppress(Unreadable):
+                self._prune()
         return path
 
-    def go_back(self, target: Path, present: dict[str, Any]) -> None:
+    def go_back(self, target: Path, present: dict[str, Any], since: Since) -> None:
         """Make `target` the head, durably. The present state and the checkpoints after `target` are kept aside."""
-        discarded = self.path / DISCARDED
-        write_checkpoint(discarded / self._next_name(present), present, None, "aborted", self._writers)
+        path = self._next_path(present)
+        discarded = path.parent / DISCARDED
+        write_checkpoint(discarded / path.name, present, None, "aborted", self._writers)
 
         def move() -> None:
             entries = self.entries()
+            names = [entry.path.name for entry in entries]
+            if target.name not in names:
+                raise BusrunError(f"the checkpoint {target} has been deleted")
             try:
-                self._move(entries[[entry.path for entry in entries].index(target) + 1 :], discarded)
+                with writing_since(self.path, since):
+                    self._move(entries[names.index(target.name) + 1 :], discarded)
             except OSError as error:
                 raise CannotWrite(f"cannot move checkpoints in {self.path}: {error.strerror}") from error
             for entry in entries_in(discarded)[: -self._keep]:
@@ -157,29 +151,20 @@ class Shelf:
 
         self._ranks.decide("going back", move)
 
-    def read_since(self) -> Since:
-        path = self.path / _SINCE
-        try:
-            since = Since.model_validate_json(path.read_bytes()) if path.exists() else Since()
-        except (OSError, ValidationError):
-            warn(f"{path} is damaged, so a `set` that was given after the last checkpoint is lost.")
-            return Since()
-        check_format(path, since.format)
-        return since
+    def _has_moved(self, moves: int) -> bool:
+        self.entries()  # Looks for the directory.
+        return self._claim.moves != moves
 
-    def write_since(self, since: Since) -> None:
-        try:
-            if self._ranks.leads:
-                write_atomically(self.path / _SINCE, since.model_dump_json().encode())
-        except OSError as error:
-            warn(f"cannot write {self.path / _SINCE}: {error.strerror}. A restart will not know of the last command.")
-
-    def _next_name(self, content: dict[str, Any]) -> str:
-        def name() -> str:
+    def _next_path(self, content: dict[str, Any]) -> Path:
+        def choose() -> tuple[str, str | None]:
             self._serial += 1
-            return entry_name(self._serial, content["position"]["step"])
+            path = self.path
+            return entry_name(self._serial, content["position"]["step"]), str(path) if self._claim.moves else None
 
-        return self._ranks.decide("a checkpoint's name", name)
+        name, moved_to = self._ranks.decide("a checkpoint's name", choose)
+        if moved_to and not self._ranks.leads:
+            self._claim.point_to(Path(moved_to))
+        return self.path / name
 
     def _check_is_shared(self) -> None:
         def leave_token() -> str:
@@ -243,6 +228,8 @@ def read_newest(directory: Path) -> tuple[Checkpoint | None, list[Entry]]:
 def _is_finite(entry: Entry) -> bool:
     try:
         return read_manifest(entry.path).finite
+    except Unreadable:
+        raise
     except BusrunError:
         return False
 

@@ -2,13 +2,13 @@
 
 import mmap
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import ValidationError
 
-from busrun.files import sync, write_atomically
+from busrun.files import read_patiently, sync, write_atomically
 from busrun.notices import warn
 from busrun.protocol.messages import Follower, Score
 from busrun.protocol.model import Model
@@ -43,10 +43,20 @@ _Kind = TypeVar("_Kind", bound=_Stored)
 
 
 class Spool:
-    def __init__(self, checkpoint_directory: Path) -> None:
-        self.path = checkpoint_directory / WAITING
-        self._evaluators = self.path / "evaluators.json"
-        self._scores = self.path / "scores.jsonl"
+    def __init__(self, checkpoint_directory: Callable[[], Path]) -> None:
+        self._directory = checkpoint_directory
+
+    @property
+    def path(self) -> Path:
+        return self._directory() / WAITING
+
+    @property
+    def _evaluators(self) -> Path:
+        return self.path / "evaluators.json"
+
+    @property
+    def _scores(self) -> Path:
+        return self.path / "scores.jsonl"
 
     def labels(self) -> list[Label]:
         """In step order. Clears what a kill has left half written."""
@@ -91,10 +101,11 @@ class Spool:
         write_atomically(self._evaluators, _Evaluators(evaluators=evaluators).model_dump_json().encode())
 
     def scores(self) -> list[Score]:
-        lines = self._scores.read_bytes().split(b"\n") if self._scores.exists() else []
+        lines = read_patiently(self._scores, Path.read_bytes).split(b"\n") if self._scores.exists() else []
         return [logged.score for line in lines if line and (logged := self._parse(_Logged, line, self._scores))]
 
     def add_score(self, score: Score) -> None:
+        self.path.mkdir(exist_ok=True)
         with self._scores.open("ab") as file:
             # The line break comes first, so that a line which a full disk cut short cannot spoil this one.
             file.write(b"\n" + _Logged(score=score).model_dump_json().encode())
@@ -104,7 +115,7 @@ class Spool:
         return self.path / name_for(label.step, label.basis)
 
     def _read(self, kind: type[_Kind], path: Path) -> _Kind | None:
-        return self._parse(kind, path.read_bytes(), path) if path.exists() else None
+        return self._parse(kind, read_patiently(path, Path.read_bytes), path) if path.exists() else None
 
     def _parse(self, kind: type[_Kind], content: bytes, path: Path) -> _Kind | None:
         try:

@@ -57,6 +57,13 @@ class Staging:
         return buffer
 
 
+class Views(Staging):
+    """Copies nothing, for a look at the state as it is."""
+
+    def _fill(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
+        return tensor
+
+
 def copy_to_cpu(value: Any, path: str) -> Any:
     """A copy that shares nothing with the loop. Tied weights stay tied."""
     return thaw(freeze(value, path, Staging().copy), lambda tensor: tensor)

@@ -10,10 +10,10 @@ from pydantic import Field, ValidationError
 from busrun.files import write_atomically, write_even_if_full
 from busrun.protocol import codec
 from busrun.protocol.access import Access
-from busrun.protocol.errors import BusrunError, NoCoordinator
+from busrun.protocol.errors import BusrunError, NoCoordinator, WrongVersion
 from busrun.protocol.model import Model, first_problem
 from busrun.protocol.snapshot import Name
-from busrun.transport.directory import BusLocation
+from busrun.transport.directory import BusDirectory, BusLocation
 
 FORMAT = 1
 OWNER = "owner"
@@ -28,7 +28,7 @@ class _File(Model):
         write_atomically(path, self._content())
 
     def _content(self) -> bytes:
-        return self.model_dump_json(indent=2).encode() + b"\n"
+        return self.model_dump_json(indent=2, exclude_none=True).encode() + b"\n"
 
 
 _Stored = TypeVar("_Stored", bound=_File)
@@ -61,6 +61,8 @@ class Guest(Model):
     name: Name
     role: Access
     public: Key
+    follows: list[Name] = []
+    """For a worker: the trainers whose weights it may score."""
 
 
 class Guests(_File):
@@ -81,6 +83,14 @@ class ConnectionFile(_File):
     secret_key: Key
     name: Name = OWNER
     role: Access = "owner"
+    bus: str | None = None
+    """Names the bus also after its keys were replaced."""
+    folder: int | None = None
+    """The inode number of the directory that its coordinator wrote it for. A rename keeps that, and a copy does not."""
+
+    @property
+    def identity(self) -> str:
+        return self.bus or self.server_key
 
     def announce(self, path: Path) -> None:
         """A full disk must not keep a coordinator from taking over."""
@@ -98,6 +108,37 @@ class ConnectionFile(_File):
         if connection.protocol != codec.VERSION:
             raise codec.version_mismatch("this busrun", f"the coordinator of {path}", connection.protocol)
         return connection
+
+
+def find_connection(location: BusLocation) -> ConnectionFile:
+    """The bus's present one. While that is gone, damaged or another bus's, the last one that was found serves."""
+    last, directory = location.last_connection, location.directory
+    try:
+        found = ConnectionFile.read(location.connection_file)
+    except BusrunError as error:
+        if last is None or isinstance(error, WrongVersion):
+            raise
+        return last
+    if directory and last and found.identity != last.identity:
+        return last
+    if directory and _is_copy(directory, found):
+        raise NoCoordinator(
+            f"no coordinator for {location}: it is a copy, and its bus.json leads to the original. Start one for "
+            "the copy with `busrun run` or `busrun coordinator`. To reach the original, name that, or a copy of "
+            "bus.json alone."
+        )
+    location.last_connection = found
+    return found
+
+
+def _is_copy(directory: BusDirectory, connection: ConnectionFile) -> bool:
+    try:
+        if connection.folder in (None, directory.path.stat().st_ino):
+            return False
+        # Some mounts number their files anew. A copy made of hard links shares the original's lock.
+        return not (directory.lock.stat().st_nlink == 1 and directory.has_coordinator())
+    except OSError:
+        return True
 
 
 def _read(kind: type[_Stored], path: Path, what: str, way_out: str) -> _Stored:

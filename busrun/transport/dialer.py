@@ -13,8 +13,8 @@ import zmq
 
 from busrun.protocol import codec
 from busrun.protocol.errors import BusrunError, NoCoordinator, WrongKey, WrongVersion
-from busrun.protocol.messages import Error, Message
-from busrun.transport.credentials import ConnectionFile
+from busrun.protocol.messages import Error, Message, Ping
+from busrun.transport.credentials import find_connection
 from busrun.transport.directory import BusLocation
 from busrun.transport.sockets import (
     Doorbell,
@@ -87,6 +87,7 @@ class Dialer:
         """Its one item turns true when something arrives during `poll`."""
         self._descriptor: int | None = None
         self._address = ""
+        self._folder: int | None = None
         self._next_attempt = 0.0
         self._give_up_at = 0.0
 
@@ -135,11 +136,11 @@ class Dialer:
 
     def _dial(self) -> None:
         try:
-            file = ConnectionFile.read(self.bus.connection_file)
+            file = find_connection(self.bus)
         except BusrunError as error:
             self._fail(error)
             return
-        self._address = file.address
+        self._address, self._folder = file.address, file.folder if self.bus.directory else None
         dealer = self._context.socket(zmq.DEALER)
         # Attached before connecting: a refused handshake is otherwise silence.
         self._sockets = dealer, dealer.get_monitor_socket(zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | _BROKEN)
@@ -204,6 +205,9 @@ class Dialer:
                 self.problem = self._absent(_SILENT)
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self.connected = True
+            if self._folder is not None:
+                # A copy's coordinator has the same keys, and may have got the same port.
+                self.send(Ping(folder=self._folder))
             happened.append(Line.UP)
         elif self.connected:
             return self._absent("has closed the connection")

@@ -1,20 +1,48 @@
 """A bus's directory: where its files are, whether its coordinator is up, and which bus the user means."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from busrun.files import user_path
+from busrun.folders import Folder
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError, NoCoordinator, UsageError
 
+if TYPE_CHECKING:
+    from busrun.transport.credentials import ConnectionFile
+
 RUNS = Path("runs")
 CONNECTION_FILE = "bus.json"
+SPILL = "spill"
 
 
-@dataclass(frozen=True)
 class BusDirectory:
-    path: Path
+    """The one that is at a path now, or is the first to appear there. Another that takes the path is another bus."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._folder: Folder | None = None
+        self._follow()
+
+    @property
+    def path(self) -> Path:
+        return self._follow()
+
+    def _follow(self) -> Path:
+        if folder := self._folder:
+            found = folder.find()
+            # Each of the bus's processes comes to this name by itself, and the old one is free for another run.
+            self._path = found or self._path.with_name(
+                f"{self._path.name.partition('.deleted-')[0]}.deleted-{folder.inode}"
+            )
+            self._folder = folder if found else None
+        if self._folder is None:
+            with contextlib.suppress(OSError):
+                self._folder = Folder(self._path)
+        return self._path
 
     @property
     def connection_file(self) -> Path:
@@ -37,6 +65,10 @@ class BusDirectory:
         return self.path / "journal.sqlite"
 
     @property
+    def journal_length(self) -> Path:
+        return self.path / "journal.length"
+
+    @property
     def weights(self) -> Path:
         return self.path / "weights"
 
@@ -44,11 +76,20 @@ class BusDirectory:
     def logs(self) -> Path:
         return self.path / "logs"
 
+    @property
+    def spill(self) -> Path:
+        return self.path / SPILL
+
     def log(self, worker: str) -> Path:
         return self.logs / f"{worker}.log"
 
     def checkpoints(self, worker: str) -> Path:
         return self.path / "checkpoints" / worker
+
+    def make(self) -> Path:
+        """Private, whichever of the bus's processes comes first."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return self.path
 
     def has_coordinator(self) -> bool:
         # Imported here: it loads asyncio, which a command that was given its bus never needs.
@@ -65,12 +106,17 @@ class BusDirectory:
             return False
 
 
-@dataclass(frozen=True)
+@dataclass
 class BusLocation:
     """What the user named: a bus directory, or a connection file that may lie outside one."""
 
-    connection_file: Path
+    given_file: Path
     directory: BusDirectory | None
+    last_connection: "ConnectionFile | None" = None
+
+    @property
+    def connection_file(self) -> Path:
+        return self.directory.connection_file if self.directory else self.given_file
 
     def __str__(self) -> str:
         return str(self.directory.path if self.directory else self.connection_file)

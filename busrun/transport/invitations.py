@@ -1,7 +1,7 @@
 """Making and revoking invitations, in a bus's own directory."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -9,15 +9,20 @@ from filelock import FileLock
 from busrun.protocol.access import Access
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.names import check_name, unknown
-from busrun.transport.credentials import OWNER, ConnectionFile, Guest, Guests, KeyPair
-from busrun.transport.directory import BusDirectory
+from busrun.transport.credentials import OWNER, ConnectionFile, Guest, Guests, KeyPair, find_connection
+from busrun.transport.directory import BusDirectory, locate
 from busrun.transport.listener import parse_bind
 
 
-def invite(directory: BusDirectory, name: str, role: Access, address: str | None, out: Path) -> ConnectionFile:
+def invite(
+    directory: BusDirectory, name: str, role: Access, address: str | None, out: Path, follows: Sequence[str] = ()
+) -> ConnectionFile:
+    if follows and role != "worker":
+        raise UsageError(f"--follows is for a worker that is to be an evaluator, and not for the role {role}.")
+    trainers = sorted({check_name(each, "trainer") for each in follows})
     if check_name(name, "guest") == OWNER:
         raise UsageError(f"{OWNER!r} is what the journal calls the bus's owner. Choose another name.")
-    own, pair = ConnectionFile.read(directory.connection_file), KeyPair.generate()
+    own, pair = find_connection(locate(directory.path)), KeyPair.generate()
     host, port = parse_bind(address or own.address, "--address")
     if not port or host in ("*", "0.0.0.0", "[::]"):
         raise UsageError(f"--address takes the host and the port that the guest is to connect to, not {address!r}.")
@@ -41,7 +46,7 @@ def invite(directory: BusDirectory, name: str, role: Access, address: str | None
                 raise BusrunError(f"cannot write {out}: {error.strerror}.") from None
             # Unless the list is written too, the file opens nothing, and would be in the way of the next attempt.
             undo.callback(out.unlink)
-            guests.append(Guest(name=name, role=role, public=pair.public))
+            guests.append(Guest(name=name, role=role, public=pair.public, follows=trainers))
         undo.pop_all()
     return file
 

@@ -1,13 +1,12 @@
 """A worker's life, from entering the `with` block to leaving it."""
 
 import math
-import signal
 import threading
 import traceback
 
 import torch
 
-from busrun.notices import say, warn
+from busrun.notices import warn
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import State
 from busrun.state.registry import Registry
@@ -88,6 +87,9 @@ class Attachment:
 
     def leave(self, error: BaseException | None) -> State:
         """Raises if the end is a signal's doing, or if ending fails."""
+        if self.member.is_inherited:
+            return self.member.standing[0]
+        self.signals.leave_at_once(False)
         try:
             if error is None:
                 self.loops.finish()
@@ -99,8 +101,8 @@ class Attachment:
         ending = self._depart(error)
         self.signals.pass_on()
         # Also when the signal came too late to cut the run short: whoever sent it wants the process gone.
-        if (received := self.signals.received) and (error is None or isinstance(error, Leave)):
-            raise (KeyboardInterrupt() if received == signal.SIGINT else SystemExit(128 + received)) from None
+        if self.signals.received and (error is None or isinstance(error, Leave)):
+            self.signals.leave()
         return ending.state
 
     def _force(self, task: Task) -> None:
@@ -118,10 +120,11 @@ class Attachment:
             assert error is not None
             self.loops.note_failure(error)
             applied = point.ending.applied if point.ending else []
-            point.ending, details = _ending_for(error)
+            point.ending, details = _ending_for(error, self.signals)
             point.ending.applied = applied
             # A collective fails with a RuntimeError when another rank has died, a moment before that is known here.
-            if blame := member.crew.blame(_BLAME_SECONDS if isinstance(error, RuntimeError) else 0):
+            blame = member.crew.blame(_BLAME_SECONDS if isinstance(error, RuntimeError) else 0)
+            if blame and not self.signals.has_left_at_once:
                 blamed, point.ending.reason = blame[0], f"rank {blame[0]} {blame[1]}"
             member.crew.fail(point.ending.reason or "")
             if member.options.role == "trainer":
@@ -135,7 +138,12 @@ class Attachment:
             self._departing.acquire()
             # A GPU that has failed would fail again when asked for a value.
             snapshot = member.snapshot(
-                details is None, state=ending.state, reason=ending.reason, traceback=details, blames=blamed
+                details is None,
+                state=ending.state,
+                reason=ending.reason,
+                traceback=details,
+                blames=blamed,
+                signal=self.signals.received and int(self.signals.received),
             )
             patience = _PREEMPTED_GOODBYE_SECONDS if ending.state == "preempted" else _GOODBYE_SECONDS
             member.leave(snapshot, point.outcomes(snapshot), _HASTY_GOODBYE_SECONDS if hasty else patience)
@@ -145,14 +153,12 @@ class Attachment:
             member.crew.close()
             member.close()
             self.signals.release()
-        if member.link and member.link.outbox.undelivered():
-            kept = member.options.role == "trainer" and details is None and member.checkpoint and not hasty
-            fate = " They are in the checkpoint, and arrive when this worker is started again." if kept else ""
-            say(f"the last records have not reached the coordinator.{fate}")
         return ending
 
 
-def _ending_for(error: BaseException) -> tuple[Ending, str | None]:
+def _ending_for(error: BaseException, signals: Signals) -> tuple[Ending, str | None]:
+    if signals.received and signals.has_left_at_once:
+        return Ending("preempted", f"it got {signals.received.name} on its way back to where it had stopped"), None
     if isinstance(error, KeyboardInterrupt):
         return Ending("preempted", "it was stopped at once, with no new checkpoint"), None
     if isinstance(error, SystemExit) and not error.code:

@@ -10,11 +10,14 @@ from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Take, Weights
 from busrun.transport.channel import Channel
 from busrun.worker.courier import download_modules
+from busrun.worker.evaluator_changes import EvaluatorChanges
 from busrun.worker.member import Member
+from busrun.worker.obeying import Ending
 from busrun.worker.orders import Task
 from busrun.worker.owner import Owner
 from busrun.worker.safe_point import AFTER_EVALUATION, SafePoint
 from busrun.worker.signals import Signals
+from busrun.worker.tuning import Rate
 
 _MOST_FAILED_DOWNLOADS = 3
 
@@ -38,7 +41,13 @@ class EvaluatorPoint(SafePoint):
         self._offered: Job | None = None
         self._no_more = False
         self._failures: list[BusrunError] = []
+        self._changes = EvaluatorChanges(member)
         member.on_weights = self._fetch
+
+    def open(self) -> None:
+        if self.member.link:
+            is_fresh = self.member.options.resume == "never"
+            self._crew.together("the start", self._changes.forget if is_fresh else self._changes.restore)
 
     def next_job(self) -> Generator[Any, None, Job | None]:
         """Wait at the safe point for something to score. None means that the trainer's final weights are done."""
@@ -79,6 +88,19 @@ class EvaluatorPoint(SafePoint):
         self._offered, self._asked = None, False
         weights = Weights.model_validate(fields)
         return Job(weights, {key: crew.spread("weights", job.modules[key] if job else None) for key in weights.modules})
+
+    def _keep_set(self, params: dict[str, Any], rates: dict[str, Rate]) -> None:
+        self._crew.together("set", lambda: self._changes.keep((), self.member.tuning.converted(params)))
+
+    def _keep_state(self, keys: list[str], params: list[str]) -> None:
+        if self.member.registry.is_sharded():
+            raise BusrunError("an evaluator cannot keep changes to a sharded model")
+        values = {key: each for key, each in self.member.tuning.params.items() if key in params}
+        self._crew.together("a change", lambda: self._changes.keep(keys, values))
+
+    def _save_ending(self, ending: Ending, checkpoint: bool) -> None:
+        if self.member.link and ending.state != "preempted":
+            self._changes.forget()
 
     def _do_what_is_due(self) -> None:
         if len(self._failures) >= _MOST_FAILED_DOWNLOADS:

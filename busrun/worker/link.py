@@ -9,9 +9,10 @@ from busrun.notices import say
 from busrun.protocol.errors import BusrunError, NoCoordinator, error_from_wire
 from busrun.protocol.messages import Ack, Bye, Error, Hello, Message, Records, Reply, Take, new_id
 from busrun.transport.dialer import Dialer, Line, RefusalWatch
-from busrun.transport.directory import BusLocation
 from busrun.transport.sockets import Doorbell
+from busrun.worker.options import Options
 from busrun.worker.outbox import Outbox
+from busrun.worker.spilling import Spiller
 
 REPORT_SECONDS = 0.25
 _OFFLINE_REPORT_SECONDS = 5.0
@@ -32,13 +33,15 @@ class Host(Protocol):
 
 
 class Link:
-    def __init__(self, bus: BusLocation, host: Host) -> None:
+    def __init__(self, options: Options, rank: int, host: Host) -> None:
+        assert options.bus
         self.outbox = Outbox()
+        self._spiller = Spiller(self.outbox, options, rank, host.hello)
         self.joined = False
-        self._bus = bus
+        self._bus = options.bus
         self._host = host
         self._doorbell = Doorbell()
-        self._dialer = Dialer(bus, self._doorbell)
+        self._dialer = Dialer(options.bus, self._doorbell)
         self.has_mail = self._dialer.woken
         self._perishable: collections.deque[Message] = collections.deque()
         self._hello_id: str | None = None
@@ -47,7 +50,6 @@ class Link:
         self._complaint: str | None = None
         self._last_joined = self._last_report = -float("inf")
         self._is_owed_a_turn = False
-        self._has_dropped = False
         self._started = False
         self._stopping = False
         self._turned = threading.Condition()
@@ -55,6 +57,7 @@ class Link:
 
     def start(self) -> None:
         """Join the bus. Raises if that is refused; with no coordinator, goes on trying in the background."""
+        self._spiller.take_over()
         self._thread.start()
         began, watch = time.monotonic(), RefusalWatch()
         with self._turned:
@@ -110,6 +113,7 @@ class Link:
             with self._turned:
                 self.post(bye)
                 self._turned.wait(0.2)
+        self._spiller.finish()
 
     def stop(self) -> None:
         self._stopping = True
@@ -117,9 +121,6 @@ class Link:
         if self._thread.is_alive():
             self._thread.join()
         self._doorbell.close()
-        # The snapshot has the count too, but a worker that ends during the outage can show that to nobody.
-        if dropped := self.outbox.dropped_records:
-            say(f"{dropped} records were dropped because the coordinator did not take them in time.")
 
     def _wake(self) -> None:
         if threading.current_thread() is not self._thread:
@@ -144,13 +145,11 @@ class Link:
                 self._say_hello()
             if now >= next_report:
                 next_report = now + REPORT_SECONDS
-                # Seldom while cut off: fewer and fuller batches let the outbox hold more.
+                # Seldom while cut off: fewer and fuller batches take less room.
                 if self.joined or now - self._last_report > _OFFLINE_REPORT_SECONDS:
                     self._last_report = now
                     self._host.report(only_if_changed=True)
-            if self.outbox.dropped_records and not self._has_dropped:
-                self._has_dropped = True
-                say("the records that wait for the coordinator have filled their buffer. The oldest are being dropped.")
+                self._spiller.spill()
             if self.joined:
                 self._last_joined = now
                 self._send_all()
@@ -167,7 +166,10 @@ class Link:
     def _send_all(self) -> None:
         # Counted first, so that records which were delivered before an acknowledgement also go out before it.
         count = len(self._perishable)
-        messages = [*self.outbox.take_sendable(), *(self._perishable.popleft() for _ in range(count))]
+        messages = self.outbox.take_sendable()
+        while self._spiller.feed():
+            messages += self.outbox.take_sendable()
+        messages += [self._perishable.popleft() for _ in range(count)]
         if not messages:
             return
         match messages:

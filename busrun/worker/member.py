@@ -76,8 +76,7 @@ class Member:
         self.crew = crew = form_crew(self.gate, self.progress, options.is_guest)
         crew.on_summons = self.whole_weights
         self.orders = OrderBook()
-        self.tuning = Tuning(options.params, {key: piece.value for key, piece in registry.optimizers.items()})
-        self.link = Link(options.bus, self) if options.bus else None
+        self.link = Link(options, crew.rank, self) if options.bus else None
         self.has_mail: Sequence[int] = self.link.has_mail if self.link else (0,)
         self.courier = Courier(options.bus) if options.bus else None
         self.recorder = Recorder(
@@ -85,6 +84,8 @@ class Member:
             self.link.outbox.add if self.link else None,
             branches=options.role == "trainer" and crew.leads,
         )
+        optimizers = {key: piece.value for key, piece in registry.optimizers.items()}
+        self.tuning = Tuning(options.params, optimizers, self.recorder.log)
         self.standing: tuple[State, str | None] = "starting", None
         """The state and its reason. Always a live one: the end is told by `leave` alone."""
         self.checkpoint: str | None = None
@@ -114,6 +115,11 @@ class Member:
         self._memory_expires = 0.0
         self._process = psutil.Process()
         self._host = socket.gethostname()
+
+    @property
+    def is_inherited(self) -> bool:
+        """In a forked child, which has none of the worker's threads and must not speak for it."""
+        return os.getpid() != self._process.pid
 
     def snapshot(self, wait_for_values: bool = True, **changes: Any) -> Snapshot:
         """Also sends the records of the steps that it counts, so that they are in the journal before it is seen."""
@@ -199,6 +205,8 @@ class Member:
             self._post(Ack(id=order_id, outcome=outcome, latest=latest if applied_at else None))
 
     def leave(self, snapshot: Snapshot, outcomes: dict[str, Outcome], patience: float) -> None:
+        for order_id, outcome in outcomes.items():
+            self.orders.finish(order_id, outcome)
         if self.link:
             self.link.say_goodbye(Bye(snapshot=snapshot, outcomes=outcomes), patience)
 
@@ -226,6 +234,7 @@ class Member:
             token=options.launch.token,
             follower=follower if settings.follows and self.crew.leads else None,
             age=time.monotonic() - self._began,
+            recent=self.orders.recent(),
             rescore=self._rescore and self.progress.weights_step is None,
         )
 
@@ -276,6 +285,7 @@ class Member:
     def _receive(self, order: Order) -> None:
         if self._answer_again(order.id):
             return
+        self.orders.note(order)
         try:
             arguments = parse_arguments(order.name, order.args)
         except BusrunError as error:

@@ -1,5 +1,6 @@
 """What each order does to a worker that stands at a safe point, and how a worker ends."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,7 @@ from busrun.protocol.snapshot import Snapshot
 from busrun.state.checkpoint import CannotWrite
 from busrun.state.devices import Offload
 from busrun.state.modules import load_weights, modes_kept
+from busrun.state.staging import Staging
 from busrun.state.weights import pack_weights, unpack_weights
 from busrun.transport.channel import Channel
 from busrun.worker.calls import call_exposed
@@ -24,6 +26,7 @@ from busrun.worker.member import Member
 from busrun.worker.orders import Task
 from busrun.worker.owner import Owner
 from busrun.worker.tuning import Rate
+from busrun.worker.undo import Undo
 
 STARTED_INTERRUPTED = "it was started interrupted"
 
@@ -107,7 +110,18 @@ class Obeying:
     def _save_ending(self, ending: Ending, checkpoint: bool) -> None:
         pass
 
-    def _remember_change(self, params: dict[str, Any], rates: dict[str, Rate]) -> None:
+    def _keep_set(self, params: dict[str, Any], rates: dict[str, Rate]) -> None:
+        """Have it on disk, before it is applied, or raise on all ranks."""
+        raise NotImplementedError
+
+    def _keep_state(self, keys: list[str], params: list[str]) -> None:
+        """The same for what a command has changed, which cannot be made again."""
+        raise NotImplementedError
+
+    def _prepare_undo(self) -> Undo:
+        return Undo(self.member.registry, self.member.tuning.params, Staging())
+
+    def _discard_undo(self, undo: Undo) -> None:
         pass
 
     def _basis(self) -> Mark | None:
@@ -129,6 +143,8 @@ class Obeying:
     def _obey(self, task: Task) -> None:
         try:
             match task.arguments:
+                case _ if task.finish:
+                    task.finish()
                 case orders.Interrupt() as interrupt:
                     self._interrupt(task, interrupt)
                 case orders.Resume():
@@ -141,30 +157,73 @@ class Obeying:
                     self._terminate(task, checkpoint)
                 case orders.Set(values=values):
                     params, rates = self._crew.together("set", lambda: self.member.tuning.plan(values))
-                    self._remember_change(params, rates)
+                    self._keep_set(params, rates)
                     self.member.tuning.apply(params, rates)
                     self._acknowledge(task)
-                case orders.Call(function=name, arguments=arguments):
+                case orders.Call() as call:
                     if self.is_offloaded:
                         raise BusrunError("its model is off the GPU. Resume it, or have it make a step, first")
-                    with modes_kept(self.member.registry.modules.values()):
-                        result = call_exposed(self.member.options.functions, name, arguments)
-                    self._acknowledge(task, result)
+                    self._change(task, lambda: self._call(call))
                 case orders.GetWeights(follower=follower):
                     self._crew.decide("weights", lambda: self._send_weights(task, follower))
                     if not self._crew.leads:
                         self._acknowledge(task)
                 case orders.LoadWeights():
-                    content, registry = task.modules["model"], self.member.registry
-                    self._crew.together("a load", lambda: load_weights(registry.model(), unpack_weights(content)))
-                    self._acknowledge(task)
+                    self._change(task, lambda: self._crew.together("a load", lambda: self._load_weights(task)))
                 case _:
                     self._obey_own(task)
         except BusrunError as error:
             if self._is_with_owner:
                 raise
-            self.member.standing = self._standing()
-            self.member.answer(task.id, "refused", str(error))
+            self._refuse(task, str(error))
+
+    def _change(self, task: Task, work: Callable[[], JsonValue]) -> None:
+        """All of it is on disk before the acknowledgement, or none of it stays, on any rank."""
+        undo = self._crew.together("a command", self._prepare_undo)
+        try:
+            result, failure = work(), None
+        except BusrunError as error:
+            result, failure = None, error
+        keys, params = undo.changed_state(), undo.changed_params()
+        if failure:
+            undo.restore()
+            # At once, since the other ranks may be waiting for this one in a collective.
+            self._refuse(task, str(failure))
+        reports = self._crew.gather("a command's end", [failure is not None, keys, params])
+        failed = [rank for rank, (has_failed, _, _) in enumerate(reports) if has_failed]
+        keys, params = (sorted({key for report in reports for key in report[part]}) for part in (1, 2))
+
+        def finish() -> None:
+            try:
+                if failed and (keys or params):
+                    raise BusrunError(f"it has failed on rank {failed[0]}")
+                if keys or params:
+                    self._keep_state(keys, params)
+            except BusrunError as error:
+                undo.restore()
+                self._discard_undo(undo)
+                raise BusrunError(f"{str(error).rstrip('.')}, so what it changed was undone") from None
+            self._discard_undo(undo)
+            self._acknowledge(task, result)
+
+        if failure:
+            self._discard_undo(undo)
+        else:
+            task.finish = finish
+            finish()
+            task.finish = None
+
+    def _call(self, call: orders.Call) -> JsonValue:
+        with modes_kept(self.member.registry.modules.values()):
+            return call_exposed(self.member.options.functions, call.function, call.arguments)
+
+    def _load_weights(self, task: Task) -> None:
+        load_weights(self.member.registry.model(), unpack_weights(task.modules["model"]))
+
+    def _refuse(self, task: Task, cause: str) -> None:
+        task.finish = None
+        self.member.standing = self._standing()
+        self.member.answer(task.id, "refused", cause)
 
     def _acknowledge(self, task: Task, result: JsonValue = None) -> None:
         if self._hold:
@@ -230,7 +289,8 @@ class Obeying:
             self._end(Ending("terminated", f"it was terminated by {task.by}", [task.id]), checkpoint)
         except CannotWrite as error:
             self._hold_for(error)
-            raise BusrunError(f"{error}. It holds; make room and try again, or terminate with no checkpoint.") from None
+            other_way = ", or terminate with no checkpoint" if checkpoint else ""
+            raise BusrunError(f"{error}. It holds; {error.remedy.lower()} and try again{other_way}.") from None
 
     def _end_or_hold(self, reason: str | None) -> None:
         """With no reason, it has completed."""
@@ -259,7 +319,7 @@ class Obeying:
             except RuntimeError:
                 say("the GPU has no room, so the model and the optimizer stay on the CPU.")
 
-    def _hold_for(self, error: BusrunError) -> None:
+    def _hold_for(self, error: CannotWrite) -> None:
         self._cut_stepping_short("a failed checkpoint")
-        self._hold = f"{error}. Make room, then resume"
+        self._hold = f"{error}. {error.remedy}, then resume"
         say(f"{self._hold}.")

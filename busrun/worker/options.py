@@ -1,5 +1,6 @@
 """`attach`'s keywords, checked and merged with the environment and a launcher's settings."""
 
+import contextlib
 import hashlib
 import os
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Role
 from busrun.protocol.names import check_name, unknown
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings, explain_settings
-from busrun.transport.credentials import ConnectionFile, invited_worker
+from busrun.transport.credentials import find_connection, invited_worker
 from busrun.transport.directory import RUNS, BusLocation, locate
 from busrun.worker.calls import Functions
 
@@ -34,16 +35,26 @@ class Options:
 
     def checkpoint_directory(self) -> Path | None:
         if self.settings.checkpoint_dir is not None:
-            return user_path(self.settings.checkpoint_dir).absolute()
+            return Path(self.settings.checkpoint_dir)
         if self.bus is None:
             return None
         if self.bus.directory:
             return self.bus.directory.checkpoints(self.name)
         # The server's key is the one thing in a connection file that names its bus for good.
-        server_key = ConnectionFile.read(self.bus.connection_file).server_key
+        server_key = find_connection(self.bus).server_key
         return (
             RUNS / f"bus-{hashlib.sha256(server_key.encode()).hexdigest()[:12]}" / "checkpoints" / self.name
         ).absolute()
+
+    def prepare_checkpoint_directory(self) -> Path:
+        """For a worker that has one. Its bus directory must not come to be as a parent that anyone can read."""
+        path, bus = self.checkpoint_directory(), self.bus and self.bus.directory
+        assert path
+        if bus and path.is_relative_to(bus.path):
+            # Making the directory itself then fails too, and says why.
+            with contextlib.suppress(OSError):
+                bus.make()
+        return path
 
 
 def read_launch_note() -> LaunchNote:
@@ -83,6 +94,9 @@ def resolve_options(
         checked = Settings.model_validate(settings | launch.settings)
     except ValidationError as error:
         raise UsageError(f"attach: {explain_settings(error)}") from None
+    if checked.checkpoint_dir is not None:
+        # Now, since the script may change its working directory.
+        checked = checked.model_copy(update={"checkpoint_dir": str(user_path(checked.checkpoint_dir).absolute())})
     if role == "trainer" and (checked.follows or checked.every or checked.score == "all"):
         raise UsageError("follows=, every= and score= are for evaluators: add role='evaluator'.")
     if role == "evaluator" and checked.early_stopping:

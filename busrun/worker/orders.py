@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from busrun.protocol.arguments import Arguments, name_of, parse_arguments, to_wire
-from busrun.protocol.messages import Outcome
+from busrun.protocol.codec import pack
+from busrun.protocol.messages import Obeyed, Order, Outcome
 
 _REMEMBERED = 1000
+_RECENT, _MOST_RECENT_BYTES = 64, 40_000
 
 
 @dataclass
@@ -22,6 +24,8 @@ class Task:
     modules: dict[str, memoryview] = field(default_factory=dict)
     is_local: bool = False
     """Given in the worker's own process."""
+    finish: Callable[[], None] | None = None
+    """What is left to do of one that has been applied, and has had to wait for its framework to save."""
 
     def describe(self) -> list[Any]:
         """For the other ranks."""
@@ -39,6 +43,23 @@ class OrderBook:
         self._queued: dict[str, Task] = {}
         self._under_way: set[str] = set()
         self._finished: collections.OrderedDict[str, Outcome] = collections.OrderedDict()
+        self._recent: collections.deque[Order] = collections.deque(maxlen=_RECENT)
+
+    def note(self, order: Order) -> None:
+        with self._lock:
+            self._recent.append(order)
+
+    def recent(self) -> list[Obeyed]:
+        """The last ones that were finished, as many as fit in a greeting."""
+        with self._lock:
+            finished = [(order, self._finished[order.id]) for order in self._recent if order.id in self._finished]
+        chosen, room = [], _MOST_RECENT_BYTES
+        for order, outcome in reversed(finished):
+            each = Obeyed(order=order, outcome=outcome.model_copy(update={"result": None, "weights": None}))
+            if (size := len(pack(each))) <= room:
+                chosen.append(each)
+                room -= size
+        return chosen[::-1]
 
     def outcome_of(self, order_id: str) -> Outcome | None:
         return self._finished.get(order_id)

@@ -52,6 +52,9 @@ class Owner:
         """
         return None, lambda path: path
 
+    def note_changed(self, keys: list[str]) -> None:
+        """A command has changed these keys of the state, and a checkpoint is next."""
+
     def hold_begins(self) -> None:
         pass
 

@@ -19,6 +19,7 @@ from busrun.state.randomness import global_states, restore_global_states
 from busrun.state.staging import Staging
 from busrun.worker.identity import describe_run
 from busrun.worker.member import Member
+from busrun.worker.signals import Signals
 
 
 @dataclass
@@ -31,11 +32,15 @@ class Loop:
 
 
 class RunState:
-    def __init__(self, member: Member, resumable: bool, has_owner: bool) -> None:
+    def __init__(self, member: Member, resumable: bool, has_owner: bool, signals: Signals) -> None:
         """An owner can go back, and go on, with no checkpoint on disk. It clears the gradients before each step."""
         self.member = member
         self.data = DataOrder(
-            member.registry.holds, resumable, lenient=member.options.resume == "always", rank=member.crew.rank
+            member.registry.holds,
+            resumable,
+            lenient=member.options.resume == "always",
+            rank=member.crew.rank,
+            replaying=signals.leaving_at_once,
         )
         self.description = describe_run(member.options, member.registry)
         self.loop = Loop()
@@ -95,9 +100,7 @@ class RunState:
             self.data.close_feed()
             progress.epoch, progress.batch = progress.epoch + 1, 0
         member.recorder.flush(progress.step, wait=True)
-        for key, piece in member.registry.optimizers.items():
-            # The backward pass for a later optimizer may have left gradients in an earlier one's parameters.
-            piece.has_used_gradients = self._has_owner or self._last_update == (key, progress.step)
+        self.note_waiting_gradients(progress.step)
         undelivered = member.link.outbox.undelivered() if member.link else []
         at_loop_end = self._loop_end_versions
         own = {
@@ -129,6 +132,11 @@ class RunState:
             "rates": dict(member.tuning.rates),
             **{key: freeze(value, key, staging.copy) for key, value in own.items()},
         }
+
+    def note_waiting_gradients(self, step: int) -> None:
+        for key, piece in self.member.registry.optimizers.items():
+            # The backward pass for a later optimizer may have left gradients in an earlier one's parameters.
+            piece.has_used_gradients = self._has_owner or self._last_update == (key, step)
 
     def return_to(self, checkpoint: Checkpoint) -> None:
         """Restore, and drop what is logged until `arrive`."""

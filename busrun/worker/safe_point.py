@@ -73,6 +73,8 @@ class SafePoint(Obeying):
     def reach(self) -> bool:
         """True when the next step may be made; False if the loop has to unwind first. Raises Leave at the end."""
         link, gate = self.member.link, self.member.gate
+        if self.member.is_inherited:
+            return True
         if link:
             link.give_turn()
         if self.member.is_frozen:

@@ -3,15 +3,16 @@
 import os
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from busrun.notices import warn
+from busrun.notices import say, warn
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import Finish
 from busrun.protocol.settings import GRACE_VARIABLE, parse_duration
-from busrun.state.checkpoint import CannotWrite, Checkpoint, Enclose, read_checkpoint
+from busrun.state.checkpoint import CannotCapture, CannotWrite, Checkpoint, Enclose, read_checkpoint
 from busrun.state.manifest import Damaged
 from busrun.state.shelf import Shelf
 from busrun.state.staging import Staging
@@ -19,8 +20,32 @@ from busrun.worker.gate import NEVER
 
 _TORCHRUNS_GRACE_SECONDS = 30
 
+Result = TypeVar("Result")
 Capture = Callable[[Staging], dict[str, Any]]
 Written = Callable[[Path | CannotWrite], None]
+
+
+def capture_patiently(capture: Callable[[], Result], is_first: bool) -> Result:
+    """It runs the user's `state_dict`s, which may fail once. That must not cost a preemption its checkpoint."""
+    has_failed = False
+    while True:
+        try:
+            return capture()
+        except CannotWrite:
+            raise
+        except BusrunError as error:
+            # A run whose state cannot be saved at all should not begin.
+            if is_first:
+                raise
+            raise CannotCapture(str(error).rstrip(".")) from error
+        except Exception as error:
+            cause = "".join(traceback.format_exception_only(error)).strip()
+            if has_failed:
+                raise CannotCapture(f"cannot write a checkpoint, since reading the state raised {cause}") from error
+            say(
+                f"reading the state for a checkpoint failed, and is tried once more:\n{traceback.format_exc().rstrip()}"
+            )
+            has_failed = True
 
 
 class Saver:
@@ -38,13 +63,14 @@ class Saver:
         self._closed = False
         self._wanted = self._has_warned = False
         self._last_step = 0
+        self._retry_step = NEVER
 
     def want_one(self) -> None:
         self._wanted = True
         self._knock()
 
     def continue_from(self, step: int) -> None:
-        self._last_step = step
+        self._last_step, self._retry_step = step, NEVER
         self._restart_timer()
 
     def skip(self, step: int) -> None:
@@ -52,13 +78,26 @@ class Saver:
         self._wanted = False
         self.continue_from(step)
 
+    def try_again_at(self, step: int) -> None:
+        self._retry_step = step
+
+    def lend_buffers(self) -> Staging:
+        """Until they are given back, a checkpoint makes new ones."""
+        self.wait()
+        lent, self._staging = self._staging, Staging()
+        return lent
+
+    def take_back(self, buffers: Staging) -> None:
+        buffers.finish()
+        self._staging = buffers
+
     def is_due(self, step: int) -> bool:
         return step >= self.next_due()
 
     def next_due(self) -> int:
         if self._wanted:
             return 0
-        return (self._last_step // self._steps + 1) * self._steps if self._steps else NEVER
+        return min((self._last_step // self._steps + 1) * self._steps if self._steps else NEVER, self._retry_step)
 
     def capture(self, capture: Capture) -> dict[str, Any]:
         self.wait()
@@ -79,7 +118,7 @@ class Saver:
         """Returns once the state is copied. `written` is called on the writer's thread."""
         content = self.capture(capture)
         self._stop_timer()
-        self._wanted, self._last_step = False, content["position"]["step"]
+        self._wanted, self._last_step, self._retry_step = False, content["position"]["step"], NEVER
 
         def write() -> None:
             result: Path | CannotWrite
@@ -92,7 +131,7 @@ class Saver:
                 result = error
             except Exception as error:
                 # Someone may be waiting to hear how this went.
-                result = CannotWrite(f"cannot write a checkpoint in {self.shelf.path}: {error!r}")
+                result = CannotWrite(f"cannot write a checkpoint: {error!r}")
             # Timed from the end, so that a slow disk cannot have the loop do nothing but wait for it.
             self._restart_timer()
             written(result)

@@ -1,7 +1,6 @@
 """A trainer's dealings with scores: weights go out to evaluators, and early stopping hears what comes back."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from busrun.notices import say
@@ -10,6 +9,7 @@ from busrun.protocol.names import listing
 from busrun.protocol.records import Mark
 from busrun.protocol.snapshot import Best
 from busrun.state.bests import Bests
+from busrun.state.claim import Claim
 from busrun.state.spool import Spool
 from busrun.worker.clerk import Clerk
 from busrun.worker.member import Member
@@ -19,19 +19,19 @@ from busrun.worker.waitlist import Waitlist
 
 
 class Scoring:
-    def __init__(self, member: Member, directory: Path | None, checkpoint_steps: Callable[[], Iterable[int]]) -> None:
+    def __init__(self, member: Member, claim: Claim | None, checkpoint_steps: Callable[[], Iterable[int]]) -> None:
         rule = member.options.settings.early_stopping
         self.clerk = Clerk()
         self._member = member
         self._judge = rule.evaluator if rule else None
-        self._spool = Spool(directory) if directory else None
+        self._spool = Spool(lambda: claim.path) if claim else None
         self._waitlist = (
             Waitlist(member, self._spool, self.clerk, self._judge)
             if self._spool and member.link and member.crew.leads
             else None
         )
         self.supplier = Supplier(member, self._waitlist)
-        bests = Bests(directory) if directory else None
+        bests = Bests(lambda: claim.path) if claim else None
         self.stopping = Stopping(rule, member, self.clerk, bests, checkpoint_steps) if rule else None
         self.keeps_pace = False
         """Whether each step waits for the score of the one before."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from busrun.notices import say
-from busrun.protocol.lifecycle import FORCED
+from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Outcome
 from busrun.protocol.model import clip
 from busrun.worker.orders import Task
@@ -41,7 +41,7 @@ def describe_stacks(training_thread: int) -> str:
 
 def end_by_force(member: "Member", task: Task, note: Callable[[str], None]) -> None:
     """Returns at once. The process ends with no checkpoint, and runs no more of its script."""
-    reason = f"it was terminated {FORCED} by {task.by}"
+    reason = f"it was terminated by force by {task.by}"
     # Should the loop come to a safe point after all, it must make no step after the acknowledgement.
     member.is_frozen = True
     member.gate.attention = True
@@ -49,9 +49,14 @@ def end_by_force(member: "Member", task: Task, note: Callable[[str], None]) -> N
     def end() -> None:
         try:
             time.sleep(_LAST_SECONDS if member.crew.size > 1 else 0)
-            note(reason)
-            snapshot = member.snapshot(wait_for_values=False, state="terminated", reason=reason)
-            member.leave(snapshot, {task.id: Outcome(fate="applied", snapshot=snapshot)}, _GOODBYE_SECONDS)
+            failure = None
+            try:
+                note(reason)
+            except BusrunError as error:
+                failure = f"its processes have ended, but a restart would continue the run: {error}"
+            snapshot = member.snapshot(wait_for_values=False, state="terminated", reason=reason, forced=True)
+            outcome = Outcome(fate="refused" if failure else "applied", snapshot=snapshot, message=failure)
+            member.leave(snapshot, {task.id: outcome}, _GOODBYE_SECONDS)
             say(f"{reason}.")
             for child in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):

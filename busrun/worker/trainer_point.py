@@ -1,6 +1,7 @@
 """What a trainer adds to the safe point: checkpoints, going back to one, and weights for its evaluators."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,12 +12,14 @@ import torch
 from busrun.notices import say, warn
 from busrun.protocol import arguments as orders
 from busrun.protocol import lifecycle
-from busrun.protocol.errors import BusrunError, UsageError
+from busrun.protocol.errors import START_OVER, BusrunError, UsageError
 from busrun.protocol.records import Mark
-from busrun.state.checkpoint import CannotWrite, Checkpoint
+from busrun.state.checkpoint import CannotCapture, CannotWrite, Checkpoint
+from busrun.state.claim import Claim
 from busrun.state.modules import is_unbuilt
-from busrun.state.shelf import Change, Shelf, Since
+from busrun.state.shelf import Shelf
 from busrun.state.staging import Staging
+from busrun.worker.command_log import CommandLog
 from busrun.worker.gate import NEVER
 from busrun.worker.identity import note_leaving
 from busrun.worker.member import Member
@@ -28,14 +31,15 @@ from busrun.worker.restore_point import RestorePoint
 from busrun.worker.resuming import choose_checkpoint, read_together
 from busrun.worker.run_state import RunState, last_mark
 from busrun.worker.safe_point import SafePoint
-from busrun.worker.saver import Saver
+from busrun.worker.saver import Saver, capture_patiently
 from busrun.worker.scoring import Scoring
 from busrun.worker.signals import Signals
 from busrun.worker.tuning import Rate
+from busrun.worker.undo import Undo
 
 Result = TypeVar("Result")
 
-_REMEMBERED_CHANGES = 1000
+_MOST_FAILED_CAPTURES = 3
 
 
 class TrainerPoint(SafePoint):
@@ -43,21 +47,23 @@ class TrainerPoint(SafePoint):
 
     def __init__(self, member: Member, signals: Signals, owner: Owner | None) -> None:
         super().__init__(member, signals, owner)
-        self._directory = member.options.checkpoint_directory()
-        self.state = RunState(member, resumable=self._directory is not None, has_owner=owner is not None)
+        options = member.options
+        self._claim = Claim(options.prepare_checkpoint_directory) if options.checkpoint_directory() else None
+        self.state = RunState(member, self._claim is not None, has_owner=owner is not None, signals=signals)
         self.state.description = self.owner.description = self.owner.description or self.state.description
-        self.scoring = Scoring(member, self._directory, self._checkpoint_steps)
+        self.scoring = Scoring(member, self._claim, self._checkpoint_steps)
         self.state.capture_stopping = self.scoring.capture
         self.obstacle_to_abort: Callable[[Checkpoint], str | None] = lambda _: None
         self.aborting: Task | None = None
         self.ended_before: tuple[lifecycle.Finish, str | None] | None = None
         """How and why this run had ended, unless it is to be continued regardless."""
         self._saver: Saver | None = None
-        self._since = Since()
+        self.commands = CommandLog(member)
+        self._saved_changes = self._failed_captures = 0
         self._saved_at: object = None
         self._has_doubted_accumulation = False
         self._write_failure: CannotWrite | None = None
-        self._restore_point = RestorePoint(wanted=owner is not None and owner.can_abort and not self._directory)
+        self._restore_point = RestorePoint(wanted=owner is not None and owner.can_abort and not self._claim)
 
     def open(self) -> None:
         """Take the checkpoint directory, and restore from it if the run is to continue."""
@@ -65,13 +71,16 @@ class TrainerPoint(SafePoint):
         checkpoint, mode = carried, member.options.resume
         if crew.size > 1:
             settle_buckets(member.registry.modules.values())
-        if directory := self._directory:
-            shelf = crew.together("the start", lambda: Shelf(directory, self._settings.keep, crew.disk))
+        if claim := self._claim:
+            shelf = crew.together("the start", lambda: Shelf(claim, self._settings.keep, crew.disk))
+            self.commands.shelf = shelf
             self._saver = Saver(shelf, self._settings.checkpoint_every if crew.leads else None, member.gate.knock)
             shelf.prepare(member.registry.is_sharded())
             if not carried or mode == "never":
                 stored = read_together(member, lambda: self._choose(shelf))
-                self._since, checkpoint = shelf.read_since() if stored else Since(), carried or stored
+                checkpoint = carried or stored
+                if mode != "never":
+                    self._read_commands(has_checkpoint=stored is not None)
         crew.decide("the start", self.scoring.open)
         if checkpoint is None:
             self.state.announce_branch()
@@ -80,8 +89,7 @@ class TrainerPoint(SafePoint):
             self._return_to(checkpoint, be_patient=mode == "always")
             self._note_earlier_ending(checkpoint)
             self._owner_knows_of_hold = not (carried or checkpoint.outcome)
-        if carried:
-            self._write_since()
+        self.commands.open()
         # At once, it shows that the state can be saved, and gives abort somewhere to return to.
         if self._saver and (checkpoint is None or carried or mode == "always" or checkpoint.ranks != crew.size):
             self._saver.want_one()
@@ -100,7 +108,7 @@ class TrainerPoint(SafePoint):
 
     def note_forced_end(self, reason: str) -> None:
         """For any thread."""
-        self._write_since(terminated=reason)
+        self.commands.note_forced_ending(reason)
 
     def request_end(self, reason: str) -> None:
         # Code that runs only on the way back to a checkpoint is undone, and so is its wish.
@@ -136,14 +144,27 @@ class TrainerPoint(SafePoint):
     def _choose(self, shelf: Shelf) -> Checkpoint | None:
         return choose_checkpoint(shelf, self.member.options.resume, self.member.registry, self.state.description)
 
+    def _read_commands(self, has_checkpoint: bool) -> None:
+        self.commands.read()
+        since = self.commands.since
+        # Only a model with lazy layers takes a `set` before it has a checkpoint.
+        if has_checkpoint or not self._is_built():
+            return
+        if since.terminated is not None and self.member.options.resume == "auto":
+            raise BusrunError(
+                f"this run was terminated ({since.terminated}), and has no checkpoint to continue from. "
+                f"To train it, {START_OVER}."
+            )
+        self.commands.forget()
+
     def _note_earlier_ending(self, checkpoint: Checkpoint) -> None:
         outcome, reason = checkpoint.outcome, checkpoint.reason
-        if self._since.terminated is not None:
-            outcome, reason = "terminated", self._since.terminated
+        if (terminated := self.commands.since.terminated) is not None:
+            outcome, reason = "terminated", terminated
         if outcome and self.member.options.resume == "auto":
             self.ended_before = outcome, reason
-        elif self._since.terminated is not None:
-            self._write_since(terminated=None)
+        elif terminated is not None:
+            self.commands.note_ending(None)
 
     def _return_to(self, checkpoint: Checkpoint, be_patient: bool = False) -> None:
         self.state.return_to(checkpoint)
@@ -151,7 +172,7 @@ class TrainerPoint(SafePoint):
         if self._saver:
             self._saver.continue_from(checkpoint.step)
         self.scoring.continue_from(checkpoint.step, checkpoint.content.get("stopping"), be_patient)
-        self._saved_at = None
+        self._saved_at, self._saved_changes = None, self.state.changes
         self._share_mark()
 
     def _share_mark(self) -> None:
@@ -175,7 +196,7 @@ class TrainerPoint(SafePoint):
         if task := self.aborting:
             self.aborting = None
             self._acknowledge(task)
-        for change in self._changes_to_repeat():
+        for change in self.commands.to_repeat(self.state.changes):
             if change.number <= last_change:
                 self.member.tuning.apply(change.params, change.rates)
                 self.state.changes = change.number
@@ -186,13 +207,15 @@ class TrainerPoint(SafePoint):
         if is_save_due and not is_ending and self._is_built():
             self._save_periodically()
         if failure and self.member.link:
-            self._hold_for(CannotWrite(failure))
+            self._hold_for((CannotCapture if self._failed_captures else CannotWrite)(failure))
         elif failure:
             warn(f"{failure}. Training goes on, and the next checkpoint is tried when it is due.")
 
     def _find_what_is_due(self) -> tuple[str | None, int, bool, str | None]:
         verdict = self.scoring.attend(self._agreed.score)
-        changes = [each.number for each in self._changes_to_repeat() if each.position <= self._position()]
+        changes = [
+            each.number for each in self.commands.to_repeat(self.state.changes) if each.position <= self._position()
+        ]
         is_save_due = bool(self._saver and self._saver.is_due(self._progress.step) and self._hold_allows_saving())
         failure, self._write_failure = self._write_failure, None
         return verdict, max(changes, default=0), is_save_due, str(failure) if failure else None
@@ -228,7 +251,7 @@ class TrainerPoint(SafePoint):
     def _next_due(self) -> int:
         if self._restore_point.is_wanted:
             return 0
-        changes = (change.position[0] for change in self._changes_to_repeat())
+        changes = (change.position[0] for change in self.commands.to_repeat(self.state.changes))
         return min(self.scoring.supplier.next_due(), self._saver.next_due() if self._saver else NEVER, *changes)
 
     def _hold_allows_saving(self) -> bool:
@@ -244,30 +267,50 @@ class TrainerPoint(SafePoint):
     def _basis(self) -> Mark:
         return self.member.recorder.mark()
 
-    # `set`, which a restart repeats at the same safe point
+    # Commands that change the run
 
-    def _changes_to_repeat(self) -> list[Change]:
-        return [change for change in self._since.changes if change.number > self.state.changes]
-
-    def _remember_change(self, params: dict[str, Any], rates: dict[str, Rate]) -> None:
-        made = self._changes_made()
+    def _keep_set(self, params: dict[str, Any], rates: dict[str, Rate]) -> None:
+        # A restart makes it again from a checkpoint, and the last of those may have been deleted.
+        if self._saver and self._is_built() and not self._crew.decide("set", self._has_checkpoint):
+            self._save_now()
+        self.commands.add_set(self.state.changes + 1, self._saved_changes, self._position(), params, rates)
         self.state.changes += 1
-        change = Change(number=self.state.changes, position=self._position(), params=params, rates=rates)
-        self._write_since(changes=[*made[-_REMEMBERED_CHANGES:], change])
 
-    def _changes_made(self) -> list[Change]:
-        return [change for change in self._since.changes if change.number <= self.state.changes]
+    def _has_checkpoint(self) -> bool:
+        return bool(self._saver and self._saver.shelf.entries())
 
-    def _write_since(self, **fields: Any) -> None:
-        self._since = self._since.model_copy(update=fields)
+    def _keep_state(self, keys: list[str], params: list[str]) -> None:
+        self.owner.note_changed(keys)
+        self._save_now()
+
+    def _prepare_undo(self) -> Undo:
+        self.state.note_waiting_gradients(self._progress.step)
+        buffers = self._saver.lend_buffers() if self._saver else Staging()
+        return Undo(self.member.registry, self.member.tuning.params, buffers)
+
+    def _discard_undo(self, undo: Undo) -> None:
         if self._saver:
-            self._saver.shelf.write_since(self._since)
+            self._saver.take_back(undo.buffers)
 
     # Checkpoints
 
     def _save(self, written: Callable[[CannotWrite | None], None], ending: Ending | None = None) -> None:
         assert self._saver
-        enclose, resume_from = self.owner.save_natively(ending is not None and ending.state == "completed")
+        try:
+            self._begin_save(self._saver, written, ending)
+        except CannotWrite as error:
+            self._failed_captures += isinstance(error, CannotCapture)
+            self._saver.skip(self._progress.step)
+            written(error)
+        else:
+            self._share_mark()
+            self._saved_at, self._saved_changes = (self._position(), self.state.changes), self.state.changes
+            self._failed_captures = 0
+
+    def _begin_save(self, saver: Saver, written: Callable[[CannotWrite | None], None], ending: Ending | None) -> None:
+        natively = functools.partial(self.owner.save_natively, ending is not None and ending.state == "completed")
+        # A framework's save has collectives, which one rank cannot repeat alone.
+        enclose, resume_from = natively() if self._crew.size > 1 else capture_patiently(natively, self._is_first())
 
         def note(result: Path | CannotWrite) -> None:
             if isinstance(result, Path):
@@ -277,16 +320,19 @@ class TrainerPoint(SafePoint):
         outcome = ending.state if ending and (ending.state == "completed" or ending.state == "terminated") else None
         # No restart from this checkpoint would make the weights again that are due before it.
         after = self.scoring.clerk.bookmark()
-        self._saver.save(self._capture, after, note, outcome, ending.reason if ending else None, enclose)
-        self._share_mark()
-        self._saved_at = self._position(), self.state.changes
+        saver.save(self._capture, after, note, outcome, ending.reason if ending else None, enclose)
+
+    def _is_first(self) -> bool:
+        return self.member.checkpoint is None
 
     def _capture(self, staging: Staging) -> dict[str, Any]:
         if not torch.distributed.is_initialized() and self.member.registry.is_sharded():
             raise BusrunError(
                 "a sharded model is saved through its process group. Destroy that after the block, not in it."
             )
-        return self._crew.together("a checkpoint", lambda: self.state.capture(staging))
+        return self._crew.together(
+            "a checkpoint", lambda: capture_patiently(lambda: self.state.capture(staging), self._is_first())
+        )
 
     def _make_restore_point(self) -> None:
         if self._saver:
@@ -302,7 +348,11 @@ class TrainerPoint(SafePoint):
             self._saver.wait()
 
     def _hold_if_failed(self, error: CannotWrite | None) -> None:
-        if error:
+        if isinstance(error, CannotCapture) and self._failed_captures < _MOST_FAILED_CAPTURES:
+            assert self._saver
+            say(f"{error}. Training goes on, and the checkpoint is tried again after the next step.")
+            self._saver.try_again_at(self._progress.step + 1)
+        elif error:
             self._write_failure = error
             self.member.gate.knock()
 
@@ -321,7 +371,7 @@ class TrainerPoint(SafePoint):
     def _save_ending(self, ending: Ending, checkpoint: bool) -> None:
         if restored := self.state.returning_to:
             # Nothing was trained, so there is nothing to save.
-            if self._since.terminated is None and ending.state != "preempted":
+            if self.commands.since.terminated is None and ending.state != "preempted":
                 self.state.announce_branch()
                 self._decide(lambda: self.scoring.hand_over(last_mark(restored.content)))
         elif ending.state == "preempted":
@@ -335,7 +385,7 @@ class TrainerPoint(SafePoint):
             if checkpoint:
                 self._save_now(ending, meanwhile=lambda: self._decide(lambda: self.scoring.hand_over(basis)))
             else:
-                self._write_since(terminated=ending.reason or "")
+                self.commands.note_ending(ending.reason or "")
                 self._decide(lambda: self.scoring.hand_over(basis))
 
     # Orders
@@ -364,11 +414,12 @@ class TrainerPoint(SafePoint):
         checkpoint = crew.together("abort", lambda: self._check_way_back(checkpoint or self._restore_point.read(step)))
         # The user's code runs on the way back, and expects its model on the GPU.
         self._bring_back()
+        since = self.commands.since.between(last_number=checkpoint.content["position"]["changes"])
         if saver and checkpoint.path:
-            saver.shelf.go_back(checkpoint.path, saver.capture(self._capture))
+            saver.shelf.go_back(checkpoint.path, saver.capture(self._capture), since)
+        self.commands.since = since
         self._cut_stepping_short("abort")
         self._return_to(checkpoint)
-        self._write_since(changes=self._changes_made())
         if saver and checkpoint.outcome:
             # It was continued past that ending, and a restart must not find it ended again.
             saver.want_one()

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,10 @@ Rate = tuple[float, float]
 
 
 class Tuning:
-    def __init__(self, params: Mapping[str, Any], optimizers: Mapping[str, Optimizer]) -> None:
+    def __init__(
+        self, params: Mapping[str, Any], optimizers: Mapping[str, Optimizer], log: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self._log = log
         self.params = copy.deepcopy(dict(params))
         self._declared = copy.deepcopy(self.params)
         with_rates = {key: each for key, each in optimizers.items() if "lr" in each.param_groups[0]}
@@ -57,8 +60,11 @@ class Tuning:
                 )
         return params, rates
 
+    def converted(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: self._convert(key, value) for key, value in params.items() if key in self._declared}
+
     def apply(self, params: Mapping[str, Any], rates: Mapping[str, Rate]) -> None:
-        self.params.update({key: self._convert(key, value) for key, value in params.items() if key in self._declared})
+        self.params.update(self.converted(params))
         self.rates = self.rates | {key: rate for key, rate in rates.items() if key in self._optimizers}
         if self.rates and not self._hooks:
             # Global hooks run outside an optimizer's own, so the user's hooks see the rate that is in effect.
@@ -120,6 +126,8 @@ class Tuning:
             self._scheduled[name] = [group["lr"] for group in optimizer.param_groups]
             for group in optimizer.param_groups:
                 group["lr"] = _scaled(group["lr"], self.rates[name])
+            # What the script reads from its optimizer or its scheduler lacks the factor.
+            self._log({f"{name}_effective": optimizer.param_groups[0]["lr"]})
 
     def _unscale(self, optimizer: Optimizer, *_arguments: object) -> None:
         name = self._name_of(optimizer)

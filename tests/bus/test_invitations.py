@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import busrun
+from busrun.client.session import Deadline
 from busrun.protocol import messages as m
 from busrun.protocol.access import permitted
 from busrun.protocol.snapshot import Snapshot
@@ -150,6 +151,36 @@ def test_a_worker_cannot_speak_as_another():
     ):
         with pytest.raises(busrun.BusrunError, match="may work under that name"):
             permitted("own", "worker", message)
+
+
+def test_no_message_makes_a_worker_a_follower_without_the_owners_grant():
+    plain = Snapshot(worker="own", role="evaluator", state="waiting", host="h", pid=1)
+    follows = plain.model_copy(update={"follows": "other"})
+    for message in (
+        m.Hello(incarnation="i", snapshot=follows, commands=[]),
+        m.Launch(token="t", snapshot=follows),
+        m.Report(snapshot=follows),
+        m.Bye(snapshot=follows),
+        m.Ack(outcome=m.Outcome(fate="applied", snapshot=follows)),
+        m.Ack(outcome=m.Outcome(fate="applied", snapshot=plain), latest=follows),
+    ):
+        assert permitted("own", "worker", message, ["other"]) is message
+        with pytest.raises(busrun.BusrunError, match="invite it again with --follows other"):
+            permitted("own", "worker", message, ["third"])
+
+
+def test_an_invited_evaluator_gets_the_weights_that_it_was_invited_for(live):
+    live.trainer().ends()
+    live.trainer(attach={"name": "secret"}).ends()
+    done = cli("invite", "scorer", "--role", "worker", "--follows", "trainer", "--out", "s.json", "--bus", live.path)
+    assert done.returncode == 0
+    refused = live.processes.script("evaluator.py", "s.json", attach={"follows": "secret"})
+    assert "does not let it follow 'secret'" in refused.ends(1)
+    assert "scoring 30" in live.processes.script("evaluator.py", "s.json").ends()
+    with busrun.connect("s.json") as bus:
+        assert [each.step for each in bus.metrics()] == [30]
+        events = bus._session.ask(m.Read(), Deadline(PATIENCE)).events
+    assert {each["worker"] for each in events} == {"scorer", "trainer"}
 
 
 def test_run_starts_a_script_under_its_invitations_name(live):

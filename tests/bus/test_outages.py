@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import resource
 import signal
 import sqlite3
 from unittest.mock import Mock
@@ -13,7 +14,7 @@ from busrun.console import text
 from busrun.coordinator.server import Coordinator
 from busrun.transport.directory import BusDirectory
 from busrun.worker.outbox import Outbox
-from tests.support import PATIENCE, LiveBus, eventually, in_background
+from tests.support import PATIENCE, LiveBus, cli, eventually, in_background, json_lines
 
 
 def test_training_goes_on_without_the_coordinator_and_no_record_is_lost(live, tmp_path):
@@ -62,25 +63,32 @@ def test_a_worker_may_start_before_its_coordinator(processes, tmp_path):
     live.client.close()
 
 
-def test_records_that_never_left_the_worker_arrive_with_its_next_start(live):
-    live.kill_coordinator()
-    assert "They are in the checkpoint" in live.trainer().ends()
-    live.start_coordinator()
-    assert live.client.status(timeout=PATIENCE) == []
-    assert "trains no further" in live.trainer().ends()
-    assert live.steps() == list(range(1, 31))
-
-
 def test_dropped_records_are_counted_wherever_the_user_looks(live, monkeypatch, capsys):
     monkeypatch.setattr("busrun.worker.link.Outbox", functools.partial(Outbox, most_bytes=10_000))
+    monkeypatch.setattr("busrun.worker.outbox.SPILL_SECONDS", -1)
+    monkeypatch.setattr("busrun.transport.spill.write_segment", Mock(side_effect=OSError(28, "No space left")))
     with busrun.attach(state={}, bus=live.path) as run:
         for step in run.batches(range(10_000)):
             run.log(value=step)
         eventually(lambda: "are being dropped" in capsys.readouterr().err)
     dropped = 10_000 - len(live.steps())
-    assert f"{dropped} records were dropped" in capsys.readouterr().err
+    assert f"(No space left). {dropped} were dropped" in capsys.readouterr().err
     assert f"{dropped} records were dropped" in text.status_table(snapshots := live.client.status())
     assert f"{dropped} records dropped" in text.standing(snapshots[0])
+
+
+def test_a_command_whose_event_died_with_the_coordinator_is_journalled_by_the_next(live):
+    live.held_trainer()
+    limit = resource.prlimit(live.coordinator.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(live.coordinator.pid, resource.RLIMIT_FSIZE, (1, limit[1]))
+    live.client.set("trainer", {"weight": 3})
+    for _ in range(2):
+        live.kill_coordinator()
+        live.start_coordinator()
+        live.client.wait("trainer", state="interrupted", timeout=PATIENCE)
+        live.steps()
+    [event] = json_lines(cli("commands", "--json", "--bus", live.path).stdout)
+    assert (event["command"], event["by"], event["fate"]) == ("set", "owner", "applied")
 
 
 def test_a_worker_that_died_during_an_outage_is_lost(live):

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import shutil
 
 import pytest
@@ -87,12 +88,11 @@ def test_the_model_is_never_a_guess_among_several(live):
     worker.result(PATIENCE)
 
 
-@pytest.mark.parametrize("way_in", ["copy", "copy/elsewhere.json"])
-def test_weights_cross_the_sockets_for_a_peer_whose_bus_directory_is_a_copy_or_none(live, tmp_path, way_in):
+def test_weights_cross_the_sockets_for_a_peer_with_no_bus_directory(live, tmp_path):
     live.held_trainer(ballast=200_000)
     shutil.copytree(live.path, tmp_path / "copy")
     shutil.copy(live.path / "bus.json", tmp_path / "copy" / "elsewhere.json")
-    with busrun.connect(way_in) as bus:
+    with busrun.connect("copy/elsewhere.json") as bus:
         weights = {key: torch.rand(each.shape).to(each.dtype) for key, each in bus.weights("trainer").items()}
         bus.load_weights("trainer", weights)
         assert_identical(bus.weights("trainer"), weights)
@@ -105,6 +105,9 @@ def test_a_store_that_is_deleted_or_copied_in_part_gives_way_to_the_sockets(live
     blob = live.client._session.attempt(lambda channel: bulk.upload(channel, [memoryview(content)]), Deadline(PATIENCE))
     shutil.copytree(live.path, tmp_path / "copy")
     (tmp_path / "copy" / "weights" / blob.id).write_bytes(content[:1000])
+    # As an earlier release's file, it names no folder.
+    file = tmp_path / "copy" / "bus.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"folder": None}))
     with contextlib.closing(Session(locate("copy"), print)) as session:
         assert session.attempt(lambda channel: bulk.download(channel, blob), Deadline(PATIENCE)) == content
         assert Depot(session, tmp_path / "depot", list).fetch(blob).read_bytes() == content

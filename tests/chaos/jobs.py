@@ -2,6 +2,8 @@
 
 import os
 import random
+import signal
+import sys
 import time
 from pathlib import Path
 
@@ -29,11 +31,22 @@ def network():
     return nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 1))
 
 
-def note(number):
-    """The one command whose effect outlasts a kill."""
-    if not (dist.is_initialized() and dist.get_rank()):
-        with Path("applied").open("a") as file:
-            file.write(f"{number} {os.getpid()}\n")
+def leads():
+    return not (dist.is_initialized() and dist.get_rank())
+
+
+def fork_if_asked():
+    """One child leaves through the block, and another is ended at once."""
+    if leads() and Path("fork").exists():
+        Path("fork").unlink()
+        if not (child := os.fork()):
+            sys.exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        if not (child := os.fork()):
+            time.sleep(60)
+            os._exit(1)
+        os.kill(child, signal.SIGTERM)
+        assert os.waitpid(child, 0)[1] == signal.SIGTERM
 
 
 def trainer(**attach):
@@ -43,12 +56,21 @@ def trainer(**attach):
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
     sampler = DistributedSampler(Noisy()) if dist.is_initialized() else None
     loader = DataLoader(Noisy(), 4, shuffle=sampler is None, sampler=sampler)
-    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "notes": (notes := [])}
+
+    def note(number):
+        """The file shows each time that it has run, and the state those that count."""
+        notes.append(number)
+        if leads():
+            with Path("applied").open("a") as file:
+                file.write(f"{number} {os.getpid()}\n")
+
     with busrun.attach(state=state, params={"idle": 0}, functions={"note": note}, **attach) as run:
         for epoch in run.epochs(EPOCHS):
             if sampler:
                 sampler.set_epoch(epoch)
             for inputs in run.batches(loader):
+                fork_if_asked()
                 loss = wrapped(inputs).square().mean()
                 optimizer.zero_grad()
                 loss.backward()
@@ -57,7 +79,7 @@ def trainer(**attach):
                 # So that the run outlasts the faults.
                 time.sleep(0.02 if attach and not Path("hurry").exists() else 0)
             scheduler.step()
-    return model.state_dict()
+    return {"weights": model.state_dict(), "notes": notes, "idle": run.params["idle"]}
 
 
 def evaluator(bus):

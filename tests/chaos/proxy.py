@@ -38,7 +38,9 @@ class Proxy(contextlib.AbstractContextManager):
         self._selector.close()
 
     def _upstream(self):
-        return json.loads((self._bus / "bus.json").read_text())
+        with contextlib.suppress(OSError, ValueError):
+            self._last_upstream = json.loads((self._bus / "bus.json").read_text())
+        return self._last_upstream
 
     def _serve(self):
         while not self._is_closed:

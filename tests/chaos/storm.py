@@ -5,6 +5,7 @@ The seed fixes the commands, the faults and their delays. Where exactly each one
 
 import collections
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -22,6 +23,9 @@ FAULTS = (
     *[(victim, how) for victim in ("coordinator", "trainer", "evaluator", "client") for how in ("SIGKILL", "SIGSTOP")],
     *[("coordinator", "SIGKILL"), ("trainer", "SIGTERM"), ("network", "lose requests"), ("network", "lose answers")]
     * 2,
+    *[("disk", "fill"), ("trainer", "fork")] * 2,
+    *itertools.product(("connection file", "journal", "commands", "checkpoint"), ("delete", "damage")),
+    ("locks", "delete"),
     (None, None),
 )
 # Past the heartbeats' patience, so that the stopped process is given up.
@@ -29,15 +33,20 @@ LONG_STOP_SECONDS = 6.5
 
 
 class Storm:
-    def __init__(self, seed, live, launcher, proxy, connection_file, long_stops):
+    def __init__(self, seed, live, launcher, proxy, connection_file, files, long_stops):
         self._random, self._live, self._launcher = random.Random(seed), live, launcher
         self._proxy, self._file, self._long_stops = proxy, connection_file, long_stops
+        self._files = files
         self.size = 2 if seed % 4 == 3 else 0
         self._workers_way = live.path if seed % 5 == 0 else connection_file
         """Those that have the directory hand their weights over in it."""
         self._workers = {}
         self._notes = {}
         """By number: what the client was told, and the trainers that may have applied it."""
+        self._idles = {0}
+        """What the param may be at the end."""
+        self._last_loss = -1
+        """The last round in which a checkpoint was destroyed, and with it what only that had."""
 
     def rage(self, rounds):
         self._revive()
@@ -56,13 +65,15 @@ class Storm:
 
         eventually(is_done, "the run to complete")
         if jobs.STEPS not in self._live.steps():
-            # One that ended while the coordinator was away has its last records in its checkpoint.
-            assert "They are in the checkpoint" in self._workers["trainer"].output()
+            # One that ended while the coordinator was away has its last records in its own folder.
+            assert "when this worker is started again" in self._workers["trainer"].output()
             self._start("trainer")
 
     def check(self, unbroken):
-        for weights in self._workers["trainer"].results():
-            assert_identical(weights, unbroken)
+        results = self._workers["trainer"].results()
+        for result in results:
+            assert_identical(result["weights"], unbroken)
+            assert result["idle"] in self._idles and result["notes"] == results[0]["notes"]
         steps = [(each.step, each.rank) for each in self._live.client.metrics("trainer")]
         assert steps == [(step, rank) for step in range(1, jobs.STEPS + 1) for rank in range(self.size or 1)]
         scores = self._live.client.metrics("evaluator")
@@ -71,7 +82,7 @@ class Storm:
             range(jobs.EVERY, jobs.STEPS + 1, jobs.EVERY)
         )
         assert scores[-1].values == {"bias": unbroken["2.bias"].item()}
-        self._check_notes()
+        self._check_notes(results[0]["notes"])
         left = [each for each in Path().rglob("*") if each.is_socket() or each.name.startswith(".")]
         assert left == []
 
@@ -90,10 +101,15 @@ class Storm:
             time.sleep(0.0005)
         time.sleep(delay)
         self._strike(victim, how, pause, process, rank)
+        self._last_loss = number if victim == "checkpoint" else self._last_loss
         eventually(lambda: self._revive() or trainers.add(self._pid()) or not process.is_alive(), "the command's end")
         [told] = client.results() if process.exitcode != -signal.SIGKILL else [None]
         print(f"  told: {told if not isinstance(told, list) else 'applied'}")
         assert not (isinstance(told, str) and "timed out" in told), told
+        if command == "set" and (isinstance(told, list) or _is_open(told)):
+            self._idles = {number} if isinstance(told, list) else self._idles | {number}
+        if command == "abort" or victim == "checkpoint":
+            self._idles |= set(range(number + 1))
         if command == "call":
             self._notes[number] = told, trainers
         if held and isinstance(told, list) and told[0].pid == held.pid:
@@ -107,6 +123,12 @@ class Storm:
             self._proxy.swallow(towards_coordinator=how == "lose requests")
             time.sleep(pause)
             self._proxy.cut()
+        elif how == "fork":
+            Path("fork").touch()
+        elif how == "fill":
+            self._files.fill_for(pause)
+        elif how in ("delete", "damage"):
+            self._files.harm(victim, how)
         elif victim:
             processes = {"coordinator": [self._live.coordinator], "client": [client]}.get(victim)
             processes = processes or self._workers[victim].processes
@@ -139,7 +161,7 @@ class Storm:
             # A rank fails when another is killed. Nothing else may fail.
             assert codes <= {0, 143, -signal.SIGTERM} or -signal.SIGKILL in codes, earlier.output()
         if name == "trainer":
-            options = {"checkpoint_dir": "checkpoints", "checkpoint_every": 7}
+            options = {"checkpoint_dir": self._files.checkpoints, "checkpoint_every": 7}
             started = self._launcher(self.size, jobs.trainer, bus=self._workers_way, **options)
         else:
             started = self._launcher.alone(jobs.evaluator, bus=self._workers_way)
@@ -160,16 +182,20 @@ class Storm:
     def _is_over(self):
         return self._live.client.status("trainer", timeout=PATIENCE)[0].step > jobs.STEPS - 50
 
-    def _check_notes(self):
+    def _check_notes(self, kept):
         lines = Path("applied").read_text().splitlines() if Path("applied").exists() else []
         applied = collections.defaultdict(list)
         for number, pid in (map(int, line.split()) for line in lines):
             applied[number].append(pid)
         for number, (told, trainers) in self._notes.items():
-            is_open = told is None or any(each in str(told) for each in ("unknown", "pending"))
-            counts = {1} if isinstance(told, list) else {0, 1} if is_open else {0}
-            assert len(applied[number]) in counts, (number, told)
+            counts = {1} if isinstance(told, list) else {0, 1} if _is_open(told) else {0}
+            assert len(applied[number]) in counts | ({1} if "undone" in str(told) else set()), (number, told)
+            assert kept.count(number) in counts | ({0} if number <= self._last_loss else set()), (number, told)
             assert set(applied[number]) <= trainers, f"command {number} was applied by a later process"
+
+
+def _is_open(told):
+    return told is None or any(each in str(told) for each in ("unknown", "pending"))
 
 
 def assert_nothing_runs_in(directory):

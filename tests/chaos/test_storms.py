@@ -1,8 +1,13 @@
-"""`bin/test tests/chaos --seeds 200` makes the long run, which also has stops that outlast the heartbeats."""
+"""`bin/test tests/chaos --seeds 300` makes the long run, which also has stops that outlast the heartbeats."""
+
+import contextlib
 
 from tests.chaos import jobs
+from tests.chaos.files import Files
 from tests.chaos.proxy import Proxy
 from tests.chaos.storm import Storm, assert_nothing_runs_in
+from tests.disks import Disk
+from tests.support import LiveBus
 
 
 def pytest_generate_tests(metafunc):
@@ -10,12 +15,14 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", range(seeds) if seeds else (0, 3))
 
 
-def test_nothing_is_lost(seed, live, ranks, tmp_path, request):
-    with Proxy(live.path, tmp_path / "proxy.json") as proxy:
-        storm = Storm(seed, live, ranks, proxy, tmp_path / "proxy.json", bool(request.config.getoption("--seeds")))
-        storm.rage(rounds=12)
-        storm.finish()
-        storm.check(ranks(storm.size, jobs.trainer).results()[0])
-    live.coordinator.terminate()
-    live.coordinator.ends()
+def test_nothing_is_lost(seed, processes, ranks, tmp_path, request):
+    with Disk(tmp_path / "disk", size="64m") as disk:
+        live, file = LiveBus(processes, disk.path / "bus"), tmp_path / "proxy.json"
+        with contextlib.closing(live.client), Proxy(live.path, file) as proxy:
+            storm = Storm(seed, live, ranks, proxy, file, Files(disk, live), bool(request.config.getoption("--seeds")))
+            storm.rage(rounds=12)
+            storm.finish()
+            storm.check(ranks(storm.size, jobs.trainer).results()[0]["weights"])
+        live.coordinator.terminate()
+        live.coordinator.ends()
     assert_nothing_runs_in(tmp_path)

@@ -119,6 +119,9 @@ def test_a_damaged_journal_is_named(live):
     live.coordinator.ends()
     journal = live.path / "journal.sqlite"
     journal.write_bytes(journal.read_bytes()[:4096].ljust(journal.stat().st_size, b"\xff"))
-    for command in ("history", "coordinator"):
-        done = cli(command, "--bus", live.path)
-        assert (done.returncode, "cannot read the journal" in done.stderr) == (1, True)
+    done = cli("history", "--bus", live.path)
+    assert (done.returncode, "the history is incomplete" in done.stderr) == (0, True)
+    live.start_coordinator()
+    live.coordinator.says("was damaged")
+    assert "the history is incomplete" in cli("history", "--bus", live.path).stderr
+    assert (live.path / "journal.damaged-1").exists()

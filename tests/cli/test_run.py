@@ -45,7 +45,7 @@ def test_the_quick_start_is_steered_from_a_second_terminal_while_a_monitor_watch
     last = command("terminate", "trainer")["step"]
 
     assert "evaluator: completed" in run.ends()
-    assert len(family) == 2
+    assert len(family) == 4, "the workers and the writers of their logs"
     assert all(is_gone(each.pid) for each in family)
     assert f"> step n=4, from owner: applied at step {step + 4}" in readable.ends()
     events = [each for each in json_lines(as_json.ends()) if each["worker"] == "trainer"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import json
 import math
 import os
 import pty
@@ -111,8 +112,10 @@ def test_it_begins_with_the_journal_says_that_it_is_cut_off_and_reconnects(live)
             live.kill_coordinator()
             await screen.shows("cut off from the coordinator")
         assert screen.app.board.curves.draw("trainer", "loss", 100).steps.tolist() == [1, 2, 3, 4]
-        (live.path / "bus.json").write_text("damaged")
-        await screen.shows("bus.json", "in it.")
+        (live.path / "bus.json").write_text(
+            json.dumps(json.loads((live.path / "bus.json").read_text()) | {"protocol": 9})
+        )
+        await screen.shows("bus.json", "sides.")
 
     pilot(live, steps)
 

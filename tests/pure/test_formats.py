@@ -1,6 +1,5 @@
 import contextlib
 import random
-import sqlite3
 from types import SimpleNamespace
 
 import pytest
@@ -9,10 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from busrun.coordinator.allowances import ROOM_BYTES, Allowances
-from busrun.coordinator.journal import Journal
 from busrun.files import syncing
 from busrun.protocol import codec
-from busrun.protocol.errors import BusrunError, Malformed
+from busrun.protocol.errors import Malformed
 from busrun.protocol.messages import CHUNK_BYTES, Command, Put, Records, Reply
 from busrun.protocol.records import Mark, pack_rows
 from busrun.state.weights import pack_weights, unpack_weights
@@ -85,20 +83,10 @@ def test_the_outbox_keeps_order_across_a_break_and_counts_what_it_drops():
     assert outbox.undelivered() == batches[1:100]
     for batch in batches[100:]:
         outbox.add(batch)
+    outbox.drop_excess()
     kept = len(outbox.undelivered())
     assert 100 < kept < 200
     assert (outbox.undelivered(), outbox.dropped_records) == (batches[-kept:], 3 * (499 - kept))
-
-
-@pytest.mark.parametrize("writable", [False, True])
-def test_a_journal_of_another_format_or_none_is_refused(tmp_path, writable):
-    with contextlib.closing(sqlite3.connect(tmp_path / "later")) as database:
-        database.execute("PRAGMA user_version = 2")
-    with pytest.raises(BusrunError, match="format version 2"):
-        Journal(tmp_path / "later", writable)
-    (tmp_path / "text").write_text("not a database, but long enough to be taken for one")
-    with pytest.raises(BusrunError, match="cannot read the journal"):
-        Journal(tmp_path / "text", writable)
 
 
 def test_a_flush_in_the_background_that_fails_is_raised(tmp_path):

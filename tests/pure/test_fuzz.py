@@ -216,12 +216,14 @@ def test_a_small_header_cannot_unfold_into_much_memory(count, complaint, monkeyp
 @settings(max_examples=150)
 @given(changes, st.sampled_from(["state.pt", "/dev/zero", "../../../../../../dev/zero", "\0", "."]))
 def test_any_manifest_is_read_or_refused(edits, part):
-    stored = next((ROOT / "tests" / "formats" / "1" / "checkpoints" / "trainer").glob("0*"))
+    stored = next((ROOT / "tests" / "formats" / "cff3f2d" / "loop" / "bus" / "checkpoints" / "trainer").glob("0*"))
     fields = json.loads((stored / manifest.MANIFEST).read_bytes())
     Path(manifest.STATE).write_bytes((stored / manifest.STATE).read_bytes())
-    Path(manifest.MANIFEST).write_bytes(manifest._seal(mutated(fields | {"parts": {part: fields["sha256"]}}, edits)))
+    Path(manifest.MANIFEST).write_bytes(
+        manifest._seal(mutated(fields | {"parts": {part: fields["state_checksum"]}}, edits))
+    )
     with contextlib.suppress(BusrunError):
-        assert read_checkpoint(Path()).step == 14
+        assert read_checkpoint(Path()).step == 7
 
 
 def toml(value):

@@ -7,10 +7,12 @@ import pytest
 
 from busrun.coordinator.effects import DropBlobs, Remember
 from busrun.coordinator.following import Source
+from busrun.coordinator.home import Home
 from busrun.coordinator.journal import Journal
 from busrun.coordinator.publisher import Publisher, Reading
 from busrun.coordinator.store import ABANDONED_SECONDS, Store, Sweep, Transfer
 from busrun.protocol.messages import Put, Read
+from busrun.transport.directory import BusDirectory
 
 
 @pytest.mark.parametrize("is_full", [False, True])
@@ -25,8 +27,9 @@ def test_blobs_are_deleted_after_the_write_that_forgets_them_has_been_tried(tmp_
             super().write(*items)
 
     drop = DropBlobs(frozenset({"blob"}))
-    with contextlib.closing(Watched(tmp_path / "journal", writable=True)) as journal:
-        Publisher(journal, order.append, order.append).work([Remember("source", "trainer", Source()), drop])
+    with contextlib.closing(Home(BusDirectory(tmp_path))) as home:
+        home.journal = Watched(home.directory, writable=True)
+        Publisher(home, order.append, order.append).work([Remember("source", "trainer", Source()), drop])
     assert order == ["write", drop]
 
 
@@ -36,15 +39,16 @@ def test_a_reader_is_told_while_the_journal_cannot_be_written(tmp_path):
             raise sqlite3.OperationalError("database or disk is full")
 
     answers = []
-    with contextlib.closing(Full(tmp_path / "journal", writable=True)) as journal:
-        publisher = Publisher(journal, answers.append, answers.append)
+    with contextlib.closing(Home(BusDirectory(tmp_path))) as home:
+        home.journal = Full(home.directory, writable=True)
+        publisher = Publisher(home, answers.append, answers.append)
         publisher.work([Reading(b"a", Read()), Remember("source", "trainer", Source())])
         publisher.work([Reading(b"a", Read())])
     assert [each.message.type for each in answers] == ["reply", "progress", "reply"]
 
 
 def test_only_old_blobs_that_nobody_uses_are_swept(tmp_path):
-    store = Store(tmp_path / "weights", lambda _: None)
+    store = Store(BusDirectory(tmp_path), lambda _: None)
     store.work([Transfer(b"a", Put(blob=name, offset=0, data=b"w")) for name in ("used", "abandoned", "new")])
     for name in ("used", "abandoned"):
         os.utime(tmp_path / "weights" / name, (0, time.time() - ABANDONED_SECONDS - 1))

@@ -23,7 +23,7 @@ def test_only_news_that_could_know_of_an_offer_has_it_sent_again(heard, tmp_path
         registry=SimpleNamespace(modules={}),
         options=SimpleNamespace(launch=SimpleNamespace(followers=[])),
     )
-    waitlist = Waitlist(member, Spool(tmp_path), clerk, judge=None)
+    waitlist = Waitlist(member, Spool(lambda: tmp_path), clerk, judge=None)
     waitlist.add(1, MARK, lambda: {"model": [memoryview(b"weights")]}, ["judge"])
     before = time.monotonic()
     errands.pop()(None)

@@ -29,7 +29,7 @@ def test_a_script_of_three_ranks_is_restarted_after_a_death_and_preempted_and_en
     assert "restart 1 of 1" in output and "it got SIGUSR1, and stops at step" in output
     assert "rank 2 has the arguments ['$$HOME ${local_rank}']" in output
     assert "ChildFailedError" not in output
-    assert len(descendants) == 4 and all(is_gone(each.pid) for each in descendants)
+    assert len(descendants) == 5 and all(is_gone(each.pid) for each in descendants)
 
     processes.busrun(*command, prefix=APART, SETTINGS=json.dumps(settings)).ends()
     for rank in range(3):

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -72,8 +73,19 @@ class Front(DataLoader[Any]):
 class DataOrder:
     """Opens one feed after another, and knows what must be saved to open the same ones again."""
 
-    def __init__(self, is_registered: Callable[[object], bool], resumable: bool, lenient: bool, rank: int) -> None:
-        """Doubts are voiced only for a `resumable` run. A `lenient` one may change its data between epochs."""
+    def __init__(
+        self,
+        is_registered: Callable[[object], bool],
+        resumable: bool,
+        lenient: bool,
+        rank: int,
+        replaying: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        """Doubts are voiced only for a `resumable` run. A `lenient` one may change its data between epochs.
+
+        `replaying` is entered around the batches that are loaded only to get to a position.
+        """
+        self._replaying = replaying
         self.feed: Feed | None = None
         self._is_registered = is_registered
         self._resumable = resumable
@@ -224,12 +236,13 @@ class DataOrder:
         )
         batches = replayed.seeded_batches(loader, private, seed, start if positioned else 0, self._doubt)
         try:
-            first = [] if positioned else list(itertools.islice(batches, 1))
-            if first:
-                self._check_first(fingerprint(first), notes, earlier)
-            if start and not positioned:
-                replayed.replay(batches, start, done=len(first))
-                first.clear()
+            with self._replaying() if start and not positioned else nullcontext():
+                first = [] if positioned else list(itertools.islice(batches, 1))
+                if first:
+                    self._check_first(fingerprint(first), notes, earlier)
+                if start and not positioned:
+                    replayed.replay(batches, start, done=len(first))
+                    first.clear()
             if first:
                 yield first.pop()
             yield from batches

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed as dist
 
 from busrun.protocol.errors import BusrunError, UsageError
-from busrun.state.checkpoint import CannotWrite
+from busrun.state.checkpoint import CannotCapture, CannotWrite
 from busrun.state.exchange import Exchange
 from busrun.worker.gate import Gate
 from busrun.worker.progress import Progress
@@ -26,7 +26,7 @@ _TICK_SECONDS = 0.2
 _BEAT_SECONDS = 5.0
 _QUIET_SECONDS = 2.0
 _CLOSING_SECONDS = 2.0
-_ERRORS = {kind.__name__: kind for kind in (BusrunError, UsageError, CannotWrite)}
+_ERRORS = {kind.__name__: kind for kind in (BusrunError, UsageError, CannotWrite, CannotCapture)}
 
 
 class RankLost(Exception):

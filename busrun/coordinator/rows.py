@@ -1,0 +1,127 @@
+"""The journal's rows: how events and memories are stored, and which rows can be trusted."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgpack
+from zlib_ng import zlib_ng
+
+from busrun.coordinator.effects import Publish, Remember
+from busrun.coordinator.following import Backlog, Source
+from busrun.coordinator.roster import StoredMember
+from busrun.coordinator.salvage import PAGE_BYTES, Value
+from busrun.protocol.codec import pack
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.events import BranchEvent, RecordsEvent, parse_events
+from busrun.protocol.messages import Branch, Records, new_id
+from busrun.protocol.model import Model
+from busrun.protocol.records import check_rows
+
+FORMAT = 1
+GAP = "gap"
+"""The kind of a row that stands for a lost event, so that no later one takes its number."""
+
+SCHEMA = f"""
+PRAGMA page_size = {PAGE_BYTES};
+BEGIN;
+CREATE TABLE events (
+    seq INTEGER PRIMARY KEY,
+    kind TEXT NOT NULL,
+    worker TEXT NOT NULL,
+    once TEXT UNIQUE,
+    body BLOB NOT NULL,
+    checksum INTEGER
+);
+CREATE TABLE memory (topic TEXT NOT NULL, name TEXT NOT NULL, value BLOB NOT NULL, PRIMARY KEY (topic, name));
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+_TOPICS: dict[Value, type[Model]] = {"member": StoredMember, "source": Source, "backlog": Backlog}
+_UNDECODABLE = (ValueError, TypeError, BusrunError)
+
+
+def published(message: Records | Branch, worker: str, rank: int, time: float) -> Publish:
+    """Its key is the same whichever way it comes, and however often."""
+    if isinstance(message, Branch):
+        opened = BranchEvent(time=time, worker=worker, branch=message.branch, ancestors=message.ancestors)
+        return Publish(opened, once=f"{worker}/{message.branch}")
+    event = RecordsEvent(time=time, worker=worker, rank=rank, basis=message.basis, rows=message.rows)
+    return Publish(event, once=f"{worker}/{message.mark.branch}/{message.mark.number}")
+
+
+def insert(database: sqlite3.Connection, events: Iterable[Publish], memories: Iterable[Remember]) -> None:
+    rows = ((each.event.kind, each.event.worker, each.once, pack(each.event)) for each in events)
+    database.executemany(
+        "INSERT OR IGNORE INTO events VALUES (NULL, ?, ?, ?, ?, ?)",
+        ((kind, worker, once, body, _checksum(kind, worker, body)) for kind, worker, once, body in rows),
+    )
+    database.executemany(
+        "INSERT OR REPLACE INTO memory VALUES (?, ?, ?)",
+        ((each.topic, each.name, pack(each.value)) for each in memories),
+    )
+
+
+def insert_gap(database: sqlite3.Connection, seq: int | None = None) -> None:
+    database.execute(
+        "INSERT OR IGNORE INTO events VALUES (?, ?, '', NULL, x'', ?)", (seq, GAP, _checksum(GAP, "", b""))
+    )
+
+
+def is_sound_event(columns: Sequence[Value]) -> bool:
+    """`columns` are those after `seq`. A row from before there were checksums has to make sense."""
+    match columns:
+        case [str(kind), str(worker), str() | None, bytes(body), int(checksum)]:
+            return checksum == _checksum(kind, worker, body)
+        case [str(kind), str(worker), str() | None, bytes(body), *rest] if rest in ([], [None]):
+            with contextlib.suppress(*_UNDECODABLE):
+                [event] = parse_events([msgpack.unpackb(body)])
+                if isinstance(event, RecordsEvent):
+                    check_rows(event.rows)
+                return (event.kind, event.worker) == (kind, worker)
+    return False
+
+
+def memory_in(columns: Sequence[Value]) -> dict[str, Any] | None:
+    match columns:
+        case [topic, str(), bytes(value)] if topic in _TOPICS:
+            with contextlib.suppress(*_UNDECODABLE):
+                fields: dict[str, Any] = msgpack.unpackb(value)
+                _TOPICS[topic].model_validate(fields)
+                return fields
+    return None
+
+
+def refill(database: sqlite3.Connection, found: Iterable[tuple[int, list[Value]]], length: int | None) -> None:
+    """A new journal from the rows of a damaged one, which had `length` events if that is known."""
+    memories = []
+    for row_id, columns in found:
+        if is_sound_event(columns[1:]):
+            database.execute("INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?)", [row_id, *columns[1:], None][:6])
+        elif memory_in(columns) is not None:
+            memories.append((row_id, columns))
+    # A row gets a higher id each time that it is replaced.
+    memories.sort(key=lambda each: each[0])
+    database.executemany("INSERT OR REPLACE INTO memory VALUES (?, ?, ?)", (columns for _, columns in memories))
+    if length != 0:
+        insert_gap(database, length)
+    _restore_from_each_other(database)
+
+
+def _restore_from_each_other(database: sqlite3.Connection) -> None:
+    """Without its branch, none of a trainer's records would count, and without its snapshot nobody would know it."""
+    sources = database.execute("SELECT name, value FROM memory WHERE topic = 'source'").fetchall()
+    for name, source in ((name, Source.model_validate(msgpack.unpackb(value))) for name, value in sources):
+        if source.branch:
+            insert(database, [published(Branch(branch=source.branch, ancestors=source.ancestors), name, 0, 0.0)], [])
+    states = database.execute(
+        "SELECT body FROM events WHERE kind = 'state' "
+        "AND worker NOT IN (SELECT name FROM memory WHERE topic = 'member') ORDER BY seq"
+    ).fetchall()
+    members = (StoredMember(incarnation=new_id(), snapshot=msgpack.unpackb(body)["snapshot"]) for (body,) in states)
+    insert(database, [], [Remember("member", each.snapshot.worker, each) for each in members if not each.snapshot.rank])
+
+
+def _checksum(kind: str, worker: str, body: bytes) -> int:
+    return zlib_ng.crc32(body, zlib_ng.crc32(f"{kind}/{worker}".encode()))

@@ -1,0 +1,73 @@
+"""A preemption gets its checkpoint, and a child is none of busrun's business."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+import busrun
+from tests.faults import jobs
+from tests.faults.conftest import checkpoint_steps, paused
+from tests.support import eventually, is_gone
+
+
+@pytest.mark.parametrize("size", [0, 2])
+def test_a_signal_ends_a_replay_at_once(workers, size):
+    options = {"source": jobs.Stream(), "checkpoint_dir": "own", "steps": 9}
+    assert set(workers.start(size, events={5: ("kill", "SIGTERM")}, **options).exit_codes()) == {143}
+    Path("slow").touch()
+    again = workers.start(size, **options)
+    for rank in range(size or 1):
+        paused(f"replay-{rank}")
+    for rank in range(size or 1):
+        again.signal(rank, signal.SIGUSR1)
+    assert set(again.exit_codes()) == {138}, again.output()
+    assert {(each.state, each.step, each.signal) for each in workers.bus.status()} == {("preempted", 5, 10)}
+    Path("slow").unlink()
+    workers.start(size, **options).results()
+    assert sorted(set(workers.live.steps())) == list(range(1, 10))
+
+
+def test_a_handler_from_the_same_step_runs_after_the_checkpoint_and_gets_a_frame(ranks):
+    worker = ranks.alone(jobs.train, events={4: ("install_exiting_handler_and_get_its_signal",)}, checkpoint_dir="own")
+    assert worker.exit_codes() == [7], worker.output()
+    assert (checkpoint_steps("own"), Path("handled").read_text()) == ([0, 4], "kill")
+
+
+def test_a_handler_from_the_block_is_in_place_after_it():
+    seen, before = [], signal.getsignal(signal.SIGUSR1)
+    try:
+        with busrun.attach(state={}):
+            signal.signal(signal.SIGUSR1, lambda *_: seen.append("own"))
+        signal.raise_signal(signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert seen == ["own"]
+
+
+@pytest.mark.parametrize(("start_method", "to_everyone"), [("fork", False), ("fork", True), ("spawn", False)])
+def test_other_loaders_do_not_cost_the_checkpoint(ranks, start_method, to_everyone):
+    worker = ranks.alone(jobs.train_with_early_loader, start_method=start_method)
+    go_on, pid = paused("signal"), worker.processes[0].pid
+    children = psutil.Process(pid).children()
+    os.killpg(pid, signal.SIGTERM)
+    if to_everyone:
+        Path("everyone").touch()
+        for child in children:
+            child.terminate()
+            eventually(lambda child=child: is_gone(child.pid))
+    go_on()
+    assert (worker.exit_codes(), checkpoint_steps("checkpoints")) == ([143], [0, 3]), worker.output()
+
+
+def test_a_child_can_be_terminated_from_its_first_moment(ranks):
+    assert ranks.alone(jobs.train, steps=2, events={1: ("end_new_children",)}).results() == [2]
+
+
+@pytest.mark.parametrize("size", [0, 2])
+def test_a_child_that_leaves_the_block_says_nothing(workers, size):
+    worker = workers.start(size, steps=6, events={3: ("fork_and_exit",)})
+    assert (worker.results()[0], worker.output()) == (6, "")
+    assert {each.state for each in workers.bus.status()} == {"completed"}
