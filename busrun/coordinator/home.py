@@ -101,7 +101,7 @@ class Home:
         if not self._is_held():
             if self.directory.lock.exists():
                 # The directory was emptied, and is another run's now.
-                return
+                self.directory.give_up()
             earlier, (self._lock, self._lock_status) = self._lock, self._take_lock()
             earlier.release()
         self.journal.put_back()

@@ -120,6 +120,7 @@ def find_connection(location: BusLocation) -> ConnectionFile:
             raise
         return last
     if directory and last and found.identity != last.identity:
+        directory.give_up()
         return last
     if directory and _is_copy(directory, found):
         raise NoCoordinator(

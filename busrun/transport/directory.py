@@ -31,14 +31,18 @@ class BusDirectory:
     def path(self) -> Path:
         return self._follow()
 
+    def give_up(self) -> None:
+        """It is another bus's now. Each process of this one comes to the same new name by itself."""
+        if folder := self._folder:
+            name = f"{self._path.name.partition('.deleted-')[0]}.deleted-{folder.inode}"
+            self._path, self._folder = self._path.with_name(name), None
+
     def _follow(self) -> Path:
         if folder := self._folder:
-            found = folder.find()
-            # Each of the bus's processes comes to this name by itself, and the old one is free for another run.
-            self._path = found or self._path.with_name(
-                f"{self._path.name.partition('.deleted-')[0]}.deleted-{folder.inode}"
-            )
-            self._folder = folder if found else None
+            if found := folder.find():
+                self._path = found
+            else:
+                self.give_up()
         if self._folder is None:
             with contextlib.suppress(OSError):
                 self._folder = Folder(self._path)

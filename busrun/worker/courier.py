@@ -71,6 +71,8 @@ class Courier:
                 errand(channel)
             except Broken:
                 continue
+            except _Dismissed:
+                raise
             except BusrunError as error:
                 on_failure(error)
             except Exception as error:
