@@ -1,4 +1,4 @@
-"""What a control script holds: every command of a bus, as a method."""
+"""What a control script holds: every command of a bus, as a method. The plain ones come from their declarations."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from busrun.client import commands
 from busrun.client.commands import Target, patterns
+from busrun.client.methods import with_plain_commands
 from busrun.client.session import Deadline, Session
 from busrun.client.subscription import Subscription
 from busrun.notices import warn
@@ -23,8 +24,11 @@ from busrun.transport import bulk
 from busrun.transport.directory import BusLocation, choose_bus
 
 if TYPE_CHECKING:
+    from busrun.client.typed import PlainCommands
     from busrun.federation import Strategy
     from busrun.protocol.settings import Resume
+else:
+    PlainCommands = object
 
 
 def connect(path: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> "Bus":
@@ -35,7 +39,8 @@ def connect(path: str | os.PathLike[str] | None = None, *, timeout: float | None
     return Bus(choose_bus(path), timeout=timeout)
 
 
-class Bus:
+@with_plain_commands
+class Bus(PlainCommands):
     """A connection to a coordinator, for any number of threads. Get one from `busrun.connect`.
 
     A target is a name, a glob, or a list of those. A command returns once it has been applied, with one snapshot per
@@ -68,40 +73,9 @@ class Bus:
         """Wait for workers to join and reach a step, a state or both. Raises if one ends without getting there."""
         return commands.wait(self._session, target, step, state, Deadline(timeout))
 
-    def interrupt(
-        self, target: Target, checkpoint: bool = False, offload: bool = False, *, timeout: float | None = None
-    ) -> list[Snapshot]:
-        """Hold at the next safe point. `offload` frees the GPU until the worker is resumed."""
-        return self._command("interrupt", target, timeout, checkpoint=checkpoint, offload=offload)
-
-    def resume(self, target: Target, *, timeout: float | None = None) -> list[Snapshot]:
-        """Go on with the next batch."""
-        return self._command("resume", target, timeout)
-
-    def step(self, target: Target, n: int = 1, *, timeout: float | None = None) -> list[Snapshot]:
-        """Make exactly `n` more steps, and return when the worker holds again."""
-        return self._command("step", target, timeout, n=n)
-
-    def terminate(
-        self, target: Target, checkpoint: bool = True, *, force: bool = False, timeout: float | None = None
-    ) -> list[Snapshot]:
-        """End the run. Returns once its checkpoint is on disk. `force` ends its processes at once, with none."""
-        return self._command("terminate", target, timeout, checkpoint=checkpoint, force=force)
-
     def stack(self, target: Target = "*", *, timeout: float | None = 5.0) -> list[str]:
         """Each rank's Python stacks under a heading, or why it gives none. It needs no safe point."""
         return [describe_stack(outcome) for outcome in self._stack(target, timeout)]
-
-    def abort(self, target: Target, to: int | None = None, *, timeout: float | None = None) -> list[Snapshot]:
-        """Have a trainer go back to its last checkpoint, or the one at step `to`, and hold.
-
-        An evaluator drops the evaluation in progress.
-        """
-        return self._command("abort", target, timeout, to=to)
-
-    def checkpoint(self, target: Target, *, timeout: float | None = None) -> list[Snapshot]:
-        """Write a checkpoint. Returns once it is safe on disk; training goes on meanwhile."""
-        return self._command("checkpoint", target, timeout)
 
     def set(self, target: Target, values: Mapping[str, Any], *, timeout: float | None = None) -> list[Snapshot]:
         """Change params or the learning rate: all of the values, or none."""

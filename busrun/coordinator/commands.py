@@ -8,10 +8,11 @@ from pydantic import JsonValue
 from busrun.coordinator.effects import Publish, Route, Turn
 from busrun.coordinator.offers import Offers
 from busrun.coordinator.roster import Member, Roster
+from busrun.protocol.arguments import BY_COMMAND, COMMANDS, Arguments, cannot_obey, is_already_done
 from busrun.protocol.codec import pack
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.events import CommandEvent
-from busrun.protocol.lifecycle import COMMANDS, FINISHED, LIVE, Fate, cannot_obey, describe_ending, is_already_done
+from busrun.protocol.lifecycle import FINISHED, LIVE, Fate, describe_ending
 from busrun.protocol.messages import Command, Obeyed, Order, Outcome, Progress, Reply, Withdraw
 from busrun.protocol.names import check_known, listing, unknown_worker
 from busrun.protocol.ranks import label_of, most_telling
@@ -72,9 +73,7 @@ class Pending:
     @property
     def skips_safe_point(self) -> bool:
         """Each rank then acts by itself. Any other command goes to all through rank 0, which alone can take it back."""
-        return self.request.name == "stack" or (
-            self.request.name == "terminate" and self.request.args.get("force") is True
-        )
+        return BY_COMMAND.get(self.request.name, Arguments).skips_safe_point(self.request.args)
 
 
 class Commands:

@@ -1,11 +1,17 @@
-"""The arguments of each command. Clients check them before sending, and workers again before obeying."""
+"""Each command's one declaration: its name, who takes it, its help and its arguments.
 
-from collections.abc import Mapping
-from typing import Annotated, Any
+Clients check the arguments before sending, and workers again before applying them. Where the spec has `help`, the class
+also makes a method of `Bus`, with the class's docstring, and a command line. Run bin/write_stubs.py after a change.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, ClassVar, get_args
 
 from pydantic import ConfigDict, Field, JsonValue, ValidationError
 
+from busrun.protocol.declaration import Option, Spec
 from busrun.protocol.errors import UsageError
+from busrun.protocol.lifecycle import FINISHED, Role, State
 from busrun.protocol.messages import Blob, Weights
 from busrun.protocol.model import Model, first_problem
 from busrun.protocol.records import Id
@@ -15,62 +21,101 @@ from busrun.protocol.snapshot import Count, Name
 class Arguments(Model):
     # An option that a worker does not know must be refused: ignoring it would acknowledge what did not happen.
     model_config = ConfigDict(extra="forbid")
+    spec: ClassVar[Spec]
+
+    @staticmethod
+    def skips_safe_point(args: Mapping[str, JsonValue]) -> bool:
+        """Each rank then acts by itself. It goes by the wire's form, since the coordinator parses no arguments."""
+        return False
 
 
 class Interrupt(Arguments):
-    checkpoint: bool = False
-    offload: bool = False
+    """Hold at the next safe point. `offload` frees the GPU until the worker is resumed."""
+
+    spec = Spec("interrupt", help="Hold at the next safe point.", example="trainer --offload")
+    checkpoint: Annotated[bool, Option("Also write a checkpoint.")] = False
+    offload: Annotated[bool, Option("Free the GPU until the worker is resumed.")] = False
 
 
 class Resume(Arguments):
-    pass
+    spec = Spec("resume", help="Go on with the next batch.")
 
 
 class Step(Arguments):
-    n: Annotated[int, Field(ge=1, lt=2**63)] = 1
+    """Make exactly `n` more steps, and return when the worker holds again."""
+
+    spec = Spec("step", help="Make exactly n more steps, then hold.", example="trainer -n 10")
+    n: Annotated[int, Field(ge=1, lt=2**63), Option("How many steps.")] = 1
 
 
 class Terminate(Arguments):
-    checkpoint: bool = True
-    force: bool = False
+    """End the run. Returns once its checkpoint is on disk. `force` ends its processes at once, with none."""
+
+    spec = Spec("terminate", help="End the run.", already_done=FINISHED)
+    checkpoint: Annotated[bool, Option("Write a last checkpoint.")] = True
+    force: Annotated[
+        bool, Option("End its processes now, with no safe point and no checkpoint.", keyword_only=True)
+    ] = False
+
+    @staticmethod
+    def skips_safe_point(args: Mapping[str, JsonValue]) -> bool:
+        return args.get("force") is True
 
 
 class Abort(Arguments):
-    to: Count | None = None
+    """Have a trainer go back to its last checkpoint, or the one at step `to`, and hold.
+
+    An evaluator drops the evaluation in progress.
+    """
+
+    spec = Spec("abort", help="Go back to a checkpoint and hold, or drop an evaluation.", example="trainer --to 2000")
+    to: Annotated[Count | None, Option("Go back to this checkpoint, not the last.", metavar="STEP")] = None
 
 
 class Checkpoint(Arguments):
-    pass
+    """Write a checkpoint. Returns once it is safe on disk; training goes on meanwhile."""
 
-
-class Stack(Arguments):
-    pass
+    spec = Spec("checkpoint", roles=("trainer",), help="Write a checkpoint now.", notice="{worker} wrote {checkpoint}")
 
 
 class Set(Arguments):
+    spec = Spec("set")
     values: Annotated[dict[str, JsonValue], Field(min_length=1)]
 
 
 class Call(Arguments):
+    spec = Spec("call")
     function: Annotated[str, Field(max_length=200)]
     arguments: dict[str, JsonValue] = {}
 
 
+class Stack(Arguments):
+    spec = Spec("stack")
+
+    @staticmethod
+    def skips_safe_point(args: Mapping[str, JsonValue]) -> bool:
+        return True
+
+
 class GetWeights(Arguments):
+    spec = Spec("weights")
     follower: str | None = None
     """Send the modules that this evaluator scores, in place of the model."""
 
 
 class LoadWeights(Arguments):
+    spec = Spec("load_weights")
     blob: Blob
 
 
 class Evaluate(Arguments):
+    spec = Spec("evaluate", roles=("evaluator",))
     weights: Weights | None = None
     """None has the evaluator score the weights that it holds."""
 
 
 class Enlist(Arguments):
+    spec = Spec("enlist", roles=("trainer",), for_sites=True)
     federation: Name
     run: Id
     """Tells one federation from an earlier one of that name."""
@@ -84,6 +129,7 @@ class Enlist(Arguments):
 
 
 class Round(Arguments):
+    spec = Spec("round", roles=("trainer",), for_sites=True)
     run: Id
     number: Count
     blob: Blob
@@ -93,32 +139,23 @@ class Round(Arguments):
 
 
 class ScoreGlobal(Arguments):
+    spec = Spec("score_global", roles=("trainer",), for_sites=True)
     blob: Blob
 
 
 class Dismiss(Arguments):
+    spec = Spec("dismiss", roles=("trainer",), for_sites=True)
     federation: Name
     run: Id
     blob: Blob | None = None
 
 
-BY_COMMAND: dict[str, type[Arguments]] = {
-    "interrupt": Interrupt,
-    "resume": Resume,
-    "step": Step,
-    "terminate": Terminate,
-    "abort": Abort,
-    "checkpoint": Checkpoint,
-    "set": Set,
-    "call": Call,
-    "stack": Stack,
-    "weights": GetWeights,
-    "load_weights": LoadWeights,
-    "evaluate": Evaluate,
-    "enlist": Enlist,
-    "round": Round,
-    "score_global": ScoreGlobal,
-    "dismiss": Dismiss,
+BY_COMMAND = {kind.spec.name: kind for kind in Arguments.__subclasses__()}
+PLAIN = [kind for kind in BY_COMMAND.values() if kind.spec.help]
+"""Those whose method and command line follow from their declaration."""
+FOR_SITES = tuple(name for name, kind in BY_COMMAND.items() if kind.spec.for_sites)
+COMMANDS: dict[Role, tuple[str, ...]] = {
+    role: tuple(name for name, kind in BY_COMMAND.items() if role in kind.spec.roles) for role in get_args(Role)
 }
 
 
@@ -132,9 +169,22 @@ def parse_arguments(command: str, args: Mapping[str, Any]) -> Arguments:
 
 
 def name_of(arguments: Arguments) -> str:
-    return next(name for name, kind in BY_COMMAND.items() if type(arguments) is kind)
+    return arguments.spec.name
 
 
 def to_wire(arguments: Arguments) -> dict[str, JsonValue]:
     # JSON mode makes lists of tuples, but it would also make null of an infinity that is to be set.
     return arguments.model_dump(mode="python" if isinstance(arguments, Set | Call) else "json", exclude_defaults=True)
+
+
+def is_already_done(command: str, state: State) -> bool:
+    return command in BY_COMMAND and state in BY_COMMAND[command].spec.already_done
+
+
+def cannot_obey(command: str, role: Role, offered: Collection[str]) -> str | None:
+    if command in offered:
+        return None
+    if command in FOR_SITES:
+        # The user has said `federate`, and knows nothing of its orders.
+        return f"this {role} cannot be a site of `federate`"
+    return f"this {role} does not take {command!r}; it takes {', '.join(sorted(set(offered) - set(FOR_SITES)))}"

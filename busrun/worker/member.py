@@ -12,6 +12,7 @@ import psutil
 from pydantic import JsonValue
 
 from busrun.protocol.arguments import (
+    COMMANDS,
     Arguments,
     Dismiss,
     Evaluate,
@@ -23,7 +24,7 @@ from busrun.protocol.arguments import (
     parse_arguments,
 )
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.lifecycle import COMMANDS, Fate, State
+from busrun.protocol.lifecycle import Fate, State
 from busrun.protocol.messages import (
     Ack,
     Bye,

@@ -43,7 +43,7 @@ _MOST_FAILED_CAPTURES = 3
 
 
 class TrainerPoint(SafePoint):
-    COMMANDS = tuple(each for each in lifecycle.COMMANDS["trainer"] if each not in lifecycle.FOR_SITES)
+    COMMANDS = tuple(each for each in orders.COMMANDS["trainer"] if each not in orders.FOR_SITES)
 
     def __init__(self, member: Member, signals: Signals, owner: Owner | None) -> None:
         super().__init__(member, signals, owner)

@@ -5,7 +5,6 @@ from typing import Any
 
 from busrun.notices import say
 from busrun.protocol import arguments as orders
-from busrun.protocol import lifecycle
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.names import model_key
 from busrun.protocol.rounds import ABORTED, UNSAVED, Account
@@ -31,7 +30,7 @@ from busrun.worker.trainer_point import TrainerPoint
 class SitePoint(TrainerPoint):
     """Every trainer has one. The wait for a round is an obstacle and no hold, so `resume` does not lift it."""
 
-    COMMANDS = lifecycle.COMMANDS["trainer"]
+    COMMANDS = orders.COMMANDS["trainer"]
 
     def __init__(self, member: Member, signals: Signals, owner: Owner | None) -> None:
         super().__init__(member, signals, owner)

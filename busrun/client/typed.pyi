@@ -1,0 +1,25 @@
+# Written by bin/write_stubs.py, from busrun/protocol/arguments.py.
+
+from busrun.client.commands import Target
+from busrun.protocol.snapshot import Snapshot
+
+class PlainCommands:
+    def interrupt(
+        self, target: Target, checkpoint: bool = False, offload: bool = False, *, timeout: float | None = None
+    ) -> list[Snapshot]:
+        """Hold at the next safe point. `offload` frees the GPU until the worker is resumed."""
+    def resume(self, target: Target, *, timeout: float | None = None) -> list[Snapshot]:
+        """Go on with the next batch."""
+    def step(self, target: Target, n: int = 1, *, timeout: float | None = None) -> list[Snapshot]:
+        """Make exactly `n` more steps, and return when the worker holds again."""
+    def terminate(
+        self, target: Target, checkpoint: bool = True, *, force: bool = False, timeout: float | None = None
+    ) -> list[Snapshot]:
+        """End the run. Returns once its checkpoint is on disk. `force` ends its processes at once, with none."""
+    def abort(self, target: Target, to: int | None = None, *, timeout: float | None = None) -> list[Snapshot]:
+        """Have a trainer go back to its last checkpoint, or the one at step `to`, and hold.
+
+        An evaluator drops the evaluation in progress.
+        """
+    def checkpoint(self, target: Target, *, timeout: float | None = None) -> list[Snapshot]:
+        """Write a checkpoint. Returns once it is safe on disk; training goes on meanwhile."""
