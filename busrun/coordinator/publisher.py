@@ -1,10 +1,9 @@
 """The subscriber channel. Subscribers read the journal from a cursor of their own, so none can miss or repeat."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from busrun.coordinator.desk import Desk
 from busrun.coordinator.effects import DropBlobs, FileRecords, Publish, Remember, Route, Send, SendWhenStored
 from busrun.coordinator.home import Home
 from busrun.coordinator.journal import FAILURES
@@ -38,9 +37,9 @@ class Closing:
 Job = Publish | FileRecords | Remember | DropBlobs | SendWhenStored | Reading | Gone | Closing
 
 
-class Publisher(Desk[Job]):
+class Publisher:
     def __init__(self, home: Home, answer: Callable[[Send], None], drop: Callable[[DropBlobs], None]) -> None:
-        super().__init__("busrun-journal", answer)
+        self._answer = answer
         self._home, self._journal = home, home.journal
         self._next_tending = time.monotonic() + _TENDING_SECONDS
         self._drop = drop
@@ -52,7 +51,9 @@ class Publisher(Desk[Job]):
         self._dropped = 0
         self._closed = False
 
-    def work(self, jobs: list[Job]) -> None:
+    def work(self, pile: Iterable[Job]) -> None:
+        """Also to be called about once a second with no jobs."""
+        jobs = list(pile)
         for job in jobs:
             match job:
                 case Publish():

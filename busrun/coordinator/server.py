@@ -19,6 +19,7 @@ from busrun.coordinator.store import Store, Sweep, Transfer
 from busrun.notices import say
 from busrun.protocol import codec, messages
 from busrun.protocol.errors import BusrunError
+from busrun.threads import JobThread
 from busrun.transport.credentials import Guests, Keys
 from busrun.transport.directory import BusDirectory
 from busrun.transport.listener import Incoming, Listener, parse_bind
@@ -73,17 +74,18 @@ class Coordinator:
         except CannotRead as error:
             say(f"{error} Training goes on, and workers keep their records until it can be used.")
             self._memory = {}
-        self._store = Store(directory, self._answer_later)
+        self._store = JobThread("busrun-weights", Store(directory, self._answer_later).work)
         self._publisher = Publisher(home, self._answer_later, self._store.submit)
+        self._journal = JobThread("busrun-journal", self._publisher.work, idle_seconds=1)
 
     def serve(self, launches: Iterable[messages.Launch] = (), ready: Callable[[], None] = lambda: None) -> None:
         """Run until `stop`, then close. `launches` are known before any peer can ask."""
         with self._resources:
             self._state = CoordinatorState(self._memory, time.monotonic(), self._keys.server.secret.encode())
             # The store ends last, since the publisher gives it work.
-            for desk in (self._store, self._publisher):
-                desk.start()
-                self._resources.callback(desk.finish)
+            for thread in (self._store, self._journal):
+                thread.start()
+                self._resources.callback(thread.finish)
             turn = _begin_turn()
             for launch in launches:
                 self._state.launched(turn, launch)
@@ -115,7 +117,7 @@ class Coordinator:
             if turn.now >= next_tick:
                 next_tick = turn.now + _TICK_SECONDS
                 self._state.probe(turn, [*self._door.routes(), *self._quota.routes()])
-                if not (self._publisher.is_working() and self._store.is_working()):
+                if not (self._journal.is_alive() and self._store.is_alive()):
                     raise RuntimeError("a thread of the coordinator has died; its traceback is above")
             if turn.now >= next_sweep:
                 next_sweep = turn.now + _SWEEP_SECONDS
@@ -134,7 +136,7 @@ class Coordinator:
         while time.monotonic() < min(self._last_read + _QUIET_SECONDS, turn.now + _FAREWELL_SECONDS):
             self._exchange(0.05)
         self._file()
-        self._publisher.finish()
+        self._journal.finish()
         self._exchange(0)
 
     def _exchange(self, timeout: float) -> None:
@@ -150,7 +152,7 @@ class Coordinator:
 
     def _file(self, *last: Job) -> None:
         for job in (*self._unfiled, *last):
-            self._publisher.submit(job)
+            self._journal.submit(job)
         self._unfiled, self._file_at = [], math.inf
 
     def _dispatch(self, incoming: Incoming) -> None:
@@ -225,7 +227,7 @@ class Coordinator:
     def _unsubscribe(self, route: Route) -> None:
         if route in self._subscribers:
             self._subscribers.remove(route)
-            self._publisher.submit(Gone(route))
+            self._journal.submit(Gone(route))
 
     def _answer_later(self, send: Send) -> None:
         self._answers.append(send)

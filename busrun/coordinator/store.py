@@ -3,12 +3,11 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from busrun.coordinator.allowances import Allowances
-from busrun.coordinator.desk import Desk
 from busrun.coordinator.effects import DropBlobs, Route, Send
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Error, Get, Put, Reply
@@ -33,9 +32,9 @@ class Sweep:
 Job = Transfer | DropBlobs | Sweep
 
 
-class Store(Desk[Job]):
+class Store:
     def __init__(self, bus: BusDirectory, answer: Callable[[Send], None]) -> None:
-        super().__init__("busrun-weights", answer)
+        self._answer = answer
         self._bus = bus
         self._writers: dict[str, Route] = {}
         self._allowances = Allowances()
@@ -45,7 +44,7 @@ class Store(Desk[Job]):
     def _directory(self) -> Path:
         return self._bus.weights
 
-    def work(self, jobs: list[Job]) -> None:
+    def work(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
             match job:
                 case Transfer():

@@ -1,12 +1,12 @@
 """The thread that carries a worker's weights to and from the coordinator, on a connection of its own."""
 
-import queue
-import threading
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Weights
 from busrun.protocol.records import Mark
+from busrun.threads import JobThread
 from busrun.transport import bulk
 from busrun.transport.channel import Broken, Channel
 from busrun.transport.directory import BusLocation
@@ -37,32 +37,27 @@ class Courier:
 
     def __init__(self, bus: BusLocation) -> None:
         self._bus = bus
-        self._errands: queue.SimpleQueue[tuple[Errand, OnFailure] | None] = queue.SimpleQueue()
+        self._channel: Channel | None = None
         self._dismissed = False
-        self._thread = threading.Thread(target=self._serve, name="busrun-courier", daemon=True)
+        self._thread = JobThread("busrun-courier", self._work)
         self._thread.start()
 
     def send(self, errand: Errand, on_failure: OnFailure) -> None:
-        self._errands.put((errand, on_failure))
+        self._thread.submit((errand, on_failure))
 
     def stop(self) -> None:
         self._dismissed = True
-        self._errands.put(None)
-        self._thread.join()
+        self._thread.finish()
 
-    def _serve(self) -> None:
-        channel = None
-        try:
-            while job := self._errands.get():
-                channel = channel or Channel(self._bus, self._check)
-                self._run(channel, *job)
-                # It may hold a copy of a whole model.
-                del job
-        except _Dismissed:
-            pass
-        finally:
-            if channel:
-                channel.close()
+    def _work(self, errands: Iterable[tuple[Errand, OnFailure]]) -> None:
+        with contextlib.suppress(_Dismissed):
+            for errand, on_failure in errands:
+                self._check()
+                self._channel = self._channel or Channel(self._bus, self._check)
+                self._run(self._channel, errand, on_failure)
+        if self._dismissed and self._channel:
+            self._channel.close()
+            self._channel = None
 
     def _run(self, channel: Channel, errand: Errand, on_failure: OnFailure) -> None:
         while True:
