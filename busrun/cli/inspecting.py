@@ -6,9 +6,10 @@ import click
 
 from busrun.cli.common import Words, bus_option, json_option, optional_targets, reader_leaves, tell
 from busrun.client.commands import patterns
-from busrun.console import archive, text
+from busrun.console import text
 from busrun.console.json_lines import event_json, json_line
 from busrun.console.logs import Tail
+from busrun.console.reader import BusReader
 from busrun.notices import printable
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.events import CommandEvent
@@ -59,7 +60,8 @@ def checkpoints(target: Words, bus: str | None, as_json: bool) -> None:
     from busrun.console import saved
 
     location, names = choose_bus(bus), patterns(target or "*")
-    snapshots = archive.last_snapshots(location, tell)
+    with BusReader(location, tell) as reader:
+        snapshots = reader.snapshots()
     if problem := check_known(target, [each.worker for each in snapshots]):
         raise BusrunError(problem)
     found = [
@@ -83,8 +85,8 @@ def commands(target: Words, bus: str | None, as_json: bool) -> None:
 
     Example: busrun commands trainer
     """
-    events = archive.past_events(choose_bus(bus), patterns(target or "*"), ["command"], tell)
-    given = [each for each in events if isinstance(each, CommandEvent)]
+    with BusReader(choose_bus(bus), tell) as reader:
+        given = [each for each in reader.past(patterns(target or "*"), ["command"]) if isinstance(each, CommandEvent)]
     if given:
         click.echo("\n".join(map(event_json, given) if as_json else text.commands_table(given)))
     elif not as_json:
@@ -102,7 +104,8 @@ def _choose_logs(location: BusLocation, directory: BusDirectory, target: Words) 
         )
     if target and check_known(target, list(files)):
         # A lone script's log has the script's name, since the worker's is not known before it has joined.
-        workers = {each.worker for each in archive.last_snapshots(location, tell)}
+        with BusReader(location, tell) as reader:
+            workers = {each.worker for each in reader.snapshots()}
         scripts, unlogged = files.keys() - workers, workers - files.keys()
         if len(scripts) == 1:
             files |= dict.fromkeys(unlogged & set(target), files[min(scripts)])

@@ -23,10 +23,10 @@ from busrun.cli.common import (
     tell,
 )
 from busrun.client.commands import patterns
-from busrun.client.session import Session
-from busrun.console import archive, lines
+from busrun.console import lines
 from busrun.console.json_lines import record_json
 from busrun.console.merging import Merger, average_ranks, unmerged
+from busrun.console.reader import BusReader
 from busrun.console.text import history_table
 from busrun.protocol import events
 from busrun.protocol.errors import BusrunError, UsageError
@@ -73,10 +73,10 @@ def monitor(
     location, names = choose_bus(bus), patterns(target or "*")
     is_interactive = sys.stdout.isatty() and sys.stdin.isatty() and os.environ.get("TERM") != "dumb"
     as_dashboard = is_interactive and not (plain or as_json)
-    # The dashboard waits for a coordinator by itself, but only on a bus that exists.
-    if not (as_dashboard and (location.connection_file.exists() or archive.has_only_journal(location))):
-        known = [each.worker for each in archive.last_snapshots(location, tell)]
-        if problem := check_known(target, known):
+    with BusReader(location, tell) as reader:
+        # The dashboard waits for a coordinator by itself, but only on a bus that exists.
+        can_wait = as_dashboard and (location.connection_file.exists() or reader.offline)
+        if not can_wait and (problem := check_known(target, [each.worker for each in reader.snapshots()])):
             tell(f"{problem} Waiting for it to join.")
     with _event_files(tensorboard, metrics, each_rank) as also, contextlib.suppress(KeyboardInterrupt):
         if as_dashboard:
@@ -115,7 +115,8 @@ def history(
     if as_csv + as_json + bool(tensorboard) > 1:
         raise UsageError("give one of --csv, --json and --tensorboard.")
     location, names = choose_bus(bus), patterns(target or "*")
-    found = events.history(archive.past_events(location, names, ("records", "branch"), tell), abandoned)
+    with BusReader(location, tell) as reader:
+        found = events.history(reader.past(names, ("records", "branch")), abandoned)
     records = list(lines.with_metrics(found, metrics))
     # Abandoned branches overlap, and an average would hide what each one measured.
     each_rank = each_rank or (abandoned and any(each.rank for each in records))
@@ -172,28 +173,22 @@ def _show_dashboard(location: BusLocation, target: list[str], metrics: Words, ea
 def _print_lines(
     location: BusLocation, target: list[str], render: Callable[[list[events.Event]], Iterator[str]], also: Hear
 ) -> None:
-    reader_has_left = threading.Event()
+    output_is_closed = threading.Event()
 
-    def watch_reader() -> None:
+    def watch_output() -> None:
         reader_leaves(within=None)
-        reader_has_left.set()
-        session.close()
+        output_is_closed.set()
+        reader.session.close()
 
-    def show(page: list[events.Event]) -> None:
-        also(page)
-        if text := "\n".join(render(page)):
-            click.echo(text)
-
-    stored = archive.StoredEvents(location, target, events.KINDS, tell)
-    for page in stored.pages():
-        show(page)
-    with contextlib.closing(Session(location, tell)) as session:
-        threading.Thread(target=watch_reader, daemon=True).start()
+    with BusReader(location, tell) as reader:
+        threading.Thread(target=watch_output, daemon=True).start()
         try:
-            for page in stored.subscribe(session).follow():
-                show(page)
+            for page in reader.follow(target):
+                also(page)
+                if text := "\n".join(render(page)):
+                    click.echo(text)
         except BusrunError:
-            if not reader_has_left.is_set():
+            if not output_is_closed.is_set():
                 raise
 
 

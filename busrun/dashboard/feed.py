@@ -1,15 +1,14 @@
 """The threads that keep a Board up to date, whether or not the coordinator is there."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
 
-from busrun.client.session import Deadline, Session
-from busrun.console.archive import StoredEvents
+from busrun.client.session import Deadline
+from busrun.console.reader import BusReader
 from busrun.dashboard.board import Board
 from busrun.protocol.errors import BusrunError, NoCoordinator
-from busrun.protocol.events import KINDS, Event
+from busrun.protocol.events import Event
 from busrun.protocol.messages import Status
 from busrun.protocol.names import matches
 from busrun.transport.directory import BusLocation
@@ -31,7 +30,7 @@ class Feed:
         self.loss: str | None = None
         """What damage has taken from the history, until that has been shown."""
         self.failure: Exception | None = None
-        self._session = Session(location, lambda _: None)
+        self._reader = BusReader(location, lambda _: None, self._note_loss)
         self._target, self._board, self._also = target, board, also
         self._closed = threading.Event()
         self._threads = [
@@ -44,7 +43,7 @@ class Feed:
 
     def close(self) -> None:
         self._closed.set()
-        self._session.close()
+        self._reader.session.close()
         for thread in self._threads:
             if thread.is_alive():
                 thread.join()
@@ -56,19 +55,18 @@ class Feed:
             self.failure = error
 
     def _read(self) -> None:
-        stored = StoredEvents(self._session.bus, self._target, KINDS, self._note_loss)
-        for page in stored.pages():
-            if self._closed.is_set():
-                return
-            self._take(page)
-        subscription = stored.subscribe(self._session)
         while not self._closed.is_set():
-            # The other thread says what is wrong.
-            with contextlib.suppress(BusrunError):
-                for page in subscription.follow():
+            try:
+                for page in self._reader.follow(self._target):
+                    if self._closed.is_set():
+                        return
                     self.is_over = False
                     self._take(page)
                 self.is_over = True
+            except BusrunError:
+                # What is wrong with a coordinator, the other thread says.
+                if self._reader.offline:
+                    raise
             self._closed.wait(_POLL_SECONDS)
 
     def _note_loss(self, text: str) -> None:
@@ -82,7 +80,7 @@ class Feed:
     def _poll(self) -> None:
         while not self._closed.is_set():
             try:
-                snapshots = self._session.ask(Status(target=["*"]), Deadline(2.0)).snapshots
+                snapshots = self._reader.session.ask(Status(target=["*"]), Deadline(2.0)).snapshots
             except BusrunError as error:
                 self.is_connected, self.problem = False, None if isinstance(error, NoCoordinator) else str(error)
             else:
