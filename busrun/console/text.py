@@ -27,9 +27,10 @@ def number(value: object) -> str:
 
 
 def size(count: int) -> str:
-    power = min(max(len(str(count)) - 1, 0) // 3, 4)
-    scaled = count / 1000**power
-    return f"{scaled:.{1 if power and scaled < 10 else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+    from rich.filesize import decimal
+
+    has_one_digit = len(str(count)) % 3 == 1
+    return decimal(count, precision=int(has_one_digit)).replace(",", "") if count >= 1000 else f"{count} B"
 
 
 def duration(seconds: float) -> str:

@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import zmq
 import zmq.utils.z85
@@ -74,7 +75,7 @@ class Listener:
             raise BusrunError(
                 f"cannot listen on {bind}: {error.strerror}. Give --bind an address of this machine and a free port."
             ) from None
-        bound_port = self._router.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
+        bound_port = urlsplit(self._router.get_string(zmq.LAST_ENDPOINT)).port
         self.address = f"tcp://{socket.gethostname() if host in _EVERY_INTERFACE else host}:{bound_port}"
 
         self._poller = zmq.Poller()
