@@ -1,10 +1,15 @@
 """How busrun speaks inside someone else's process. `busrun run` relays the lines that start with PREFIX."""
 
 import contextlib
+import json
+import os
 import sys
 import warnings
+from pathlib import Path
 
 PREFIX = "busrun:"
+WARNINGS_VARIABLE = "BUSRUN_WARNINGS_FILE"
+"""Names a file that also gets each warning, as a line of JSON, for a launcher that does not show the output."""
 
 
 class BusrunWarning(UserWarning):
@@ -18,6 +23,9 @@ def say(text: str) -> None:
 
 
 def warn(text: str) -> None:
+    if path := os.environ.get(WARNINGS_VARIABLE):
+        with contextlib.suppress(OSError), Path(path).open("a") as file:
+            print(json.dumps(text), file=file)
     # The cause is the user's set-up, not a line of busrun, so no source line is quoted.
     warnings.warn_explicit(text, BusrunWarning, filename="busrun", lineno=0)
 

@@ -23,7 +23,6 @@ from busrun.protocol.messages import Launch, new_id
 from busrun.protocol.settings import Resume
 from busrun.protocol.snapshot import Snapshot
 
-LOG_HINT = "; its log is "
 _PR_SET_CHILD_SUBREAPER = 36
 # At one look, so that a flood of output does not keep the launcher from its other work.
 _MOST_LINES = 10_000
@@ -35,6 +34,8 @@ class WorkerProcess:
     def __init__(self, plan: WorkerPlan, bus: str, resume: Resume | None, log: Path) -> None:
         self.plan = plan
         self.log = log
+        self.log_hint = f"; its log is {log}"
+        """Ends the reason that it announces, for readers who do not see the launcher's output."""
         self._token = new_id()
         self.signals_sent: set[int] = set()
         self._ended_at: float | None = None
@@ -92,7 +93,7 @@ class WorkerProcess:
         """How it stands, as far as can be seen from outside."""
         code = self.exit_code()
         state: State = "starting" if code is None else "completed" if code == 0 else "lost" if code < 0 else "failed"
-        reason = None if code is None else f"its process {describe_exit(code)}{LOG_HINT}{self.log}"
+        reason = None if code is None else f"its process {describe_exit(code)}{self.log_hint}"
         snapshot = Snapshot(
             worker=self.plan.name,
             role=self.plan.role,

@@ -11,7 +11,7 @@ from typing import Protocol
 from busrun.launch.exits import Exit, exit_code_of_run, judge_exit
 from busrun.launch.hosting import Hosting
 from busrun.launch.plan import WorkerPlan
-from busrun.launch.processes import LOG_HINT, WorkerProcess, adopt_orphans, describe_exit, end_descendants
+from busrun.launch.processes import WorkerProcess, adopt_orphans, describe_exit, end_descendants
 from busrun.notices import PREFIX
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import FINISHED, LIVE
@@ -155,14 +155,12 @@ class Supervisor:
             snapshot = watched.snapshot
             has_culprit = snapshot and snapshot.world_size > 1 and snapshot.state in ("lost", "failed")
             cause = (
-                (snapshot.reason or "").splitlines()[0]
+                (snapshot.reason or "").removesuffix(watched.process.log_hint).splitlines()[0]
                 if snapshot and has_culprit
                 else f"it {describe_exit(watched.code)}"
             )
             again = f" after {watched.restarts} restart(s)" if watched.restarts else ""
-            self._view.tell(
-                f"{watched.name} failed{again}: {cause.partition(LOG_HINT)[0]}. Its log is {watched.process.log}"
-            )
+            self._view.tell(f"{watched.name} failed{again}: {cause}. Its log is {watched.process.log}")
         elif (
             watched.exit.kind == "preempted"
             and self._signal is None

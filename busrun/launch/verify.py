@@ -9,10 +9,11 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from busrun.launch.mirror import mirror
 from busrun.launch.processes import describe_exit
-from busrun.notices import PREFIX, say
+from busrun.notices import WARNINGS_VARIABLE, say
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.names import listing
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Probe
@@ -98,7 +99,7 @@ def _advice(piece: str) -> str:
 
 
 def _run(command: list[str], scratch: Path, epoch_steps: int, save_at: list[int]) -> Trace:
-    trace, workplace = scratch / "trace.jsonl", scratch / "work"
+    trace, warnings, workplace = scratch / "trace.jsonl", scratch / "warnings.jsonl", scratch / "work"
     linked = mirror(Path.cwd(), workplace)
     if linked and save_at:
         say(f"these are too large to copy, so what the script writes there is real: {listing(linked, most=5)}")
@@ -106,7 +107,7 @@ def _run(command: list[str], scratch: Path, epoch_steps: int, save_at: list[int]
         settings={"checkpoint_dir": str(scratch / "checkpoints"), "keep": 3, "start_interrupted": False},
         probe=Probe(trace=str(trace), epoch_steps=epoch_steps, steps=3 * epoch_steps + 2, save_at=save_at),
     )
-    environment = {**os.environ, LAUNCH_VARIABLE: note.model_dump_json()}
+    environment = {**os.environ, LAUNCH_VARIABLE: note.model_dump_json(), WARNINGS_VARIABLE: str(warnings)}
     environment.pop("BUSRUN_BUS", None)
     done = subprocess.run(
         command,
@@ -117,11 +118,13 @@ def _run(command: list[str], scratch: Path, epoch_steps: int, save_at: list[int]
         stderr=subprocess.STDOUT,
         check=False,
     )
-    lines = done.stdout.decode(errors="replace").splitlines()
     if done.returncode:
+        lines = done.stdout.decode(errors="replace").splitlines()
         raise BusrunError("\n".join([f"the {scratch.name} run {describe_exit(done.returncode)}:", *lines[-30:]]))
-    for line in lines:
-        if line.startswith(PREFIX) and "Warning: " in line:
-            say(line.partition("Warning: ")[2])
-    steps = map(json.loads, trace.read_text().splitlines()) if trace.exists() else ()
-    return {each["step"]: each["pieces"] for each in steps}
+    for text in _json_lines(warnings):
+        say(text)
+    return {each["step"]: each["pieces"] for each in _json_lines(trace)}
+
+
+def _json_lines(path: Path) -> list[Any]:
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []

@@ -65,3 +65,10 @@ def test_verify_also_restarts_after_an_epochs_last_batch(tmp_path):
     )
     done = cli("verify", "train.py")
     assert (done.returncode, "without going through this epoch's batches" in done.stderr) == (1, True)
+
+
+def test_verify_passes_on_busruns_warnings_and_none_of_the_scripts_output(tmp_path):
+    script = "import busrun.notices\nbusrun.notices.warn('mind this')\nprint('busrun: Warning: only printed')"
+    (tmp_path / "train.py").write_text(script)
+    said = cli("verify", "train.py").stderr
+    assert "busrun: mind this\n" in said and "only printed" not in said
