@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
-from busrun.client import commands
+from busrun.client import blobs, commands
 from busrun.client.commands import Target, patterns
 from busrun.client.methods import with_plain_commands
 from busrun.client.session import Deadline, Session
@@ -15,12 +15,11 @@ from busrun.protocol.arguments import Stack, parse_arguments
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.events import RecordsEvent, history
 from busrun.protocol.lifecycle import FINISHED, State
-from busrun.protocol.messages import Blob, Outcome, Ping, Release, Status, Weights
+from busrun.protocol.messages import Outcome, Ping, Status, Weights
 from busrun.protocol.names import is_glob, listing, model_key
 from busrun.protocol.ranks import label_of
 from busrun.protocol.records import Record
 from busrun.protocol.snapshot import Snapshot
-from busrun.transport import bulk
 from busrun.transport.directory import BusLocation, choose_bus
 
 if TYPE_CHECKING:
@@ -117,7 +116,7 @@ class Bus(PlainCommands):
         deadline = Deadline(timeout)
         with self._borrow_weights(name, None, deadline) as weights:
             blob = weights.modules[model_key(list(weights.modules))]
-            return unpack_weights(self._session.attempt(lambda channel: bulk.download(channel, blob), deadline))
+            return unpack_weights(blobs.download(self._session, blob, deadline))
 
     def load_weights(
         self, target: Target, weights: Mapping[str, Any], *, timeout: float | None = None
@@ -126,10 +125,11 @@ class Bus(PlainCommands):
         from busrun.state.weights import pack_weights
 
         deadline, names, pieces = Deadline(timeout), patterns(target), pack_weights(weights)
-        blob = self._session.attempt(lambda channel: bulk.upload(channel, pieces), deadline)
-        with self._releasing([blob]):
-            outcomes = self._give("load_weights", names, deadline, blob=blob)
-        return [outcome.snapshot for outcome in outcomes]
+        blob = blobs.upload(self._session, pieces, deadline)
+        try:
+            return [outcome.snapshot for outcome in self._give("load_weights", names, deadline, blob=blob)]
+        finally:
+            blobs.release(self._session, [blob])
 
     def federate(
         self,
@@ -228,17 +228,10 @@ class Bus(PlainCommands):
         weights = self._give("weights", name, deadline, follower=follower)[0].weights
         if weights is None:
             raise BusrunError(f"{name} acknowledged the request for its weights without sending any.")
-        with self._releasing(list(weights.modules.values())):
-            yield weights
-
-    @contextlib.contextmanager
-    def _releasing(self, blobs: list[Blob]) -> Iterator[None]:
         try:
-            yield
+            yield weights
         finally:
-            # If this fails, the coordinator sweeps them up later.
-            with contextlib.suppress(BusrunError):
-                self._session.ask(Release(blobs=[blob.id for blob in blobs]), Deadline(1.0))
+            blobs.release(self._session, weights.modules.values())
 
 
 def describe_stack(outcome: Outcome) -> str:

@@ -39,7 +39,20 @@ def read_blob(path: Path, content: memoryview) -> int:
     return crc32
 
 
-def checksum_of(path: Path) -> int:
+def link_blob(store: Path, blob: Blob, path: Path) -> bool:
+    """Whether `path` now has the whole of it. Otherwise there is no such file."""
+    try:
+        path.hardlink_to(store / blob.id)
+    except OSError:
+        return False
+    if (path.stat().st_size, _checksum_of(path)) == (blob.size, blob.crc32):
+        return True
+    # The store may be a copy. A download must not write through the link.
+    path.unlink()
+    return False
+
+
+def _checksum_of(path: Path) -> int:
     crc32 = 0
     with path.open("rb", buffering=0) as file:
         while part := file.read(_PART_BYTES):
