@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from busrun.coordinator.directory_guard import DirectoryGuard
 from busrun.coordinator.effects import DropBlobs, FileRecords, Publish, Remember, Route, Send, SendWhenStored
-from busrun.coordinator.home import Home
 from busrun.coordinator.journal import FAILURES
 from busrun.coordinator.rows import published
 from busrun.notices import say
@@ -38,9 +38,11 @@ Job = Publish | FileRecords | Remember | DropBlobs | SendWhenStored | Reading | 
 
 
 class Publisher:
-    def __init__(self, home: Home, answer: Callable[[Send], None], drop: Callable[[DropBlobs], None]) -> None:
+    def __init__(
+        self, guard: DirectoryGuard, answer: Callable[[Send], None], drop: Callable[[DropBlobs], None]
+    ) -> None:
         self._answer = answer
-        self._home, self._journal = home, home.journal
+        self._guard, self._journal = guard, guard.journal
         self._next_tending = time.monotonic() + _TENDING_SECONDS
         self._drop = drop
         self._events: list[Publish] = []
@@ -72,10 +74,10 @@ class Publisher:
                     self._closed = True
         self._store()
         if time.monotonic() > self._next_tending:
-            self._home.tend()
+            self._guard.tend()
             self._next_tending = time.monotonic() + _TENDING_SECONDS
         elif any(isinstance(job, Reading) and job.request.after == 0 for job in jobs):
-            self._home.take_in_spilled()
+            self._guard.take_in_spilled()
         # Only now, or a successor could remember weights that are gone. A write that failed needs their room.
         for job in jobs:
             if isinstance(job, DropBlobs):

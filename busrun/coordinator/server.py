@@ -8,9 +8,9 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 
-from busrun.coordinator.door import Door
+from busrun.coordinator.authorizer import Authorizer
+from busrun.coordinator.directory_guard import DirectoryGuard
 from busrun.coordinator.effects import Route, Send, SendWhenStored, Turn
-from busrun.coordinator.home import Home
 from busrun.coordinator.journal import CannotRead
 from busrun.coordinator.publisher import Closing, Gone, Job, Publisher, Reading
 from busrun.coordinator.quota import Quota
@@ -60,22 +60,22 @@ class Coordinator:
 
     def _open(self, resources: contextlib.ExitStack, bind: str) -> None:
         directory = self.directory
-        self._home = home = resources.enter_context(contextlib.closing(Home(directory)))
+        self._guard = guard = resources.enter_context(contextlib.closing(DirectoryGuard(directory)))
         self._keys = Keys.load_or_create(directory.keys)
-        self._door = Door(self._keys.owner.public, Guests.read(directory.guests), home.folders)
+        self._authorizer = Authorizer(self._keys.owner.public, Guests.read(directory.guests), guard.folders)
         self._doorbell = resources.enter_context(contextlib.closing(Doorbell()))
         self._listener = resources.enter_context(
-            contextlib.closing(Listener(self._keys, self._door.admits, bind, self._doorbell))
+            contextlib.closing(Listener(self._keys, self._authorizer.admits, bind, self._doorbell))
         )
         self.address = self._listener.address
-        home.take_in_spilled()
+        guard.take_in_spilled()
         try:
-            self._memory = home.journal.memory()
+            self._memory = guard.journal.memory()
         except CannotRead as error:
             say(f"{error} Training goes on, and workers keep their records until it can be used.")
             self._memory = {}
         self._store = JobThread("busrun-weights", Store(directory, self._answer_later).work)
-        self._publisher = Publisher(home, self._answer_later, self._store.submit)
+        self._publisher = Publisher(guard, self._answer_later, self._store.submit)
         self._journal = JobThread("busrun-journal", self._publisher.work, idle_seconds=1)
 
     def serve(self, launches: Iterable[messages.Launch] = (), ready: Callable[[], None] = lambda: None) -> None:
@@ -90,7 +90,7 @@ class Coordinator:
             for launch in launches:
                 self._state.launched(turn, launch)
             self._carry_out(turn)
-            self._home.announce(self._keys, self.address)
+            self._guard.announce(self._keys, self.address)
             ready()
             self._loop()
             self._see_off_subscribers()
@@ -116,7 +116,7 @@ class Coordinator:
                 self._state.tick(turn)
             if turn.now >= next_tick:
                 next_tick = turn.now + _TICK_SECONDS
-                self._state.probe(turn, [*self._door.routes(), *self._quota.routes()])
+                self._state.probe(turn, [*self._authorizer.routes(), *self._quota.routes()])
                 if not (self._journal.is_alive() and self._store.is_alive()):
                     raise RuntimeError("a thread of the coordinator has died; its traceback is above")
             if turn.now >= next_sweep:
@@ -164,7 +164,7 @@ class Coordinator:
         else:
             try:
                 self._quota.take(route, message)
-                self._take(turn, route, *self._door.check(route, incoming.key, message))
+                self._take(turn, route, *self._authorizer.check(route, incoming.key, message))
             except BusrunError as error:
                 turn.send(route, messages.Error(id=message.id, code=error.code, message=str(error)))
             for effect in turn.effects:
@@ -181,7 +181,7 @@ class Coordinator:
                 self._subscribers.add(route)
             self._file(Reading(route, message))
         elif isinstance(message, messages.Rekey):
-            for revoked in self._door.change_guests(Guests.read(self.directory.guests)):
+            for revoked in self._authorizer.change_guests(Guests.read(self.directory.guests)):
                 self._unsubscribe(revoked)
                 turn.send(revoked, messages.Ping())
                 self._state.disconnected(turn, revoked, "its invitation was revoked")
@@ -214,12 +214,12 @@ class Coordinator:
                     self._send(turn, effect.route, effect.message)
 
     def _send(self, turn: Turn, route: Route, message: messages.Message) -> None:
-        message = self._door.screen(route, message)
+        message = self._authorizer.screen(route, message)
         # One ping or order goes to many.
         if message is not self._encoded[0]:
             self._encoded = message, codec.encode(message)
         if not self._listener.send(route, self._encoded[1]):
-            self._door.forget(route)
+            self._authorizer.forget(route)
             self._quota.forget(route)
             self._unsubscribe(route)
             self._state.disconnected(turn, route)

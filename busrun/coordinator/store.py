@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from busrun.coordinator.allowances import Allowances
 from busrun.coordinator.effects import DropBlobs, Route, Send
+from busrun.coordinator.transfer_budget import TransferBudget
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Error, Get, Put, Reply
 from busrun.transport.directory import BusDirectory
@@ -37,7 +37,7 @@ class Store:
         self._answer = answer
         self._bus = bus
         self._writers: dict[str, Route] = {}
-        self._allowances = Allowances()
+        self._budget = TransferBudget()
         self._directory.mkdir(exist_ok=True)
 
     @property
@@ -59,7 +59,7 @@ class Store:
                                 self._delete(path)
 
     def _transfer(self, route: Route, request: Put | Get) -> Reply | Error:
-        path, allowance = self._directory / request.blob, self._allowances.grant(route, time.monotonic())
+        path, allowance = self._directory / request.blob, self._budget.grant(route, time.monotonic())
         try:
             if isinstance(request, Get):
                 with path.open("rb", buffering=0) as source:

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
-from busrun.federation.attendance import Attendance, Rules, Sites, Verdict
 from busrun.federation.line import Answer, Line
+from busrun.federation.quorum import Quorum, Rules, Sites, Verdict
 from busrun.protocol.arguments import Arguments, Enlist, Round
 from busrun.protocol.errors import BusrunError, NoCoordinator, WrongKey, WrongVersion
 from busrun.protocol.lifecycle import LIVE, describe_ending
@@ -51,7 +51,7 @@ class Asking:
     def gather(
         self,
         what: str,
-        attendance: Attendance,
+        quorum: Quorum,
         order_for: Callable[[str], Arguments],
         take: Take,
         view: Callable[[Sites], Sites] = lambda sites: sites,
@@ -64,10 +64,10 @@ class Asking:
         while True:
             sites, seconds = view(line.sites()), line.seconds - began
             self._enlist_newcomers(sites)
-            for site in attendance.to_ask(sites, seconds):
+            for site in quorum.to_ask(sites, seconds):
                 asked[site] = self.persist(functools.partial(order_for, site))
                 line.give(site, asked[site])
-            verdict = attendance.verdict(sites, seconds)
+            verdict = quorum.verdict(sites, seconds)
             if verdict.kind != "wait":
                 break
             self._show(text := self._describe(what, verdict))
@@ -77,13 +77,13 @@ class Asking:
             answers = self._listen()
             for answer in answers:
                 if asked.get(answer.site) is answer.order:
-                    self._judge(answer, attendance, take)
+                    self._judge(answer, quorum, take)
                 else:
                     self._set_aside(answer)
-            for site in sorted(attendance.counted) if number else ():
+            for site in sorted(quorum.counted) if number else ():
                 snapshot = line.snapshots.get(site)
                 if snapshot and snapshot.state in LIVE - {"starting"} and snapshot.round != number:
-                    attendance.leave_out(site, "it was aborted", is_aborted=True)
+                    quorum.leave_out(site, "it was aborted", is_aborted=True)
         line.withdraw_all()
         self._show(None)
         return verdict
@@ -103,15 +103,15 @@ class Asking:
             away = {name for name, each in self.line.snapshots.items() if each.state == "preempted"}
             return {name: "gone" if name in away else each for name, each in sites.items() if name in names}
 
-        attendance = Attendance(Rules(minimum=0, deadline=deadline), 0, view(self.line.sites()))
-        self.gather(what, attendance, order_for, take, view)
+        quorum = Quorum(Rules(minimum=0, deadline=deadline), 0, view(self.line.sites()))
+        self.gather(what, quorum, order_for, take, view)
         missing = [name for name, each in view(self.line.sites()).items() if each != "left"]
-        return {name: self.why_missing(name, attendance) for name in missing if name not in attendance.counted}
+        return {name: self.why_missing(name, quorum) for name in missing if name not in quorum.counted}
 
-    def why_missing(self, site: str, attendance: Attendance) -> str:
+    def why_missing(self, site: str, quorum: Quorum) -> str:
         snapshot = self.line.snapshots.get(site)
-        if site in attendance.out:
-            return attendance.out[site]
+        if site in quorum.out:
+            return quorum.out[site]
         if snapshot is None:
             return "it has not joined the bus"
         if snapshot.state in LIVE:
@@ -149,28 +149,28 @@ class Asking:
                 self._enlisted[name] = snapshot.host, snapshot.pid
                 self.line.give(name, self.terms)
 
-    def _judge(self, answer: Answer, attendance: Attendance, take: Take) -> None:
+    def _judge(self, answer: Answer, quorum: Quorum, take: Take) -> None:
         site, failure = answer.site, answer.failure
         if answer.outcomes and failure is None:
             try:
                 if take(site, answer.outcomes[0]):
-                    attendance.count(site)
+                    quorum.count(site)
             except NoCoordinator:
-                attendance.ask_again(site)
+                quorum.ask_again(site)
             except (WrongKey, WrongVersion):
                 # They are the federation's own, and no round may close without the site for that.
                 raise
             except BusrunError as error:
-                attendance.leave_out(site, str(error).rstrip("."))
+                quorum.leave_out(site, str(error).rstrip("."))
             return
         self._enlisted.pop(site, None)
         if failure is None or failure.fate != "refused" or failure.snapshot.state not in LIVE:
-            attendance.ask_again(site)
+            quorum.ask_again(site)
         elif failure.result == ABORTED:
-            attendance.leave_out(site, "it was aborted", is_aborted=True)
+            quorum.leave_out(site, "it was aborted", is_aborted=True)
         else:
             cause = self._refusals.pop(site, None) if isinstance(answer.order, Round) else None
-            attendance.refused(site, (cause or failure.message or "it refused").rstrip("."))
+            quorum.refused(site, (cause or failure.message or "it refused").rstrip("."))
 
     def _set_aside(self, answer: Answer) -> None:
         failure = answer.failure

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from busrun.client.session import Deadline, Session
-from busrun.federation.depot import CannotKeep, Depot
-from busrun.federation.ledger import Ledger
 from busrun.federation.line import Line
 from busrun.federation.point import FederatorPoint
 from busrun.federation.rounds import Rounds, shortfall_in
+from busrun.federation.state import FederationState
 from busrun.federation.strategies import Strategy
+from busrun.federation.update_store import CannotKeep, UpdateStore
 from busrun.files import user_path
 from busrun.notices import printable, say
 from busrun.protocol.errors import START_OVER, BusrunError, TimedOut, UsageError
@@ -73,7 +73,7 @@ class Federator:
             )
         check_against_target(plan, target)
         self._session, self._target, self._plan, self._of_config = session, list(target), plan, of_config
-        self._ledger = Ledger(strategy)
+        self._ledger = FederationState(strategy)
         self._is_new = self._is_over = False
         self._options = resolve_options(
             "trainer",
@@ -161,7 +161,7 @@ class Federator:
             ledger.essence = essence
             ledger.forget_saved_strategy()
         line = resources.enter_context(contextlib.closing(Line(self._session.bus, self._target, plan.name)))
-        depot = Depot(self._session, self._directory / "updates", lambda: pack_weights(ledger.model.weights))
+        depot = UpdateStore(self._session, self._directory / "updates", lambda: pack_weights(ledger.model.weights))
         resources.callback(depot.clear)
         resources.callback(depot.withdraw_global)
         return Rounds(plan, ledger, point, line, depot, _tell)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from busrun.federation.attendance import Presence, presence_of
+from busrun.federation.quorum import Presence, presence_of
 from busrun.protocol.arguments import Arguments, name_of, to_wire
 from busrun.protocol.errors import BusrunError, NoCoordinator
 from busrun.protocol.lifecycle import LIVE

@@ -9,13 +9,13 @@ from typing import Any
 
 from busrun.federation.accounts import read_account, samples_of, training_samples
 from busrun.federation.asking import LATE, Asking
-from busrun.federation.attendance import Attendance, Rules, Sites, Verdict
 from busrun.federation.averaging import Update
-from busrun.federation.depot import Depot
-from busrun.federation.ledger import Ledger
 from busrun.federation.line import Answer, Line
 from busrun.federation.point import FederatorPoint
+from busrun.federation.quorum import Quorum, Rules, Sites, Verdict
+from busrun.federation.state import FederationState
 from busrun.federation.stored import StoredWeights, read_places
+from busrun.federation.update_store import UpdateStore
 from busrun.protocol.arguments import Dismiss, Enlist, Round, ScoreGlobal, Terminate
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Blob, Outcome
@@ -29,21 +29,27 @@ _RAN_OUT = "found too few sites left"
 
 class Rounds:
     def __init__(
-        self, plan: Plan, ledger: Ledger, point: FederatorPoint, line: Line, depot: Depot, tell: Callable[[str], None]
+        self,
+        plan: Plan,
+        state: FederationState,
+        point: FederatorPoint,
+        line: Line,
+        store: UpdateStore,
+        tell: Callable[[str], None],
     ) -> None:
         self.asking = Asking(line, self._show, tell, self._release_late)
         self.shortfall: str | None = None
         """Why the rounds have ended early, if that is because sites have left."""
         self.left_out: collections.deque[str] = collections.deque(maxlen=5)
         self.dismissed: list[str] = []
-        self._plan, self._ledger, self._point, self._depot, self._tell = plan, ledger, point, depot, tell
+        self._plan, self._state, self._point, self._store, self._tell = plan, state, point, store, tell
         self._progress = point.member.progress
         self._rules = Rules(plan.share, plan.min_sites or 1, plan.deadline, plan.seed)
         self._terms = Enlist(
             federation=plan.name,
-            run=ledger.run,
+            run=state.run,
             private=plan.private,
-            proximal=ledger.strategy.proximal,
+            proximal=state.strategy.proximal,
             evaluate=plan.evaluate,
             fine_tune=plan.fine_tune,
             checkpoints=plan.site_checkpoints,
@@ -52,17 +58,17 @@ class Rounds:
     def start(self) -> None:
         """Enlist the sites, and take the first one's weights. If one refuses, all are let go again."""
         rules = Rules(minimum=self._rules.minimum, deadline=self._plan.deadline)
-        attendance = Attendance(rules, 0, self.asking.sites())
-        verdict = self.asking.gather("the start", attendance, lambda _: self._terms, lambda *_: True)
-        causes = attendance.out
+        quorum = Quorum(rules, 0, self.asking.sites())
+        verdict = self.asking.gather("the start", quorum, lambda _: self._terms, lambda *_: True)
+        causes = quorum.out
         if verdict.kind == "close" and not causes:
             order = self._terms.model_copy(update={"send_weights": True})
-            for site in sorted(attendance.counted):
+            for site in sorted(quorum.counted):
                 causes = self.asking.gather_from("the start", [site], None, lambda _: order, self._adopt)
-                if self._ledger.model.weights or self.asking.line.sites().get(site) == "here":
+                if self._state.model.weights or self.asking.line.sites().get(site) == "here":
                     break
-        if not self._ledger.model.weights:
-            self._dismiss(attendance.counted, None)
+        if not self._state.model.weights:
+            self._dismiss(quorum.counted, None)
             raise BusrunError(f"the federation cannot start: {_explain(verdict, causes)}.")
 
     def run(self, last_round: int) -> None:
@@ -72,9 +78,9 @@ class Rounds:
         self._count_round()
         self._commit()
         while self._progress.step < last_round:
-            if leaving := self._ledger.leaving:
+            if leaving := self._state.leaving:
                 self.asking.terms = None
-                self._dismiss(leaving, self._depot.global_blob)
+                self._dismiss(leaving, self._store.global_blob)
                 self.asking.terms = self._terms
             if not self._make_round(self._progress.step + 1):
                 return
@@ -86,16 +92,16 @@ class Rounds:
         self._count_round(with_scores=False)
         self.asking.terms = None
         self.asking.line.withdraw_all()
-        weights = self._ledger.model.weights
+        weights = self._state.model.weights
         if weights:
             write_safetensors(weights, out, {"round": str(self._progress.step)})
         sites = set(self.asking.sites())
-        if self._ledger.has_only_first_weights:
+        if self._state.has_only_first_weights:
             # With no average to give, a site that has begun no round must not lose its own weights to the first site's.
             untouched = {name for name, each in self.asking.line.snapshots.items() if each.round is None}
             self._dismiss(untouched, None)
             sites -= untouched
-        self._dismiss(sites, self._depot.global_blob if weights else None)
+        self._dismiss(sites, self._store.global_blob if weights else None)
         if ends_sites:
             self.asking.gather_from("the end", self.dismissed, None, lambda _: Terminate(), lambda *_: True)
 
@@ -108,43 +114,43 @@ class Rounds:
 
     def _commit(self) -> None:
         # No site may begin the next round before this one is safe, or a restart could not ask for its update again.
-        self._point.commit(meanwhile=lambda: self.asking.persist(self._depot.global_blob))
+        self._point.commit(meanwhile=lambda: self.asking.persist(self._store.global_blob))
 
     def _adopt(self, site: str, outcome: Outcome) -> bool:
-        path = self._depot.fetch(_blob_in(outcome))
+        path = self._store.fetch(_blob_in(outcome))
         tree = read_places(path)
         names = tree.get("parameters")
         if not (isinstance(names, list) and all(isinstance(each, str) for each in names)):
             raise BusrunError("it has not said which of its weights are parameters")
-        model = self._ledger.model
+        model = self._state.model
         model.adopt(StoredWeights(path, tree.get("weights")), names)
-        self._depot.clear()
+        self._store.clear()
         if name := model.non_finite_parameter():
             model.forget()
             raise BusrunError(f"its weights are the first global ones, and its {name} has NaN or an infinity")
-        self._ledger.has_only_first_weights = True
+        self._state.has_only_first_weights = True
         return True
 
     def _make_round(self, number: int) -> bool:
         """False if too few sites are left."""
-        plan, ledger, began = self._plan, self._ledger, time.monotonic()
+        plan, state, began = self._plan, self._state, time.monotonic()
         updates: dict[str, Update] = {}
         leaving: set[str] = set()
         moved = 0
 
         def view(sites: Sites) -> Sites:
-            return {name: "left" if name in leaving or name in ledger.leaving else each for name, each in sites.items()}
+            return {name: "left" if name in leaving or name in state.leaving else each for name, each in sites.items()}
 
         def order_for(_site: str) -> Round:
             nonlocal moved
-            blob = self._depot.global_blob()
+            blob = self._store.global_blob()
             moved += blob.size
             length = {"steps": plan.steps, "epochs": plan.epochs}
-            return Round(run=ledger.run, number=number, blob=blob, reset_optimizer=plan.reset_optimizer, **length)
+            return Round(run=state.run, number=number, blob=blob, reset_optimizer=plan.reset_optimizer, **length)
 
         def take(site: str, outcome: Outcome) -> bool:
             nonlocal moved
-            path = self._depot.fetch(_blob_in(outcome)) if outcome.weights else None
+            path = self._store.fetch(_blob_in(outcome)) if outcome.weights else None
             account = read_account(outcome.result, number, plan)
             if account.is_last:
                 leaving.add(site)
@@ -154,32 +160,32 @@ class Rounds:
                 raise BusrunError("it has made no step" if account.steps == 0 else "it has sent no weights")
             moved += path.stat().st_size
             samples, weights = samples_of(site, account, plan), StoredWeights(path, read_places(path))
-            if problem := ledger.model.misfit(weights):
+            if problem := state.model.misfit(weights):
                 raise BusrunError(problem)
             updates[site] = Update(site, samples, weights)
             return True
 
-        attendance = Attendance(self._rules, number, view(self.asking.sites()))
-        verdict = self.asking.gather(f"round {number}", attendance, order_for, take, view, number)
-        absent = attendance.chosen - attendance.counted - (leaving - attendance.out.keys())
+        quorum = Quorum(self._rules, number, view(self.asking.sites()))
+        verdict = self.asking.gather(f"round {number}", quorum, order_for, take, view, number)
+        absent = quorum.chosen - quorum.counted - (leaving - quorum.out.keys())
         for site in sorted(absent):
-            self.left_out.append(f"round {number} left out {site}: {self.asking.why_missing(site, attendance)}")
+            self.left_out.append(f"round {number} left out {site}: {self.asking.why_missing(site, quorum)}")
             self._tell(f"{self.left_out[-1]}.")
-        if verdict.kind == "fail" and attendance.out:
+        if verdict.kind == "fail" and quorum.out:
             raise BusrunError(
-                f"round {number} cannot close: {_explain(verdict, attendance.out)}. The sites wait, and the same "
+                f"round {number} cannot close: {_explain(verdict, quorum.out)}. The sites wait, and the same "
                 "command continues from here. `busrun abort SITE` has a site make its round anew. If it takes no "
                 "abort, end the federation with --rounds 0, and begin another from its last average."
             )
         if verdict.kind == "fail":
             self.shortfall = f"round {number} {_RAN_OUT}: {verdict.shortfall}"
             return False
-        counted = [updates[site] for site in sorted(attendance.counted)]
+        counted = [updates[site] for site in sorted(quorum.counted)]
         self._point.wait_for_writer()
-        ledger.model.aggregate(ledger.strategy, counted)
-        self._depot.withdraw_global()
-        self._depot.clear()
-        ledger.leaving, ledger.has_only_first_weights = sorted(leaving), False
+        state.model.aggregate(state.strategy, counted)
+        self._store.withdraw_global()
+        self._store.clear()
+        state.leaving, state.has_only_first_weights = sorted(leaving), False
         values = {
             "sites": len(counted),
             "left_out": len(absent),
@@ -188,14 +194,14 @@ class Rounds:
             "seconds": time.monotonic() - began,
         }
         trained_on = {each.site: each.samples for each in counted}
-        ledger.uncounted = {"sites": sorted(attendance.counted), "samples": trained_on, "values": values}
+        state.uncounted = {"sites": sorted(quorum.counted), "samples": trained_on, "values": values}
         return True
 
     def _count_round(self, with_scores: bool = True) -> None:
-        if uncounted := self._ledger.uncounted:
+        if uncounted := self._state.uncounted:
             scores = self._local_scores(uncounted) if self._plan.evaluate and with_scores else {}
             self._point.count_round({**uncounted["values"], **scores})
-            self._ledger.uncounted = None
+            self._state.uncounted = None
 
     def _local_scores(self, uncounted: Mapping[str, Any]) -> dict[str, float]:
         parts: dict[str, tuple[Scores, float]] = {}
@@ -211,7 +217,7 @@ class Rounds:
 
         what = f"the evaluation of round {self._progress.step + 1}"
         missing = self.asking.gather_from(
-            what, uncounted["sites"], self._plan.deadline, lambda _: ScoreGlobal(blob=self._depot.global_blob()), take
+            what, uncounted["sites"], self._plan.deadline, lambda _: ScoreGlobal(blob=self._store.global_blob()), take
         )
         for site, cause in missing.items():
             self._tell(f"{what} is without {site}: {cause}.")
@@ -221,7 +227,7 @@ class Rounds:
     def _dismiss(self, sites: Collection[str], blob: Callable[[], Blob] | None) -> None:
         def dismiss(names: Collection[str], blob: Callable[[], Blob] | None) -> dict[str, str]:
             def order_for(_site: str) -> Dismiss:
-                return Dismiss(federation=self._plan.name, run=self._ledger.run, blob=blob() if blob else None)
+                return Dismiss(federation=self._plan.name, run=self._state.run, blob=blob() if blob else None)
 
             def take(site: str, _outcome: Outcome) -> bool:
                 self.dismissed.append(site)
@@ -250,7 +256,7 @@ class Rounds:
     def _release_late(self, answer: Answer) -> None:
         weights = answer.outcomes[0].weights if answer.outcomes else None
         if weights and isinstance(answer.order, Round):
-            self._depot.release(weights.modules.get("model"))
+            self._store.release(weights.modules.get("model"))
             self._tell(f"{answer.site}'s update is left out: it is for round {answer.order.number}, which has closed.")
 
     def _show(self, text: str | None) -> None:

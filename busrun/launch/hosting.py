@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 
 from busrun.client.session import Deadline, Session
-from busrun.coordinator.home import AlreadyRunning
+from busrun.coordinator.directory_guard import AlreadyRunning
 from busrun.coordinator.server import DEFAULT_BIND, Coordinator, tune_process
 from busrun.notices import say
 from busrun.protocol.errors import NoCoordinator

@@ -7,7 +7,7 @@ import torch
 
 import busrun
 from busrun.client.session import Deadline, Session
-from busrun.federation.depot import Depot
+from busrun.federation.update_store import UpdateStore
 from busrun.transport import beside, bulk
 from busrun.transport.directory import locate
 from tests.support import PATIENCE, assert_identical, in_background
@@ -110,7 +110,7 @@ def test_a_store_that_is_deleted_or_copied_in_part_gives_way_to_the_sockets(live
     file.write_text(json.dumps(json.loads(file.read_text()) | {"folder": None}))
     with contextlib.closing(Session(locate("copy"), print)) as session:
         assert session.attempt(lambda channel: bulk.download(channel, blob), Deadline(PATIENCE)) == content
-        assert Depot(session, tmp_path / "depot", list).fetch(blob).read_bytes() == content
+        assert UpdateStore(session, tmp_path / "updates", list).fetch(blob).read_bytes() == content
 
 
 def test_a_blob_that_is_interrupted_leaves_no_file(tmp_path):

@@ -13,14 +13,14 @@ import busrun
 from busrun.federation import FedAdam, FedAvg, FedAvgM, Strategy, Update, average
 from busrun.federation.accounts import read_account, samples_of, training_samples
 from busrun.federation.asking import Asking
-from busrun.federation.attendance import Attendance, Rules
-from busrun.federation.depot import CannotKeep, Depot
 from busrun.federation.federator import check_against_target
 from busrun.federation.line import Answer
 from busrun.federation.model import GlobalModel
+from busrun.federation.quorum import Quorum, Rules
 from busrun.federation.rounds import shortfall_in
 from busrun.federation.stored import SLICE, StoredWeights, read_places
 from busrun.federation.strategies import choose_strategy
+from busrun.federation.update_store import CannotKeep, UpdateStore
 from busrun.protocol.errors import WrongKey, WrongVersion
 from busrun.protocol.rounds import parse_plan
 from busrun.protocol.scores import samples_scored, scores_of_site, weighted_scores
@@ -179,12 +179,12 @@ def test_a_bad_option_is_named(options, cause):
 @given(st.data(), st.integers(1, 4), st.floats(0.1, 1), st.sampled_from([None, 3.0]))
 def test_a_round_never_closes_below_its_minimum_or_early_and_never_waits_in_silence(data, minimum, share, deadline):
     sites = dict.fromkeys("abcd", "here")
-    attendance, asked = Attendance(Rules(share, minimum, deadline), 1, sites), set()
+    quorum, asked = Quorum(Rules(share, minimum, deadline), 1, sites), set()
     for seconds in range(12):
-        asked.update(attendance.to_ask(sites, seconds))
-        verdict = attendance.verdict(sites, seconds)
+        asked.update(quorum.to_ask(sites, seconds))
+        verdict = quorum.verdict(sites, seconds)
         if verdict.kind == "close":
-            assert len(attendance.counted) >= minimum
+            assert len(quorum.counted) >= minimum
             assert not verdict.awaited or seconds >= deadline
         if verdict.kind != "wait":
             return
@@ -194,7 +194,7 @@ def test_a_round_never_closes_below_its_minimum_or_early_and_never_waits_in_sile
             sites[site] = event
         elif site in asked:
             asked.remove(site)
-            attendance.count(site) if event == "count" else attendance.leave_out(site, "NaN")
+            quorum.count(site) if event == "count" else quorum.leave_out(site, "NaN")
 
 
 @pytest.mark.parametrize("by_keyword", [False, True])
@@ -234,17 +234,17 @@ def test_a_deadline_in_quotes_is_explained_in_seconds():
 
 @pytest.mark.parametrize("kind", [WrongKey, WrongVersion])
 def test_a_refused_connection_is_no_fault_of_the_disk_or_of_a_site(kind, tmp_path):
-    depot = Depot(Mock(attempt=Mock(side_effect=[kind(), busrun.BusrunError()])), tmp_path / "updates", list)
+    store = UpdateStore(Mock(attempt=Mock(side_effect=[kind(), busrun.BusrunError()])), tmp_path / "updates", list)
     for expected in (kind, CannotKeep):
         with pytest.raises(expected):
-            depot.global_blob()
+            store.global_blob()
 
     sites, order = {"site": "here"}, Mock()
     line = Mock(seconds=0.0, snapshots={}, sites=lambda: sites)
     line.listen.return_value = [Answer("site", order, [Mock(fate="applied")])]
     asking = Asking(line, Mock(), Mock(), Mock())
     with pytest.raises(kind):
-        asking.gather("a round", Attendance(Rules(), 1, sites), lambda _: order, Mock(side_effect=kind()))
+        asking.gather("a round", Quorum(Rules(), 1, sites), lambda _: order, Mock(side_effect=kind()))
 
 
 def test_each_score_is_weighted_over_the_sites_that_have_it():

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from busrun.coordinator.allowances import ROOM_BYTES, Allowances
+from busrun.coordinator.transfer_budget import ROOM_BYTES, TransferBudget
 from busrun.files import syncing
 from busrun.protocol import codec
 from busrun.protocol.errors import Malformed
@@ -119,13 +119,13 @@ def test_chunks_leave_room_for_heartbeats_and_are_full_on_a_fast_line(monkeypatc
 
 @pytest.mark.parametrize("count", [1, 2, 6, 20, 128])
 def test_transfers_together_keep_within_the_coordinators_room(count):
-    allowances, paces = Allowances(), {b"%d" % index: Pace() for index in range(count)}
+    budget, paces = TransferBudget(), {b"%d" % index: Pace() for index in range(count)}
 
     def on_their_way():
         return sum(each.window() * each.chunk_bytes() for each in paces.values())
 
     assert on_their_way() <= ROOM_BYTES
     for route, pace in 2 * list(paces.items()):
-        pace.note(10**9, allowances.grant(route, now=0.0))
+        pace.note(10**9, budget.grant(route, now=0.0))
     assert ROOM_BYTES / 2 <= on_their_way() <= ROOM_BYTES
-    assert allowances.grant(b"later", now=60.0) == ROOM_BYTES
+    assert budget.grant(b"later", now=60.0) == ROOM_BYTES

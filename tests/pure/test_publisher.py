@@ -5,9 +5,9 @@ import time
 
 import pytest
 
+from busrun.coordinator.directory_guard import DirectoryGuard
 from busrun.coordinator.effects import DropBlobs, Remember
 from busrun.coordinator.following import Source
-from busrun.coordinator.home import Home
 from busrun.coordinator.journal import Journal
 from busrun.coordinator.publisher import Publisher, Reading
 from busrun.coordinator.store import ABANDONED_SECONDS, Store, Sweep, Transfer
@@ -27,9 +27,9 @@ def test_blobs_are_deleted_after_the_write_that_forgets_them_has_been_tried(tmp_
             super().write(*items)
 
     drop = DropBlobs(frozenset({"blob"}))
-    with contextlib.closing(Home(BusDirectory(tmp_path))) as home:
-        home.journal = Watched(home.directory, writable=True)
-        Publisher(home, order.append, order.append).work([Remember("source", "trainer", Source()), drop])
+    with contextlib.closing(DirectoryGuard(BusDirectory(tmp_path))) as guard:
+        guard.journal = Watched(guard.directory, writable=True)
+        Publisher(guard, order.append, order.append).work([Remember("source", "trainer", Source()), drop])
     assert order == ["write", drop]
 
 
@@ -39,9 +39,9 @@ def test_a_reader_is_told_while_the_journal_cannot_be_written(tmp_path):
             raise sqlite3.OperationalError("database or disk is full")
 
     answers = []
-    with contextlib.closing(Home(BusDirectory(tmp_path))) as home:
-        home.journal = Full(home.directory, writable=True)
-        publisher = Publisher(home, answers.append, answers.append)
+    with contextlib.closing(DirectoryGuard(BusDirectory(tmp_path))) as guard:
+        guard.journal = Full(guard.directory, writable=True)
+        publisher = Publisher(guard, answers.append, answers.append)
         publisher.work([Reading(b"a", Read()), Remember("source", "trainer", Source())])
         publisher.work([Reading(b"a", Read())])
     assert [each.message.type for each in answers] == ["reply", "progress", "reply"]

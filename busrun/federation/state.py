@@ -12,7 +12,7 @@ from busrun.state.registry import Registry
 from busrun.state.staging import Staging
 
 
-class Ledger:
+class FederationState:
     def __init__(self, strategy: Strategy) -> None:
         self.model = GlobalModel()
         self.strategy = strategy

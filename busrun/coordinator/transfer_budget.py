@@ -10,7 +10,7 @@ ROOM_BYTES = 16 * 1024 * 1024
 _IDLE_SECONDS = SILENCE_MS / 1000
 
 
-class Allowances:
+class TransferBudget:
     def __init__(self) -> None:
         self._last_seen: collections.OrderedDict[Route, float] = collections.OrderedDict()
 

@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
     """Why the sites at hand do not make the minimum."""
 
 
-class Attendance:
+class Quorum:
     def __init__(self, rules: Rules, number: int, sites: Sites) -> None:
         self._rules = rules
         self._number = number

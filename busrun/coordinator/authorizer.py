@@ -12,7 +12,7 @@ _REVOKED = "wrong key: this invitation was revoked. The bus's owner can make ano
 _OTHER_FOLDER = "wrong bus: this address is now that of a copy of it. Start its own coordinator again."
 
 
-class Door:
+class Authorizer:
     def __init__(self, owner_key: str, guests: Guests, folders: Container[int]) -> None:
         """`folders` are those that this coordinator's connection files have named."""
         self._owner_key = owner_key

@@ -22,7 +22,7 @@ class AlreadyRunning(BusrunError):
     pass
 
 
-class Home:
+class DirectoryGuard:
     def __init__(self, directory: BusDirectory) -> None:
         self.directory = directory
         self.journal = Journal(directory, writable=True)

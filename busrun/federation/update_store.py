@@ -14,7 +14,7 @@ from busrun.protocol.messages import Blob, new_id
 _FRESH_SECONDS = 1800.0
 
 
-class Depot:
+class UpdateStore:
     def __init__(self, session: Session, folder: Path, pack: Callable[[], list[memoryview]]) -> None:
         self._session = session
         self._folder = folder
