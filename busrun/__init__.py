@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from busrun.bus import Bus, connect
-    from busrun.engine.evaluator import Evaluator
-    from busrun.engine.hooks import expose
-    from busrun.engine.trainer import Trainer
     from busrun.protocol.errors import BusrunError
     from busrun.protocol.records import Record
     from busrun.protocol.snapshot import Snapshot
+    from busrun.trainer.evaluator import Evaluator
+    from busrun.trainer.hooks import expose
+    from busrun.trainer.trainer import Trainer
     from busrun.worker.attach import attach
     from busrun.worker.run import Run
 
@@ -20,14 +20,14 @@ __all__ = ["Bus", "BusrunError", "Evaluator", "Record", "Run", "Snapshot", "Trai
 _HOMES = {
     "Bus": "busrun.bus",
     "BusrunError": "busrun.protocol.errors",
-    "Evaluator": "busrun.engine.evaluator",
+    "Evaluator": "busrun.trainer.evaluator",
     "Record": "busrun.protocol.records",
     "Run": "busrun.worker.run",
     "Snapshot": "busrun.protocol.snapshot",
-    "Trainer": "busrun.engine.trainer",
+    "Trainer": "busrun.trainer.trainer",
     "attach": "busrun.worker.attach",
     "connect": "busrun.bus",
-    "expose": "busrun.engine.hooks",
+    "expose": "busrun.trainer.hooks",
 }
 
 

@@ -12,14 +12,14 @@ from typing import Any, TypeGuard
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from busrun.engine.evaluator import Evaluator
-from busrun.engine.trainer import Trainer
 from busrun.launch.plan import JobCall, as_ascii
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.model import first_problem
 from busrun.protocol.names import unknown
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote
+from busrun.trainer.evaluator import Evaluator
+from busrun.trainer.trainer import Trainer
 
 
 def find_function(call: JobCall) -> Callable[..., object]:

@@ -238,7 +238,7 @@ def test_a_failed_count_of_flops_warns_once_and_training_goes_on():
 
 def test_data_is_built_by_one_process_at_a_time(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    holder = "from busrun.engine.splits import _one_process_at_a_time as one; one(lambda: input('building\\n'))"
+    holder = "from busrun.trainer.splits import _one_process_at_a_time as one; one(lambda: input('building\\n'))"
     with subprocess.Popen(
         [sys.executable, "-c", holder], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={"TMPDIR": str(tmp_path)}
     ) as other:

@@ -7,8 +7,8 @@ import torch.distributed.checkpoint
 import torch.distributed.fsdp  # noqa: F401
 import torchmetrics  # noqa: F401
 
-import busrun.engine.evaluator
-import busrun.engine.trainer  # noqa: F401
+import busrun.trainer.evaluator
+import busrun.trainer.trainer  # noqa: F401
 import tests.adapters.jobs
 import tests.chaos.jobs
 import tests.federation.jobs

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import nn
 
-from busrun.engine.models import evaluating
 from busrun.notices import warn
+from busrun.trainer.models import evaluating
 
 
 class Timers:

@@ -14,7 +14,7 @@ from busrun.protocol.names import unknown
 _TIMINGS = ("step", "epoch", "manual")
 
 
-class Updates:
+class Optimization:
     def __init__(
         self, optimizers: list[Optimizer], accumulate: int, clip_norm: float | None, scaler: torch.amp.GradScaler | None
     ) -> None:

@@ -11,11 +11,6 @@ from typing import Any, ClassVar, Self, TypeVar
 import torch
 from torch import nn
 
-from busrun.engine import stored
-from busrun.engine.driver import Driver, Loop
-from busrun.engine.hooks import exposed_names
-from busrun.engine.models import NameFilter, copy_weights, merge_weights
-from busrun.engine.stage import Stage
 from busrun.files import user_path
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Finish, Role
@@ -24,6 +19,11 @@ from busrun.state.devices import free_cache
 from busrun.state.exports import read_round, read_safetensors, write_safetensors
 from busrun.state.registry import Registry
 from busrun.state.staging import Staging
+from busrun.trainer import stored
+from busrun.trainer.driver import Driver, Loop
+from busrun.trainer.hooks import exposed_names
+from busrun.trainer.models import NameFilter, copy_weights, merge_weights
+from busrun.trainer.stage import Stage
 from busrun.worker.attach import KEYWORDS, options_from
 from busrun.worker.attachment import Attachment
 from busrun.worker.options import Options

@@ -55,7 +55,7 @@ def _is_metric(value: object) -> bool:
     return isinstance(value, str) or callable(value)
 
 
-class Tally:
+class EpochMetrics:
     def __init__(self, metrics: Mapping[str, Any], device: torch.device) -> None:
         self.has_metrics = bool(metrics)
         self._device = device

@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from busrun.engine.ranks import place_among_ranks
+from busrun.trainer.ranks import place_among_ranks
 from busrun.worker.progress import Progress
 
 # An evaluator that runs in a trainer's hook must not draw over the trainer's bar.

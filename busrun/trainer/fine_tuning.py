@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from busrun.engine.learning import Learning, check_had_batches
-from busrun.engine.ranks import place_among_ranks
-from busrun.engine.reach import Reach, reach_of
-from busrun.engine.updates import Updates, fresh_optimizer
 from busrun.protocol.scores import SAMPLES
 from busrun.protocol.settings import LaunchNote, Settings
 from busrun.state.modules import modes_kept
 from busrun.state.randomness import derive_seed, randomness_kept
 from busrun.state.registry import Registry
+from busrun.trainer.learning import Learning, check_had_batches
+from busrun.trainer.optimization import Optimization, fresh_optimizer
+from busrun.trainer.ranks import place_among_ranks
+from busrun.trainer.runs import RunLimit, limit_of
 from busrun.worker.attachment import Attachment
 from busrun.worker.options import Options
 from busrun.worker.training import Training
@@ -30,7 +30,7 @@ class FineTuning(Learning):
         `optimizer` is one, a function that makes one from the parameters, or a dict of settings such as `lr` for a
         fresh copy of the run's. With no limit, it makes one epoch. Returns the last epoch's loss and metrics.
         """
-        reach = reach_of(max_epochs, steps) or Reach(epochs=1)
+        reach = limit_of(max_epochs, steps) or RunLimit(epochs=1)
         return self._driver.call(lambda: self._fine_tune(reach, data, optimizer))
 
     def _scorer(self, split: str, steps: int) -> Callable[[], object]:
@@ -68,7 +68,7 @@ class FineTuning(Learning):
         # An `evaluate` of a subclass's own may fire no hook.
         return {**scores, SAMPLES: sum(sizes)} if sizes else scores
 
-    def _fine_tune(self, reach: Reach, data: Any, optimizer: Any) -> dict[str, float]:
+    def _fine_tune(self, reach: RunLimit, data: Any, optimizer: Any) -> dict[str, float]:
         self._place()
         if optimizer is None or (
             isinstance(optimizer, Mapping) and not any(hasattr(each, "step") for each in optimizer.values())
@@ -78,7 +78,7 @@ class FineTuning(Learning):
             optimizers = list(self._optimizers_from(optimizer).values())
         self._replicate()
         own = self._updates, self._progress, self._last_made
-        self._updates = Updates(optimizers, own[0].accumulate, own[0].clip_norm, self._new_scaler())
+        self._updates = Optimization(optimizers, own[0].accumulate, own[0].clip_norm, self._new_scaler())
         # A hook may call this between the batches of a step.
         gradients = {each: each.grad for module in self._learners() for each in module.parameters()}
         self._fine_tunings += 1
@@ -92,7 +92,7 @@ class FineTuning(Learning):
             for parameter, gradient in gradients.items():
                 parameter.grad = gradient
 
-    def _tune(self, reach: Reach, loader: Any) -> dict[str, float]:
+    def _tune(self, reach: RunLimit, loader: Any) -> dict[str, float]:
         """On a worker of its own, which has no bus, no checkpoints and no signals."""
         alone = Options("fine_tune", "trainer", None, "auto", {}, Settings(signals=[]), LaunchNote())
         attachment = Attachment(alone, Registry({}))

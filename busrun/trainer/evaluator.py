@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from busrun.engine.bar import progress_bar
-from busrun.engine.driver import Loop
-from busrun.engine.engine import Engine
-from busrun.engine.models import evaluating
-from busrun.engine.ranks import place_among_ranks
 from busrun.notices import say
 from busrun.protocol.errors import UsageError
+from busrun.trainer.driver import Loop
+from busrun.trainer.engine import Engine
+from busrun.trainer.models import evaluating
+from busrun.trainer.progress_bar import progress_bar
+from busrun.trainer.ranks import place_among_ranks
 from busrun.worker.attachment import Attachment
 from busrun.worker.evaluating import Evaluating
 from busrun.worker.evaluator_point import EvaluatorPoint

@@ -7,14 +7,6 @@ from typing import Any
 
 import torch
 
-from busrun.engine import stored
-from busrun.engine.bar import progress_bar
-from busrun.engine.driver import Loop
-from busrun.engine.fine_tuning import FineTuning
-from busrun.engine.learning import check_had_batches
-from busrun.engine.models import merge_weights
-from busrun.engine.ranks import place_among_ranks
-from busrun.engine.reach import Position, Reach, reach_of
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.snapshot import Best
@@ -22,6 +14,14 @@ from busrun.state.checkpoint import Checkpoint, at_epoch_start
 from busrun.state.modules import TrainingFlags, modes_of, set_modes
 from busrun.state.plain import freeze, thaw
 from busrun.state.staging import Staging
+from busrun.trainer import stored
+from busrun.trainer.driver import Loop
+from busrun.trainer.fine_tuning import FineTuning
+from busrun.trainer.learning import check_had_batches
+from busrun.trainer.models import merge_weights
+from busrun.trainer.progress_bar import progress_bar
+from busrun.trainer.ranks import place_among_ranks
+from busrun.trainer.runs import Position, RunLimit, limit_of
 from busrun.worker.attachment import Attachment
 from busrun.worker.gate import NEVER
 from busrun.worker.limits import say_completed, say_terminated
@@ -39,7 +39,7 @@ class Trainer(FineTuning):
     """A training loop with hooks, alone or on a bus. docs/classes.md lists its keywords, which include `attach`'s."""
 
     def __init__(self, *, max_epochs: int | None = None, max_steps: int | None = None, **keywords: Any) -> None:
-        self._reach = reach_of(max_epochs, max_steps) or Reach()
+        self._reach = limit_of(max_epochs, max_steps) or RunLimit()
         super().__init__(**keywords)
         self._driver.scorer = self._scorer
         self._source: Any = "train"
@@ -72,7 +72,7 @@ class Trainer(FineTuning):
             data: A split's name, or data of any kind, to train on from now on.
             restart: Count from 0 again, and keep the checkpoints so far aside. The weights stay as they are.
         """
-        given = reach_of(max_epochs, max_steps)
+        given = limit_of(max_epochs, max_steps)
         if steps is not None:
             check_count("steps", steps, least=0)
         with self._driver.driving():
@@ -128,13 +128,13 @@ class Trainer(FineTuning):
 
     # From one run to the next
 
-    def _plan(self, given: Reach | None, steps: int | None, data: Any, restart: bool) -> tuple[Reach, bool]:
+    def _plan(self, given: RunLimit | None, steps: int | None, data: Any, restart: bool) -> tuple[RunLimit, bool]:
         """How far to go, and whether from 0."""
         has_completed = self.outcome == "completed" and not self._is_catching_up
-        reach = given or (Reach() if has_completed and steps is not None else self._reach)
+        reach = given or (RunLimit() if has_completed and steps is not None else self._reach)
         source = self._training_data() if data is None else data
         if (
-            reach == Reach()
+            reach == RunLimit()
             and steps is None
             and not (self._options().settings.early_stopping or isinstance(source, Iterator))
         ):

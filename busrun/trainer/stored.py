@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from busrun.engine.reach import Position
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.state.registry import Registry
+from busrun.trainer.runs import Position
 
 FORMAT = 1
 Content = dict[str, Any]

@@ -9,17 +9,17 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import nn
 
-from busrun.engine.batches import PAIRS, count_samples, inputs_and_targets, to_device
-from busrun.engine.hooks import Hook, Hooks, Mode, Modes
-from busrun.engine.measures import Timers, count_flops, size_of
-from busrun.engine.models import by_key, choose_device, evaluating, is_spread
-from busrun.engine.ranks import join_ranks
-from busrun.engine.splits import Loading, Share, Splits
-from busrun.engine.tally import Tally, name_metrics
 from busrun.notices import warn
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.names import model_key, unknown
 from busrun.state.exchange import ALONE, Exchange
+from busrun.trainer.batches import PAIRS, count_samples, inputs_and_targets, to_device
+from busrun.trainer.hooks import Hook, Hooks, Mode, Modes
+from busrun.trainer.measures import Timers, count_flops, size_of
+from busrun.trainer.metrics import EpochMetrics, name_metrics
+from busrun.trainer.models import by_key, choose_device, evaluating, is_spread
+from busrun.trainer.ranks import join_ranks
+from busrun.trainer.splits import Loading, Share, Splits
 from busrun.worker.owner import PARKED
 from busrun.worker.progress import Progress
 from busrun.worker.stepper import check_count
@@ -86,7 +86,7 @@ class Stage:
         self.output: Any = None
         self.loss: torch.Tensor | None = None
         self._hooks_now = self._hooks.busy[self._MAIN]
-        self._tally = Tally(self._metrics, self.device)
+        self._tally = EpochMetrics(self._metrics, self.device)
 
     # To override
 
@@ -219,7 +219,7 @@ class Stage:
     def _in_mode(self, mode: Mode) -> Iterator[None]:
         """A hook may evaluate or fine-tune, and finds its own batch again afterwards."""
         before = {name: getattr(self, name) for name in _AT_HAND}
-        self.mode, self._hooks_now, self._tally = mode, self._hooks.busy[mode], Tally(self._metrics, self.device)
+        self.mode, self._hooks_now, self._tally = mode, self._hooks.busy[mode], EpochMetrics(self._metrics, self.device)
         try:
             yield
         finally:

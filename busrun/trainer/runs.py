@@ -14,7 +14,7 @@ class Position(NamedTuple):
     is_in_epoch: bool
 
 
-class Reach(NamedTuple):
+class RunLimit(NamedTuple):
     epochs: int = NEVER
     steps: int = NEVER
 
@@ -30,11 +30,11 @@ class Reach(NamedTuple):
                 raise UsageError(why_behind(done, unit, limit, "count from 0 again with restart=True (--fresh)"))
 
 
-def reach_of(max_epochs: int | None, max_steps: int | None) -> Reach | None:
+def limit_of(max_epochs: int | None, max_steps: int | None) -> RunLimit | None:
     limits = {"max_epochs": max_epochs, "max_steps": max_steps}
     for name, limit in limits.items():
         if limit is not None:
             check_count(name, limit, least=0)
     if max_epochs is None and max_steps is None:
         return None
-    return Reach(*(NEVER if limit is None else min(int(limit), NEVER) for limit in limits.values()))
+    return RunLimit(*(NEVER if limit is None else min(int(limit), NEVER) for limit in limits.values()))

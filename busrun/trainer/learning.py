@@ -9,14 +9,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from busrun.engine.engine import Engine
-from busrun.engine.measures import Timers
-from busrun.engine.models import by_key, place_state
-from busrun.engine.ranks import Replicas, place_among_ranks
-from busrun.engine.updates import Schedules, Updates
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.names import unknown
 from busrun.state.exchange import ALONE, Exchange
+from busrun.trainer.engine import Engine
+from busrun.trainer.measures import Timers
+from busrun.trainer.models import by_key, place_state
+from busrun.trainer.optimization import Optimization, Schedules
+from busrun.trainer.ranks import Replicas, place_among_ranks
 from busrun.worker.owner import PARKED
 from busrun.worker.progress import Progress
 from busrun.worker.recorder import Recorder
@@ -57,7 +57,7 @@ class Learning(Engine):
         scheduler = self.build_scheduler() if scheduler is None else scheduler
         self.schedulers: dict[str, Any] = by_key("scheduler", scheduler, lambda each: hasattr(each, "state_dict"))
         self._schedules = Schedules(self.schedulers, schedule)
-        self._updates = Updates(list(self.optimizers.values()), int(accumulate), clip_norm, self._new_scaler())
+        self._updates = Optimization(list(self.optimizers.values()), int(accumulate), clip_norm, self._new_scaler())
         self._regularizer, self._validate = regularizer, validate
         if regularizer is None:
             self._hooks.skip(Learning.on_regularizer)
