@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
+from torch.utils.data import DataLoader, Dataset
 
 from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.state.allowed import JobTypes
@@ -22,6 +23,8 @@ WAY_OUT = (
 )
 
 _ZIP = b"PK\x03\x04"
+_FRAMEWORKS = ("busrun", "torch", "lightning", "pytorch_lightning")
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
 
 
 class Loader:
@@ -39,7 +42,18 @@ class Loader:
             # It may have no state before training has begun.
             with contextlib.suppress(Exception), randomness_kept():
                 held.append(part.state_dict())
-        self._allowed = JobTypes(owners, held)
+
+        def is_apart(value: object) -> bool:
+            kind = type(value)
+            # Through the module, its attributes would come in unsifted.
+            return (
+                value is trainer
+                or value is module
+                or issubclass(kind, Dataset | DataLoader)
+                or _package_of(kind) == "busrun"
+            )
+
+        self._allowed = JobTypes(owners, held, _attributes(module, trainer.callbacks), is_apart)
 
     def load(self, path: Path) -> Any:
         try:
@@ -86,6 +100,26 @@ class Loader:
             elif file.suffix in (".pt", ".ckpt"):
                 _load(file, self._allowed, is_trial=True)
         return True
+
+
+def _attributes(module: torch.nn.Module, callbacks: list[object]) -> list[object]:
+    """Only where a hook of the job's could save them, since each class that is allowed has its `__setstate__` run."""
+    savers = [each for each in (module, *callbacks) if _has_own(each, "on_save_checkpoint")]
+    layers = [each for each in module.modules() if savers or _has_own(each, "get_extra_state")]
+    values = [value for each in (*savers, *layers) for value in vars(each).values()]
+    # A function that is kept to be called, as torch.load may be, is not for a file to put elsewhere.
+    return [
+        *(each for each in layers if each is not module),
+        *(each for each in values if type(each) not in _FUNCTIONS),
+    ]
+
+
+def _has_own(part: object, hook: str) -> bool:
+    return _package_of(getattr(type(part), hook, torch.nn.Module)) not in _FRAMEWORKS
+
+
+def _package_of(value: object) -> str:
+    return str(getattr(value, "__module__", "")).partition(".")[0]
 
 
 def _is_inherited(part: object, base: str) -> bool:

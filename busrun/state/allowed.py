@@ -3,6 +3,7 @@
 import argparse
 import codecs
 import collections
+import configparser
 import contextlib
 import datetime
 import decimal
@@ -10,6 +11,7 @@ import enum
 import fractions
 import functools
 import inspect
+import logging
 import math
 import operator
 import pathlib
@@ -21,17 +23,19 @@ import sysconfig
 import types
 import typing
 import uuid
-from collections.abc import Iterable, Sequence
+import zoneinfo
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.ma
 import numpy.random
 import torch
 from torch import _weights_only_unpickler as torchs_own
 from torch import nn
 
-from busrun.state.unpickling import AllowList
+from busrun.state.unpickling import AllowList, Refused, left_out, name_of
 
 
 class _Set:
@@ -61,26 +65,48 @@ _CLASSES = _Set(
         *(collections.OrderedDict, collections.Counter, collections.deque, collections.defaultdict),
         *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
         *(argparse.Namespace, types.SimpleNamespace, decimal.Decimal, fractions.Fraction, uuid.UUID, random.Random),
-        torch.Generator,
+        *(torch.Generator, nn.UninitializedParameter, nn.UninitializedBuffer, operator.itemgetter),
     ]
 )
+[_REBUILD_MASKED] = _makers_of(numpy.ma.MaskedArray([0]))
 _MAKERS = _Set(
     [
         *_makers_of(np.zeros(0), np.float32(0), numpy.random.RandomState(0), _GENERATOR),
         *_makers_of(_GENERATOR.bit_generator, _GENERATOR.bit_generator.seed_seq),
-        *(np.dtype, vars(re)["_compile"]),
+        *(np.dtype, vars(re)["_compile"], _REBUILD_MASKED),
     ]
 )
 _NUMPY_CLASSES = (np.ndarray, numpy.random.BitGenerator, numpy.random.SeedSequence)
 _VALUES = _Set(
     [
-        *(str, bytes, typing.Any, Ellipsis, abs, len, math.exp, math.log, math.sqrt, math.cos, math.sin),
-        *(operator.lt, operator.le, operator.gt, operator.ge, operator.add, operator.mul),
+        *(str, bytes, typing.Any, Ellipsis, abs, len, min, max, sum, round, any, all, sorted),
+        *filter(inspect.isbuiltin, vars(math).values()),
+        *(operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne),
+        *(operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv, operator.neg),
         *(torch.relu, torch.tanh, torch.sigmoid, torch.lt, torch.gt, torch.mean, torch.sum),
         # torch's functions are pickled as its attributes, each of which is checked.
         vars(torch._C)["_VariableFunctionsClass"],
     ]
 )
+_PARSERS = (configparser.ConfigParser, configparser.RawConfigParser)
+_INTERPOLATIONS = (configparser.Interpolation, configparser.BasicInterpolation, configparser.ExtendedInterpolation)
+_MAPS = (dict, collections.OrderedDict, collections.UserDict, collections.ChainMap)
+# They call methods of their attributes as soon as they are read, so the file gives them their data and nothing else.
+_FILLED = _Set(
+    [
+        *(collections.UserDict, collections.UserList, collections.ChainMap),
+        *(*_PARSERS, *_INTERPOLATIONS, configparser.SectionProxy, configparser.ConverterMapping),
+    ]
+)
+_GETTERS = _Set(
+    [
+        configparser.SectionProxy.get,
+        *(vars(configparser.RawConfigParser)[name] for name in ("getboolean", "getfloat", "getint")),
+    ]
+)
+_ZONE_MAKER = getattr(zoneinfo.ZoneInfo, "_unpickle", None)
+# An attribute may lead to a whole data set, and unlike a hyperparameter need never have been pickled.
+_MOST_ATTRIBUTES = 500_000
 _REBUILD_FROM_TYPE = torch._tensor._rebuild_from_type_v2
 _TORCHS = _Set(torchs_own._get_allowed_globals().values())
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
@@ -94,19 +120,39 @@ _INSTALLED = [
 class JobTypes(AllowList):
     """It is made before anything is restored, so that a save and a restart go by the same list."""
 
-    def __init__(self, parts: Iterable[object], held: Iterable[object]) -> None:
-        """The packages of the job's `parts` are its own even if installed. `held` is state as the job has it now."""
+    def __init__(
+        self,
+        parts: Iterable[object],
+        held: Iterable[object],
+        attributes: Iterable[object] = (),
+        is_apart: Callable[[object], bool] = lambda _: False,
+    ) -> None:
+        """The packages of the job's `parts` are its own even if installed. `held` is state as the job has it now.
+
+        `attributes` are what its hooks may add to that. They are not followed into what `is_apart`.
+        """
         self.modules = dict(sys.modules)
         self._packages = {_package_of(type(each)) for each in parts}
         self._own: dict[str, bool] = {}
         self._kinds, self._values, self._constructed, self._bound = _Set(), _Set(), _Set(), _Set()
-        self._survey(held)
+        self._survey(held, lambda _: False, math.inf)
+        self._survey(attributes, is_apart, _MOST_ATTRIBUTES)
         for module in [each for name, each in self.modules.items() if self._is_own_module(name)]:
             for each in list(vars(module).values()):
                 if issubclass(type(each), type):
                     self._kinds.add(each)
 
     def may_call(self, function: object, arguments: Sequence[object] | None = None) -> bool:
+        if function is type(numpy.ma.masked):
+            return not arguments
+        if function is _REBUILD_MASKED and arguments is not None:
+            # It calls `__new__` of the one class with the other.
+            return arguments[0] is numpy.ma.MaskedArray and arguments[1] is np.ndarray
+        if function is logging.getLogger:
+            return all(type(each) is str for each in arguments or ())
+        if function is zoneinfo.ZoneInfo or (inspect.isbuiltin(function) and function == _ZONE_MAKER):
+            # The key is the name of a file, or of a package to import.
+            return arguments is None or (type(arguments[0]) is str and arguments[0] in _time_zones())
         if _is_numpys(function):
             # Only as an argument of NumPy's own makers. An array's constructor takes any bytes for pointers.
             return arguments is None
@@ -135,7 +181,7 @@ class JobTypes(AllowList):
     def may_rebuild(self, kind: object) -> bool:
         if not isinstance(kind, type) or issubclass(kind, type):
             return False
-        if kind in _CLASSES or kind in _TORCHS or _is_declared_safe(kind):
+        if kind in _CLASSES or kind in _FILLED or kind in _TORCHS or _is_declared_safe(kind):
             return True
         # A finalizer would act on attributes that the file has chosen, as Popen's and a temporary file's do.
         if hasattr(kind, "__del__") or _is_standard(kind) or _is_numpys(kind):
@@ -163,10 +209,27 @@ class JobTypes(AllowList):
             return built.hasobject == np.dtype(built.descr if built.names else built.str).hasobject
         return True
 
+    def is_shared(self, made: object) -> bool:
+        return isinstance(made, logging.Logger | zoneinfo.ZoneInfo) or made is numpy.ma.masked
+
+    def is_made_anew(self, method: object) -> bool:
+        return method in _GETTERS
+
+    def set_state(self, target: Any, state: Any) -> bool:
+        kind = type(target)
+        if kind not in _FILLED:
+            return False
+        try:
+            _fill(target, _exactly(state, dict))
+        except (KeyError, TypeError) as error:
+            raise Refused(f"has a {name_of(kind)} whose state is not on the allow-list ({error!r:.200})") from None
+        return True
+
     def _may_bind(self, function: object) -> bool:
         """A partial is a call with the file's arguments that waits to happen."""
         return (
-            _is_torchs_layer(function)
+            function is left_out
+            or _is_torchs_layer(function)
             or _is_declared_safe(function)
             or (function in self._bound and self.may_hold(function))
         )
@@ -186,14 +249,15 @@ class JobTypes(AllowList):
                 self._own[name] = isinstance(file, str) and not _is_installed(Path(file).parent)
         return self._own[name]
 
-    def _survey(self, held: Iterable[object]) -> None:
-        """Goes through it as pickle would."""
-        pending, seen = list(held), _Set()
-        while pending:
-            value = pending.pop()
-            if value in seen or type(value) in (str, bytes, int, float, bool):
+    def _survey(self, held: Iterable[object], is_apart: Callable[[object], bool], most: float) -> None:
+        """Goes through it as pickle would, but what is nearest first."""
+        pending, seen = collections.deque(held), _Set()
+        while pending and most > 0:
+            value = pending.popleft()
+            if value in seen or type(value) in (str, bytes, int, float, bool) or is_apart(value):
                 continue
             seen.add(value)
+            most -= 1
             if isinstance(value, (type, np.ufunc, *_FUNCTIONS)):
                 self._values.add(value)
             elif isinstance(value, torch.Tensor):
@@ -220,6 +284,61 @@ class JobTypes(AllowList):
             # Its author has chosen the constructor as the way to load it.
             self._constructed.add(maker)
         return [*(each for each in arguments if each is not type(value)), state, *(items or ()), *(pairs or ())]
+
+
+def _exactly(value: Any, *kinds: type) -> Any:
+    if type(value) not in kinds:
+        raise TypeError(f"it has a {name_of(type(value))}")
+    return value
+
+
+def _fill(target: Any, state: dict[str, Any]) -> None:
+    kind = type(target)
+    if kind in (collections.UserDict, collections.UserList):
+        target.data = _exactly(state["data"], dict if kind is collections.UserDict else list)
+    elif kind is collections.ChainMap:
+        # Not a defaultdict, whose factory would be called for another map's key.
+        target.maps = [_exactly(each, *_MAPS) for each in _exactly(state["maps"], list)]
+    elif kind is configparser.SectionProxy:
+        parser = _exactly(state["_parser"], *_PARSERS)
+        if not vars(parser):
+            # Its own state comes after that of its sections.
+            parser.__init__()
+        target.__init__(parser, _exactly(state["_name"], str))
+    elif kind in _PARSERS:
+        _fill_parser(target, state)
+
+
+def _fill_parser(parser: Any, state: dict[str, Any]) -> None:
+    def texts(name: str) -> list[str]:
+        return [_exactly(each, str) for each in _exactly(state[name], tuple)]
+
+    def options(section: object) -> dict[str, Any]:
+        return dict(_exactly(section, dict, collections.OrderedDict))
+
+    prefixes = {
+        name: texts(f"_{name}") for name in ("comment_prefixes", "inline_comment_prefixes") if f"_{name}" in state
+    }
+    parser.__init__(
+        delimiters=texts("_delimiters"),
+        default_section=_exactly(state["default_section"], str),
+        interpolation=_exactly(state["_interpolation"], *_INTERPOLATIONS),
+        **{name: _exactly(state[f"_{name}"], bool) for name in ("strict", "allow_no_value", "empty_lines_in_values")},
+        **prefixes,
+    )
+    if "optionxform" in state:
+        if state["optionxform"] is not str:
+            raise TypeError("its optionxform is not str")
+        parser.optionxform = str
+    parser._defaults.update(options(state["_defaults"]))
+    for name, section in options(state["_sections"]).items():
+        parser.add_section(_exactly(name, str))
+        parser._sections[name].update(options(section))
+
+
+@functools.cache
+def _time_zones() -> set[str]:
+    return zoneinfo.available_timezones()
 
 
 def _items_of(container: Any) -> list[object]:

@@ -54,6 +54,18 @@ class AllowList:
         """Once it has its state."""
         return True
 
+    def is_shared(self, made: object) -> bool:
+        """Whether a call has only looked it up, so that the rest of the process has it too."""
+        return False
+
+    def is_made_anew(self, method: object) -> bool:
+        """Whether `set_state` binds it by itself, and has no use for the file's."""
+        return False
+
+    def set_state(self, target: object, state: object) -> bool:
+        """For what is not safe with attributes of the file's choice. False leaves it to pickle."""
+        return False
+
 
 class _Named:
     """Stands for what may be called or rebuilt but not held, so that no object can be made to call it."""
@@ -68,6 +80,18 @@ def name_of(value: object) -> str:
     named = value if hasattr(value, "__qualname__") else type(value)
     module, name = getattr(named, "__module__", None), getattr(named, "__qualname__", "")
     return f"{module}.{name}" if module else name
+
+
+def left_out(*_arguments: object, **_keywords: object) -> NoReturn:
+    """Stands for a method that is made anew."""
+    raise BusrunError("this method was left out when its checkpoint was opened")
+
+
+def _is_special(kind: type, key: object) -> bool:
+    """Whether it may be called while the file is loaded. A container's own methods call its private ones."""
+    name = str(key)
+    is_private = name.startswith("_") and inspect.isfunction(inspect.getattr_static(kind, name, None))
+    return is_private or key in _METHODS or (name.startswith("__") and name != "__orig_class__")
 
 
 def _unwrapped(value: Any) -> Any:
@@ -138,6 +162,10 @@ class Unpickler(pickle._Unpickler):
         found = inspect.getattr_static(kind, name, None)
         if found is None or name.startswith("__"):
             raise Refused(f"looks up {label}, which is not on the allow-list")
+        if self._allowed.is_made_anew(found):
+            return left_out
+        if isinstance(found, types.ClassMethodDescriptorType):
+            return self._admit(found.__get__(None, kind), label)
         function = found.__func__ if isinstance(found, staticmethod | classmethod) else found
         is_bound = isinstance(found, classmethod) or (owner is not kind and isinstance(found, types.FunctionType))
         if is_bound and self._allowed.may_hold(function):
@@ -145,7 +173,7 @@ class Unpickler(pickle._Unpickler):
         return self._admit(function, label)
 
     def _note(self, made: object) -> object:
-        if not isinstance(made, type | enum.Enum):
+        if not (isinstance(made, type | enum.Enum) or self._allowed.is_shared(made)):
             self._made[id(made)] = made
         return made
 
@@ -174,10 +202,15 @@ class Unpickler(pickle._Unpickler):
         target, state = self.stack[-2:]
         if id(target) not in self._made:
             self._refuse_change(target)
+        if self._allowed.set_state(target, state):
+            self.stack.pop()
+            return
         for part in state if type(state) is tuple else [state]:
             for key, value in part.items() if isinstance(part, dict) else ():
-                is_special = key in _METHODS or str(key).startswith("__")
-                if is_special and callable(value) and key != "__orig_class__":
+                # As a slot, it would bring attributes in past this check.
+                if key == "__dict__" and part is not state:
+                    raise Refused(f"would replace the __dict__ of a {name_of(type(target))}")
+                if callable(value) and _is_special(type(target), key):
                     raise Refused(f"would replace the method {key} of a {name_of(type(target))}")
         _PLAIN[pickle.BUILD[0]](self)
         if not self._allowed.is_sound(target):

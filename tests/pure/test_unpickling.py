@@ -2,11 +2,13 @@
 
 import argparse
 import collections
+import configparser
 import dataclasses
 import datetime
 import enum
 import functools
 import io
+import logging
 import operator
 import os
 import pickle
@@ -18,8 +20,10 @@ import tempfile
 import typing
 import uuid
 import warnings
+import zoneinfo
 from pathlib import Path
 from subprocess import Popen
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -30,7 +34,7 @@ from torch import nn
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 
 import busrun
-from busrun.adapters.lightning_loading import _load
+from busrun.adapters.lightning_loading import Loader, _load
 from busrun.state.allowed import JobTypes
 from busrun.state.shards import Stored, laid_out
 from busrun.state.unpickling import Refused, Unpickler
@@ -116,6 +120,53 @@ def test_ordinary_values_load_with_nothing_declared():
     assert reloaded(Writer("made").rate)() == 1
 
 
+def test_the_standard_librarys_harmless_values_load():
+    values = [
+        *(max, sum, operator.itemgetter("a", 1), logging.getLogger("a"), logging.getLogger(), np.ma.masked),
+        *(collections.UserDict(a=1), collections.UserList([1]), collections.ChainMap({"a": 1}, {"b": 2})),
+        *(np.ma.array([1.0, 2.0], mask=[0, 1]), datetime.datetime(2020, 1, 1, tzinfo=zoneinfo.ZoneInfo("Asia/Tokyo"))),
+    ]
+    assert list(map(repr, reloaded(values))) == list(map(repr, values))
+    lazy = nn.LazyLinear(3)
+    assert reloaded(lazy, held=[lazy])(torch.ones(2)).shape == (3,)
+
+
+def test_a_config_parser_and_its_sections_load():
+    parser = configparser.ConfigParser(interpolation=configparser.ExtendedInterpolation())
+    parser.optionxform = str
+    parser.read_string("[DEFAULT]\nBase = 2\n[train]\nwidth = ${Base}0\n")
+    assert reloaded(parser) == parser
+    assert reloaded(parser)["train"].getint("width") == reloaded(parser["train"]).getint("width") == 20
+
+
+@pytest.mark.parametrize("saver", ["module", "callback", "layer", None])
+def test_attributes_load_where_a_hook_could_have_saved_them(saver):
+    torchmetrics, transformers = pytest.importorskip("torchmetrics"), pytest.importorskip("transformers")
+
+    def kind(name, base, hook):
+        return type(name, (base,), {hook: touch} if saver == name else {})
+
+    module, callback = (
+        kind("module", nn.Module, "on_save_checkpoint")(),
+        kind("callback", object, "on_save_checkpoint")(),
+    )
+    module.hparams, module.layer = {}, kind("layer", nn.Module, "get_extra_state")()
+    module.layer.mean, module.layer.config = torchmetrics.MeanMetric(), transformers.GPT2Config(n_layer=3)
+    trainer = SimpleNamespace(lightning_module=module, datamodule=None, callbacks=[callback], kept=torch.save)
+    vars(trainer).update(strategy=None, optimizers=[], lr_scheduler_configs=[])
+    module.trainer, module.read = trainer, torch.load
+    allowed = Loader(trainer)._allowed
+    assert not (allowed.may_hold(torch.load) or allowed.may_hold(torch.save))
+    module.layer.mean.update(2.0)
+    torch.save([module.layer.mean, module.layer.config], "saved.pt")
+    if saver:
+        mean, config = _load(Path("saved.pt"), allowed)
+        assert (mean.compute(), config.n_layer) == (2, 3)
+    else:
+        with pytest.raises(Refused, match="MeanMetric"):
+            _load(Path("saved.pt"), allowed)
+
+
 def test_what_the_job_holds_or_has_declared_loads_too():
     values = [Span(2), functools.partial(touch, "a"), torch.utils.data.SequentialSampler([1]), torch.cumsum, np.tanh]
     for value in values:
@@ -127,7 +178,28 @@ def test_what_the_job_holds_or_has_declared_loads_too():
     assert Path("made").exists()
 
 
+def forged(kind, **attributes):
+    made = kind.__new__(kind)
+    vars(made).update(attributes)
+    return made
+
+
 PAYLOADS = {
+    "would change logging.Logger": Call(logging.getLogger, ("a",), {"disabled": True}),
+    "call zoneinfo.ZoneInfo": Call(zoneinfo.ZoneInfo, ("../ran",)),
+    "call ZoneInfo._unpickle": Call(zoneinfo.ZoneInfo._unpickle, ("no/such", 1)),
+    "_mareconstruct": Call(np.ma.core._mareconstruct, (np.memmap, np.ndarray, (0,), "b")),
+    "operator.attrgetter": operator.attrgetter("__globals__"),
+    "ConfigParser.read": Call(getattr, (configparser.ConfigParser(), "read")),
+    "call builtins.max": Call(max, ([1],)),
+    "SectionProxy whose state": Call(
+        list,
+        (forged(configparser.SectionProxy, _name="ran", _parser=SimpleNamespace(options=touch, default_section="")),),
+    ),
+    "ChainMap whose state": collections.ChainMap(collections.defaultdict(Net), {"a": 1}),
+    "UserDict whose state": forged(collections.UserDict, data=Config),
+    "the method _key_to_attr": Call(dict, (forged(nn.ParameterDict, _keys={"ran": None}, _key_to_attr=touch),)),
+    "the __dict__": Call(argparse.Namespace, (), (None, {"__dict__": {"keys": touch}})),
     "posix.system": Call(os.system, ("touch ran",)),
     "builtins.eval": Call(eval, ("open('ran', 'w').close()",)),
     "subprocess.Popen": Call(Popen, (["touch", "ran"],)),
