@@ -1,20 +1,28 @@
 """Keeping one round's NaN or infinity out of the next. The global model replaces only the weights that are shared."""
 
+import collections
+import contextlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Adagrad, Optimizer
 
 from busrun.state.exchange import Exchange
 from busrun.state.modules import canonical, unwrap
-from busrun.state.pieces import TensorPiece
+from busrun.state.pieces import ContainerPiece, Piece, TensorPiece
+from busrun.state.plain import thaw
+from busrun.state.randomness import randomness_kept
 from busrun.state.registry import Registry
 from busrun.state.shards import is_sharded, laid_out
+from busrun.state.staging import Staging
 from busrun.worker.site.sharing import shared_names
 
 _WEIGHTS = "weights"
+_NAN, _INFINITY, _ARRAY = "NaN", "infinity", "array"
 
 
 class Recovery:
@@ -24,21 +32,25 @@ class Recovery:
         self._registry = registry
         self._tensors: dict[str, torch.Tensor] = {}
         self._scalers: dict[str, Any] = {}
+        self._pieces: dict[str, Any] = {}
 
     def remember(self, private: Sequence[str]) -> None:
-        """At a round's start: copy the weights that stay on this site, which nobody else could give back."""
-        self._tensors = {
-            name: each.detach().clone() if is_sharded(each) else each.detach().to("cpu", copy=True)
-            for name, each in self._weights(private)[1].items()
-        }
+        """At a round's start: copy the state that stays on this site, which nobody else could give back."""
+        self._tensors = _copies_of(self._weights(private)[1])
+        self._pieces, staging = {}, Staging()
+        for key, piece in self._other_pieces().items():
+            # What cannot be saved is for a checkpoint to report, and must not cost the site its round.
+            with contextlib.suppress(Exception), randomness_kept():
+                self._pieces[key] = piece.capture(staging)
         self._scalers = {key: each.state_dict() for key, each in self._active_scalers().items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"tensors": self._tensors, "scalers": self._scalers}
+        return {"tensors": self._tensors, "scalers": self._scalers, "pieces": self._pieces}
 
     def load_state_dict(self, state: Mapping[str, Any] | None, private: Sequence[str]) -> None:
         self._tensors = laid_out(state["tensors"], self._weights(private)[1]) if state and state["tensors"] else {}
         self._scalers = state["scalers"] if state else {}
+        self._pieces = state.get("pieces", {}) if state else {}
 
     @torch.no_grad()
     def recover(self, ranks: Exchange, private: Sequence[str]) -> list[str]:
@@ -59,13 +71,14 @@ class Recovery:
         if not self._active_scalers():
             spoilt += [f"gradients {key}" for key, each in gradients.items() if is_spoilt(each)]
         # A rank may see it in its own shard alone, and replicas must stay alike.
-        found = {each for own in ranks.gather("NaN and infinities", spoilt) for each in own}
+        gathered = ranks.gather("NaN and infinities", [spoilt, *self._suspects()])
+        found, bad, doubtful = ({each for own in gathered for each in own[index]} for index in range(3))
 
         def is_due(label: str) -> bool:
             # What diverged weights have led to is of no use, even where it is still finite.
             return _WEIGHTS in found or label in found
 
-        done = []
+        done = self._put_back(bad | doubtful if _WEIGHTS in found else bad, shared)
         if names := [name for name in copies if is_due(f"tensor {name}")]:
             for name in names:
                 local[name].copy_(copies[name])
@@ -82,8 +95,51 @@ class Recovery:
             # It has halved its scale at each step since.
             if found and key in self._scalers:
                 scaler.load_state_dict(self._scalers[key])
-        self._tensors, self._scalers = {}, {}
+        self._tensors, self._scalers, self._pieces = {}, {}, {}
         return done
+
+    def _other_pieces(self) -> dict[str, Piece]:
+        """All that is no weight, optimizer, scaler or random generator."""
+        pieces = {
+            key: piece
+            for key, piece in self._registry.pieces.items()
+            if type(piece) in (Piece, ContainerPiece, TensorPiece)
+            and not isinstance(piece.value, torch.Tensor | torch.amp.GradScaler)
+            # These hold the loop's position beside its metrics, and nothing learns from them.
+            and not type(piece.value).__module__.startswith("busrun.")
+        }
+        for key, module in self._registry.modules.items():
+            for name, each in unwrap(module).named_modules(prefix=key):
+                if type(each).get_extra_state is not torch.nn.Module.get_extra_state:
+                    extra = SimpleNamespace(state_dict=each.get_extra_state, load_state_dict=each.set_extra_state)
+                    label = f"the extra state of {canonical(name)}"
+                    pieces[label] = Piece(label, extra)
+        return pieces
+
+    def _suspects(self) -> tuple[list[str], list[str]]:
+        """The pieces that have gone bad, and those with a new infinity that may be meant, as in `best = inf`."""
+        bad, doubtful = [], []
+        for key, piece in self._other_pieces().items():
+            with contextlib.suppress(Exception), randomness_kept():
+                now = {each for each in _marks_in(piece.read()) if each[1] != _ARRAY}
+                if now and key in self._pieces:
+                    before = set(_marks_in(thaw(self._pieces[key], lambda tensor: tensor)))
+                    if any(mark == _NAN or (place, _ARRAY) in before for place, mark in now - before):
+                        bad.append(key)
+                    elif now - before:
+                        doubtful.append(key)
+        return bad, doubtful
+
+    def _put_back(self, keys: set[str], shared: Mapping[str, torch.Tensor]) -> list[str]:
+        """Each as a whole, since a sum is of no use with another round's count."""
+        pieces = {key: each for key, each in self._other_pieces().items() if key in keys and key in self._pieces}
+        # A piece may have the model in it, whose update must not pass for a sound one.
+        update = _copies_of(shared) if pieces else {}
+        for key, piece in pieces.items():
+            piece.restore(self._pieces[key])
+        for name, copy in update.items():
+            shared[name].copy_(copy)
+        return [f"{key} is as at the round's start" for key in pieces]
 
     def _weights(self, private: Sequence[str]) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         """The shared ones and the others, each tensor once."""
@@ -122,6 +178,38 @@ class Recovery:
         return {
             key: each for key, each in values.items() if isinstance(each, torch.amp.GradScaler) and each.is_enabled()
         }
+
+
+def _copies_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {
+        name: each.detach().clone() if is_sharded(each) else each.detach().to("cpu", copy=True)
+        for name, each in tensors.items()
+    }
+
+
+def _marks_in(value: object, place: tuple[object, ...] = ()) -> Iterator[tuple[object, str]]:
+    """Where it has NaN, infinities and arrays."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _marks_in(item, (*place, key))
+    elif isinstance(value, list | tuple | set | frozenset | collections.deque):
+        for index, item in enumerate(value):
+            # The items of the others have no place that lasts.
+            yield from _marks_in(item, (*place, index) if isinstance(value, list | tuple) else place)
+    elif isinstance(value, torch.Tensor):
+        yield place, _ARRAY
+        if is_spoilt(value):
+            numbers = _numbers_in(value)
+            yield from (
+                (place, mark) for mark, has in ((_NAN, numbers.isnan()), (_INFINITY, numbers.isinf())) if has.any()
+            )
+    elif isinstance(value, np.ndarray | np.inexact | complex) or (
+        isinstance(value, float) and not math.isfinite(value)
+    ):
+        if isinstance(value, np.ndarray):
+            yield place, _ARRAY
+        if (array := np.asarray(value)).dtype.kind in "fc":
+            yield from ((place, mark) for mark, test in ((_NAN, np.isnan), (_INFINITY, np.isinf)) if test(array).any())
 
 
 def clear_state(optimizer: Optimizer) -> None:
