@@ -36,11 +36,10 @@ def weighted_scores(parts: Iterable[tuple[Scores, float]]) -> dict[str, float]:
 
 
 def scores_of_site(ranks: Sequence[Scores]) -> dict[str, float]:
-    """Ranks that all say the same have scored the same samples, or have combined their shares already."""
+    """Each rank speaks of the samples that it has scored itself. One whose samples another has counted says nothing."""
     said = [each for each in ranks if each]
     counts = [samples_scored(each) for each in said]
-    # As text, in which NaN equals itself.
-    if len({repr(sorted(each.items())) for each in said}) <= 1:
+    if len(said) <= 1:
         return dict(said[0]) if said else {}
     if None in counts:
         return weighted_scores((each, count != 0) for each, count in zip(said, counts, strict=True))

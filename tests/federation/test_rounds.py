@@ -137,7 +137,7 @@ def test_scores_are_weighted_by_the_samples_scored_or_else_by_those_trained_on(f
     rounds.results()
     [record] = federation.bus.metrics("federation")
     scores = {key: each for key, each in record.values.items() if key.startswith("score_")}
-    assert scores == pytest.approx({"score_error": (1 + 14 * 0.5) / (4 + 14 + 2), "score_own": 7.0})
+    assert scores == pytest.approx({"score_error": (1 + 14 * 0.5) / (4 + 14 + 2 * 2), "score_own": 7.0})
     assert "is without site-3: it claims to have scored -1 samples" in rounds.output()
 
 

@@ -263,7 +263,8 @@ def test_samples_scored_are_a_whole_number(count):
     ("ranks", "expected"),
     [
         ([{"a": 1, "samples": 1}, {"a": 0, "samples": 3}], {"a": 0.25, "samples": 4}),
-        ([{"a": 1, "samples": 5}, {"a": 1, "samples": 5}], {"a": 1, "samples": 5}),
+        ([{"a": 1, "samples": 5}, {"a": 1, "samples": 5}], {"a": 1, "samples": 10}),
+        ([{"a": 1}, {"a": 1}], {"a": 1}),
         ([{"a": 1, "samples": 5}, {}], {"a": 1, "samples": 5}),
         ([{"a": math.nan, "samples": 0}, {"a": 1, "samples": 5}], {"a": 1, "samples": 5}),
         ([{"a": 1, "samples": 5}, {"a": 0}], {"a": 0.5}),
