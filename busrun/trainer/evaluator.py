@@ -1,31 +1,27 @@
 """`Evaluator`: scores its own weights once, or a trainer's as they come."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from busrun.notices import say
 from busrun.protocol.errors import UsageError
 from busrun.trainer.driver import Loop
-from busrun.trainer.engine import Engine
 from busrun.trainer.models import evaluating
 from busrun.trainer.progress_bar import progress_bar
 from busrun.trainer.ranks import place_among_ranks
-from busrun.worker.attachment import Attachment
-from busrun.worker.evaluating import Evaluating
-from busrun.worker.evaluator_point import EvaluatorPoint
+from busrun.trainer.runner import Runner
+from busrun.trainer.session import EvaluationSession
 from busrun.worker.gate import NEVER
 from busrun.worker.options import read_launch_note
 from busrun.worker.owner import PARKED
-from busrun.worker.progress import Progress
 from busrun.worker.stepper import check_count
 
 
-class Evaluator(Engine):
+class Evaluator(Runner):
     """An evaluation loop with hooks, alone or on a bus. docs/classes.md lists its keywords."""
 
     _ROLE = "evaluator"
-    _MAIN = "evaluate"
 
     def __init__(
         self, *, split: str | Sequence[str] | None = None, max_steps: int | None = None, **keywords: Any
@@ -41,7 +37,7 @@ class Evaluator(Engine):
     @property
     def weights_step(self) -> int | None:
         """The trainer's step of the weights that it has."""
-        return self._progress.weights_step
+        return self._loop_state.progress.weights_step
 
     def run(
         self, split: Any = None, *, max_steps: int | None = None, steps: int | None = None, data: Any = None
@@ -66,25 +62,21 @@ class Evaluator(Engine):
             if not self._driver.loop:
                 loaders = self._loaders(split or self._wanted, data)
                 self._asked, self.metrics = asked, {}
-                self._driver.loop = self._attached(
-                    self._options(),
-                    lambda attachment: self._framed(
-                        attachment, self._evaluations(attachment, loaders, max_steps or self._max_steps)
-                    ),
-                )
+                loop = self._lifecycle.with_fit_hooks(self._evaluations(loaders, max_steps or self._max_steps))
+                self._driver.loop = self._lifecycle.run(self._options(), self._registry(), loop)
             elif any(
                 now is not None and now is not then and not (isinstance(now, str | int | list) and now == then)
                 for now, then in zip(asked, self._asked, strict=True)
             ):
                 raise UsageError("an evaluation is interrupted. Finish it with run(), or drop it with abort().")
-            done = self._progress.step if self._driver.attachment else 0
+            done = self._loop_state.progress.step if self._lifecycle.is_attached else 0
             self._driver.park_at = NEVER if steps is None else done + steps
-            with progress_bar(self._shows_progress, self._standing):
+            with progress_bar(self._shows_progress, self._loop_state):
                 self._driver.advance()
         return self.metrics
 
     def _worker_keywords(self) -> dict[str, Any]:
-        launch, own = read_launch_note(), self._worker
+        launch, own = read_launch_note(), self._given_keywords
         is_job = str(launch.config.get("job")).endswith(f":{type(self).__name__}")
         if is_job or launch.settings.get("follows") or any(own.get(key) for key in ("follows", "bus", "name")):
             return own
@@ -94,38 +86,32 @@ class Evaluator(Engine):
     def _loaders(self, split: Any, data: Any) -> list[tuple[str | None, Any]]:
         share = (0, 1) if self._worker_keywords().get("is_guest") else place_among_ranks()
         if data is not None:
-            return [(None, self._loader(data, False, share))]
-        names = [split or self._default_split()] if split is None or isinstance(split, str) else split
+            return [(None, self._splits.loader(data, False, share))]
+        names = [split or self._splits.name_to_score()] if split is None or isinstance(split, str) else split
         if not (isinstance(names, list | tuple) and all(isinstance(each, str) for each in names)):
             raise UsageError("split takes a name or a list of names. To score other data, pass it as data=.")
-        return [(name, self._loader(name, False, share)) for name in names]
+        return [(name, self._splits.loader(name, False, share)) for name in names]
 
-    def _evaluations(self, attachment: Attachment, loaders: list[tuple[str | None, Any]], most: int | None) -> Loop:
-        point, loops, crew = attachment.point, attachment.loops, attachment.member.crew
-        assert isinstance(point, EvaluatorPoint) and isinstance(loops, Evaluating)
-        for step in loops.evaluations() if attachment.member.options.settings.follows else loops.own_weights():
+    def _evaluations(self, loaders: list[tuple[str | None, Any]], most: int | None) -> Loop:
+        session, state = EvaluationSession(self._driver), self._loop_state
+        for step in session.evaluations():
             if step is PARKED:
                 yield
                 continue
             before = self.metrics
             results: dict[str, float] = {}
             for index, (self.split, loader) in enumerate(loaders):
-                if point.aborting:
+                if session.is_aborted():
                     break
-                batches = loops.batches(loader, 1, None if most is None else self._progress.step + most)
-                for _ in self._score(batches, lambda: point.aborting is not None, crew):
+                batches = session.batches(loader, 1, None if most is None else state.progress.step + most)
+                for _ in self._evaluation.run(batches, session.is_aborted, session.ranks):
                     # Part of an evaluation is no result.
                     self.metrics = before
                     yield
                 results |= {f"{self.split}_{key}" if index else key: value for key, value in self.metrics.items()}
-            self.metrics = before if point.aborting else results
-            if crew.leads:
-                attachment.recorder.log(
-                    {**results, **self.measures, **(self._timers.take_laps() if self._timers else {})}
-                )
+            self.metrics = before if session.is_aborted() else results
+            if session.ranks.leads:
+                session.recorder.log({**results, **self.measures, **(state.timers.take_laps() if state.timers else {})})
 
     def _surroundings(self) -> contextlib.AbstractContextManager[None]:
         return evaluating(self.models.values())
-
-    def _standing(self) -> tuple[Progress, Mapping[str, float]]:
-        return self._progress, self.metrics

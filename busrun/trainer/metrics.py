@@ -64,7 +64,7 @@ class EpochMetrics:
         self._objects: dict[str, Any] = {}
         for name, metric in metrics.items():
             if isinstance(metric, nn.Module) and hasattr(metric, "compute"):
-                # A copy for each tally, so that a validation in mid-epoch leaves the training figures alone.
+                # Its own copy, so that a validation in mid-epoch leaves the training figures alone.
                 self._objects[name] = own = copy.deepcopy(metric).to(device)
                 own.persistent(True)  # type: ignore[operator]
             else:

@@ -58,6 +58,13 @@ def place_state(optimizers: Iterable[Optimizer]) -> None:
             optimizer.load_state_dict(optimizer.state_dict())
 
 
+def switch_to_training(models: Iterable[nn.Module]) -> None:
+    for model in models:
+        # Not one that is training already, whose layers in `eval` are so on purpose, and not a frozen one.
+        if not model.training and any(each.requires_grad for each in model.parameters()):
+            model.train()
+
+
 @contextlib.contextmanager
 def evaluating(models: Iterable[nn.Module]) -> Iterator[None]:
     """Leaves no trace that training could feel."""

@@ -1,30 +1,38 @@
 """From a batch's loss to new weights: accumulation, loss scaling, clipping, optimizers and schedulers."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
 
 from busrun.protocol.errors import UsageError
 from busrun.protocol.names import unknown
+from busrun.trainer.models import by_key
 
 _TIMINGS = ("step", "epoch", "manual")
 
 
 class Optimization:
-    def __init__(
-        self, optimizers: list[Optimizer], accumulate: int, clip_norm: float | None, scaler: torch.amp.GradScaler | None
-    ) -> None:
-        self.optimizers = optimizers
-        self.accumulate = accumulate
-        self.scaler = scaler
-        self.clip_norm = clip_norm
-        self.is_plain = accumulate == 1 and clip_norm is None and scaler is None
+    def __init__(self, optimizers: list[Optimizer], accumulate: int, clip_norm: float | None, fp16: str | None) -> None:
+        """With fp16, `fp16` is the type of the device."""
+        self.optimizers, self.accumulate, self.clip_norm, self._fp16 = optimizers, accumulate, clip_norm, fp16
+        self.scaler = torch.amp.GradScaler(fp16) if fp16 else None
+        self.is_plain = accumulate == 1 and clip_norm is None and fp16 is None
         """Whether there is nothing to do but `backward` and `step`."""
         self._planned = self._samples = 0
+
+    def with_optimizers(self, given: Any, own: Iterable[Optimizer], modules: list[nn.Module]) -> "Optimization":
+        """`given` is as for `optimizers_from`, or else settings for fresh copies of `own`."""
+        is_settings = isinstance(given, Mapping) and not any(hasattr(each, "step") for each in given.values())
+        if given is None or is_settings:
+            optimizers = [_fresh_optimizer(each, given or {}) for each in own]
+        else:
+            optimizers = list(optimizers_from(given, modules).values())
+        return Optimization(optimizers, self.accumulate, self.clip_norm, self._fp16)
 
     def begin_window(self) -> None:
         self._planned = self._samples = 0
@@ -63,7 +71,12 @@ def _with_gradients(optimizers: list[Optimizer]) -> list[Any]:
     return list(dict.fromkeys(each for each in parameters if each.grad is not None))
 
 
-def fresh_optimizer(optimizer: Optimizer, settings: Mapping[str, Any]) -> Optimizer:
+def optimizers_from(given: Any, modules: list[nn.Module]) -> dict[str, Optimizer]:
+    given = given(list(nn.ModuleList(modules).parameters())) if callable(given) else given
+    return by_key("optimizer", given, lambda each: isinstance(each, Optimizer))
+
+
+def _fresh_optimizer(optimizer: Optimizer, settings: Mapping[str, Any]) -> Optimizer:
     """One of the same kind, over the same parameters, with no state and with `settings` in place of its own."""
     if strangers := settings.keys() - optimizer.defaults.keys():
         raise UsageError(unknown(f"setting of {type(optimizer).__name__}", min(strangers), optimizer.defaults))
@@ -92,6 +105,14 @@ class Schedules:
         self.on_metrics: list[tuple[Callable[[float], object], str]] = [
             (each.step, when) for each, when in timings if when not in _TIMINGS
         ]
+        self.latest: dict[str, Any] = {}
+        """The value of each metric that a scheduler steps on."""
+
+    def step_on_metrics(self, schedulers: list[tuple[Callable[[float], object], str]], logged: set[str]) -> None:
+        for step_scheduler, metric in schedulers:
+            if metric not in self.latest:
+                raise UsageError(f"schedule=: {unknown('metric', metric, logged - {'loss'})}")
+            step_scheduler(float(self.latest[metric]))
 
 
 def _timing(scheduler: Any, when: str | None) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.live import Live
@@ -10,15 +10,15 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from busrun.trainer.loop_state import LoopState
 from busrun.trainer.ranks import place_among_ranks
-from busrun.worker.progress import Progress
 
 # An evaluator that runs in a trainer's hook must not draw over the trainer's bar.
 _drawing = threading.Lock()
 
 
 @contextlib.contextmanager
-def progress_bar(wanted: bool | None, standing: Callable[[], tuple[Progress, Mapping[str, float]]]) -> Iterator[None]:
+def progress_bar(wanted: bool | None, state: LoopState) -> Iterator[None]:
     """By default, only in a terminal."""
     console = None if wanted is False else Console(stderr=True)
     if not (
@@ -28,13 +28,16 @@ def progress_bar(wanted: bool | None, standing: Callable[[], tuple[Progress, Map
         return
     try:
         # A script's standard output may be a file, and must then not be drawn above the bar.
-        with Live(console=console, get_renderable=lambda: _render(*standing()), redirect_stdout=Console().is_terminal):
+        with Live(console=console, get_renderable=lambda: _render(state), redirect_stdout=Console().is_terminal):
             yield
     finally:
         _drawing.release()
 
 
-def _render(progress: Progress, metrics: Mapping[str, float]) -> Table:
+def _render(state: LoopState) -> Table:
+    progress, metrics = state.progress, state.runner.metrics
+    if state.trains:
+        metrics = {**state.epoch_metrics.running_loss(), **metrics}
     done, total = (
         (progress.step, progress.total_steps) if progress.total_steps else (progress.batch, progress.epoch_length)
     )

@@ -1,40 +1,159 @@
-"""How far a Trainer's run is to go. Unlike a loop's limit, that can be a number of epochs and of steps at once."""
+"""How one call of a Trainer's `run()` follows on another, in the same process or after a restart."""
 
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
 
+from busrun.notices import say
 from busrun.protocol.errors import UsageError
-from busrun.worker.gate import NEVER
-from busrun.worker.limits import why_behind
-from busrun.worker.stepper import check_count
+from busrun.state.checkpoint import Checkpoint, at_epoch_start
+from busrun.state.plain import freeze, thaw
+from busrun.state.staging import Staging
+from busrun.trainer.driver import Loop
+from busrun.trainer.fit_loop import FitLoop
+from busrun.trainer.limits import Position, RunLimit
+from busrun.trainer.models import switch_to_training
+from busrun.trainer.session import Lifecycle, TrainingSession
+from busrun.trainer.stored import Content, as_state, origin_of, position_in, without_pieces
+from busrun.worker.limits import say_completed, say_terminated
+from busrun.worker.options import Options
+from busrun.worker.progress import Progress
+from busrun.worker.recorder import Recorder
+from busrun.worker.stopping import BestSoFar
 
 
-class Position(NamedTuple):
-    epoch: int
-    step: int
-    is_in_epoch: bool
+class Runs:
+    def __init__(
+        self, fit: FitLoop, lifecycle: Lifecycle, options: Callable[[], Options], place: Callable[[], None]
+    ) -> None:
+        self._fit, self._lifecycle, self._options, self._place = fit, lifecycle, options, place
+        self._trainer, self._driver = fit.state.runner, lifecycle.driver
+        self.recorder: Recorder | None = None
+        self.best = BestSoFar()
+        self.finished: list[tuple[int, int, str]] = []
+        """The limit and the outcome of each run that has ended in this process."""
+        self.finished_before: list[tuple[int, int, str]] = []
+        """Those of the process that wrote the checkpoint."""
+        self._carried: Content | None = None
+        self._is_catching_up = self._has_attached = self._is_another_run = False
 
+    def prepare(self, given: RunLimit | None, steps: int | None, data: Any, restart: bool) -> None:
+        """Leave the driver with a loop to advance: the parked one, or a new one."""
+        limit, restart = self._plan(given, steps, data, restart)
+        if data is not None:
+            self._fit.data.use(data)
+        self._fit.limit = limit
+        if restart:
+            self._driver.leave("its script counts from 0 again")
+        self._place()
+        if session := TrainingSession.of(self._driver):
+            session.aim(limit, steps)
+        else:
+            self._driver.loop = self._begin(steps, restart)
 
-class RunLimit(NamedTuple):
-    epochs: int = NEVER
-    steps: int = NEVER
+    def capture(self) -> dict[str, Any]:
+        state, best = self._capture(), self.best
+        if (run := state["run"]) and run["stopping"] and best.score and best.score.path:
+            weights = freeze(best.modules(), "the best weights", Staging().copy)
+            state["run"] = {**run, "stopping": {**run["stopping"], "weights": weights}}
+        return state
 
-    def lies_beyond(self, position: Position) -> bool:
-        return position.epoch < self.epochs and position.step < self.steps
+    def load(self, content: Content | None) -> None:
+        # Checkpoints of another run are not this one's to prune.
+        self._is_another_run |= not (content and self._carried and origin_of(content) == origin_of(self._carried))
+        self._carried, self._fit.data.is_new, self._is_catching_up = content, False, False
+        self.best = BestSoFar.saved_in(content and content["stopping"])
+        self._trainer.params.update(thaw(content["params"]) if content else {})
+        position = content["position"] if content else {}
+        self._fit.state.progress = Progress(position.get("step", 0), position.get("epoch", 0), position.get("batch", 0))
 
-    def refuse_if_behind(self, position: Position) -> None:
-        for unit, limit, done in (
-            ("epochs", self.epochs, position.epoch + position.is_in_epoch),
-            ("steps", self.steps, position.step),
-        ):
-            if limit < done:
-                raise UsageError(why_behind(done, unit, limit, "count from 0 again with restart=True (--fresh)"))
+    def _plan(self, given: RunLimit | None, steps: int | None, data: Any, restart: bool) -> tuple[RunLimit, bool]:
+        """How far to go, and whether from 0."""
+        has_completed = self._trainer.outcome == "completed" and not self._is_catching_up
+        limit = given or (RunLimit() if has_completed and steps is not None else self._fit.limit)
+        ends_by_itself = isinstance(self._fit.data.loader() if data is None else data, Iterator)
+        if limit == RunLimit() and steps is None and not (self._options().settings.early_stopping or ends_by_itself):
+            raise UsageError("say how far to train: run(max_epochs=...), run(max_steps=...) or run(steps=...).")
+        position = self._carried and position_in(self._carried)
+        if session := TrainingSession.of(self._driver):
+            position = Position(self._trainer.epoch, self._trainer.step, session.is_in_epoch())
+        if self._is_catching_up:
+            return limit, False
+        if restart or not position:
+            return limit, restart
+        limit.refuse_if_behind(position)
+        return limit, has_completed and not limit.lies_beyond(position)
 
+    def _begin(self, steps: int | None, restart: bool) -> Loop:
+        data = self._fit.data
+        data.loader()
+        if split := data.validation_split():
+            data.splits.loader(split, False)
+        self._fit.training.replicate()
+        switch_to_training(self._trainer.models.values())
+        options, registry, carried = self._options(), self._fit.registry(), None if restart else self._carried
+        restart, self._is_another_run = restart or self._is_another_run, False
+        if restart or (self._has_attached and options.resume == "never"):
+            options = dataclasses.replace(options, resume="never" if restart else "auto")
+        if carried is None:
+            self._fit.state.epoch_metrics.reset()
+        elif data.is_new or not position_in(carried).is_in_epoch:
+            carried = at_epoch_start(carried)
+        else:
+            # The epoch's opening hooks run again, and what they do is then undone.
+            carried = {**carried, "state": registry.capture(Staging())}
+        if carried:
+            carried = {**carried, "params": freeze(self._trainer.params, "params", Staging().copy_with_device)}
+        self._driver.carried, data.is_new = Checkpoint(None, carried) if carried else None, False
+        return self._lifecycle.run(options, registry, self._train(steps), self._before_leaving)
 
-def limit_of(max_epochs: int | None, max_steps: int | None) -> RunLimit | None:
-    limits = {"max_epochs": max_epochs, "max_steps": max_steps}
-    for name, limit in limits.items():
-        if limit is not None:
-            check_count(name, limit, least=0)
-    if max_epochs is None and max_steps is None:
-        return None
-    return RunLimit(*(NEVER if limit is None else min(int(limit), NEVER) for limit in limits.values()))
+    def _train(self, steps: int | None) -> Loop:
+        session = TrainingSession.of(self._driver)
+        assert session
+        self.recorder, self.best, self._has_attached = session.recorder, session.best, True
+        self._carried = self._driver.carried = None
+        self._skip_if_done(session, self._fit.limit)
+        session.aim(self._fit.limit, steps)
+        yield from self._lifecycle.with_fit_hooks(self._fit.run(session))
+
+    def _skip_if_done(self, session: TrainingSession, limit: RunLimit) -> None:
+        """Ends the worker if an earlier process has left nothing for this call to do."""
+        self._is_catching_up = False
+        if not (resumed := session.resumed_from_disk()):
+            return
+        position, ending = position_in(resumed[0]), resumed[1]
+        earlier = self.finished_before[len(self.finished) :]
+        if earlier and earlier[0][:2] == limit:
+            say("the checkpoint is from a later call of run(), so this one trains nothing.")
+            self._is_catching_up = True
+            session.skip("completed" if earlier[0][2] == "completed" else "terminated")
+        if ending and ending[0] == "terminated":
+            say_terminated(position.step, ending[1])
+            session.skip()
+        limit.refuse_if_behind(position)
+        if ending and not limit.lies_beyond(position):
+            say_completed(position.step, "epochs or steps")
+            session.skip()
+        session.reopen()
+
+    def _before_leaving(self) -> None:
+        session, self.recorder = TrainingSession.of(self._driver), None
+        assert session
+        if outcome := self._trainer.outcome:
+            self.finished.append((*self._fit.limit, outcome))
+        if not self._is_catching_up:
+            self._carried = without_pieces(session.returning_to() or session.capture(with_pieces=False))
+            # What was taken from it is gone, and must not be skipped a second time.
+            self._fit.data.is_new |= session.reads_iterator()
+
+    def _capture(self) -> dict[str, Any]:
+        session, state = TrainingSession.of(self._driver), self._fit.state
+        if session is None:
+            return as_state(self._fit.registry().capture(Staging()), self._carried)
+        if content := session.returning_to():
+            return as_state(self._fit.registry().capture(Staging()), without_pieces(content))
+        under_way = None if self._driver.is_at_safe_point else self._fit.under_way
+        if self._trainer.mode != "train" or (under_way == "step" and state.last_step <= state.progress.step):
+            raise UsageError("the middle of a step has no state to continue from. Use apply(), or a batch_end hook.")
+        content = session.capture(after=under_way)
+        return as_state(content["state"], without_pieces(content))

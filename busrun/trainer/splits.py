@@ -24,6 +24,7 @@ from busrun.notices import say
 from busrun.protocol.errors import UsageError
 from busrun.protocol.names import listing, unknown
 from busrun.state.data.indexed import Columns
+from busrun.trainer.ranks import place_among_ranks
 from busrun.worker.ranks.shares import unpadded
 
 Share = tuple[int, int]
@@ -79,46 +80,80 @@ def _is_one_sample(item: Any) -> bool:
 
 
 class Splits:
-    def __init__(self, data: Any, default: str, loading: Loading) -> None:
+    def __init__(self, data: Any, build: Callable[[], Any], default: str, loading: Loading) -> None:
         """Data that is not in a dict of splits becomes the split `default`."""
-        self._default = default
-        self._loading = loading
+        self._build, self._default, self._loading = build, default, loading
         self._loaders: dict[tuple[str, bool, Share], Any] = {}
         self._sources = None if data is None else self._by_name(data)
-
-    def build(self, builder: Callable[[], Any]) -> None:
-        if self._sources is None:
-            self._sources = self._by_name(_one_process_at_a_time(builder))
 
     def names(self) -> list[str]:
         return list(self._sources or ())
 
-    def loader(self, split: Any, trains: bool, share: Share) -> Any:
+    def name_to_score(self) -> str:
+        names = list(self._built())
+        return names[0] if len(names) == 1 else "test" if "test" in names and "val" not in names else "val"
+
+    def loader(self, split: Any, trains: bool, share: Share = (0, 1)) -> Any:
         """`split` is a name, or data."""
         if not isinstance(split, str):
             return self._loading.loader(split, trains, share)
-        if not self._sources:
+        if not (sources := self._built()):
             raise UsageError(
                 f"there is no data for the split {split!r}. Pass data=, or override build_data. A terminate drops "
                 "the data, and only what comes from a function is built again."
             )
-        if split not in self._sources:
-            raise UsageError(unknown("split", split, self._sources))
+        if split not in sources:
+            raise UsageError(unknown("split", split, sources))
         if (split, trains, share) not in self._loaders:
-            self._loaders[split, trains, share] = self._loading.loader(self._sources[split], trains, share)
+            self._loaders[split, trains, share] = self._loading.loader(sources[split], trains, share)
         return self._loaders[split, trains, share]
 
     def is_taken_as_it_is(self, split: str) -> bool:
         """Whether it is scored through the user's own loader, which may hold other samples on each rank."""
-        return self._sources is not None and self.loader(split, False, (0, 1)) is self._sources[split]
+        return self._sources is not None and self.loader(split, False) is self._sources[split]
 
     def drop(self) -> None:
         self._sources, self._loaders = None, {}
+
+    def _built(self) -> dict[str, Any]:
+        if self._sources is None:
+            self._sources = self._by_name(_one_process_at_a_time(self._build))
+        return self._sources
 
     def _by_name(self, data: Any) -> dict[str, Any]:
         if isinstance(data, Mapping) and not _is_arrays(data):
             return {name: source for name, source in data.items() if source is not None}
         return {} if data is None else {self._default: data}
+
+
+@dataclass
+class TrainingData:
+    """What a Trainer's run trains and validates on."""
+
+    splits: Splits
+    validate: str | bool
+    is_new: bool = False
+    """Whether the epoch's batches are to begin anew."""
+    _source: Any = "train"
+    _loader: Any = None
+
+    def loader(self) -> Any:
+        if self._loader is None:
+            self._loader = self.splits.loader(self._source, True, place_among_ranks())
+        return self._loader
+
+    def use(self, data: Any) -> None:
+        if data is not self._source and not (isinstance(data, str) and data == self._source):
+            self._loader = self.splits.loader(data, True, place_among_ranks())
+            self._source, self.is_new = data, True
+
+    def validation_split(self) -> str | None:
+        if self.validate is True:
+            return "val" if "val" in self.splits.names() else None
+        return self.validate or None
+
+    def drop(self) -> None:
+        self._source, self._loader = "train", None
 
 
 def _one_process_at_a_time(builder: Callable[[], Any]) -> Any:

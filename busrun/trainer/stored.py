@@ -9,7 +9,7 @@ import torch
 
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.state.registry import Registry
-from busrun.trainer.runs import Position
+from busrun.trainer.limits import Position
 
 FORMAT = 1
 Content = dict[str, Any]

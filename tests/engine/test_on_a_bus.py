@@ -105,7 +105,7 @@ def test_a_hook_that_raises_fails_the_worker_and_leaves_the_checkpoint_whole(liv
 
 def test_an_evaluator_follows_and_one_inside_a_hook_stays_off_the_bus(live, monkeypatch):
     monkeypatch.setenv("BUSRUN_BUS", str(live.path))
-    data = make_evaluator()._loader("val", False)
+    data = make_evaluator()._splits.loader("val", False)
     evaluator = make_evaluator(follows="trainer", score="all", data={"test": data, "val": data}, split=["test", "val"])
     done = in_background(evaluator.run)
     live.client.wait("evaluator", state="waiting", timeout=PATIENCE)
