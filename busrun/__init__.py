@@ -3,6 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+# At once, because a script may start its loader's workers before it attaches.
+from busrun import loader_shield  # noqa: F401
+
 if TYPE_CHECKING:
     from busrun.bus import Bus, connect
     from busrun.protocol.errors import BusrunError

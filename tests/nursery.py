@@ -16,7 +16,7 @@ import sys
 import threading
 from pathlib import Path
 
-WITH_TORCH = ("torch", "busrun.worker.attachment")
+WITH_TORCH = ("torch", "busrun.worker.session")
 COMMANDS = ("busrun.cli.main", "busrun.coordinator.server")
 _PR_SET_CHILD_SUBREAPER = 36
 _one_at_a_time = threading.Lock()

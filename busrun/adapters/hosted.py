@@ -8,44 +8,38 @@ from typing import Any
 import numpy as np
 import torch
 
-from busrun.notices import say, warn
-from busrun.protocol.errors import UsageError
+from busrun.notices import warn
 from busrun.protocol.lifecycle import Finish, Role
 from busrun.state.registry import Registry
 from busrun.worker.attach import options_from
-from busrun.worker.attachment import Attachment
+from busrun.worker.driver import Answer, Leave, LoopDriver
 from busrun.worker.limits import Unit
+from busrun.worker.loop import Loop
 from busrun.worker.options import Options
-from busrun.worker.owner import Owner
-from busrun.worker.safe_point import Leave
+from busrun.worker.session import Session
 from busrun.worker.signals import is_worker_running
-from busrun.worker.trainer_point import TrainerPoint
-from busrun.worker.training import Training
 
 _used_directories: set[Path] = set()
 
 
 class Hosted:
-    def __init__(self, options: Options, registry: Registry, point: type[TrainerPoint], owner: Owner | None = None):
-        self.attachment = Attachment(options, registry, owner, point)
-        self.member = self.attachment.member
+    def __init__(self, options: Options, registry: Registry, driver: LoopDriver) -> None:
+        self.session = Session(options, registry, driver)
+        self.member = self.session.member
         self.progress = self.member.progress
         self.has_left = False
         self.outcome: Finish | None = None
         self._seen: dict[str, object] = {}
 
     @property
-    def point(self) -> TrainerPoint:
-        assert isinstance(self.attachment.point, TrainerPoint)
-        return self.attachment.point
+    def loop(self) -> Loop:
+        return self.session.loop
 
     def begin(self, unit: Unit, limit: int) -> bool:
         """False if the run had ended, and the worker has left again."""
-        loops = self.attachment.loops
-        assert isinstance(loops, Training)
         try:
             self._warn_of_second_call()
-            if loops.begin_loop(unit, limit):
+            if self.loop.begin(unit, limit):
                 return True
         except Leave as end:
             self.leave(end)
@@ -58,7 +52,7 @@ class Hosted:
     def _warn_of_second_call(self) -> None:
         """Without busrun, a script's next fold or stage would train the weights that it has in memory."""
         if directory := self.member.options.checkpoint_directory():
-            if directory in _used_directories and self.point.state.returning_to and self.member.crew.leads:
+            if directory in _used_directories and self.loop.state.returning_to and self.member.crew.leads:
                 warn(
                     "this process has trained this run before, and a second call goes on from its checkpoint, whose "
                     "weights replace those in memory. For another fold or stage, give the adapter another name= "
@@ -66,22 +60,9 @@ class Hosted:
                 )
             _used_directories.add(directory)
 
-    def arrive(self) -> None:
-        """The framework stands where the checkpoint was made."""
-        state, progress = self.point.state, self.progress
-        if state.returning_to:
-            state.arrive()
-            if self.member.crew.leads:
-                where = f"step {progress.step} (epoch {progress.epoch}, batch {progress.batch})"
-                say(f"continuing from {where} of {self.member.checkpoint}.")
-
     def doubt(self, cause: str) -> None:
         if self.member.options.checkpoint_directory() and self.member.crew.leads:
             warn(f"a resume may not be exact: {cause}")
-
-    def end_epoch(self, next_epoch: int) -> None:
-        self.progress.epoch, self.progress.batch = next_epoch, 0
-        self.point.scoring.supplier.note_epoch_end()
 
     def pass_safe_point(self, is_meeting: bool = False) -> bool:
         """Whether the next step may be made. At an ending the worker leaves, which raises if a signal was the cause."""
@@ -91,7 +72,7 @@ class Hosted:
         elif not (member.gate.attention or member.has_mail[0] or self.progress.step >= member.gate.next_stop):
             return True
         try:
-            return self.attachment.point.reach()
+            return self.session.point.reach() is Answer.GO_ON
         except Leave as end:
             self.leave(end)
             return False
@@ -99,8 +80,8 @@ class Hosted:
     def linger(self, after: int) -> bool:
         """As a safe point that lasts until all ranks have come this far."""
         try:
-            # With no owner, it never yields.
-            next(self.attachment.point.linger(after))
+            # A framework never parks, so it never yields.
+            next(self.session.point.linger(after))
         except StopIteration as end:
             return bool(end.value)
         except Leave as end:
@@ -110,7 +91,7 @@ class Hosted:
     def leave(self, error: BaseException | None) -> None:
         if not self.has_left:
             self.has_left = True
-            state = self.attachment.leave(error)
+            state = self.session.leave(error)
             self.outcome = state if state == "completed" or state == "terminated" else None
 
     def log_numbers(self, values: Mapping[Any, Any]) -> None:
@@ -153,14 +134,7 @@ class Adapter:
     def _options(self) -> Options:
         # An evaluator that a trainer's handler runs must not take that trainer's name, bus or signals.
         is_guest = self._role == "evaluator" and is_worker_running()
-        options = options_from(
-            self._role, **{**({"is_guest": True, "signals": ()} if is_guest else {}), **self._keywords}
-        )
-        if options.launch.probe:
-            raise UsageError(
-                "`busrun verify` is for busrun's own loops and classes, and cannot check an adapter's job."
-            )
-        return options
+        return options_from(self._role, **{**({"is_guest": True, "signals": ()} if is_guest else {}), **self._keywords})
 
     def _host(self, hosted: Hosted) -> Hosted:
         self._hosted, self._params = hosted, hosted.member.tuning.params

@@ -57,7 +57,7 @@ class Attached(Adapter):
         """For a site: add to the samples that it has trained on in this round, in place of its loader's count."""
         check_count("declare_samples()", count, least=0)
         if self._hosted:
-            self._hosted.attachment.declare_samples(int(count))
+            self._hosted.session.declare_samples(int(count))
 
     def _run(self, *arguments: Any, **keywords: Any) -> Any:
         run_engine = functools.partial(self._plain_run, *arguments, **keywords)

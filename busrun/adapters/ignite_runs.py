@@ -10,18 +10,18 @@ from busrun.adapters.hosted import Hosted
 from busrun.adapters.ignite_position import Position
 from busrun.protocol.errors import BusrunError
 from busrun.state.registry import Registry
+from busrun.worker.driver import Leave, LoopDriver
 from busrun.worker.evaluating import Evaluating
 from busrun.worker.options import Options
-from busrun.worker.safe_point import AFTER_BATCHES, Leave
-from busrun.worker.site.point import SitePoint
+from busrun.worker.safe_point import AFTER_BATCHES
 
 _MONAIS_DATA = frozenset(("image", "label", "pred"))
 _MONAIS_OUTPUT = _MONAIS_DATA | {"loss"}
 
 
-class _EnginePoint(SitePoint):
+class _EngineDriver(LoopDriver):
     # The engine counts an epoch's iterations in a variable of its own, which nothing can set back.
-    COMMANDS = tuple(each for each in SitePoint.COMMANDS if each != "abort")
+    lacks = frozenset({"abort"})
 
 
 class _Run:
@@ -97,8 +97,8 @@ class TrainerRun(_Run):
         self._position = position = Position(engine)
         # MONAI makes its scaler anew in each run.
         registry = Registry({"scaler": getattr(engine, "scaler", None), **self._state, "engine": position})
-        self.hosted = hosted = self._host(Hosted(self._options, registry, _EnginePoint))
-        self._run_state, progress = hosted.point.state, hosted.progress
+        self.hosted = hosted = self._host(Hosted(self._options, registry, _EngineDriver()))
+        self._loop, self._run_state, progress = hosted.loop, hosted.loop.state, hosted.progress
         self._is_between_steps, self._has_planned = True, False
         position.doubt = hosted.doubt
         if not hosted.begin(*(("steps", state.max_iters) if state.max_iters else ("epochs", state.max_epochs or 1))):
@@ -109,22 +109,20 @@ class TrainerRun(_Run):
             progress.batch = state.iteration % state.epoch_length if state.epoch_length else 0
             self._meet()
         elif position.go_back(progress.epoch, progress.batch):
-            # The epoch's opening handlers run again, and must draw what they drew the first time.
-            self._run_state.restore(as_at_epoch_start=True)
+            hosted.loop.begin_epoch()
         else:
-            hosted.arrive()
+            hosted.loop.arrive(restore=False)
             self._meet()
 
     def _begin_epoch(self) -> None:
         hosted, run_state = self.hosted, self._run_state
         hosted.progress.epoch_length = self._engine.state.epoch_length
-        with hosted.attachment.signals.leaving_at_once() if run_state.returning_to else contextlib.nullcontext():
+        with hosted.session.signals.leaving_at_once() if run_state.returning_to else contextlib.nullcontext():
             self._position.begin_epoch()
         if run_state.returning_to:
-            run_state.restore()
-            hosted.arrive()
+            hosted.loop.arrive(restore=True)
             self._meet()
-        hosted.progress.filing_step = hosted.progress.step + 1
+        hosted.loop.begin_step()
 
     def _end_iteration(self) -> None:
         hosted, engine, state = self.hosted, self._engine, self._engine.state
@@ -140,11 +138,10 @@ class TrainerRun(_Run):
             hosted.log_numbers(_named(output))
         if state.metrics:
             hosted.log_news(state.metrics)
-        progress.batch += 1
         self._is_between_steps = self._run_state.updated_in(progress.step + 1)
+        self._loop.end_batch(self._is_between_steps)
         if not self._is_between_steps:
             return
-        progress.step += 1
         if progress.batch == 1 or not self._has_planned:
             self._plan()
         # An epoch's last step has its safe point after the closing handlers, which a restart would not make up for.
@@ -152,13 +149,13 @@ class TrainerRun(_Run):
         if not (is_last or engine.should_terminate or engine.should_terminate_single_epoch):
             if not hosted.pass_safe_point():
                 self._stop(skip_completed=False)
-            progress.filing_step = progress.step + 1
+            self._loop.begin_step()
 
     def _end_epoch(self) -> None:
         hosted, state = self.hosted, self._engine.state
         hosted.progress.filing_step = hosted.progress.step
         hosted.log_news(state.metrics)
-        hosted.end_epoch(state.epoch)
+        hosted.loop.end_epoch(state.epoch)
         if state.epoch == state.max_epochs:
             self._run_state.end_loop()
         if self._is_between_steps and not self._engine.should_terminate:
@@ -167,7 +164,7 @@ class TrainerRun(_Run):
     def _complete(self) -> None:
         engine, self._has_completed = self._engine, True
         if engine.should_terminate and engine.state.iteration != engine.state.max_iters:
-            self.hosted.point.request_end("the script has terminated its engine")
+            self.hosted.loop.control.request_end("the script has terminated its engine")
         self.hosted.pass_safe_point(is_meeting=True)
 
     def _plan(self) -> None:
@@ -180,14 +177,14 @@ class TrainerRun(_Run):
         if not self.hosted.pass_safe_point(is_meeting=True):
             self._stop(skip_completed=False)
         elif self.hosted.progress.batch == 0:
-            self._run_state.begin_epoch()
+            self._loop.begin_epoch()
 
 
 class EvaluatorRun(_Run):
     def drive(self, run_engine: Callable[[], Any]) -> Any:
         """One run of the engine for each of the trainer's weights, or with no `follows`, one for its own."""
-        self.hosted = hosted = self._host(Hosted(self._options, Registry(self._state), _EnginePoint))
-        loops, result = hosted.attachment.loops, None
+        self.hosted = hosted = self._host(Hosted(self._options, Registry(self._state), LoopDriver()))
+        loops, result = hosted.session.loops, None
         assert isinstance(loops, Evaluating)
         handlers = {Events.ITERATION_COMPLETED: self._end_iteration, Events.COMPLETED: self._complete}
         try:

@@ -10,7 +10,7 @@ from busrun.adapters.extras import needs_extra
 from busrun.adapters.hosted import Hosted
 from busrun.adapters.lightning_checkpoints import LightningFiles, restore_natively
 from busrun.adapters.loader import ResumableLoader
-from busrun.adapters.native import NativeCallback, NativePoint
+from busrun.adapters.native import NativeCallback
 from busrun.worker.gate import NEVER
 
 with needs_extra("lightning", "lightning", "pytorch_lightning"):
@@ -42,9 +42,9 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
         native = {"model": module, **_numbered("optimizer", optimizers)}
         native |= _numbered("scheduler", [each.scheduler for each in configs])
         self._sigterm_handler = signal.getsignal(signal.SIGTERM)
-        hosted = self._host(Hosted(options, self._registry(native, {"lightning": files}), NativePoint, files))
+        hosted = self._host(Hosted(options, self._registry(native, {"lightning": files}), files))
         self._is_between_steps, self._has_arrived, self._has_begun_epoch = True, False, False
-        checkpoint = hosted.point.state.returning_to
+        checkpoint = hosted.loop.state.returning_to
         self._is_own = bool(
             checkpoint and (not given or given[0].resolve() == files.resumes_from(checkpoint).resolve())
         )
@@ -52,10 +52,12 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
             files.unfreeze_as_saved()
             if not given:
                 restore_natively(trainer, module, files.load(checkpoint))
+        if verify := hosted.session.verify:
+            trainer.limit_train_batches = verify.epoch_steps * trainer.accumulate_grad_batches
         epochs = NEVER if trainer.max_epochs in (None, -1) else trainer.max_epochs
         hosted.begin(*(("steps", trainer.max_steps) if trainer.max_steps >= 0 else ("epochs", epochs)))
         # Lightning is about to note the handlers, and puts those back when it ends.
-        hosted.attachment.signals.release()
+        hosted.session.signals.release()
 
     def on_train_start(self, trainer: Any, _module: Any) -> None:
         hosted = self._hosted
@@ -80,7 +82,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
             )
 
     def on_train_epoch_start(self, trainer: Any, _module: Any) -> None:
-        state = self._stop_if_ended(trainer).point.state
+        state = self._stop_if_ended(trainer).loop.state
         is_returning = self._is_own and state.returning_to is not None
         is_repeat = is_returning and self._files.reopens_epoch
         if is_returning:
@@ -93,9 +95,9 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
         if isinstance(loader, ResumableLoader) and not loader.is_in_use and loader.epoch != trainer.current_epoch:
             loader.place_at(trainer.current_epoch)
         # The loader may now go through the epoch's earlier batches.
-        self._stop_if_ended(trainer).attachment.signals.leave_at_once(is_returning)
+        self._stop_if_ended(trainer).session.signals.leave_at_once(is_returning)
 
-    def on_train_batch_start(self, trainer: Any, _module: Any, _batch: Any, batch_index: int) -> None:
+    def on_train_batch_start(self, trainer: Any, _module: Any, batch: Any, batch_index: int) -> None:
         hosted = self._stop_if_ended(trainer)
         progress, is_first = hosted.progress, not self._has_arrived
         if is_first or batch_index == 0:
@@ -109,14 +111,16 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
             hosted.pass_safe_point(is_meeting=is_first or batch_index == 0)
             self._files.fetched_batch = None
             self._stop_if_ended(trainer)
-        progress.filing_step = progress.step + 1
+        hosted.loop.begin_step()
+        if verify := hosted.session.verify:
+            verify.note_batch(batch)
 
     def on_train_batch_end(self, trainer: Any, _module: Any, _outputs: Any, _batch: Any, batch_index: int) -> None:
         hosted = self._stop_if_ended(trainer)
         before, self._global_step = self._global_step, trainer.global_step
         self._is_between_steps = self._global_step != before
-        hosted.progress.step += self._is_between_steps
-        hosted.progress.batch = batch_index + 1
+        hosted.progress.batch = batch_index
+        hosted.loop.end_batch(self._is_between_steps)
         if self._is_between_steps and self._stops_at_batch_end:
             hosted.log_news(trainer.callback_metrics)
             hosted.pass_safe_point()
@@ -130,14 +134,14 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
         hosted = self._stop_if_ended(trainer)
         if isinstance(loader := trainer.train_dataloader, ResumableLoader):
             loader.place_at(trainer.current_epoch + 1)
-        hosted.end_epoch(trainer.current_epoch + 1)
+        hosted.loop.end_epoch(trainer.current_epoch + 1)
         if self._stops_at_batch_end:
             hosted.pass_safe_point(is_meeting=True)
 
     def on_train_end(self, trainer: Any, _module: Any) -> None:
         if (hosted := self._hosted) and not hosted.has_left:
-            hosted.attachment.signals.leave_at_once(False)
-            hosted.arrive()
+            hosted.session.signals.leave_at_once(False)
+            hosted.loop.arrive(restore=False)
             hosted.log_news(trainer.callback_metrics)
 
     def on_save_checkpoint(self, _trainer: Any, _module: Any, checkpoint: dict[str, Any]) -> None:
@@ -146,10 +150,10 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
 
     def on_fit_end(self, trainer: Any, _module: Any) -> None:
         # Only now are the weights final: callbacks that average them put those in place in on_train_end.
-        if (hosted := self._hosted) and not hosted.has_left and not hosted.point.state.returning_to:
-            hosted.attachment.signals.install()
+        if (hosted := self._hosted) and not hosted.has_left and not hosted.loop.state.returning_to:
+            hosted.session.signals.install()
             if trainer.should_stop:
-                hosted.point.request_end("Lightning has stopped it early")
+                hosted.loop.control.request_end("Lightning has stopped it early")
             hosted.pass_safe_point(is_meeting=True)
         self._let_go(None)
 
@@ -166,7 +170,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
             self._metrics = {}
 
     def _arrive(self, trainer: Any, hosted: Hosted, batch_index: int) -> None:
-        self._has_arrived, state, progress = True, hosted.point.state, hosted.progress
+        self._has_arrived, state, progress = True, hosted.loop.state, hosted.progress
         if self._is_own and state.returning_to:
             if self._files.reopens_epoch:
                 # What the epoch's opening hooks did to the saved state, they have now done twice.
@@ -187,7 +191,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
         epochs = trainer.fit_loop.epoch_progress.current
         epochs.ready = epochs.started
         self._global_step = trainer.global_step
-        hosted.arrive()
+        hosted.loop.arrive(restore=False)
 
     def _take_signals(self, hosted: Hosted) -> None:
         # Lightning's own handler for SIGTERM begins a collective, in which ranks that have ended would not join.
@@ -196,11 +200,11 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
             and threading.current_thread() is threading.main_thread()
         ):
             signal.signal(signal.SIGTERM, self._sigterm_handler or signal.SIG_DFL)
-        hosted.attachment.signals.install()
+        hosted.session.signals.install()
 
     def _stop_if_ended(self, trainer: Any) -> Hosted:
         assert self._hosted
-        self._hosted.attachment.signals.leave_at_once(False)
+        self._hosted.session.signals.leave_at_once(False)
         if self._hosted.has_left:
             # `should_stop` alone would wait for `min_epochs`, and begin a validation. Each loop ends on StopIteration.
             trainer.should_stop = True

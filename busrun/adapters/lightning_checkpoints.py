@@ -13,6 +13,7 @@ from busrun.protocol.errors import BusrunError
 from busrun.state.checkpoint import PARTIAL, CannotWrite, Checkpoint, Enclose
 
 FILE = "lightning.ckpt"
+_REGISTERED = ("state_dict", "optimizer_states", "lr_schedulers", "loops", "hyper_parameters")
 
 
 class LightningFiles(Framework):
@@ -76,6 +77,14 @@ class LightningFiles(Framework):
         )
         return at_or_before(self._given[1])
 
+    def native_state(self) -> dict[str, Any]:
+        checkpoint = self._trainer._checkpoint_connector.dump_checkpoint()
+        return {key: each for key, each in checkpoint.items() if key not in _REGISTERED}
+
+    def restore_native(self, state: dict[str, Any]) -> None:
+        module = self._trainer.lightning_module
+        _restore_hooked(self._trainer, module, {**self._trainer._checkpoint_connector.dump_checkpoint(), **state})
+
     def resumes_from(self, checkpoint: Checkpoint) -> Path:
         assert checkpoint.path
         return checkpoint.path / FILE
@@ -129,6 +138,18 @@ class LightningFiles(Framework):
 
 def restore_natively(trainer: Any, module: Any, checkpoint: dict[str, Any], is_repeat: bool = False) -> None:
     """What `fit(ckpt_path=)` does, which a callback comes too late to ask for. A repeat leaves the loops alone."""
+    _restore_hooked(trainer, module, checkpoint)
+    if not is_repeat:
+        trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
+    if trainer.strategy.lightning_restore_optimizer:
+        trainer.strategy.load_optimizer_state_dict(checkpoint)
+    # A callback may add a scheduler later, as StochasticWeightAveraging does.
+    for config, saved in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
+        config.scheduler.load_state_dict(saved)
+
+
+def _restore_hooked(trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+    """The module, and all that its hooks and the callbacks have saved."""
     module.on_load_checkpoint(checkpoint)
     trainer.strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
     for part in (trainer.datamodule, trainer.precision_plugin):
@@ -139,10 +160,3 @@ def restore_natively(trainer: Any, module: Any, checkpoint: dict[str, Any], is_r
         callback.on_load_checkpoint(trainer, module, checkpoint)
         if saved := checkpoint["callbacks"].get(callback.state_key):
             callback.load_state_dict(saved)
-    if not is_repeat:
-        trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
-    if trainer.strategy.lightning_restore_optimizer:
-        trainer.strategy.load_optimizer_state_dict(checkpoint)
-    # A callback may add a scheduler later, as StochasticWeightAveraging does.
-    for config, saved in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
-        config.scheduler.load_state_dict(saved)

@@ -6,7 +6,7 @@ from typing import Any
 
 from busrun.adapters.extras import needs_extra
 from busrun.adapters.hosted import Hosted
-from busrun.adapters.native import NativeCallback, NativePoint
+from busrun.adapters.native import NativeCallback
 from busrun.adapters.transformers_checkpoints import TransformersFiles, newest_checkpoint
 from busrun.protocol.errors import BusrunError
 from busrun.state.data.feed import length_of
@@ -45,27 +45,27 @@ class Callback(NativeCallback, TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         _fail_what_is_running()
         options = self._options()
-        self._files = files = TransformersFiles(args, state, options, parts["model"])
+        self._files = files = TransformersFiles(args, state, options, parts["model"], parts["lr_scheduler"])
         native = {"model": parts["model"], "optimizer": parts["optimizer"]}
         files.registry = registry = self._registry(native, {"transformers": files})
         # The optimizer has been restored by now, and no longer shows how the run began.
         starting = {name: repr(getattr(args, name, None)) for name in _ESSENTIAL_ARGUMENTS}
         files.description = describe_run(options, registry) | {"starting": starting}
-        hosted = self._host(Hosted(options, registry, NativePoint, files))
+        hosted = self._host(Hosted(options, registry, files))
         _running.append(self)
         self._owes_safe_point = self._is_saving = False
         self._strategy = args.save_strategy
         self._before_void_step: Any = None
         self._random: int | None = None
         self._has_watched_loading = False
-        files.note_start(hosted.point.state.returning_to)
-        is_continued = hosted.point.state.returning_to is not None
+        files.note_start(hosted.loop.state.returning_to)
+        is_continued = hosted.loop.state.returning_to is not None
         if hosted.begin("steps", state.max_steps):
             self._plan(hosted, args, state, length_of(parts["train_dataloader"]))
-            hosted.arrive()
+            hosted.loop.arrive(restore=False)
             self._pass_safe_point(args, control, is_meeting=True)
             # The Trainer now goes through the epoch's earlier batches.
-            hosted.attachment.signals.leave_at_once(is_continued and not hosted.has_left)
+            hosted.session.signals.leave_at_once(is_continued and not hosted.has_left)
         if hosted.has_left:
             # The Trainer heeds this only after a step, which is then undone.
             control.should_training_stop = True
@@ -73,7 +73,7 @@ class Callback(NativeCallback, TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_parts: Any) -> None:
         if self._hosted:
-            self._hosted.attachment.signals.leave_at_once(False)
+            self._hosted.session.signals.leave_at_once(False)
             self._hosted.progress.filing_step = state.global_step + 1
         if self._random is not None and self._hosted:
             if self._random != fingerprint(global_states()):
@@ -113,13 +113,13 @@ class Callback(NativeCallback, TrainerCallback):
         if hosted.has_left:
             self._stop(control)
             return
-        hosted.end_epoch(hosted.progress.epoch + (hosted.progress.batch > 0))
+        hosted.loop.end_epoch(hosted.progress.epoch + (hosted.progress.batch > 0))
         if hosted.progress.epoch_length is None and not (control.should_training_stop or control.should_epoch_stop):
             hosted.doubt("the data set has no length and has run out, and the Trainer cannot find a later pass again.")
         if control.should_evaluate:
             self._files.note_change()
         if control.should_training_stop and state.global_step < state.max_steps:
-            hosted.point.request_end("a callback has stopped it early")
+            hosted.loop.control.request_end("a callback has stopped it early")
         self._pass_safe_point(args, control, is_meeting=True)
 
     def on_save(self, args: Any, state: Any, control: Any, **_parts: Any) -> None:
@@ -127,7 +127,7 @@ class Callback(NativeCallback, TrainerCallback):
             args.save_strategy = self._strategy
             self._files.note_saved(was_asked_for=self._is_saving)
             if not self._is_saving:
-                hosted.point.want_checkpoint()
+                hosted.session.checkpoints.want_one()
             self._is_saving = False
             self._pass_safe_point(args, control, is_meeting=True)
 
@@ -156,7 +156,7 @@ class Callback(NativeCallback, TrainerCallback):
     def _pass_safe_point(self, args: Any, control: Any, is_meeting: bool = False) -> None:
         hosted = self._hosted
         assert hosted
-        hosted.attachment.signals.leave_at_once(False)
+        hosted.session.signals.leave_at_once(False)
         try:
             if hosted.pass_safe_point(is_meeting):
                 return

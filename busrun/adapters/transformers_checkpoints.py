@@ -1,23 +1,28 @@
 """The Trainer's own checkpoints, which stay in its `output_dir`. Each of busrun's names the one that it goes with."""
 
 import contextlib
+import errno
 import os
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed import is_initialized
 
-from busrun.adapters.native import Framework, NotSavedYet
+from busrun.adapters.native import Framework
 from busrun.files import sync
 from busrun.notices import warn
 from busrun.protocol.errors import START_OVER, BusrunError
-from busrun.state.checkpoint import Checkpoint, Enclose, read_checkpoint
+from busrun.state.checkpoint import CannotWrite, Checkpoint, Enclose, read_checkpoint
 from busrun.state.manifest import Damaged, entries_in
 from busrun.state.plain import thaw
 from busrun.state.registry import NATIVE, Registry
+from busrun.worker.driver import FRAMEWORK, SaveFirst
 from busrun.worker.options import Options
+
+_SMALL_FILES_BYTES = 256 * 1024
 
 
 def newest_checkpoint(directory: Path) -> str | None:
@@ -38,7 +43,7 @@ class TransformersFiles(Framework):
 
     registry: Registry
 
-    def __init__(self, args: Any, state: Any, options: Options, model: nn.Module) -> None:
+    def __init__(self, args: Any, state: Any, options: Options, model: nn.Module, scheduler: Any) -> None:
         super().__init__()
         self.can_save = False
         """Whether the Trainer would save if it were asked now."""
@@ -50,16 +55,21 @@ class TransformersFiles(Framework):
         """Those that busrun has had written, and so may delete."""
         self._is_current = False
         self._versions: list[int] | None = None
-        self._has_own_optimizer = False
-        """Whether a command has changed it since the Trainer last saved."""
+        self._scheduler = scheduler
+        self._has_own_optimizer = self._has_own_scheduler = False
+        """Whether a command has changed them since the Trainer last saved."""
 
     def state_dict(self) -> dict[str, Any]:
         saved = {"path": self._path, "step": self._step, "asked_for": list(self._asked_for)}
+        saved |= {"scheduler": self.native_state()} if self._has_own_scheduler else {}
         directory = self._options.checkpoint_directory()
         return saved | ({"relative_path": os.path.relpath(self._path, directory)} if self._path and directory else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._path, self._step, self._asked_for = state["path"], state["step"], state["asked_for"]
+        if "scheduler" in state and self._step == self._state.global_step:
+            self._has_own_scheduler = True
+            self.restore_native(state["scheduler"])
         # Those in another folder are the original's, if this run is a copy.
         self._asked_for = [each for each in self._asked_for if Path(each).parent == self._folder]
         if self._state.global_step and (self._step != self._state.global_step or self._native_path().is_dir()):
@@ -95,6 +105,13 @@ class TransformersFiles(Framework):
     def note_changed(self, keys: list[str]) -> None:
         self._versions = None if "model" in keys else self._versions
         self._has_own_optimizer |= "optimizer" in keys
+        self._has_own_scheduler |= FRAMEWORK in keys
+
+    def native_state(self) -> Any:
+        return self._scheduler and self._scheduler.state_dict()
+
+    def restore_native(self, state: Any) -> None:
+        self._scheduler.load_state_dict(dict(state))
 
     def note_change(self) -> None:
         self.can_save, self._is_current = True, False
@@ -103,11 +120,12 @@ class TransformersFiles(Framework):
         self._path, self._step = str(self._native_path()), self._state.global_step
         self._asked_for = [each for each in self._asked_for if each != self._path] + [self._path] * was_asked_for
         self._is_current, self._versions = True, self._weight_versions()
-        self._has_own_optimizer = False
+        self._has_own_optimizer = self._has_own_scheduler = False
 
     def save_natively(self, is_complete: bool) -> tuple[Enclose | None, Callable[[Path], Path]]:
         if self.can_save and not self._is_current:
-            raise NotSavedYet
+            self._check_room()
+            raise SaveFirst
         # The Trainer saves once at a step, and not before the first or after the last. So weights that were loaded
         # since, and the final ones, go into busrun's checkpoint.
         is_in_native = self._is_current and self._versions == self._weight_versions() and not is_complete
@@ -128,6 +146,14 @@ class TransformersFiles(Framework):
             if not (best and Path(best).resolve() == Path(path).resolve()):
                 shutil.rmtree(path, ignore_errors=True)
                 self._asked_for.remove(path)
+
+    def _check_room(self) -> None:
+        """A save of the Trainer's that fails ends the job. Several ranks could see the disk differently."""
+        states = (each for piece in self.registry.optimizers.values() for each in piece.value.state.values())
+        tensors = [*self._model.state_dict().values(), *(value for each in states for value in each.values())]
+        needed = sum(each.nbytes for each in tensors if isinstance(each, Tensor)) + _SMALL_FILES_BYTES
+        if not is_initialized() and self._folder.is_dir() and shutil.disk_usage(self._folder).free < needed:
+            raise CannotWrite(f"cannot write a checkpoint in {self._folder}: {os.strerror(errno.ENOSPC)}")
 
     def _native_path(self) -> Path:
         return self._folder / f"checkpoint-{self._state.global_step}"

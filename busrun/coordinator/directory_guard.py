@@ -89,7 +89,7 @@ class DirectoryGuard:
         return is_same_file(self.directory.lock, self._lock_status)
 
     def _is_whole(self) -> bool:
-        return self._is_held() and self.directory.journal.exists() and self._has_connection_file()
+        return self._is_held() and self.journal.is_in_place() and self._has_connection_file()
 
     def _has_connection_file(self) -> bool:
         with contextlib.suppress(BusrunError):

@@ -15,6 +15,7 @@ from busrun.coordinator import rows
 from busrun.coordinator.effects import Publish, Remember
 from busrun.coordinator.salvage import salvage_rows
 from busrun.files import sync
+from busrun.folders import is_same_file
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Read
@@ -52,6 +53,7 @@ class Journal:
         self._writable = writable
         self._database: sqlite3.Connection | None = None
         self._length_file: int | None = None
+        self._files: dict[str, os.stat_result] = {}
 
     def write(self, events: Collection[Publish], memories: Collection[Remember]) -> None:
         """All of them or none. Raises one of FAILURES."""
@@ -84,14 +86,18 @@ class Journal:
 
         self._use(insert)
 
+    def is_in_place(self) -> bool:
+        """Whether the files that it has open are still those in the directory."""
+        return all(is_same_file(Path(f"{self._directory.journal}{end}"), each) for end, each in self._files.items())
+
     def put_back(self) -> None:
-        """If its file was deleted, the connection still has all of it."""
-        if self._database and not self._directory.journal.exists():
-            self._replace(self._database.backup)
+        """If its files were deleted, the connection still has all of it."""
+        if self._database and not self.is_in_place():
+            self._replace(self._database.backup, keeps_old=False)
 
     def close(self) -> None:
         database, length_file = self._database, self._length_file
-        self._database = self._length_file = None
+        self._database, self._length_file, self._files = None, None, {}
         if database:
             database.close()
         if length_file is not None:
@@ -151,6 +157,7 @@ class Journal:
             database.execute("ALTER TABLE events ADD COLUMN checksum INTEGER")
         self._length_file = os.open(self._directory.journal_length, os.O_WRONLY | os.O_CREAT, 0o644)
         self._note_length(database)
+        self._files = {end: Path(f"{self._directory.journal}{end}").stat() for end in ("", "-wal")}
 
     def _known_length(self) -> int | None:
         with contextlib.suppress(FileNotFoundError, ValueError):
@@ -172,7 +179,7 @@ class Journal:
 
         if self._writable:
             try:
-                self._replace(fill)
+                self._replace(fill, keeps_old=True)
             except FAILURES:
                 # So that the next use finds the damage again, and does not write to it.
                 self.close()
@@ -187,8 +194,7 @@ class Journal:
         assert self._database
         return self._database
 
-    def _replace(self, fill: Callable[[sqlite3.Connection], None]) -> None:
-        """The file that is there is kept aside."""
+    def _replace(self, fill: Callable[[sqlite3.Connection], None], keeps_old: bool) -> None:
         path = self._directory.journal
         new = path.with_suffix(".new")
         for leftover in path.parent.glob(f"{new.name}*"):
@@ -201,7 +207,7 @@ class Journal:
             aside = next(each for n in itertools.count(1) if not (each := path.with_suffix(f".damaged-{n}")).exists())
             for suffix in ("-wal", "-shm"):
                 Path(f"{path}{suffix}").unlink(missing_ok=True)
-            if path.exists():
+            if keeps_old and path.exists():
                 path.rename(aside)
             new.rename(path)
         finally:

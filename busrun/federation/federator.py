@@ -20,13 +20,12 @@ from busrun.protocol.rounds import Plan
 from busrun.protocol.settings import Resume
 from busrun.state.weights import pack_weights
 from busrun.transport.credentials import ConnectionFile
-from busrun.worker.attachment import Attachment
+from busrun.worker.driver import Leave
 from busrun.worker.identity import differences
-from busrun.worker.obeying import Ending
 from busrun.worker.options import resolve_options
-from busrun.worker.owner import Owner
-from busrun.worker.safe_point import Leave
+from busrun.worker.session import Session as Worker
 from busrun.worker.signals import Signals
+from busrun.worker.states import Ending
 
 
 @dataclasses.dataclass
@@ -92,40 +91,32 @@ class Federator:
             raise UsageError(f"the global model cannot be written to {self._out}. Name a file in a folder that exists.")
 
     def run(self, deadline: Deadline) -> Report:
-        owner = Owner()
-        # The plan is compared here, since a finished federation may be followed by any other.
-        owner.description = {
-            "given": {},
-            "params": {},
-            "starting": {},
-            "source": {},
-            "platform": {"the kind of device": ""},
-        }
-        attachment = Attachment(self._options, self._ledger.registry(), owner, FederatorPoint)
-        point = attachment.point
-        assert isinstance(point, FederatorPoint)
+        point = FederatorPoint(
+            self._options, self._ledger.registry(), lambda ending: self._end(rounds, ending, session.signals, deadline)
+        )
+        session: Worker = point.session
         with contextlib.ExitStack() as resources:
             try:
-                rounds = self._prepare(point, resources)
+                rounds: Rounds = self._prepare(point, resources)
                 rounds.asking.pause = lambda: self._pause(point, deadline)
-                point.before_end = lambda ending: self._end(rounds, ending, attachment.signals, deadline)
                 with contextlib.suppress(Leave):
                     self._drive(rounds, point)
-                    attachment.loops.finish()
+                    session.loops.finish()
             except BaseException as error:
                 cause = BusrunError(str(error)) if isinstance(error, CannotKeep) else error
-                attachment.leave(cause)
+                session.leave(cause)
                 raise cause from error.__cause__
-            state = attachment.leave(Leave())
+            state = session.leave(Leave())
         made = point.member.progress.step - self._ledger.first_round
         if state == "preempted":
             raise TimedOut(
                 f"federate timed out after {deadline.timeout:g} s, with {made} of {self._plan.rounds} rounds made. "
                 "The sites wait, and the same command continues from there."
             )
-        assert point.ending
-        reason = point.ending.reason if state == "terminated" else None
-        shortfall = shortfall_in(point.ending.reason) if self._is_over else rounds.shortfall
+        ending = session.control.ending
+        assert ending
+        reason = ending.reason if state == "terminated" else None
+        shortfall = shortfall_in(ending.reason) if self._is_over else rounds.shortfall
         out = self._out if self._ledger.model.weights else None
         return Report(made, sorted(set(rounds.dismissed)), out, reason, shortfall)
 
@@ -134,9 +125,11 @@ class Federator:
         essence = {"target": repr(self._target) if not self._of_config else "", **plan.essence()}
         has_made_none = point.member.progress.step == ledger.first_round
         is_edited = essence != ledger.essence and plan.rounds > 0
-        self._is_over = point.ended_before is not None and self._of_config
+        self._is_over = point.session.loop.going_back.ended_before is not None and self._of_config
         # A checkpoint from before the first site's weights has no model.
-        is_new = not ledger.model.weights or (point.ended_before is not None and not self._of_config)
+        is_new = not ledger.model.weights or (
+            point.session.loop.going_back.ended_before is not None and not self._of_config
+        )
         self._is_new = is_new or (is_edited and has_made_none and not self._is_over)
         if self._is_new:
             ledger.begin_anew(point.member.progress.step, only_to_end=not plan.rounds)
@@ -187,11 +180,11 @@ class Federator:
 
     def _pause(self, point: FederatorPoint, deadline: Deadline) -> None:
         if deadline.left() == 0:
-            point.owner.why_leave = "its time-out has passed"
+            point.driver.why_leave = "its time-out has passed"
             point.member.gate.attention = True
         point.attend()
 
-    def _end(self, rounds: Rounds, ending: Ending, signals: Signals, deadline: Deadline) -> None:
+    def _end(self, rounds: Rounds, ending: Ending, signals: Signals, deadline: Deadline) -> Ending:
         def pause() -> None:
             if signals.received or deadline.left() == 0:
                 raise _Stopped
@@ -201,10 +194,9 @@ class Federator:
             rounds.end(self._out, ends_sites=self._of_config)
         except _Stopped:
             rounds.asking.line.withdraw_before_leaving()
-            ending.state, ending.reason, ending.applied = "preempted", "it was stopped while it dismissed its sites", []
-            return
+            return Ending("preempted", "it was stopped while it dismissed its sites")
         notes = [rounds.shortfall, *rounds.left_out]
-        ending.reason = "\n".join(filter(None, [ending.reason, *notes])) or None
+        return ending._replace(reason="\n".join(filter(None, [ending.reason, *notes])) or None)
 
 
 def check_against_target(plan: Plan, target: Sequence[str]) -> None:

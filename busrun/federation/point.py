@@ -2,68 +2,72 @@
 
 from collections.abc import Callable
 
-from busrun.worker.member import Member
-from busrun.worker.obeying import Ending
-from busrun.worker.owner import Owner
-from busrun.worker.signals import Signals
-from busrun.worker.trainer_point import TrainerPoint
+from busrun.protocol.arguments import FOR_SITES
+from busrun.state.registry import Registry
+from busrun.worker.driver import LoopDriver
+from busrun.worker.features.base import Feature
+from busrun.worker.options import Options
+from busrun.worker.session import Session
+from busrun.worker.states import Ending
 
 
-class FederatorPoint(TrainerPoint):
+class _RoundsDriver(LoopDriver):
     # The sites could not follow it back to a checkpoint, or to other weights.
-    COMMANDS = ("interrupt", "resume", "step", "terminate", "checkpoint", "stack", "weights")
+    lacks = frozenset({"abort", "set", "call", "load_weights", *FOR_SITES})
+    makes_steps = True
 
-    def __init__(self, member: Member, signals: Signals, owner: Owner | None) -> None:
-        super().__init__(member, signals, owner)
-        self.before_end: Callable[[Ending], None] = lambda _: None
-        """Called for an end that is for good, before that is on disk. It may turn it into a preemption."""
-        self.scoring.keeps_pace = True
+
+class FederatorPoint(Feature):
+    def __init__(self, options: Options, registry: Registry, before_end: Callable[[Ending], Ending]) -> None:
+        """`before_end` gets an end that is for good, before that is on disk. It may turn it into a preemption."""
+        self.driver, self._before_end = _RoundsDriver(), before_end
+        # The plan is compared by the federation, since a finished one may be followed by any other.
+        self.driver.description = {part: {} for part in ("given", "params", "starting", "source")}
+        self.driver.description["platform"] = {"the kind of device": ""}
+        self.session = session = Session(options, registry, self.driver, extras=[self])
+        assert session.scoring and session.checkpoints.saver
+        self.member, self._loop, self._scoring = session.member, session.loop, session.scoring
+        self._checkpoints, self._saver = session.checkpoints, session.checkpoints.saver
+        self._scoring.keeps_pace = True
 
     def attend(self) -> None:
         """A safe point, if anything asks for one."""
         if self.member.gate.attention or self.member.has_mail[0]:
-            self.reach()
+            self.session.point.reach()
 
     def go_on(self, is_new: bool) -> None:
         """Past the checkpoint that it started from, and past that one's ending."""
-        self.state.begin_loop(None)
-        if self.state.returning_to:
-            self.state.arrive()
-        self.ended_before = None
-        if self.commands.since.terminated is not None:
-            self.commands.note_ending(None)
-        if is_new and self.scoring.stopping:
-            self.scoring.stopping.restore(None, (), be_patient=False)
+        self._loop.state.begin_loop(None)
+        self._loop.arrive(restore=False, quietly=True)
+        self._loop.going_back.forget_earlier_ending()
+        if is_new and self._scoring.stopping:
+            self._scoring.stopping.restore(None, (), be_patient=False)
 
     def count_round(self, values: dict[str, float]) -> None:
-        progress = self._progress
-        progress.filing_step = progress.step + 1
+        self._loop.begin_step()
         self.member.recorder.log(values)
-        progress.step = progress.epoch = progress.filing_step
-        self.scoring.supplier.note_epoch_end()
+        self._loop.end_batch(ends_step=True)
+        self._loop.end_epoch(self.member.progress.step)
 
     def commit(self, meanwhile: Callable[[], object]) -> None:
         """A safe point that returns when the present state is on disk. If the disk refuses, it holds."""
-        assert self._saver
         while True:
-            self.want_checkpoint()
-            self.reach()
+            self._checkpoints.want_one()
+            self.session.point.reach()
             meanwhile()
             self._saver.wait()
-            if self._write_failure is None:
+            if self._checkpoints.failure is None:
                 return
-            self.reach()
+            self.session.point.reach()
 
     def save(self) -> None:
         """With no safe point, and also while there is no model."""
-        self._save_now()
+        self._checkpoints.save_now()
 
     def wait_for_writer(self) -> None:
-        assert self._saver
         self._saver.wait()
 
-    def _save_ending(self, ending: Ending, checkpoint: bool) -> None:
-        if ending.state != "preempted" and not self.state.returning_to:
-            self.before_end(ending)
-        if self._is_built():
-            super()._save_ending(ending, checkpoint)
+    def review_ending(self, ending: Ending) -> Ending:
+        if ending.state != "preempted" and not self._loop.state.returning_to:
+            ending = self._before_end(ending)
+        return ending if self._loop.state.is_built() else ending._replace(keeps="nothing")

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils.serialization import config as serialization_config
@@ -54,6 +54,14 @@ class Checkpoint:
         return int(self.content["position"]["step"])
 
 
+class Occasion(NamedTuple):
+    """Why a checkpoint is written, as its manifest has it."""
+
+    outcome: Finish | None = None
+    reason: str | None = None
+    after_command: bool = False
+
+
 @dataclass(frozen=True)
 class Writers:
     """The ranks that write a checkpoint together."""
@@ -66,8 +74,7 @@ class Writers:
 def write_checkpoint(
     path: Path,
     content: dict[str, Any],
-    outcome: Finish | None,
-    reason: str | None,
+    occasion: Occasion,
     writers: Writers,
     enclose: Enclose | None = None,
 ) -> None:
@@ -106,8 +113,7 @@ def write_checkpoint(
             batch=position["batch"],
             time=time.time(),
             finite=all(is_finite for is_finite, _ in reports),
-            outcome=outcome,
-            reason=reason,
+            **occasion._asdict(),
             state_checksum=files.pop(STATE),
             ranks=ranks.size,
             parts=files,

@@ -39,6 +39,13 @@ class Claim:
                     self._path, self.moves = found, self.moves + 1
             return self._path
 
+    def find(self) -> Path | None:
+        """Where the directory that it holds is now, if that is still its own."""
+        held = self._held
+        found = held and held[0].find()
+        is_anothers = held and found and (found / _LOCK).exists() and not is_same_file(found / _LOCK, held[2])
+        return None if is_anothers else found
+
     def point_to(self, path: Path) -> None:
         """For the other ranks, which hold nothing."""
         self._path = path

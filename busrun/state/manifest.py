@@ -46,6 +46,8 @@ class Manifest(Model):
     reason: str | None
     state_checksum: str
     ranks: PositiveInt = 1
+    after_command: bool = False
+    """It was written only so that a command survives a kill. `keep` does not count it, and `abort` passes it over."""
     parts: dict[Annotated[str, AfterValidator(_lies_inside)], str] = {}
     """The same for the other ranks' files, for shards and for a framework's own files, by name."""
 
@@ -97,6 +99,13 @@ def read_manifest(checkpoint: Path) -> Manifest:
         return Manifest.model_validate(fields)
     except ValidationError as error:
         raise Damaged(f"its {MANIFEST} is malformed ({first_problem(error)})") from None
+
+
+def is_after_command(entry: Entry) -> bool:
+    try:
+        return read_manifest(entry.path).after_command
+    except Damaged:
+        return False
 
 
 def check_format(path: Path, version: int) -> None:

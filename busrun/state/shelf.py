@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import shutil
 import socket
@@ -14,12 +15,12 @@ import torch
 from busrun.files import Unreadable, sync
 from busrun.notices import warn
 from busrun.protocol.errors import START_OVER, BusrunError
-from busrun.protocol.lifecycle import Finish
 from busrun.state.checkpoint import (
     PARTIAL,
     CannotWrite,
     Checkpoint,
     Enclose,
+    Occasion,
     Writers,
     read_checkpoint,
     write_checkpoint,
@@ -34,6 +35,7 @@ from busrun.state.manifest import (
     Entry,
     entries_in,
     entry_name,
+    is_after_command,
     read_manifest,
 )
 from busrun.state.since import SINCE, SPARE, Since, writing_since
@@ -88,6 +90,11 @@ class Shelf:
     def entries(self) -> list[Entry]:
         return entries_in(self.path)
 
+    def is_emptied(self) -> bool:
+        """For any thread. It makes nothing again, since a deletion may be under way."""
+        place = self._claim.find()
+        return place is None or not entries_in(place)
+
     def read_head(self) -> Checkpoint | None:
         """The newest checkpoint that is whole, or None if there never was one. Changes nothing on disk."""
         checkpoint, self._damaged = read_newest(self.path)
@@ -113,13 +120,11 @@ class Shelf:
         self._serial = 0
         return aside
 
-    def add(
-        self, content: dict[str, Any], outcome: Finish | None, reason: str | None, enclose: Enclose | None = None
-    ) -> Path:
+    def add(self, content: dict[str, Any], occasion: Occasion, enclose: Enclose | None = None) -> Path:
         while True:
             path, moves = self._next_path(content), self._claim.moves
             try:
-                write_checkpoint(path, content, outcome, reason, self._writers, enclose)
+                write_checkpoint(path, content, occasion, self._writers, enclose)
                 break
             except CannotWrite:
                 if not self._ranks.decide("a failed checkpoint", functools.partial(self._has_moved, moves)):
@@ -134,7 +139,7 @@ class Shelf:
         """Make `target` the head, durably. The present state and the checkpoints after `target` are kept aside."""
         path = self._next_path(present)
         discarded = path.parent / DISCARDED
-        write_checkpoint(discarded / path.name, present, None, "aborted", self._writers)
+        write_checkpoint(discarded / path.name, present, Occasion(reason="aborted"), self._writers)
 
         def move() -> None:
             entries = self.entries()
@@ -200,9 +205,21 @@ class Shelf:
     def _prune(self) -> None:
         entries = self.entries()
         last_finite = next((entry for entry in reversed(entries) if _is_finite(entry)), None)
-        for entry in entries[: -self._keep]:
-            if entry != last_finite:
+        kept = entries_to_keep({entry: is_after_command(entry) for entry in entries}, self._keep)
+        for entry in entries:
+            if entry not in kept and entry != last_finite:
                 _delete(entry)
+
+
+def entries_to_keep(after_command: dict[Entry, bool], keep: int) -> list[Entry]:
+    """Oldest first. Of several commands' in a row only the last, which has all their changes."""
+    entries = list(after_command)
+    oldest = next(iter([each for each in entries if not after_command[each]][-keep:]), None)
+    return [
+        entry
+        for entry, following in itertools.zip_longest(entries, entries[1:])
+        if (oldest is None or entry >= oldest) and not (after_command[entry] and after_command.get(following))
+    ]
 
 
 def read_newest(directory: Path) -> tuple[Checkpoint | None, list[Entry]]:

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 from busrun.protocol.errors import UsageError
 from busrun.state.randomness import global_states, randomness_kept, restore_global_states
-from busrun.worker.attachment import Attachment
+from busrun.worker.driver import LoopDriver
 from busrun.worker.gate import NEVER
 from busrun.worker.options import Options
-from busrun.worker.owner import Owner
+from busrun.worker.session import Session
 
 Result = TypeVar("Result")
 Loop = Generator[None, None, None]
@@ -25,14 +25,16 @@ _parked: dict[Hashable, "Driver"] = {}
 _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
 
 
-class Driver(Owner):
+class Driver(LoopDriver):
+    makes_steps = True
+
     def __init__(
         self, fire: Callable[[str], None], surroundings: Callable[[], contextlib.AbstractContextManager[None]]
     ) -> None:
         """`surroundings` is entered whenever the loop runs: a generator must not yield inside a `with` of torch's."""
         super().__init__()
         self.loop: Loop | None = None
-        self.attachment: Attachment | None = None
+        self.session: Session | None = None
         self.on_safe_point: Callable[[], None] = lambda: None
         self.is_at_safe_point = False
         self._fire = fire
@@ -65,20 +67,20 @@ class Driver(Owner):
         assert self.loop
         try:
             with self._surroundings():
-                if self.attachment and self._random:
+                if self.session and self._random:
                     restore_global_states(self._random)
-                    self.attachment.signals.install()
+                    self.session.signals.install()
                 next(self.loop)
                 self._random = global_states()
         except BaseException as error:
             self._forget_loop()
             if not isinstance(error, StopIteration):
                 raise
-        if attachment := self.attachment:
+        if session := self.session:
             # The script has its thread back, and Ctrl-C with it.
-            attachment.signals.release()
-            _parked.update(dict.fromkeys(_places(attachment.member.options), self))
-            if attachment.signals.received:
+            session.signals.release()
+            _parked.update(dict.fromkeys(_places(session.member.options), self))
+            if session.signals.received:
                 self.advance()
         refusal, self.refusal = self.refusal, None
         if refusal:
@@ -177,14 +179,14 @@ class Driver(Owner):
                 self._lock.notify_all()
                 return
         with self._letting_go():
-            if not self.attachment:
+            if not self.session:
                 self._requests.popleft()[0]()
                 return
             with randomness_kept():
                 with self._surroundings():
                     self.serve_requests()
                 # Only then, since it takes all ranks.
-                if self.command or self.why_leave or self.attachment.point.requested_end is not None:
+                if self.command or self.why_leave or self.session.control.requested_end is not None:
                     self.why_park = self.why_park or "it was interrupted by its script"
                     self.advance()
 
@@ -197,14 +199,14 @@ class Driver(Owner):
             self.request(ask)
 
     def _forget_loop(self) -> None:
-        self.loop = self.attachment = self._random = self.why_leave = self.command = None
+        self.loop = self.session = self._random = self.why_leave = self.command = None
         self.park_at, self.is_parked = NEVER, False
         for place in [place for place, driver in _parked.items() if driver is self]:
             del _parked[place]
 
     def _knock(self) -> None:
-        if attachment := self.attachment:
-            attachment.member.gate.knock()
+        if session := self.session:
+            session.member.gate.knock()
 
 
 def _places(options: Options) -> list[Hashable]:

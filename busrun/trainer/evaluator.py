@@ -12,9 +12,9 @@ from busrun.trainer.progress_bar import progress_bar
 from busrun.trainer.ranks import place_among_ranks
 from busrun.trainer.runner import Runner
 from busrun.trainer.session import EvaluationSession
+from busrun.worker.driver import PARKED
 from busrun.worker.gate import NEVER
 from busrun.worker.options import read_launch_note
-from busrun.worker.owner import PARKED
 from busrun.worker.stepper import check_count
 
 

@@ -14,8 +14,8 @@ from busrun.trainer.optimization import Schedules
 from busrun.trainer.session import TrainingSession
 from busrun.trainer.splits import TrainingData
 from busrun.trainer.training_loop import TrainingLoop, check_had_batches
+from busrun.worker.driver import PARKED
 from busrun.worker.gate import NEVER
-from busrun.worker.owner import PARKED
 
 
 @dataclass

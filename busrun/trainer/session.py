@@ -11,14 +11,12 @@ from busrun.state.registry import Registry
 from busrun.state.staging import Staging
 from busrun.trainer.driver import Driver, Loop
 from busrun.trainer.loop_state import LoopState
-from busrun.worker.attachment import Attachment
+from busrun.worker.driver import Leave
 from busrun.worker.evaluating import Evaluating
-from busrun.worker.evaluator_point import EvaluatorPoint
 from busrun.worker.gate import NEVER
-from busrun.worker.obeying import Ending
 from busrun.worker.options import Options
-from busrun.worker.safe_point import Leave
-from busrun.worker.trainer_point import TrainerPoint
+from busrun.worker.session import Session
+from busrun.worker.states import Ending, Exit
 from busrun.worker.training import Training
 
 
@@ -34,54 +32,54 @@ class Lifecycle:
 
     @property
     def is_attached(self) -> bool:
-        return self.driver.attachment is not None
+        return self.driver.session is not None
 
     @property
     def is_offloaded(self) -> bool:
-        return bool(self.driver.attachment and self.driver.attachment.point.is_offloaded)
+        return bool(self.driver.session and self.driver.session.offloading.is_out)
 
     def run(
         self, options: Options, registry: Registry, loop: Loop, before_leaving: Callable[[], None] = lambda: None
     ) -> Loop:
         state, runner, driver = self.state, self.state.runner, self.driver
         driver.make_room(options)
-        attachment = driver.attachment = Attachment(options, registry, driver)
-        state.progress, runner.params = attachment.member.progress, attachment.member.tuning.params
+        session = driver.session = Session(options, registry, driver)
+        state.progress, runner.params = session.member.progress, session.member.tuning.params
         runner.outcome, runner.reason, state.last_step = None, None, 0
         try:
             with contextlib.suppress(Leave):
                 yield from loop
-                attachment.loops.finish()
-            ending = attachment.point.ending
+                session.loops.finish()
+            ending = session.control.ending
             assert ending
             if ending.state == "completed" or ending.state == "terminated":
                 runner.outcome, runner.reason = ending.state, ending.reason
             before_leaving()
         except BaseException as error:
-            attachment.leave(error)
+            session.leave(error)
             raise
         finally:
             runner.batch = runner.output = runner.loss = None
             state.last_step = 0
-        attachment.leave(Leave())
+        session.leave(Leave())
 
     def with_fit_hooks(self, loop: Loop) -> Loop:
-        assert self.driver.attachment
-        state, point = self.state, self.driver.attachment.point
+        assert self.driver.session
+        state, control = self.state, self.driver.session.control
         try:
             state.fire("fit_start")
             yield from loop
         except Leave:
-            ending = point.ending
+            ending = control.ending
             assert ending
             if ending.state == "preempted":
-                point.tell_owner(holds=True)
+                control.tell_driver(holds=True)
                 raise
             state.runner.outcome, state.runner.reason = "terminated", ending.reason
             with self.driver.aside():
                 state.fire("terminate")
                 state.fire("fit_end")
-            if self._is_terminating or ending.applied:
+            if self._is_terminating or ending.command:
                 self._is_terminating = False
                 self.release()
             raise
@@ -89,8 +87,8 @@ class Lifecycle:
 
     def terminate(self, reason: str) -> None:
         def end() -> None:
-            if attachment := self.driver.attachment:
-                attachment.point.request_end(reason)
+            if session := self.driver.session:
+                session.control.request_end(reason)
                 return
             runner = self.state.runner
             if runner.outcome is None:
@@ -107,44 +105,44 @@ class EvaluationSession:
     """A view of an evaluator's worker, while it is attached."""
 
     def __init__(self, driver: Driver) -> None:
-        attachment = driver.attachment
-        assert attachment and isinstance(attachment.point, EvaluatorPoint) and isinstance(attachment.loops, Evaluating)
-        self.ranks, self.recorder, self.batches = attachment.member.crew, attachment.recorder, attachment.loops.batches
-        loops, self._point = attachment.loops, attachment.point
-        self.evaluations = loops.evaluations if attachment.member.options.settings.follows else loops.own_weights
+        session = driver.session
+        assert session and isinstance(session.loops, Evaluating)
+        self.ranks, self.recorder, self.batches = session.member.crew, session.recorder, session.loops.batches
+        loops, self._control = session.loops, session.control
+        self.evaluations = loops.evaluations if session.member.options.settings.follows else loops.own_weights
 
     def is_aborted(self) -> bool:
-        return self._point.aborting is not None
+        return self._control.is_aborting
 
 
 class TrainingSession:
     """A view of a trainer's worker, while it is attached."""
 
-    def __init__(self, attachment: Attachment) -> None:
-        point, loops, member = attachment.point, attachment.loops, attachment.member
-        assert isinstance(point, TrainerPoint) and isinstance(loops, Training)
-        self._point, self._loops = point, loops
+    def __init__(self, session: Session) -> None:
+        loops, member = session.loops, session.member
+        assert isinstance(loops, Training)
+        self._loop, self._loops = session.loop, loops
         self.progress, self.ranks, self.recorder = member.progress, member.crew, member.recorder
-        self.best, self.declare_samples = attachment.best, attachment.declare_samples
+        self.best, self.declare_samples = session.best, session.declare_samples
         self.batches, self.begin_batches_anew = loops.batches, loops.begin_batches_anew
         self.set_limits = loops.set_limits
 
     @classmethod
     def of(cls, driver: Driver) -> Self | None:
-        return cls(driver.attachment) if driver.attachment else None
+        return cls(driver.session) if driver.session else None
 
     @classmethod
     @contextlib.contextmanager
     def alone(cls) -> Iterator[Self]:
         """A worker of its own, which has no bus, no checkpoints and no signals."""
         options = Options("fine_tune", "trainer", None, "auto", {}, Settings(signals=[]), LaunchNote())
-        attachment = Attachment(options, Registry({}))
+        session = Session(options, Registry({}))
         try:
-            yield cls(attachment)
+            yield cls(session)
         except BaseException as error:
-            attachment.leave(error)
+            session.leave(error)
             raise
-        attachment.leave(None)
+        session.leave(None)
 
     def epochs(self, count: int) -> Iterable[Any]:
         self._loops.sets_epoch = True
@@ -153,41 +151,41 @@ class TrainingSession:
     def aim(self, limit: tuple[int, int], steps: int | None) -> None:
         """End at `limit`, and park after `steps` more steps."""
         self.set_limits(*limit)
-        self._point.owner.park_at = NEVER if steps is None else self.progress.step + steps
-        self._point.member.gate.attention = True
+        self._loop.point.driver.park_at = NEVER if steps is None else self.progress.step + steps
+        self._loop.point.member.gate.attention = True
 
     def is_cut_short(self) -> bool:
         """Whether the batches have ended before their epoch did."""
-        return bool(self._point.state.returning_to) or self._loops.is_cut_short()
+        return bool(self._loop.state.returning_to) or self._loops.is_cut_short()
 
     def is_in_epoch(self) -> bool:
-        return self._point.state.data.feed is not None
+        return self._loop.state.data.feed is not None
 
     def reads_iterator(self) -> bool:
-        feed = self._point.state.data.feed
+        feed = self._loop.state.data.feed
         return isinstance(feed and feed.loader, Iterator)
 
     def returning_to(self) -> dict[str, Any] | None:
         """The content of the checkpoint that it is on its way back to."""
-        checkpoint = self._point.state.returning_to
+        checkpoint = self._loop.state.returning_to
         return checkpoint.content if checkpoint else None
 
     def capture(self, with_pieces: bool = True, after: str | None = None) -> dict[str, Any]:
-        return self._point.state.capture(Staging(), with_pieces=with_pieces, after=after)
+        return self._loop.state.capture(Staging(), with_pieces=with_pieces, after=after)
 
     def resumed_from_disk(self) -> tuple[dict[str, Any], tuple[str, str | None] | None] | None:
         """That checkpoint's content, and the state and reason with which its run had ended, if it had."""
-        checkpoint = self._point.state.returning_to
-        return (checkpoint.content, self._point.ended_before) if checkpoint and checkpoint.path else None
+        checkpoint = self._loop.state.returning_to
+        return (checkpoint.content, self._loop.going_back.ended_before) if checkpoint and checkpoint.path else None
 
     def reopen(self) -> None:
         """Train on, though the checkpoint's run had ended."""
-        self._point.ended_before = None
+        self._loop.going_back.ended_before = None
 
     def skip(self, outcome: Finish | None = None) -> NoReturn:
         """End with no step and no checkpoint: by default as the checkpoint's run had ended."""
         if outcome:
-            self._point.ending = Ending(outcome)
+            self._loop.control.send(Exit(Ending(outcome)))
         else:
-            self._point.stay_ended()
+            self._loop.stay_ended()
         raise Leave

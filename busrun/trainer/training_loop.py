@@ -13,7 +13,7 @@ from busrun.trainer.loop_state import LoopState
 from busrun.trainer.measures import Timers
 from busrun.trainer.optimization import Optimization
 from busrun.trainer.ranks import Replicas, place_among_ranks
-from busrun.worker.owner import PARKED
+from busrun.worker.driver import PARKED
 from busrun.worker.progress import Progress
 from busrun.worker.recorder import Recorder
 

@@ -40,7 +40,7 @@ def call_exposed(functions: Functions, name: str, arguments: Mapping[str, Any]) 
     except Exception as error:
         say(f"the call of {name} failed, and the worker goes on.\n{traceback.format_exc().rstrip()}")
         cause = "".join(traceback.format_exception_only(error)).strip()
-        raise BusrunError(f"{name} raised {cause}. What it had done to the saved state was undone") from None
+        raise BusrunError(f"{name} raised {cause}") from None
     try:
         return _sendable(result)
     except (ValueError, OverflowError, RuntimeError) as error:

@@ -1,5 +1,6 @@
 """A trainer's record of the commands that a restart makes again: each `set`, and a terminate with no checkpoint."""
 
+import contextlib
 import threading
 from typing import Any
 
@@ -8,7 +9,7 @@ from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.state.checkpoint import CannotWrite
 from busrun.state.manifest import Damaged
 from busrun.state.shelf import Shelf
-from busrun.state.since import SINCE, Change, Position, Since, read_since, write_since, write_spare
+from busrun.state.since import SINCE, SPARE, Change, Position, Since, read_since, write_since, write_spare
 from busrun.worker.member import Member
 from busrun.worker.tuning import Rate
 
@@ -20,7 +21,7 @@ class CommandLog:
         self.since = Since()
         self.shelf: Shelf | None = None
         self._member = member
-        self._writing = threading.Lock()
+        self._writing = threading.RLock()
         self._is_as_stored = False
 
     def read(self) -> None:
@@ -82,10 +83,17 @@ class CommandLog:
         """For any thread. The ranks do not meet."""
         self._write(self.since.model_copy(update={"terminated": reason}), may_use_spare=True)
 
+    def put_back(self) -> None:
+        """For any thread, should its file have been deleted with the checkpoints."""
+        with self._writing, contextlib.suppress(BusrunError):
+            if self.shelf and self._member.crew.leads and not (self.shelf.path / SPARE).exists():
+                self._write(self.since, may_use_spare=False)
+
     def _write(self, since: Since, may_use_spare: bool) -> None:
         if self.shelf and self._member.crew.leads:
             with self._writing:
                 try:
                     write_since(self.shelf.path, since, may_use_spare)
+                    self.since = since
                 except OSError as error:
                     raise CannotWrite(f"cannot write {self.shelf.path / SINCE}: {error.strerror}") from error

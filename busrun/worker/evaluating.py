@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from busrun.notices import say
@@ -12,32 +12,33 @@ from busrun.protocol.names import listing
 from busrun.state.data.feed import length_of
 from busrun.state.modules import load_weights
 from busrun.state.weights import unpack_weights
-from busrun.worker.evaluator_point import EvaluatorPoint, Job
+from busrun.worker.control import Control
+from busrun.worker.features.evaluation import Evaluation, Job
 from busrun.worker.gate import NEVER
 from busrun.worker.ranks.shares import unpadded
-from busrun.worker.safe_point import AFTER_BATCHES
+from busrun.worker.safe_point import AFTER_BATCHES, AFTER_EVALUATION, SafePoint
 from busrun.worker.stepper import Batches, Stepper
 
 _MOST_REPORTED_VALUES = 2000
 
 
 class Evaluating:
-    def __init__(self, point: EvaluatorPoint) -> None:
-        self._point = point
+    def __init__(self, point: SafePoint, control: Control, evaluation: Evaluation) -> None:
+        self._point, self._control, self._evaluation = point, control, evaluation
         self._member = point.member
         self._progress = point.member.progress
         self._stepper = Stepper(point, files_by_step=False, pass_counts=lambda: True)
 
     def evaluations(self) -> Iterator[int]:
-        point, follows = self._point, self._member.options.settings.follows
+        follows = self._member.options.settings.follows
         # What was logged before, or by an evaluation that was left with `break`.
         self._conclude()
         if not self._member.link:
             say("with no bus there is no trainer to follow, so the weights that this evaluator has are scored once.")
             yield from self.own_weights()
             return
-        while job := (yield from point.next_job()):
-            if not point.aborting:
+        while job := (yield from self._next_job()):
+            if not self._control.is_aborting:
                 yield self._begin(job)
             self._conclude()
         if self._progress.weights_step is None:
@@ -45,7 +46,7 @@ class Evaluating:
 
     def own_weights(self) -> Iterator[int]:
         """One evaluation, of the weights that it has."""
-        self._point.job = job = Job(None, {})
+        self._evaluation.job = job = Job(None, {})
         yield from self._point.pass_through(is_meeting=True)
         yield self._begin(job)
         self._conclude()
@@ -53,14 +54,14 @@ class Evaluating:
     def batches(self, loader: Any, accumulate: int, until_step: int | None) -> Batches:
         def start() -> Iterator[Any]:
             self._stepper.confirm_break()
-            if not self._point.aborting:
+            if not self._control.is_aborting:
                 self._stepper.until = NEVER if until_step is None else until_step
                 yield from self._stepper.run(iter(loader), self._progress.epoch_length, accumulate)
             # The code after the batches may have collectives, and a rank with more batches may yet be interrupted.
-            if self._member.crew.size > 1 and not self._point.aborting:
+            if self._member.crew.size > 1 and not self._control.is_aborting:
                 yield from self._point.linger(AFTER_BATCHES)
             # The rest of an aborted evaluation's code still runs, and has nothing true to say.
-            self._member.recorder.muted = self._point.aborting is not None
+            self._member.recorder.muted = self._control.is_aborting
 
         loader = unpadded(loader)
         self._progress.batch, self._progress.epoch_length = 0, length_of(loader)
@@ -75,6 +76,17 @@ class Evaluating:
 
     def note_failure(self, _error: BaseException) -> None:
         self._stepper.undo_break()
+
+    def _next_job(self) -> Generator[Any, None, Job | None]:
+        """Wait at the safe point for something to score. None means that the trainer's final weights are done."""
+        evaluation = self._evaluation
+        evaluation.job, evaluation.is_idle = None, True
+        try:
+            yield from self._point.pass_through(is_meeting=True)
+        finally:
+            evaluation.is_idle = False
+        evaluation.job = evaluation.job or evaluation.take_offer()
+        return evaluation.job
 
     def _begin(self, job: Job) -> int:
         progress = self._progress
@@ -112,18 +124,21 @@ class Evaluating:
         recorder.latest = crew.decide("an evaluation's scores", lambda: recorder.latest)
 
     def _conclude(self) -> None:
-        point, recorder = self._point, self._member.recorder
+        evaluation, recorder = self._evaluation, self._member.recorder
         self._stepper.confirm_break()
-        point.take_late_abort()
-        aborted = point.aborting is not None
+        if self._member.crew.size > 1:
+            self._point.wait_for_all(AFTER_EVALUATION)
+        else:
+            evaluation.take_late_abort()
+        aborted = self._control.is_aborting
         if not aborted:
             self._publish()
         recorder.discard()
         values = dict(itertools.islice(recorder.take_delivered().items(), _MOST_REPORTED_VALUES))
         recorder.muted = False
-        if job := point.job:
+        if job := evaluation.job:
             self._progress.epoch += not aborted
             self._progress.batch = 0
             if job.weights and self._member.crew.leads:
                 self._member.deliver(Scored(weights=job.weights, aborted=aborted, values=values))
-        point.conclude()
+        evaluation.conclude()

@@ -33,13 +33,14 @@ class Host(Protocol):
 
 
 class Link:
-    def __init__(self, options: Options, rank: int, host: Host) -> None:
+    _host: Host
+
+    def __init__(self, options: Options, rank: int) -> None:
         assert options.bus
         self.outbox = Outbox()
-        self._spiller = Spiller(self.outbox, options, rank, host.hello)
+        self._spiller = Spiller(self.outbox, options, rank, lambda: self._host.hello())
         self.joined = False
         self._bus = options.bus
-        self._host = host
         self._doorbell = Doorbell()
         self._dialer = Dialer(options.bus, self._doorbell)
         self.has_mail = self._dialer.woken
@@ -55,8 +56,9 @@ class Link:
         self._turned = threading.Condition()
         self._thread = threading.Thread(target=self._serve, name="busrun-link", daemon=True)
 
-    def start(self) -> None:
+    def start(self, host: Host) -> None:
         """Join the bus. Raises if that is refused; with no coordinator, goes on trying in the background."""
+        self._host = host
         self._spiller.take_over()
         self._thread.start()
         began, watch = time.monotonic(), RefusalWatch()

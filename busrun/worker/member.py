@@ -1,46 +1,27 @@
-"""A worker as the bus sees it: its snapshot, the orders that reach it, and its acknowledgements."""
+"""A worker as the bus sees it: its snapshot and its acknowledgements, and the parts that all features share."""
 
 import collections
 import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import psutil
 from pydantic import JsonValue
 
-from busrun.protocol.arguments import (
-    COMMANDS,
-    Arguments,
-    Dismiss,
-    Evaluate,
-    LoadWeights,
-    Round,
-    ScoreGlobal,
-    Stack,
-    Terminate,
-    parse_arguments,
-)
-from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import Fate, State
 from busrun.protocol.messages import (
     Ack,
     Bye,
     Follower,
     Followers,
-    Hello,
     Message,
-    Offer,
-    Order,
     Outcome,
-    Reply,
     Report,
     Scores,
     Weights,
-    Withdraw,
-    new_id,
 )
 from busrun.protocol.model import clip
 from busrun.protocol.records import Mark
@@ -49,16 +30,15 @@ from busrun.state.devices import gpu_memory
 from busrun.state.modules import names_kept_back, weights_of
 from busrun.state.registry import Registry
 from busrun.state.shards import is_sharded, made_whole
-from busrun.transport.channel import Channel
-from busrun.worker.courier import Courier, download_modules
+from busrun.worker.clerk import Clerk
+from busrun.worker.courier import Courier
 from busrun.worker.gate import Gate
 from busrun.worker.link import Link
 from busrun.worker.options import Options
-from busrun.worker.orders import OrderBook, Task
+from busrun.worker.orders import OrderBook
 from busrun.worker.progress import SHOWN, Progress, read_shown
 from busrun.worker.ranks.group import form_crew
 from busrun.worker.recorder import Recorder
-from busrun.worker.stuck import describe_stacks
 from busrun.worker.tuning import Tuning
 
 MOST_REASON_LENGTH = 4000
@@ -77,7 +57,7 @@ class Member:
         self.crew = crew = form_crew(self.gate, self.progress, options.is_guest)
         crew.on_summons = self.whole_weights
         self.orders = OrderBook()
-        self.link = Link(options, crew.rank, self) if options.bus else None
+        self.link = Link(options, crew.rank) if options.bus else None
         self.has_mail: Sequence[int] = self.link.has_mail if self.link else (0,)
         self.courier = Courier(options.bus) if options.bus else None
         self.recorder = Recorder(
@@ -93,22 +73,12 @@ class Member:
         self.followers: list[Follower] = []
         self.best: Best | None = None
         self.is_frozen = False
-        self.commands = COMMANDS[options.role]
+        self.clerk = Clerk()
         self.round: int | None = None
         self.private: Sequence[str] = options.launch.private
         """The filter for weights that never leave this worker."""
-        self.on_withdraw: Callable[[str], None] = lambda _: None
-        """May answer an order that is under way."""
-        self.on_force: Callable[[Task], None] = lambda _: None
-        self.on_order: Callable[[Task], bool] = lambda _: False
-        """May answer a new order at once, and then returns True."""
-        self.on_weights: Callable[[Weights | None], None] = lambda _: None
         self.news: collections.deque[tuple[Followers | Scores, float, set[Mark | None]]] = collections.deque()
         """Of a trainer's evaluators, each with when it came, and the offers that were unanswered then."""
-        self._incarnation = crew.decide("the start", new_id)
-        self._began = time.monotonic()
-        self._training_thread = threading.get_ident()
-        self._rescore = options.resume == "never"
         # Held from making a snapshot until it is queued, so that an older one never overtakes a newer.
         self._telling = threading.RLock()
         self._last_told: Snapshot | None = None
@@ -218,27 +188,6 @@ class Member:
             self.link.stop()
         self.tuning.close()
 
-    # What the link calls
-
-    def hello(self) -> Hello:
-        options, settings = self.options, self.options.settings
-        follower = Follower(
-            name=options.name,
-            every=settings.every,
-            modules=list(self.registry.modules),
-            scores_all=settings.score == "all",
-        )
-        return Hello(
-            incarnation=self._incarnation,
-            snapshot=self.snapshot(wait_for_values=False),
-            commands=list(self.commands),
-            token=options.launch.token,
-            follower=follower if settings.follows and self.crew.leads else None,
-            age=time.monotonic() - self._began,
-            recent=self.orders.recent(),
-            rescore=self._rescore and self.progress.weights_step is None,
-        )
-
     def report(self, only_if_changed: bool) -> None:
         if self.link:
             with self._telling:
@@ -247,79 +196,12 @@ class Member:
                     self._last_told = snapshot
                     self._post(Report(snapshot=snapshot))
 
-    def heard(self, message: Message) -> None:
-        match message:
-            case Order():
-                self._receive(message)
-            case Withdraw() if not self.crew.leads:
-                self._answer_again(message.id)
-            case Withdraw():
-                self.on_withdraw(message.id)
-                if self.orders.take_back(message.id):
-                    self.answer(message.id, "withdrawn", "it had not come to a point where it could begin")
-                elif not self._answer_again(message.id):
-                    self.answer(message.id, "pending", "it is under way")
-            case Followers() | Scores():
-                if isinstance(message, Followers):
-                    self.followers = message.followers
-                assert self.link
-                now = time.monotonic()
-                offers = {each.weights.basis for each in self.link.outbox.pending() if isinstance(each, Offer)}
-                self.news.append((message, now, offers))
-                self.gate.knock()
-            case Reply():
-                self.on_weights(message.weights)
-
-    def cut_off(self) -> None:
-        self.orders.forget_queued()
-
     def _post(self, message: Message) -> None:
         if self.link and not self.link.outbox.is_closed:
             self.link.post(message)
 
-    def _answer_again(self, order_id: str) -> bool:
+    def answer_again(self, order_id: str) -> bool:
         with self._telling:
             if outcome := self.orders.outcome_of(order_id):
                 self._post(Ack(id=order_id, outcome=outcome, latest=self.snapshot(wait_for_values=False)))
             return outcome is not None
-
-    def _receive(self, order: Order) -> None:
-        if self._answer_again(order.id):
-            return
-        self.orders.note(order)
-        try:
-            arguments = parse_arguments(order.name, order.args)
-        except BusrunError as error:
-            self.answer(order.id, "refused", str(error))
-            return
-        if isinstance(arguments, Stack):
-            self.answer(order.id, result=describe_stacks(self._training_thread), wait=False)
-        elif isinstance(arguments, Terminate) and arguments.force:
-            self.on_force(Task(order.id, arguments, order.by))
-        elif self.crew.leads:
-            # The other ranks get it from this one, in one order with all else.
-            self._enqueue(order, arguments)
-
-    def _enqueue(self, order: Order, arguments: Arguments) -> None:
-        weights = arguments.weights if isinstance(arguments, Evaluate) else None
-        if isinstance(arguments, LoadWeights | Round | ScoreGlobal | Dismiss) and arguments.blob:
-            weights = Weights(step=0, modules={"model": arguments.blob})
-        task = Task(order.id, arguments, order.by, ready=weights is None)
-        if self.on_order(task) or not self.orders.add(task):
-            return
-        if weights is None:
-            self.gate.knock()
-        else:
-            self._fetch_for(task, weights)
-
-    def _fetch_for(self, task: Task, weights: Weights) -> None:
-        def fetch(channel: Channel) -> None:
-            task.modules, task.ready = download_modules(channel, weights), True
-            self.gate.knock()
-
-        def refuse(error: BusrunError) -> None:
-            if self.orders.take_back(task.id):
-                self.answer(task.id, "refused", str(error))
-
-        assert self.courier
-        self.courier.send(fetch, refuse)

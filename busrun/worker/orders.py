@@ -24,8 +24,6 @@ class Task:
     modules: dict[str, memoryview] = field(default_factory=dict)
     is_local: bool = False
     """Given in the worker's own process."""
-    finish: Callable[[], None] | None = None
-    """What is left to do of one that has been applied, and has had to wait for its framework to save."""
 
     def describe(self) -> list[Any]:
         """For the other ranks."""

@@ -8,11 +8,11 @@ from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Finish
 from busrun.protocol.snapshot import Best
 from busrun.state.registry import Registry
-from busrun.worker.attachment import Attachment
+from busrun.worker.driver import Leave
 from busrun.worker.evaluating import Evaluating
 from busrun.worker.options import Options
 from busrun.worker.progress import Progress
-from busrun.worker.safe_point import Leave
+from busrun.worker.session import Session
 from busrun.worker.stepper import Batches, check_count, check_iterable
 from busrun.worker.stopping import BestSoFar
 
@@ -26,7 +26,7 @@ class Run:
         self.outcome: Finish | None = None
         """After the block: how the run ended."""
         self._pending: tuple[Options, Registry] | None = options, registry
-        self._attachment: Attachment | None = None
+        self._session: Session | None = None
         self._progress = Progress()
         self._best = BestSoFar()
 
@@ -34,15 +34,15 @@ class Run:
         if self._pending is None:
             raise UsageError("this run has been used. Call busrun.attach again for another `with` block.")
         (options, registry), self._pending = self._pending, None
-        self._attachment = attachment = Attachment(options, registry)
-        self._progress, self.params = attachment.member.progress, attachment.member.tuning.params
-        self._best = attachment.best
+        self._session = session = Session(options, registry)
+        self._progress, self.params = session.member.progress, session.member.tuning.params
+        self._best = session.best
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: TracebackType | None) -> bool:
         # Let go of, so that a `run` which outlives its block holds no tensor.
-        attachment, self._attachment = self._inside(), None
-        state = attachment.leave(error)
+        session, self._session = self._inside(), None
+        state = session.leave(error)
         self.outcome = state if state == "completed" or state == "terminated" else None
         return isinstance(error, Leave)
 
@@ -100,7 +100,7 @@ class Run:
 
     def log(self, mapping: Mapping[str, Any] | None = None, /, **values: Any) -> None:
         """Record numbers, or tensors of one element. Several values of one key in one step are averaged."""
-        recorder = (self._attachment or self._inside()).recorder
+        recorder = (self._session or self._inside()).recorder
         if mapping is not None:
             if isinstance(mapping, Mapping):
                 values = {**mapping, **values}
@@ -119,9 +119,9 @@ class Run:
 
     def terminate(self, reason: str = "the script asked for it") -> None:
         """Ask that the run end. This returns; the loop leaves the `with` block at its next safe point."""
-        self._inside().point.request_end(str(reason))
+        self._inside().control.request_end(str(reason))
 
-    def _inside(self) -> Attachment:
-        if self._attachment is None:
+    def _inside(self) -> Session:
+        if self._session is None:
             raise UsageError("a run works only inside its block: `with busrun.attach(...) as run:`.")
-        return self._attachment
+        return self._session

@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from busrun.protocol.messages import Records
 from busrun.protocol.records import Mark
@@ -16,7 +16,10 @@ from busrun.state.modules import is_unbuilt
 from busrun.state.pieces import ModulePiece
 from busrun.state.plain import freeze, thaw
 from busrun.state.randomness import global_states, restore_global_states
+from busrun.state.since import Position
 from busrun.state.staging import Staging
+from busrun.worker.driver import LoopDriver
+from busrun.worker.features.base import Feature
 from busrun.worker.identity import describe_run
 from busrun.worker.member import Member
 from busrun.worker.signals import Signals
@@ -29,11 +32,16 @@ class Loop:
     number: int = -1
     limit: int | None = None
     """Its epochs or its `until_step`."""
+    kind: Literal["epochs", "batches"] | None = None
+    """None while the script is outside it."""
 
 
 class RunState:
-    def __init__(self, member: Member, resumable: bool, has_owner: bool, signals: Signals) -> None:
-        """An owner can go back, and go on, with no checkpoint on disk. It clears the gradients before each step."""
+    def __init__(
+        self, member: Member, driver: LoopDriver, signals: Signals, features: Sequence[Feature], resumable: bool
+    ) -> None:
+        makes_steps = driver.makes_steps
+        self._features = features
         self.member = member
         self.data = DataOrder(
             member.registry.holds,
@@ -42,17 +50,15 @@ class RunState:
             rank=member.crew.rank,
             replaying=signals.leaving_at_once,
         )
-        self.description = describe_run(member.options, member.registry)
+        self.description = driver.description = driver.description or describe_run(member.options, member.registry)
         self.loop = Loop()
         self.changes = 0
         """How many times `set` has been applied."""
         self.returning_to: Checkpoint | None = None
         """Set from a restart or an abort until the loop stands where that checkpoint was made."""
-        self.capture_stopping: Callable[[], object] = lambda: None
-        self.capture_site: Callable[[Staging], object] = lambda _: None
         self.samples = SampleCount()
-        self._has_owner = has_owner
-        self._resumable = resumable or has_owner
+        self._makes_steps = makes_steps
+        self._resumable = resumable or makes_steps
         self._epoch_random: dict[str, Any] | None = None
         self._epoch_groups: dict[str, int] = {}
         self._loop_end_random: dict[str, Any] | None = None
@@ -63,8 +69,28 @@ class RunState:
         self._hooks = [
             piece.value.register_step_post_hook(functools.partial(self._note_update, key))
             for key, piece in member.registry.optimizers.items()
-            if not has_owner
+            if not makes_steps
         ]
+
+    def position(self) -> Position:
+        return self.member.progress.step, self.member.progress.epoch, self.data.feed is not None
+
+    def is_built(self) -> bool:
+        return not any(map(is_unbuilt, self.member.registry.modules.values()))
+
+    def obstacle_to(self, checkpoint: Checkpoint) -> str | None:
+        """Why the loop could not find its way back there."""
+        if self.loop.kind is None or checkpoint.content["position"]["loop"] != self.loop.number:
+            return "that checkpoint is from a loop that the script has left."
+        if self.loop.kind == "batches" and self.data.feed and isinstance(self.data.feed.loader, Iterator):
+            return "its batches come from an iterator, which cannot go back. Pass the loader itself to batches()."
+        return None
+
+    def share_mark(self) -> None:
+        """Only rank 0 has a lineage. The others file their records under its first mark after a capture."""
+        member = self.member
+        if member.crew.size > 1:
+            member.recorder.basis = Mark(*member.crew.decide("a mark", member.recorder.mark))
 
     def updated_in(self, step: int) -> bool:
         """Whether an optimizer stepped, or there is none to go by."""
@@ -126,8 +152,7 @@ class RunState:
             },
             "description": self.description,
             "state": member.registry.capture(staging) if with_pieces else {},
-            "stopping": self.capture_stopping(),
-            "site": self.capture_site(staging),
+            **{feature.section: feature.capture(staging) for feature in self._features if feature.section},
             "params": freeze(member.tuning.params, "params", staging.copy_with_device),
             "rates": dict(member.tuning.rates),
             **{key: freeze(value, key, staging.copy) for key, value in own.items()},
@@ -136,7 +161,7 @@ class RunState:
     def note_waiting_gradients(self, step: int) -> None:
         for key, piece in self.member.registry.optimizers.items():
             # The backward pass for a later optimizer may have left gradients in an earlier one's parameters.
-            piece.has_used_gradients = self._has_owner or self._last_update == (key, step)
+            piece.has_used_gradients = self._makes_steps or self._last_update == (key, step)
 
     def return_to(self, checkpoint: Checkpoint) -> None:
         """Restore, and drop what is logged until `arrive`."""

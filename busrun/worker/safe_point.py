@@ -1,18 +1,24 @@
-"""The safe point: the one place where a command, a signal or a request of the user's code changes a worker."""
+"""The safe point: the one place where a command, a signal or a request of the user's code changes a worker.
+
+It gathers what each rank wishes, has the ranks agree, gives the machine the events that follow, and does its work.
+"""
 
 import signal
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any
 
 from busrun.protocol import arguments as orders
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import new_id
-from busrun.worker.gate import NEVER
+from busrun.state.checkpoint import CannotWrite
+from busrun.worker import machine
+from busrun.worker import states as s
+from busrun.worker.control import Control
+from busrun.worker.driver import PARKED, Answer, Leave, LoopDriver, SaveFirst
+from busrun.worker.features.base import Feature
 from busrun.worker.member import Member
-from busrun.worker.obeying import Obeying
 from busrun.worker.orders import Task
-from busrun.worker.owner import PARKED, Owner
 from busrun.worker.signals import Signals
 from busrun.worker.wishes import Wishes, agree
 
@@ -20,33 +26,53 @@ from busrun.worker.wishes import Wishes, agree
 AFTER_BATCHES, AFTER_EVALUATION, AFTER_BLOCK = 1, 2, 3
 
 
-class Leave(BaseException):
-    """Carries the loop from a safe point to the end of the `with` block. `except Exception` does not stop it."""
-
-
-class SafePoint(Obeying):
-    """What trainers and evaluators share. With several ranks, rank 0 decides what only it can know, and all act."""
-
-    def __init__(self, member: Member, signals: Signals, owner: Owner | None) -> None:
-        super().__init__(member, owner)
-        self.requested_end: str | None = None
-        self._signals = signals
+class SafePoint:
+    def __init__(
+        self, member: Member, control: Control, driver: LoopDriver, signals: Signals, features: Sequence[Feature]
+    ) -> None:
+        self.member, self.driver = member, driver
+        self.handlers = {kind: handler for feature in features for kind, handler in feature.handlers().items()}
+        self._crew, self._control, self._signals, self._features = member.crew, control, signals, features
         self._agreed = Wishes()
+        self._task: Task | None = None
         self._lingers = 0
         self._may_park = True
-        member.on_order = self._answer_while_parked
+
+    def reach(self) -> Answer:
+        """Raises Leave at the end."""
+        member, control = self.member, self._control
+        if member.is_inherited:
+            return Answer.GO_ON
+        if member.link:
+            member.link.give_turn()
+        if member.is_frozen:
+            threading.Event().wait()
+        if not (control.ending or self._crew.convene()):
+            return Answer.GO_ON
+        while not control.ending:
+            member.gate.attention = False
+            try:
+                answer = self._hold_a_round()
+            except SaveFirst:
+                # Work that it came from stays first in line.
+                answer = self._come_again(Answer.SAVE_FIRST)
+                member.gate.attention = True
+            if answer is Answer.GO_ON and member.link:
+                member.link.give_turn()
+            if answer:
+                return answer
+        member.gate.attention = True
+        raise Leave
 
     def pass_through(self, is_meeting: bool = False) -> Generator[Any, None, bool]:
-        """As `reach`, for a loop that may have an owner to hand its thread back to."""
+        """As `reach`, in a generator that can park. False if the loop has to unwind."""
         if is_meeting:
             self._crew.schedule()
-        while not self.reach():
-            if not self.owner.is_parked:
-                return False
+        while (answer := self.reach()) is Answer.PARK:
             yield PARKED
-            with self.owner.parking:
-                self.owner.is_parked = False
-        return True
+            with self.driver.parking:
+                self.driver.is_parked = False
+        return answer is Answer.GO_ON
 
     def linger(self, after: int) -> Generator[Any, None, bool]:
         """Stay at a safe point until all ranks have come this far. False if the loop has to unwind first."""
@@ -70,155 +96,119 @@ class SafePoint(Obeying):
         finally:
             self._may_park = True
 
-    def reach(self) -> bool:
-        """True when the next step may be made; False if the loop has to unwind first. Raises Leave at the end."""
-        link, gate = self.member.link, self.member.gate
-        if self.member.is_inherited:
-            return True
-        if link:
-            link.give_turn()
-        if self.member.is_frozen:
-            threading.Event().wait()
-        if not (self.ending or self._crew.convene()):
-            return True
-        while not self.ending:
-            gate.attention = False
-            goes_on = self._hold_a_round()
-            if goes_on is not None:
-                if link and goes_on:
-                    link.give_turn()
-                return goes_on
-        gate.attention = True
-        raise Leave
-
-    def request_end(self, reason: str) -> None:
-        """For any thread."""
-        if self.requested_end is None:
-            self.requested_end = reason
-            self.member.gate.knock()
-
     def complete(self) -> None:
         """The block has come to its end."""
-        if not self.ending and self._crew.size > 1:
+        control = self._control
+        if not control.ending and self._crew.size > 1:
             self.wait_for_all(AFTER_BLOCK)
-        if not self.ending and self._agreed_end() is None and self._begin_finishing():
+        is_open = not control.ending and self._agreed_end() is None
+        if is_open and [feature for feature in self._features if feature.begin_finishing()]:
             self.wait_for_all(AFTER_BLOCK)
-        while not self.ending:
-            self._end_or_hold(self._agreed_end())
-            if not self.ending:
+        while not control.ending:
+            reason = self._agreed_end()
+            self.end(s.Ending("completed" if reason is None else "terminated", reason))
+            if not control.ending:
                 self.wait_for_all(AFTER_BLOCK)
 
-    def open(self) -> None:
-        """Prepare, once the name is the worker's."""
-
-    def close(self, wait: bool) -> None:
-        """Release what the worker holds, after work in the background is done if told to `wait`."""
-
-    # What each role decides
-
-    def _do_what_is_due(self) -> None:
-        pass
-
-    def _next_due(self) -> int:
-        return NEVER
-
-    def _begin_finishing(self) -> bool:
-        """Whether there is to be one more safe point, after the last step."""
-        return False
-
-    def _must_return(self) -> bool:
-        """Whether the loop has to unwind before anything else is obeyed."""
-        return False
-
-    def _can_begin(self, arguments: orders.Arguments) -> bool:
-        return not (self._stepping and isinstance(arguments, orders.Step))
-
-    def _own_score(self) -> tuple[float, float] | None:
-        return None
-
-    def _make_restore_point(self) -> None:
-        raise NotImplementedError
+    def end(self, ending: s.Ending) -> None:
+        """On all ranks. If that cannot be saved, the worker holds."""
+        self._take(s.End(ending))
 
     # A meeting
 
-    def _hold_a_round(self) -> bool | None:
-        """Do the one most pressing thing. None if the meeting goes on, and otherwise what `reach` returns."""
-        owner = self.owner
+    def _hold_a_round(self) -> Answer | None:
+        """Do the one most pressing thing. None if the meeting goes on."""
+        control = self._control
+        self.driver.catch_up_to_abort()
+        self._agreed = agree(self._crew.confer(self._wishes))
+        if self._agreed.signal:
+            self._signals.received = self._signals.received or signal.Signals(self._agreed.signal)
+        if control.work:
+            self._take(None)
+            return None
         # An abort comes before all that is due, since that would save, score or send what it is to discard.
-        owner.catch_up_to_abort()
-        self._agreed = wishes = agree(self._crew.confer(self._wishes))
-        if wishes.signal:
-            self._signals.received = self._signals.received or signal.Signals(wishes.signal)
-        if wishes.command == "abort":
-            return self._obey_owner(Task(new_id(), orders.Abort(), "its script", is_local=True))
-        self._do_what_is_due()
-        if (stepping := self._stepping) and wishes.has_stepped:
-            self._stepping, self._hold = None, self._hold or f"it made the steps that {stepping.task.by} asked for"
-            self._acknowledge(stepping.task)
-        elif wishes.command:
-            return self._obey_owner(None)
-        elif wishes.has_requests:
-            owner.serve_requests()
-        elif self._agreed.end is not None and not self._end_is_blocked:
-            self._end_or_hold(self._agreed.end)
-        elif wishes.signal or wishes.leave:
-            self._preempt(wishes.leave or f"it got {signal.Signals(wishes.signal or 0).name}")
-        else:
-            return self._obey_or_go_on(wishes)
-        return None
-
-    def _obey_or_go_on(self, wishes: Wishes) -> bool | None:
-        member, owner = self.member, self.owner
-        if self._lingers and self._must_return():
+        if self._agreed.command == "abort":
+            self._take(s.ScriptAsks("abort"))
+            return self._unwind_if_need_be()
+        if not isinstance(control.state.way, s.GoingBack):
+            self._do_what_is_due()
+        if event := machine.next_event(control.state, self._agreed):
+            self._take(event)
+            return self._unwind_if_need_be() if self._agreed.command else None
+        if self._lingers and control.must_unwind:
             # An abort is under way, and no hold must keep it from its end.
             self._crew.adjourn()
-            return True
-        task, self._obstacle, next_due = self._ask_leader()
-        if task:
-            self._obey(task)
+            return Answer.GO_ON
+        self._task, control.obstacle, next_due = self._ask_leader()
+        if task := self._task:
+            self._take(s.Begin(task.id), f"{orders.name_of(task.arguments)} from {task.by}")
             return self._unwind_if_need_be()
-        if wishes.park and wishes.may_park:
-            owner.why_park = wishes.park
-            self._park()
-            return False
-        if self.tell_owner(holds=self._hold is not None):
+        return self._wait_or_go_on(next_due)
+
+    def _do_what_is_due(self) -> None:
+        features, wishes = self._features, self._agreed
+        news = self._crew.decide("what is due", lambda: [feature.look(wishes) for feature in features])
+        for feature, own in zip(features, news, strict=True):
+            self._agreed = feature.act(own, self._agreed)
+        for feature in features:
+            feature.settle(self._agreed)
+        if isinstance(self._control.state.way, s.Back):
+            self._control.send(s.Settled())
+
+    def _wait_or_go_on(self, next_due: int) -> Answer | None:
+        member, control, driver = self.member, self._control, self.driver
+        if self._agreed.park and self._agreed.may_park:
+            driver.why_park = self._agreed.park
+            control.tell_driver(holds=True)
+            state, reason = control.standing()
+            member.become(state, f"{reason}, and its script has yet to call run() again" if control.held else reason)
+            with driver.parking:
+                driver.is_parked = True
+            return Answer.PARK
+        if control.tell_driver(holds=control.held is not None):
             return None
-        if self._hold is not None or self._obstacle is not None:
-            member.become(*self._standing())
+        if control.held or control.obstacle is not None:
+            member.become(*control.standing())
             self._crew.wait()
             return None
         member.become("running")
-        member.gate.next_stop = min(self._stepping.last if self._stepping else NEVER, owner.park_at, next_due)
+        member.gate.next_stop = min(driver.park_at, next_due)
         self._crew.adjourn()
-        return True
+        return Answer.GO_ON
 
     def _wishes(self) -> Wishes:
-        owner, step, received = self.owner, self._progress.step, self._signals.received
-        has_made_its_steps = "it has made the steps that its script asked for" if step >= owner.park_at else None
+        driver, step, received, pace = (
+            self.driver,
+            self.member.progress.step,
+            self._signals.received,
+            self._control.state.pace,
+        )
+        has_made_its_steps = "it has made the steps that its script asked for" if step >= driver.park_at else None
         return Wishes(
-            end=self.requested_end,
+            end=self._control.requested_end,
             signal=received and int(received),
-            leave=owner.why_leave,
-            park=owner.why_park or has_made_its_steps,
+            leave=driver.why_leave,
+            park=driver.why_park or has_made_its_steps,
             may_park=self._may_park,
-            has_stepped=self._stepping is not None and step >= self._stepping.last,
+            has_stepped=isinstance(pace, s.Stepping) and step >= pace.last,
             lingers=self._lingers,
-            score=self._own_score(),
-            command=owner.command,
-            has_requests=owner.has_requests(),
+            score=self.member.recorder.watched_share(),
+            command=driver.command,
+            has_requests=driver.has_requests(),
         )
 
     def _agreed_end(self) -> str | None:
         """A lone rank need not wait for a meeting to agree with itself."""
-        return self._agreed.end if self._crew.size > 1 else self.requested_end
+        return self._agreed.end if self._crew.size > 1 else self._control.requested_end
 
     def _ask_leader(self) -> tuple[Task | None, str | None, int]:
-        crew, task = self._crew, None
+        crew, features, task = self._crew, self._features, None
 
         def look() -> tuple[Any, str | None, int]:
             nonlocal task
-            task = self.member.orders.begin_next(self._can_begin)
-            return task and crew.size > 1 and task.describe(), self._find_obstacle(), self._next_due()
+            task = self.member.orders.begin_next(lambda arguments: all(each.can_begin(arguments) for each in features))
+            next_due = min(feature.next_due() for feature in features)
+            return task and crew.size > 1 and task.describe(), self._control.find_obstacle(), next_due
 
         description, obstacle, next_due = crew.decide("an order", look)
         if description:
@@ -226,44 +216,82 @@ class SafePoint(Obeying):
             task.modules = {key: crew.spread("weights", task.modules[key]) for key in task.modules}
         return task, obstacle, next_due
 
-    def _unwind_if_need_be(self) -> bool | None:
-        if self.ending or not self._must_return():
-            return None
+    def _unwind_if_need_be(self) -> Answer | None:
+        return self._come_again(Answer.UNWIND) if self._control.must_unwind and not self._control.ending else None
+
+    def _come_again(self, answer: Answer) -> Answer:
         self._crew.adjourn()
         self._crew.schedule()
-        return False
+        return answer
 
-    # The owner
+    # The machine's work
 
-    def _obey_owner(self, abort: Task | None) -> bool | None:
-        owner = self.owner
-        if owner.command == self._agreed.command:
-            owner.command = None
+    def _take(self, event: s.Event | None, label: str | None = None) -> None:
+        control = self._control
+        if event:
+            control.send(event, label)
+        while control.work:
+            work = control.work.popleft()
+            try:
+                result = self._do(work)
+            except SaveFirst:
+                control.work.appendleft(work)
+                raise
+            if result:
+                control.send(result)
+        # It may hold a whole model.
+        self._task = None
+
+    def _do(self, work: s.Work) -> s.Event | None:
+        match work:
+            case s.SaveEnding():
+                return self._save_ending(work.ending)
+            case s.ServeScript():
+                self._serve_script(work.command)
+                return None
+            case s.Fail():
+                raise CannotWrite(work.error)
         try:
-            if abort:
-                owner.why_park = "it was aborted by its script"
-                self._obey_own(abort)
-            else:
-                self._make_restore_point()
+            if isinstance(work, s.SaveChange):
+                work.change.save()
+                return s.ChangeSaved()
+            assert self._task
+            return self.handlers[type(self._task.arguments)](self._task, self._task.arguments)
+        except BusrunError as error:
+            if error is self._control.hook_error:
+                raise
+            return s.Refused(str(error))
+
+    def _save_ending(self, ending: s.Ending) -> s.Event:
+        try:
+            for feature in self._features:
+                ending = feature.review_ending(ending)
+            for feature in self._features:
+                feature.begin_saving_end(ending)
+            for feature in self._features:
+                feature.finish_saving_end(ending)
+        except BusrunError as error:
+            if not (isinstance(error, CannotWrite) or ending.command):
+                raise
+            remedy = getattr(error, "remedy", "See to that")
+            return s.EndFailed(str(error), remedy, self.member.progress.step, can_hold=self.member.link is not None)
+        return s.EndSaved(ending)
+
+    def _serve_script(self, command: str | None) -> None:
+        driver = self.driver
+        if command is None:
+            driver.serve_requests()
+            return
+        if driver.command == command:
+            driver.command = None
+        if command == "abort":
+            driver.why_park = "it was aborted by its script"
+        task = Task(
+            new_id(), orders.Abort() if command == "abort" else orders.Checkpoint(), "its script", is_local=True
+        )
+        try:
+            self.handlers[type(task.arguments)](task, task.arguments)
         except BusrunError as error:
             # Raised once the loop has parked, so that it does not fail the run.
-            owner.refusal = BusrunError(f"{self._agreed.command} failed: {error}")
-            owner.why_park = f"its script's {owner.refusal}"
-        return self._unwind_if_need_be()
-
-    def _park(self) -> None:
-        self.tell_owner(holds=True)
-        state, reason = self._standing()
-        self.member.become(state, f"{reason}, and its script has yet to call run() again" if self._hold else reason)
-        with self.owner.parking:
-            self.owner.is_parked = True
-
-    def _answer_while_parked(self, task: Task) -> bool:
-        """On the link's thread. An interrupt is the one order that touches nothing of the script's."""
-        is_simple = task.arguments == orders.Interrupt() and self._crew.size == 1 and self.member.orders.is_empty()
-        with self.owner.parking:
-            if answered := self.owner.is_parked and is_simple:
-                self._cut_stepping_short("interrupt")
-                self._hold = self._hold or f"it was interrupted by {task.by}"
-                self.member.answer(task.id)
-        return answered
+            driver.refusal = BusrunError(f"{command} failed: {error}")
+            driver.why_park = f"its script's {driver.refusal}"

@@ -1,5 +1,6 @@
 """Writing checkpoints behind the loop's back, and knowing when the next is due."""
 
+import contextlib
 import os
 import threading
 import time
@@ -10,15 +11,15 @@ from typing import Any, TypeVar
 
 from busrun.notices import say, warn
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.lifecycle import Finish
 from busrun.protocol.settings import GRACE_VARIABLE, parse_duration
-from busrun.state.checkpoint import CannotCapture, CannotWrite, Checkpoint, Enclose, read_checkpoint
-from busrun.state.manifest import Damaged
+from busrun.state.checkpoint import CannotCapture, CannotWrite, Checkpoint, Enclose, Occasion, read_checkpoint
+from busrun.state.manifest import Damaged, is_after_command
 from busrun.state.shelf import Shelf
 from busrun.state.staging import Staging
 from busrun.worker.gate import NEVER
 
 _TORCHRUNS_GRACE_SECONDS = 30
+_WATCH_SECONDS = 0.75
 
 Result = TypeVar("Result")
 Capture = Callable[[Staging], dict[str, Any]]
@@ -60,22 +61,40 @@ class Saver:
         self._writer: threading.Thread | None = None
         self._timer: threading.Timer | None = None
         self._timer_lock = threading.Lock()
-        self._closed = False
         self._wanted = self._has_warned = False
-        self._last_step = 0
+        self._last_step = self._saving_step = 0
+        self.has_lost_all = False
+        """Whether its checkpoints have been deleted since it wrote the last."""
+        self._closing = threading.Event()
         self._retry_step = NEVER
+
+    def watch(self) -> None:
+        """On rank 0: ask for a checkpoint when all have been deleted, since the next may be a long time off."""
+
+        def look() -> None:
+            seen = [False]
+            while not self._closing.wait(_WATCH_SECONDS):
+                with contextlib.suppress(BusrunError, OSError):
+                    is_emptied = self.shelf.is_emptied()
+                    # Twice, so that the deletion is over.
+                    seen = [*seen[-2:], is_emptied]
+                    if seen == [False, True, True]:
+                        self.has_lost_all = True
+                        self._knock()
+
+        threading.Thread(target=look, name="busrun-watch", daemon=True).start()
 
     def want_one(self) -> None:
         self._wanted = True
         self._knock()
 
     def continue_from(self, step: int) -> None:
-        self._last_step, self._retry_step = step, NEVER
+        self._last_step, self._saving_step, self._retry_step = step, step, NEVER
         self._restart_timer()
 
     def skip(self, step: int) -> None:
         """The one that is due has failed before it came here."""
-        self._wanted = False
+        self._wanted = self.has_lost_all = False
         self.continue_from(step)
 
     def try_again_at(self, step: int) -> None:
@@ -95,7 +114,7 @@ class Saver:
         return step >= self.next_due()
 
     def next_due(self) -> int:
-        if self._wanted:
+        if self._wanted or self.has_lost_all:
             return 0
         return min((self._last_step // self._steps + 1) * self._steps if self._steps else NEVER, self._retry_step)
 
@@ -111,21 +130,23 @@ class Saver:
         capture: Capture,
         after: threading.Event,
         written: Written,
-        outcome: Finish | None = None,
-        reason: str | None = None,
+        occasion: Occasion,
         enclose: Enclose | None = None,
     ) -> None:
         """Returns once the state is copied. `written` is called on the writer's thread."""
         content = self.capture(capture)
-        self._stop_timer()
-        self._wanted, self._last_step, self._retry_step = False, content["position"]["step"], NEVER
+        self._saving_step, self.has_lost_all = content["position"]["step"], False
+        # A stream of commands must not put off the checkpoints that an abort goes back to.
+        if not occasion.after_command:
+            self._stop_timer()
+            self._wanted, self._last_step, self._retry_step = False, self._saving_step, NEVER
 
         def write() -> None:
             result: Path | CannotWrite
             after.wait()
             try:
                 began = time.monotonic()
-                result = self.shelf.add(content, outcome, reason, enclose)
+                result = self.shelf.add(content, occasion, enclose)
                 self._mind_grace_period(time.monotonic() - began)
             except CannotWrite as error:
                 result = error
@@ -133,7 +154,8 @@ class Saver:
                 # Someone may be waiting to hear how this went.
                 result = CannotWrite(f"cannot write a checkpoint: {error!r}")
             # Timed from the end, so that a slow disk cannot have the loop do nothing but wait for it.
-            self._restart_timer()
+            if not occasion.after_command:
+                self._restart_timer()
             written(result)
 
         # A daemon, so that a second Ctrl-C does not wait for it. What it leaves is cleared at the next start.
@@ -142,9 +164,9 @@ class Saver:
 
     def steps(self) -> list[int]:
         """Of its checkpoints, one that is being written included."""
-        return [*(entry.step for entry in self.shelf.entries()), self._last_step]
+        return [*(entry.step for entry in self.shelf.entries()), self._saving_step]
 
-    def read(self, step: int | None) -> Checkpoint:
+    def read(self, step: int | None, before_commands: bool = False) -> Checkpoint:
         """The checkpoint at that step, or the last."""
         self.wait()
         entries = self.shelf.entries()
@@ -156,7 +178,7 @@ class Saver:
                 if steps
                 else "it has no checkpoint yet"
             )
-        entry = chosen[-1]
+        entry = ([each for each in chosen if before_commands and not is_after_command(each)] or chosen)[-1]
         try:
             return read_checkpoint(entry.path)
         except Damaged as error:
@@ -173,7 +195,7 @@ class Saver:
         return self._writer.join if self._writer else lambda: None
 
     def close(self) -> None:
-        self._closed = True
+        self._closing.set()
         self._stop_timer()
         self._staging = Staging()
         self.shelf.close()
@@ -195,7 +217,7 @@ class Saver:
     def _restart_timer(self) -> None:
         self._stop_timer()
         with self._timer_lock:
-            if self._seconds and not self._closed:
+            if self._seconds and not self._closing.is_set():
                 self._timer = threading.Timer(self._seconds, self.want_one)
                 self._timer.name, self._timer.daemon = "busrun-timer", True
                 self._timer.start()

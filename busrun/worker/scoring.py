@@ -1,7 +1,7 @@
 """A trainer's dealings with scores: weights go out to evaluators, and early stopping hears what comes back."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from busrun.notices import say
 from busrun.protocol.errors import UsageError
@@ -9,20 +9,42 @@ from busrun.protocol.names import listing
 from busrun.protocol.records import Mark
 from busrun.protocol.snapshot import Best
 from busrun.state.bests import Bests
+from busrun.state.checkpoint import Checkpoint
 from busrun.state.claim import Claim
 from busrun.state.spool import Spool
-from busrun.worker.clerk import Clerk
+from busrun.state.staging import Staging
+from busrun.worker.command_log import CommandLog
+from busrun.worker.control import Control
+from busrun.worker.features.base import Feature
+from busrun.worker.features.checkpoints import Checkpoints
 from busrun.worker.member import Member
+from busrun.worker.run_state import RunState, last_mark
+from busrun.worker.states import Ending
 from busrun.worker.stopping import Stopping
 from busrun.worker.supplier import Supplier
 from busrun.worker.waitlist import Waitlist
+from busrun.worker.wishes import Wishes
+
+Result = TypeVar("Result")
 
 
-class Scoring:
-    def __init__(self, member: Member, claim: Claim | None, checkpoint_steps: Callable[[], Iterable[int]]) -> None:
+class Scoring(Feature):
+    section = "stopping"
+
+    def __init__(
+        self,
+        member: Member,
+        control: Control,
+        state: RunState,
+        claim: Claim | None,
+        checkpoints: Checkpoints,
+        commands: CommandLog,
+    ) -> None:
         rule = member.options.settings.early_stopping
-        self.clerk = Clerk()
-        self._member = member
+        self.clerk = member.clerk
+        self._member, self._control, self._state = member, control, state
+        self._checkpoints, self._commands = checkpoints, commands
+        self._last_basis: Mark | None = None
         self._judge = rule.evaluator if rule else None
         self._spool = Spool(lambda: claim.path) if claim else None
         self._waitlist = (
@@ -32,7 +54,7 @@ class Scoring:
         )
         self.supplier = Supplier(member, self._waitlist)
         bests = Bests(lambda: claim.path) if claim else None
-        self.stopping = Stopping(rule, member, self.clerk, bests, checkpoint_steps) if rule else None
+        self.stopping = Stopping(rule, member, self.clerk, bests, checkpoints.steps) if rule else None
         self.keeps_pace = False
         """Whether each step waits for the score of the one before."""
         self._is_tidy = True
@@ -40,7 +62,14 @@ class Scoring:
         self._checked_epoch = 0
 
     def open(self) -> None:
-        """Once the directory is this process's, and holds the run that is to be continued."""
+        self._member.crew.decide("the start", self._open)
+
+    def close(self, wait: bool) -> None:
+        if wait:
+            self.clerk.wait()
+        self.clerk.close()
+
+    def _open(self) -> None:
         if self.stopping and self._member.crew.size > 1 and self._spool is None:
             raise UsageError("with several ranks, early stopping needs a bus or a checkpoint_dir for the best weights.")
         if self._waitlist:
@@ -53,19 +82,76 @@ class Scoring:
         elif self._judge and not self._member.link:
             say(f"early stopping is off: with no bus, no score can come from {self._judge}.")
 
-    def continue_from(self, step: int, saved: Mapping[str, Any] | None, be_patient: bool) -> None:
-        self.supplier.continue_from(step)
+    def restore(self, checkpoint: Checkpoint, is_start: bool) -> None:
+        saved, be_patient = checkpoint.content.get("stopping"), is_start and self._member.options.resume == "always"
+        self.supplier.continue_from(checkpoint.step)
         self._is_tidy, self._checked_epoch = False, self._member.progress.epoch
         if self.stopping:
             self.clerk.wait()
             logged = self._spool.scores() if self._spool else []
             self.stopping.restore(saved, [each for each in logged if self._is_current(each.basis)], be_patient)
 
-    def capture(self) -> dict[str, Any] | None:
+    def capture(self, staging: Staging) -> dict[str, Any] | None:
         return self.stopping.capture() if self.stopping else None
 
-    def attend(self, own_score: Sequence[float] | None) -> str | None:
-        """At a safe point. Returns the reason to stop early, if there is one."""
+    def next_due(self) -> int:
+        return self.supplier.next_due()
+
+    def note_epoch_end(self) -> None:
+        self.supplier.note_epoch_end()
+
+    def look(self, wishes: Wishes) -> tuple[str | None, str | None, dict[str, Any] | None]:
+        return self._on_rank_0(lambda: self._attend(wishes.score))
+
+    def act(self, news: Sequence[Any], wishes: Wishes) -> Wishes:
+        self._member.recorder.forget_watched()
+        if (verdict := self._take(news)) and wishes.end is None:
+            self._control.requested_end = verdict
+            return wishes._replace(end=verdict)
+        return wishes
+
+    def begin_finishing(self) -> bool:
+        return not self._state.returning_to and bool(self._decide(self._begin_finishing))
+
+    def begin_saving_end(self, ending: Ending) -> None:
+        self._last_basis, restored = None, self._state.returning_to
+        if ending.state == "preempted" or ending.keeps == "nothing":
+            return
+        if restored is None:
+            self._member.recorder.flush(self._member.progress.step, wait=True)
+            # Marked before the checkpoint, so that the final score stays in the history after a restart.
+            self._last_basis = self._member.recorder.mark()
+        elif self._commands.since.terminated is None:
+            self._state.announce_branch()
+            self._last_basis = last_mark(restored.content)
+
+    def finish_saving_end(self, ending: Ending) -> None:
+        if basis := self._last_basis:
+            self._decide(lambda: self._hand_over(basis))
+
+    def _decide(self, decision: Callable[[], Result]) -> Result | None:
+        result: Result | None = self._take(self._member.crew.decide("the scores", lambda: self._on_rank_0(decision)))
+        return result
+
+    def _on_rank_0(self, decision: Callable[[], Result]) -> tuple[Result | None, str | None, dict[str, Any] | None]:
+        """Which alone deals with scores."""
+        try:
+            return decision(), None, self._best_for_others()
+        except UsageError as mistake:
+            return None, str(mistake), None
+
+    def _take(self, news: Sequence[Any]) -> Any:
+        result, mistake, best = news
+        if mistake:
+            # A misspelt metric shows late, and is no fault of the state's.
+            self._checkpoints.save_now()
+            raise UsageError(mistake)
+        if self.stopping and not self._member.crew.leads:
+            self.stopping.best.score = self._member.best = Best(**best) if best else None
+        return result
+
+    def _attend(self, own_score: Sequence[float] | None) -> str | None:
+        """Returns the reason to stop early, if there is one."""
         stopping, waitlist = self.stopping, self._waitlist
         self._tidy()
         if waitlist:
@@ -83,19 +169,14 @@ class Scoring:
             stopping.check_metric(is_last_chance=False)
         return stopping.verdict()
 
-    def best_for_others(self) -> dict[str, Any] | None:
+    def _best_for_others(self) -> dict[str, Any] | None:
         if not (self.stopping and self._member.crew.size > 1):
             return None
         # They may load those weights at once.
         self.stopping.wait_until_kept()
         return self.stopping.best.score.model_dump() if self.stopping.best.score else None
 
-    def hear_of_best(self, fields: Mapping[str, Any] | None) -> None:
-        if self.stopping and not self._member.crew.leads:
-            self.stopping.best.score = self._member.best = Best(**fields) if fields else None
-
     def obstacle(self) -> str | None:
-        """What the trainer waits for, if it has to."""
         waitlist, judge, link = self._waitlist, self._judge, self._member.link
         if not (waitlist and link):
             return None
@@ -112,8 +193,7 @@ class Scoring:
             f"it waits for {judge}'s score, for early stopping" if is_owed and self.keeps_pace else waitlist.obstacle()
         )
 
-    def begin_finishing(self) -> bool:
-        """Whether there is anything to attend to between the last step and the end."""
+    def _begin_finishing(self) -> bool:
         if self.stopping is None:
             return False
         self._is_finishing = True
@@ -127,7 +207,7 @@ class Scoring:
                 self.stopping.warn_once(f"{self._judge} does not follow this trainer. Those that do: {known}.")
         return True
 
-    def hand_over(self, basis: Mark) -> None:
+    def _hand_over(self, basis: Mark) -> None:
         """At the end of the run: all that is still to be scored goes to the coordinator."""
         waitlist, stopping = self._waitlist, self.stopping
         self._tidy()

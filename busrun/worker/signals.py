@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
+from busrun.loader_shield import blocked_signals
 from busrun.protocol.settings import DUPLICATE_SECONDS
 from busrun.state.data import loader_workers
 
@@ -136,20 +137,19 @@ def _give_back(numbers: Iterable[int]) -> None:
 
 def _before_fork() -> None:
     # Python forgets a signal that a child gets before it has its own handlers back. A blocked one waits.
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_scripts_handlers))
+    taken = set(_scripts_handlers)
+    _forking.blocked = taken - signal.pthread_sigmask(signal.SIG_BLOCK, taken)
 
 
 def _after_fork_in_parent() -> None:
-    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _forking.blocked)
 
 
 def _after_fork_in_child() -> None:
     # It has no safe point, and would never act on a signal that it had only noted.
-    is_loader_worker = bool(_scripts_handlers) and loader_workers.is_starting_loader_worker()
     _installed.clear()
     _give_back(_scripts_handlers)
-    blocked = loader_workers.outlive_group_signals() if is_loader_worker else set()
-    signal.pthread_sigmask(signal.SIG_SETMASK, (_forking.mask - loader_workers.blocked_in_parent()) | blocked)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _forking.blocked - blocked_signals())
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

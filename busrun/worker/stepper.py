@@ -75,7 +75,7 @@ class Stepper:
                 batch = None
         except GeneratorExit:
             self._before_break = progress.step, progress.batch
-            if not point.owner.is_parked and self._pass_counts():
+            if not point.driver.is_parked and self._pass_counts():
                 progress.batch += 1
                 progress.step += 1
             raise

@@ -1,22 +1,22 @@
-"""A trainer's loops, `epochs` and `batches`, and how they find their way back to where a checkpoint was made."""
+"""A script's own loops, `epochs` and `batches`, which a Trainer runs too."""
 
 import math
 import weakref
 from collections.abc import Generator, Iterator
-from typing import Any, Literal
+from typing import Any
 
-from busrun.notices import say
+from busrun.notices import warn
 from busrun.protocol.errors import BusrunError, UsageError
-from busrun.state.checkpoint import Checkpoint
 from busrun.state.data.feed import Feed, length_of
 from busrun.worker.counting import is_counted
+from busrun.worker.driver import Leave
+from busrun.worker.features.verify import Verify
 from busrun.worker.gate import NEVER
-from busrun.worker.limits import Unit, check_is_ahead, has_more_to_do, say_terminated
+from busrun.worker.limits import Unit
+from busrun.worker.loop import Loop
 from busrun.worker.ranks.shares import Evener
-from busrun.worker.safe_point import Leave
 from busrun.worker.signals import Signals
 from busrun.worker.stepper import Batches, Stepper
-from busrun.worker.trainer_point import TrainerPoint
 
 _SECOND_CALL = (
     "batches() was called a second time in one epoch. It is for the training data, once in each pass of "
@@ -30,17 +30,18 @@ _NO_PASS = (
 
 
 class Training:
-    def __init__(self, point: TrainerPoint, signals: Signals) -> None:
-        self._point = point
+    def __init__(self, loop: Loop, signals: Signals, verify: Verify | None) -> None:
+        self._loop, self._control, self._verify = loop, loop.control, verify
+        self._point = point = loop.point
+        self._has_doubted_accumulation = False
         self._signals = signals
         self._crew = point.member.crew
         self._evener = Evener(self._crew)
         self._ranks_roll_alone = False
         """Whether each begins its next epoch by itself, as with `until_step` and loaders of unknown length."""
-        self._state = point.state
+        self._state = loop.state
         self._progress = point.member.progress
         self._stepper = Stepper(point, True, self._settle_broken_pass)
-        self._running: Literal["epochs", "batches"] | None = None
         self._has_had_batches = False
         self._left_epochs_early = False
         self._has_made_no_pass = False
@@ -48,31 +49,27 @@ class Training:
         self._inner: weakref.ref[Generator[Any, None, None]] | None = None
         self.sets_epoch = False
         """Whether the sampler's `set_epoch` is called for the script, also inside `epochs`."""
-        point.obstacle_to_abort = self._obstacle_to_abort
 
     def epochs(self, count: int) -> Iterator[int]:
         if not self.begin_loop("epochs", count):
             return
         point, state, progress = self._point, self._state, self._progress
-        self._running = "epochs"
+        self._state.loop.kind = "epochs"
         try:
             while True:
                 if state.returning_to and not state.returning_to.content["position"]["mid_epoch"]:
-                    self._arrive()
-                    if point.aborting and not (yield from point.pass_through(is_meeting=True)):
+                    self._loop.arrive(restore=True)
+                    if self._control.is_aborting and not (yield from point.pass_through(is_meeting=True)):
                         continue
                 at_last_step = progress.step >= self._stepper.until and not state.returning_to
                 if progress.epoch >= (state.loop.limit or 0) or at_last_step:
                     break
-                if state.returning_to:
-                    state.restore(as_at_epoch_start=True)
-                else:
-                    state.begin_epoch()
+                self._loop.begin_epoch()
                 self._has_had_batches = False
                 yield progress.epoch
                 self._close_inner()
                 self._stepper.confirm_break()
-                if not (state.returning_to and point.aborting):
+                if not (state.returning_to and self._control.is_aborting):
                     if self.is_cut_short():
                         break
                     self._end_epoch()
@@ -82,14 +79,14 @@ class Training:
             self._left_epochs_early = True
             raise
         finally:
-            self._running, self._has_had_batches = None, False
+            self._state.loop.kind, self._has_had_batches = None, False
             state.end_loop()
 
     def batches(self, loader: Any, accumulate: int, until_step: int | None) -> Batches:
         def start() -> Iterator[Any]:
             self._check_call(until_step)
             self._has_had_batches = True
-            if self._running == "epochs":
+            if self._state.loop.kind == "epochs":
                 inner = self._within_epoch(loader, accumulate)
             else:
                 inner = self._on_their_own(loader, accumulate, until_step)
@@ -97,11 +94,11 @@ class Training:
             return inner
 
         self._check_call(until_step)
-        self._point.check_accumulation(accumulate)
+        self._check_accumulation(accumulate)
         return Batches(loader, start)
 
     def set_limits(self, epochs: int, steps: int) -> None:
-        """For an owner, whose `epochs` may also end at a step, and can be given another end while it is parked."""
+        """For a driver, whose `epochs` may also end at a step, and can be given another end while it is parked."""
         self._state.loop.limit, self._stepper.until = epochs, steps
 
     def is_cut_short(self) -> bool:
@@ -110,32 +107,42 @@ class Training:
         return progress.step >= self._stepper.until and progress.batch != progress.epoch_length
 
     def begin_batches_anew(self) -> None:
-        """For an owner that has other data for this epoch."""
+        """For a driver that has other data for this epoch."""
         self._close_inner()
         self._has_had_batches, self._progress.batch = False, 0
         self._state.data.forget_loader()
-        self._point.owner.is_parked, self._point.member.gate.attention = False, True
+        self._point.driver.is_parked, self._point.member.gate.attention = False, True
 
     def finish(self) -> None:
         """The block has come to its end with no exception."""
         self._close_inner()
         self._settle()
-        point = self._point
-        if point.ended_before and self._state.returning_to:
-            point.stay_ended()
-        point.complete()
+        if self._loop.going_back.ended_before and self._state.returning_to and not self._control.ending:
+            self._loop.stay_ended()
+        self._point.complete()
 
     def note_failure(self, error: BaseException) -> None:
         self._close_inner()
         self._stepper.undo_break()
-        if isinstance(error, NameError | ZeroDivisionError) and (self._has_made_no_pass or self._point.aborting):
+        if isinstance(error, NameError | ZeroDivisionError) and (self._has_made_no_pass or self._control.is_aborting):
             error.add_note(_NO_PASS)
 
     def _check_call(self, until_step: int | None) -> None:
-        if until_step is not None and self._running == "epochs":
+        if until_step is not None and self._state.loop.kind == "epochs":
             raise UsageError("until_step goes through epochs by itself, so use it without run.epochs().")
-        if self._running == "batches" or (self._has_had_batches and until_step is None):
+        if self._state.loop.kind == "batches" or (self._has_had_batches and until_step is None):
             raise UsageError(_SECOND_CALL)
+
+    def _check_accumulation(self, accumulate: int) -> None:
+        member = self._point.member
+        for piece in member.registry.optimizers.values() if member.options.checkpoint_directory() else ():
+            window = getattr(getattr(piece.wrapper, "gradient_state", None), "num_steps", 1)
+            if accumulate % window and not self._has_doubted_accumulation:
+                self._has_doubted_accumulation = True
+                warn(
+                    f"a resume may not be exact: Accelerate accumulates {window} batches, and a checkpoint can fall "
+                    f"between them. Pass accumulate={window} to batches()."
+                )
 
     def _within_epoch(self, loader: Any, accumulate: int) -> Generator[Any, None, None]:
         state, stepper = self._state, self._stepper
@@ -161,7 +168,7 @@ class Training:
         if not (self.begin_loop("epochs", None) if until_step is None else self.begin_loop("steps", until_step)):
             return
         state, progress = self._state, self._progress
-        self._running = "batches"
+        self._state.loop.kind = "batches"
         try:
             while until_step is not None or progress.epoch < (state.loop.limit or 0):
                 feed = state.data.feed
@@ -186,7 +193,7 @@ class Training:
             self._left_epochs_early = True
             raise
         finally:
-            self._running, self._stepper.until = None, NEVER
+            self._state.loop.kind, self._stepper.until = None, NEVER
             state.end_loop()
 
     def _open(self, loader: Any, set_epoch: bool) -> Feed:
@@ -196,8 +203,7 @@ class Training:
             state.restore()
         feed = state.data.open(loader, progress.epoch, progress.batch, set_epoch)
         progress.epoch_length = feed.notes.length
-        if state.returning_to:
-            self._arrive(restore=False)
+        self._loop.arrive(restore=False)
         return feed
 
     def _source(self, feed: Feed, accumulate: int, until_step: int | None) -> tuple[Iterator[Any], int | None]:
@@ -213,7 +219,8 @@ class Training:
             else:
                 self._ranks_roll_alone = True
         self._plan(accumulate, until_step)
-        return self._point.filter_batches(self._state.samples.through(evened, feed.size_of), length, accumulate)
+        counted = self._state.samples.through(evened, feed.size_of)
+        return self._verify.filter_batches(counted, length, accumulate) if self._verify else (counted, length)
 
     def _settle_broken_pass(self) -> bool:
         """Whether a pass that was left with `break` is a step."""
@@ -233,24 +240,9 @@ class Training:
         # `epochs(sys.maxsize)` means for ever, and the product would not fit in a message.
         progress.total_steps = total if total is not None and total < NEVER else None
 
-    def _arrive(self, restore: bool = True) -> None:
-        checkpoint = self._state.returning_to
-        assert checkpoint
-        if restore:
-            self._state.restore()
-        self._state.arrive()
-        if checkpoint.path and self._crew.leads and not self._point.aborting:
-            where = self._progress
-            say(f"continuing from step {where.step} (epoch {where.epoch}, batch {where.batch}) of {checkpoint.path}.")
-
     def _end_epoch(self) -> None:
-        if self._state.returning_to:
-            self._arrive(restore=False)
-        self._state.data.close_feed()
-        progress = self._progress
-        progress.epoch, progress.batch = progress.epoch + 1, 0
+        self._loop.end_epoch(self._progress.epoch + 1)
         self._has_made_no_pass = False
-        self._point.scoring.supplier.note_epoch_end()
         # Otherwise a meeting is at hand.
         if self._crew.size == 1 or self._ranks_roll_alone:
             self._point.member.gate.knock()
@@ -261,7 +253,7 @@ class Training:
             inner.close()
 
     def _settle(self) -> None:
-        if self._point.aborting:
+        if self._control.is_aborting:
             # Completing here would end a run for good that was meant to go back.
             self._state.announce_branch()
             raise BusrunError(
@@ -274,41 +266,12 @@ class Training:
         self._left_epochs_early = False
 
     def begin_loop(self, unit: Unit, limit: int | None) -> bool:
-        """False if an earlier process has done this loop's work. With no `limit`, that is a single epoch."""
-        if self._running:
+        if self._state.loop.kind:
             raise UsageError(
                 "this loop is inside another of the same run. Use epochs() once, with batches() inside it."
             )
-        if self._point.ending:
+        if self._control.ending:
             raise Leave
         self._settle()
         self._ranks_roll_alone = False
-        point, state, progress = self._point, self._state, self._progress
-        checkpoint = state.returning_to
-        if limit is None:
-            is_that_loop = checkpoint and checkpoint.content["position"]["loop"] == state.loop.number + 1
-            limit = checkpoint.content["position"]["limit"] if checkpoint and is_that_loop else progress.epoch + 1
-        state.begin_loop(limit)
-        if checkpoint:
-            if point.ended_before and point.ended_before[0] == "terminated":
-                state.restore()
-                say_terminated(progress.step, point.ended_before[1])
-                point.stay_ended()
-                raise Leave
-            if state.loop.number < checkpoint.content["position"]["loop"]:
-                return False
-        check_is_ahead(progress, unit, limit)
-        if checkpoint and state.loop.number == checkpoint.content["position"]["loop"]:
-            has_schedule = bool(point.member.registry.schedulers)
-            if not has_more_to_do(checkpoint, point.ended_before is not None, unit, limit, has_schedule):
-                state.restore()
-                return False
-        return True
-
-    def _obstacle_to_abort(self, checkpoint: Checkpoint) -> str | None:
-        feed = self._state.data.feed
-        if self._running is None or checkpoint.content["position"]["loop"] != self._state.loop.number:
-            return "that checkpoint is from a loop that the script has left."
-        if self._running == "batches" and feed and isinstance(feed.loader, Iterator):
-            return "its batches come from an iterator, which cannot go back. Pass the loader itself to batches()."
-        return None
+        return self._loop.begin(unit, limit)

@@ -1,5 +1,8 @@
 """The state as it was before a command that runs the user's code: to tell what that changed, and to take it back."""
 
+import contextlib
+import copy
+import pickle
 from typing import Any
 
 import numpy as np
@@ -13,57 +16,71 @@ from busrun.state.registry import Registry
 from busrun.state.shards import Shard
 from busrun.state.staging import Staging, Views
 from busrun.state.weights import bytes_of
+from busrun.worker.driver import FRAMEWORK, LoopDriver
+
+_UNREADABLE = object()
 
 
 class Undo:
-    def __init__(self, registry: Registry, params: dict[str, Any], buffers: Staging) -> None:
+    """What cannot be read, and so could not be saved either, is passed over."""
+
+    def __init__(self, registry: Registry, params: dict[str, Any], driver: LoopDriver, buffers: Staging) -> None:
         self.buffers = buffers
-        self._registry, self._params = registry, params
-        self._pieces, self._saved_params = self._capture(buffers)
+        self._registry, self._params, self._driver = registry, params, driver
+        self._pieces, self._saved_params = self._capture_pieces(buffers), self._capture_params(buffers)
+        self._native: Any = _UNREADABLE
+        with contextlib.suppress(Exception):
+            self._native = copy.deepcopy(driver.native_state())
+        self._native_bytes = self._pickle_native()
 
     def changed_state(self) -> list[str]:
-        """Keys of `state`."""
-        try:
-            now, _ = self._capture(Views())
-        except BusrunError:
-            # It could be saved before.
-            return list(self._registry.pieces)
-        return [key for key, each in now.items() if not are_equal(each, self._pieces.get(key))]
+        """Keys of `state`, and FRAMEWORK for what only a framework saves."""
+        now = self._capture_pieces(Views())
+        changed = [key for key, each in now.items() if not are_equal(each, self._pieces[key])]
+        return changed + [FRAMEWORK] * (self._pickle_native() != self._native_bytes)
 
     def changed_params(self) -> list[str]:
-        def is_as_before(key: str) -> bool:
-            try:
-                return are_equal(freeze(self._params[key], key, Views().copy_with_device), self._saved_params[key])
-            except (BusrunError, KeyError):
-                return False
+        now, before = self._capture_params(Views()), self._saved_params
+        return [key for key in {**before, **now} if not are_equal(now.get(key, ...), before.get(key, ...))]
 
-        return [key for key in {**self._saved_params, **self._params} if not is_as_before(key)]
-
-    def restore(self) -> None:
+    def restore(self) -> bool:
+        """False if something stays changed, as a module does that has got another shape."""
+        changed = self.changed_state()
         # Modules first, as in any restore.
-        for key in sorted(self.changed_state(), key=lambda key: key not in self._registry.modules):
-            if key in self._pieces:
-                self._registry.pieces[key].restore(self._pieces[key])
+        for key in sorted(changed, key=lambda key: key not in self._registry.modules):
+            with contextlib.suppress(Exception):
+                if key == FRAMEWORK:
+                    self._driver.restore_native(self._native)
+                else:
+                    self._registry.pieces[key].restore(self._pieces[key])
         for key in self.changed_params():
-            self._params.pop(key, None)
-            if key in self._saved_params:
+            if key not in self._saved_params:
+                del self._params[key]
+            elif self._saved_params[key] is not _UNREADABLE:
                 self._params[key] = thaw(self._saved_params[key])
+        # Equal objects need not have equal pickles.
+        return not (changed and set(self.changed_state()) - {FRAMEWORK})
 
-    def _capture(self, staging: Staging) -> tuple[dict[str, Any], dict[str, Any]]:
-        modules = self._registry.modules
-        try:
-            pieces = {
-                key: piece.capture(staging)
-                for key, piece in self._registry.pieces.items()
-                if not (key in modules and is_unbuilt(modules[key]))
-            }
-        except BusrunError:
-            raise
-        except Exception as error:
-            raise BusrunError(f"its state cannot be read: {error!r}") from error
-        return pieces, {
-            key: freeze(each, f"params[{key!r}]", staging.copy_with_device) for key, each in self._params.items()
-        }
+    def _capture_pieces(self, staging: Staging) -> dict[str, Any]:
+        captured = dict.fromkeys(self._registry.pieces, _UNREADABLE)
+        for key, piece in self._registry.pieces.items():
+            with contextlib.suppress(Exception):
+                if not (key in self._registry.modules and is_unbuilt(piece.value)):
+                    captured[key] = piece.capture(staging)
+        return captured
+
+    def _capture_params(self, staging: Staging) -> dict[str, Any]:
+        captured = dict.fromkeys(self._params, _UNREADABLE)
+        for key, value in self._params.items():
+            with contextlib.suppress(BusrunError):
+                captured[key] = freeze(value, f"params[{key!r}]", staging.copy_with_device)
+        return captured
+
+    def _pickle_native(self) -> bytes | None:
+        """Only to compare. It may have any objects."""
+        with contextlib.suppress(Exception):
+            return pickle.dumps(self._driver.native_state())
+        return None
 
 
 def are_equal(one: Any, other: Any) -> bool:

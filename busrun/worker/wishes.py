@@ -20,6 +20,10 @@ class Wishes(NamedTuple):
     """One that its own script has given."""
     has_requests: bool = False
 
+    @property
+    def is_ending(self) -> bool:
+        return self.end is not None or bool(self.signal)
+
 
 def agree(each_ranks: Sequence[Sequence[Any]]) -> Wishes:
     ranks = [Wishes(*each) for each in each_ranks]

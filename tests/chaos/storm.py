@@ -46,7 +46,7 @@ class Storm:
         self._idles = {0}
         """What the param may be at the end."""
         self._last_loss = -1
-        """The last round in which a checkpoint was destroyed, and with it what only that had."""
+        """The last round with an abort or a destroyed checkpoint, which take calls back."""
 
     def rage(self, rounds):
         self._revive()
@@ -101,7 +101,7 @@ class Storm:
             time.sleep(0.0005)
         time.sleep(delay)
         self._strike(victim, how, pause, process, rank)
-        self._last_loss = number if victim == "checkpoint" else self._last_loss
+        self._last_loss = number if victim == "checkpoint" or command == "abort" else self._last_loss
         eventually(lambda: self._revive() or trainers.add(self._pid()) or not process.is_alive(), "the command's end")
         [told] = client.results() if process.exitcode != -signal.SIGKILL else [None]
         print(f"  told: {told if not isinstance(told, list) else 'applied'}")

@@ -58,8 +58,13 @@ def train(steps=1000, events=None, source=None, is_lazy=False, wide=0, **attach)
         if rank() == fails_on:
             raise ValueError("half done")
 
+    def grow():
+        if rank() == 1:
+            model.extra = torch.nn.Linear(1, 1)
+            raise ValueError("half grown")
+
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "notes": notes, "fickle": Fickle()}
-    functions = {"note": note, "look": lambda: [notes, model.bias.item()]}
+    functions = {"note": note, "grow": grow, "look": lambda: [notes, model.bias.item()]}
     with busrun.attach(state=state, params={"a": 0, "b": 0}, functions=functions, **attach) as run:
         for _ in run.batches(source or range(1000), until_step=steps):
             if event := (events or {}).get(run.step + 1):
@@ -75,7 +80,9 @@ def train(steps=1000, events=None, source=None, is_lazy=False, wide=0, **attach)
 def evaluate(**attach):
     model = torch.nn.Linear(2, 1)
     functions = {"look": lambda: model.bias.item()}
-    with busrun.attach(role="evaluator", state={"model": model}, params={"a": 0}, functions=functions, **attach) as run:
+    with busrun.attach(
+        role="evaluator", state={"model": model, "odd": [print]}, params={"a": 0}, functions=functions, **attach
+    ) as run:
         for _ in run.evaluations():
             run.log(bias=model.bias)
 
@@ -125,5 +132,4 @@ def train_with_early_loader(start_method):
             assert len(list(loader)) == 4
             if step == 2:
                 pause("signal")
-                if not Path("everyone").exists():
-                    assert len(list(loader)) == 4
+                assert len(list(loader)) == 4

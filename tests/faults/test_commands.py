@@ -9,6 +9,7 @@ import torch
 import busrun
 from tests.faults import jobs
 from tests.faults.conftest import checkpoint_steps, kill
+from tests.support import eventually
 
 WEIGHTS = {"weight": torch.ones(1, 2), "bias": torch.tensor([5.0])}
 
@@ -45,6 +46,37 @@ def test_on_a_full_disk_changes_are_refused_whole_and_a_terminate_stays(workers,
         first.results()
     again = workers.start(size, **options)
     assert again.results()[0] == 0 and "this run was terminated" in again.output()
+
+
+def test_commands_push_no_checkpoint_out_and_an_abort_undoes_them(workers):
+    bus = workers.bus
+    workers.held(keep=2)
+    bus.step("trainer", 5)
+    bus.checkpoint("trainer")
+    before = bus.call("trainer", "look")
+    for step in range(4):
+        bus.step("trainer", 1 + step % 2)
+        bus.call("trainer", "note", {"text": "x"})
+    assert checkpoint_steps(workers.live.path / "checkpoints" / "trainer") == [0, 5, 11]
+    assert (bus.abort("trainer")[0].step, bus.call("trainer", "look")) == (5, before)
+
+
+def test_a_failed_call_that_cannot_be_undone_holds_all_ranks(workers):
+    workers.held(2)
+    with pytest.raises(busrun.BusrunError, match=r"half grown.*could not be undone"):
+        workers.bus.call("trainer", "grow")
+    assert all("could not be undone" in each.reason for each in workers.bus.interrupt("trainer"))
+
+
+def test_checkpoints_that_are_deleted_are_made_up_for_at_once(workers):
+    worker, folder = workers.held(), workers.live.path / "checkpoints"
+    workers.bus.step("trainer", 2)
+    workers.bus.set("trainer", {"a": 4})
+    shutil.rmtree(folder)
+    eventually(lambda: checkpoint_steps(folder / "trainer") == [2])
+    kill(worker)
+    workers.held()
+    assert [(each.step, each.params["a"]) for each in workers.bus.status()] == [(2, 4)]
 
 
 def test_a_forced_end_on_a_full_disk_stays(workers, disk):

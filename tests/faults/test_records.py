@@ -69,11 +69,12 @@ def test_a_damaged_spill_is_named(workers):
         assert live.steps("*", timeout=60) == []
 
 
-def test_a_journal_that_is_deleted_under_its_coordinator_comes_back_whole(workers):
+@pytest.mark.parametrize("victims", ["journal.*", "journal.sqlite-wal"])
+def test_a_journal_that_is_deleted_under_its_coordinator_comes_back_whole(workers, victims):
     live = workers.live
     workers.held()
     live.client.step("trainer", 3)
-    for path in live.path.glob("journal.*"):
+    for path in {*live.path.glob(victims), live.path / "journal.length"}:
         path.unlink()
     live.client.step("trainer", 2)
     eventually((live.path / "journal.length").exists)

@@ -10,7 +10,6 @@ import pytest
 import busrun
 from tests.faults import jobs
 from tests.faults.conftest import checkpoint_steps, paused
-from tests.support import eventually, is_gone
 
 
 @pytest.mark.parametrize("size", [0, 2])
@@ -54,10 +53,8 @@ def test_other_loaders_do_not_cost_the_checkpoint(ranks, start_method, to_everyo
     children = psutil.Process(pid).children()
     os.killpg(pid, signal.SIGTERM)
     if to_everyone:
-        Path("everyone").touch()
         for child in children:
             child.terminate()
-            eventually(lambda child=child: is_gone(child.pid))
     go_on()
     assert (worker.exit_codes(), checkpoint_steps("checkpoints")) == ([143], [0, 3]), worker.output()
 

@@ -122,7 +122,7 @@ def uneven(lengths, known=True, until_step=None, **attach):
         for _ in [0] if until_step else run.epochs(2):
             for _ in run.batches(loader, until_step=until_step):
                 all_reduced(torch.ones(1))
-                exchanges.append(run._attachment.member.crew._loop.begun)
+                exchanges.append(run._session.member.crew._loop.begun)
     return run.step, sum(after > before for before, after in itertools.pairwise(exchanges))
 
 

@@ -22,8 +22,8 @@ from torch.utils.data import (
     get_worker_info,
 )
 
+from busrun.loader_shield import raise_shield
 from busrun.notices import warn
-from busrun.state.data.loader_workers import outlive_group_signals
 from busrun.state.data.survey import private_generators
 from busrun.state.randomness import GLOBAL_GENERATORS, Generators, derive_seed
 
@@ -131,7 +131,7 @@ class _Fetcher(Dataset[Any]):
         self._generators: Generators | None = None
 
     def start_worker(self, worker_id: int) -> None:
-        outlive_group_signals()
+        raise_shield()
         # The user's code expects to find its own data set there. The record is frozen.
         object.__setattr__(get_worker_info(), "dataset", self.dataset)
         if self._user_init:

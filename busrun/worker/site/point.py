@@ -1,4 +1,4 @@
-"""What federation adds to a trainer's safe point: the wait for a round, and a round's beginning and end."""
+"""A trainer as a site: the wait for a round, and a round's beginning and end."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,34 +6,51 @@ from typing import Any
 from busrun.notices import say
 from busrun.protocol import arguments as orders
 from busrun.protocol.errors import BusrunError
+from busrun.protocol.messages import Message, Withdraw
 from busrun.protocol.names import model_key
 from busrun.protocol.rounds import ABORTED, UNSAVED, Account
 from busrun.state.checkpoint import CannotWrite, Checkpoint
 from busrun.state.plain import freeze, thaw
 from busrun.state.staging import Staging
 from busrun.state.weights import unpack_weights
+from busrun.worker.control import Control
+from busrun.worker.driver import LoopDriver
+from busrun.worker.features.base import Feature, Handlers
+from busrun.worker.features.checkpoints import Checkpoints
+from busrun.worker.features.offload import Offloading
+from busrun.worker.features.pacing import Pacing
 from busrun.worker.gate import NEVER
 from busrun.worker.member import Member
-from busrun.worker.obeying import STARTED_INTERRUPTED, Ending
 from busrun.worker.orders import Task
-from busrun.worker.owner import Owner
-from busrun.worker.signals import Signals
+from busrun.worker.run_state import RunState
 from busrun.worker.site import sharing
 from busrun.worker.site.duty import Duty
 from busrun.worker.site.handing import Owed
 from busrun.worker.site.proximal import Proximal, check_can_pull
 from busrun.worker.site.recovery import Recovery, clear_state
 from busrun.worker.site.scores import find_scorer, score_aside
-from busrun.worker.trainer_point import TrainerPoint
+from busrun.worker.states import Applied, Deferred
+from busrun.worker.wishes import Wishes
 
 
-class SitePoint(TrainerPoint):
-    """Every trainer has one. The wait for a round is an obstacle and no hold, so `resume` does not lift it."""
+class Site(Feature):
+    """The wait for a round is an obstacle and no hold, so `resume` does not lift it."""
 
-    COMMANDS = orders.COMMANDS["trainer"]
+    section = "site"
 
-    def __init__(self, member: Member, signals: Signals, owner: Owner | None) -> None:
-        super().__init__(member, signals, owner)
+    def __init__(
+        self,
+        member: Member,
+        control: Control,
+        driver: LoopDriver,
+        state: RunState,
+        checkpoints: Checkpoints,
+        pacing: Pacing,
+        offloading: Offloading,
+    ) -> None:
+        self._member, self._crew, self._progress = member, member.crew, member.progress
+        self._control, self._driver, self._state = control, driver, state
+        self._checkpoints, self._pacing, self._offloading = checkpoints, pacing, offloading
         self._federation = member.options.launch.federation if member.link else None
         self._terms: orders.Enlist | None = None
         self._duty: Duty | None = None
@@ -42,130 +59,124 @@ class SitePoint(TrainerPoint):
         self._recovery = Recovery(member.registry)
         self._saved_duty: Duty | None = None
         """As the newest checkpoint on disk has it."""
-        self._is_update_withheld = self._has_run_out = self._is_open = False
-        self.state.capture_site = self._capture_site
-        member.on_withdraw = self._withdraw
-
-    def open(self) -> None:
-        super().open()
-        self._is_open = True
+        self._is_update_withheld = self._has_run_out = False
+        self._next: Callable[[], None] | None = None
+        """What is left to do at this safe point, once the checkpoint has been begun."""
 
     def close(self, wait: bool) -> None:
-        super().close(wait)
         self._proximal.let_go()
-        self._recovery = Recovery(self.member.registry)
+        self._recovery = Recovery(self._member.registry)
 
     # Checkpoints
 
-    def _capture_site(self, staging: Staging) -> object:
-        if not (self._terms or self.member.private):
+    def capture(self, staging: Staging) -> object:
+        if not (self._terms or self._member.private):
             return None
         saved = {
             "terms": self._terms and self._terms.model_dump(),
             "duty": self._duty and self._duty.model_dump(),
-            "private": list(self.member.private),
-            "samples": self.state.samples.capture(),
+            "private": list(self._member.private),
+            "samples": self._state.samples.capture(),
             "anchors": self._proximal.anchors,
             "recovery": self._recovery.state_dict(),
         }
         return freeze(saved, "site", staging.copy)
 
-    def _return_to(self, checkpoint: Checkpoint, be_patient: bool = False) -> None:
-        super()._return_to(checkpoint, be_patient)
+    def restore(self, checkpoint: Checkpoint, is_start: bool) -> None:
         saved = thaw(checkpoint.content.get("site")) or {}
-        if self._is_open:
+        if not is_start:
             self._discard_round()
         elif saved:
-            self.member.private = self.member.private or saved["private"]
+            self._member.private = self._member.private or saved["private"]
             # With no bus, no round could come.
-            if saved["terms"] and self.member.link:
+            if saved["terms"] and self._member.link:
                 self._terms = orders.Enlist(**saved["terms"])
                 self._federation = self._terms.federation
                 self._set_duty(saved["duty"] and Duty(**saved["duty"]))
                 self._saved_duty = self._duty
-                self.state.samples.restore(saved["samples"])
+                self._state.samples.restore(saved["samples"])
                 if saved["anchors"]:
                     self._proximal.pull_to(self._terms.proximal, saved["anchors"])
-        self._recovery.load_state_dict(saved.get("recovery") if self._terms else None, self.member.private)
+        self._recovery.load_state_dict(saved.get("recovery") if self._terms else None, self._member.private)
 
     def _discard_round(self) -> None:
         """An abort leaves a site in its federation, or out of it, whatever the checkpoint says."""
         self._drop_duty("it was aborted", ABORTED)
-        if self._terms or (self.state.returning_to and self.state.returning_to.content.get("site")):
-            self.want_checkpoint()
+        if self._terms or (self._state.returning_to and self._state.returning_to.content.get("site")):
+            self._checkpoints.want_one()
 
-    def _save(self, written: Callable[[CannotWrite | None], None], ending: Ending | None = None) -> None:
+    def when_saved(self) -> Callable[[], None]:
         duty = self._duty
 
-        def note(error: CannotWrite | None) -> None:
-            if error is None:
-                self._saved_duty = duty
-            written(error)
+        def note() -> None:
+            self._saved_duty = duty
 
-        super()._save(note, ending)
+        return note
 
     def _save_terms(self, terms: orders.Enlist | None, private: Sequence[str]) -> None:
         """Write the checkpoint that has them before they hold, so that a full disk leaves the site as it was."""
-        before = self._terms, self._duty, self.member.private
+        before = self._terms, self._duty, self._member.private
         is_same_run = terms and self._terms and terms.run == self._terms.run
-        self._terms, self.member.private = terms, private
+        self._terms, self._member.private = terms, private
         self._duty = self._duty if is_same_run else None
         try:
-            self._save_now()
+            self._checkpoints.save_now()
         finally:
-            self._terms, self._duty, self.member.private = before
+            self._terms, self._duty, self._member.private = before
 
     # A round's end
 
-    def _next_due(self) -> int:
+    def next_due(self) -> int:
         duty = self._duty
         last_step = duty.last_step if duty and not duty.is_done else None
-        return min(super()._next_due(), NEVER if last_step is None else last_step)
+        return NEVER if last_step is None else last_step
 
-    def _find_obstacle(self) -> str | None:
+    def obstacle(self) -> str | None:
         duty = self._duty
         if self._federation is None or (duty and not duty.is_done):
-            return super()._find_obstacle()
+            return None
         if duty and duty.is_last:
             return f"it has run out of epochs, and leaves when {self._federation} has closed round {duty.number}"
         return f"it waits for a round of {self._federation}"
 
-    def _begin_finishing(self) -> bool:
-        has_more_to_attend_to = super()._begin_finishing()
-        self._has_run_out = self._federation is not None and not self.state.returning_to
-        return has_more_to_attend_to or self._has_run_out
+    def begin_finishing(self) -> bool:
+        self._has_run_out = self._federation is not None and not self._state.returning_to
+        return self._has_run_out
 
-    def _do_what_is_due(self) -> None:
-        duty = self._duty
-        if not duty or self.state.returning_to:
-            super()._do_what_is_due()
-            return
-        if duty.is_done:
-            super()._do_what_is_due()
-            if self._hold is None and self._crew.decide("a withheld update", lambda: self._is_update_withheld):
-                self._save_and_hand_in()
-            return
-        is_done = self._crew.decide("a round's end", lambda: self._has_run_out or duty.is_fulfilled(self._progress))
-        if is_done:
+    def look(self, wishes: Wishes) -> bool:
+        """Whether there is an update to hand in."""
+        if (duty := self._duty) and duty.is_done:
+            return self._is_update_withheld and not self._control.held
+        return bool(duty and (self._has_run_out or duty.is_fulfilled(self._progress)))
+
+    def act(self, news: bool, wishes: Wishes) -> Wishes:
+        duty, self._next = self._duty, None
+        if news and duty and duty.is_done:
+            self._next = self._save_and_hand_in
+        elif news and duty:
             self._set_duty(duty.model_copy(update={"is_done": True, "is_last": self._has_run_out}))
             self._proximal.let_go()
             self._recover()
             if self._terms and self._terms.checkpoints:
-                self.want_checkpoint()
-        super()._do_what_is_due()
+                self._checkpoints.want_one()
+            self._next = self._hand_in
+        return wishes
+
+    def settle(self, wishes: Wishes) -> None:
         # One that is about to end has skipped the checkpoint, and is asked again if it comes back.
-        if is_done and self._agreed.end is None and not self._agreed.signal:
-            self._hand_in()
+        is_held_back = self._next == self._save_and_hand_in and self._control.held
+        if self._next and not (wishes.is_ending or is_held_back):
+            self._next()
 
     def _recover(self) -> None:
-        if (done := self._recovery.recover(self._crew, self.member.private)) and self._crew.leads:
+        if (done := self._recovery.recover(self._crew, self._member.private)) and self._crew.leads:
             say(f"training has led to NaN or an infinity. So that the site can go on, {' and '.join(done)}.")
 
     def _save_and_hand_in(self) -> None:
         try:
-            self._save_now()
+            self._checkpoints.save_now()
         except CannotWrite as error:
-            self._hold_for(error)
+            self._control.hold_for(error)
         else:
             self._is_update_withheld = False
             self._hand_in()
@@ -173,13 +184,12 @@ class SitePoint(TrainerPoint):
     def _hand_in(self) -> None:
         duty = self._duty
         assert duty
-        counts = self._crew.gather("a round's samples", self.state.samples.total)
+        counts = self._crew.gather("a round's samples", self._state.samples.total)
         steps = self._progress.step - duty.first_step
         account = Account(
             number=duty.number, steps=steps, samples=None if None in counts else sum(counts), is_last=duty.is_last
         )
-        self._obstacle = self._find_obstacle()
-        self.member.standing = self._standing()
+        self._show_wait()
         if owed := self._owed:
             try:
                 owed.pay(lambda: self._shared_weights() if steps else None, account.model_dump(), self._once_saved())
@@ -188,26 +198,26 @@ class SitePoint(TrainerPoint):
 
     def _once_saved(self) -> Callable[[], bool]:
         """For the courier's thread. An update counts only once a restart would come back to it."""
-        if not (self._saver and self._terms and self._terms.checkpoints):
+        if not (self._checkpoints.saver and self._terms and self._terms.checkpoints):
             return lambda: True
-        duty, written = self._duty, self._saver.bookmark()
+        duty, written = self._duty, self._checkpoints.saver.bookmark()
 
         def wait() -> bool:
             written()
             is_saved = self._saved_duty is duty
             if not is_saved and self._duty is duty:
                 self._is_update_withheld = True
-                self.member.gate.knock()
+                self._member.gate.knock()
             return is_saved
 
         return wait
 
     def _shared_weights(self) -> dict[str, Any]:
-        key = model_key(list(self.member.registry.modules))
-        return sharing.averageable(self.member.outgoing_weights([key])[key])
+        key = model_key(list(self._member.registry.modules))
+        return sharing.averageable(self._member.outgoing_weights([key])[key])
 
     def _set_duty(self, duty: Duty | None) -> None:
-        self._duty, self.member.round = duty, duty.number if duty else None
+        self._duty, self._member.round = duty, duty.number if duty else None
         self._is_update_withheld = False
 
     def _drop_duty(self, why: str, result: str | None = None) -> None:
@@ -216,86 +226,84 @@ class SitePoint(TrainerPoint):
         if self._owed:
             self._owed.refuse(why, result)
 
-    def _withdraw(self, order_id: str) -> None:
-        """On the link's thread. The round goes on, so that whoever asks again finds it as it would have been."""
-        if (owed := self._owed) and owed.order_id == order_id:
+    def hear(self, message: Message) -> None:
+        """The round goes on, so that whoever asks again finds it as it would have been."""
+        if isinstance(message, Withdraw) and (owed := self._owed) and owed.order_id == message.id:
             owed.refuse("its update is no longer waited for")
 
-    # Orders
+    # Commands
 
-    def _can_begin(self, arguments: orders.Arguments) -> bool:
-        if isinstance(arguments, orders.Round):
-            # The weights of a site that an operator holds stay as they are.
-            is_free = self._hold in (None, STARTED_INTERRUPTED)
-            return is_free or (self._duty is not None and self._duty.is_asked_by(arguments))
-        return super()._can_begin(arguments)
+    def handlers(self) -> Handlers:
+        return {
+            orders.Enlist: self._enlist,
+            orders.Round: self._take_round,
+            orders.ScoreGlobal: self._score,
+            orders.Dismiss: self._dismiss,
+        }
 
-    def _interrupt(self, task: Task, interrupt: orders.Interrupt) -> None:
-        if interrupt.offload:
-            self._proximal.leave_gpu()
-        super()._interrupt(task, interrupt)
+    def can_begin(self, arguments: orders.Arguments) -> bool:
+        # The weights of a site that an operator holds stay as they are.
+        if isinstance(arguments, orders.Round) and self._control.held and not self._waits_since_start():
+            return self._duty is not None and self._duty.is_asked_by(arguments)
+        return True
 
-    def _obey_own(self, task: Task) -> None:
-        match task.arguments:
-            case orders.Enlist() as terms:
-                self._enlist(task, terms)
-            case orders.Round() as order:
-                self._take_round(task, order)
-            case orders.ScoreGlobal():
-                self._score(task)
-            case orders.Dismiss(federation=federation, run=run):
-                self._dismiss(task, federation, run)
-            case _:
-                super()._obey_own(task)
+    def leave_gpu(self) -> None:
+        self._proximal.leave_gpu()
 
-    def _enlist(self, task: Task, terms: orders.Enlist) -> None:
-        member, before = self.member, self._terms
+    def _waits_since_start(self) -> bool:
+        return bool(self._control.held and self._control.held.is_initial)
+
+    def _show_wait(self) -> None:
+        self._control.obstacle = self._control.find_obstacle()
+        self._control.show_standing()
+
+    def _enlist(self, task: Task, terms: orders.Enlist) -> Applied | Deferred:
+        member, before = self._member, self._terms
         private = member.private if terms.private is None else terms.private
         self._check_federation(terms.federation)
         self._crew.together("enlisting", lambda: self._check_terms(terms, private))
         is_new = before.run != terms.run if before else self._federation is None
         lasting = terms.model_copy(update={"send_weights": False})
-        if releases := is_new or self._hold == STARTED_INTERRUPTED:
+        if releases := is_new or self._waits_since_start():
             # It can fail too, and must do so before anything is on disk.
-            self._bring_back()
+            self._offloading.bring_back()
         if terms.checkpoints and lasting != before:
             self._save_terms(lasting, private)
         if releases:
-            self._release("federate")
+            self._pacing.release("federate")
         self._federation, self._terms, member.private = terms.federation, lasting, private
         if before is None or before.run != terms.run:
             self._drop_duty("another federation has begun")
-        self._obstacle = self._find_obstacle()
-        member.standing = self._standing()
+        self._show_wait()
 
         def gather() -> dict[str, Any]:
             return {"weights": self._shared_weights(), "parameters": sharing.parameter_names(member.registry.model())}
 
-        if terms.send_weights:
-            Owed(member, task.id).pay(gather, None)
-        else:
-            self._acknowledge(task)
+        if not terms.send_weights:
+            return Applied()
+        Owed(member, task.id).pay(gather, None)
+        return Deferred()
 
     def _check_federation(self, name: str) -> None:
         if self._federation not in (None, name):
             raise BusrunError(
                 f"it is a site of {self._federation}. End that first: terminate it or, if it is not running, "
-                f"use `busrun federate {self.member.options.name} --name {self._federation} --rounds 0`"
+                f"use `busrun federate {self._member.options.name} --name {self._federation} --rounds 0`"
             )
 
     def _check_terms(self, terms: orders.Enlist, private: Sequence[str]) -> None:
-        sharing.check_can_share(self.member.registry.model(), private)
+        sharing.check_can_share(self._member.registry.model(), private)
         if terms.proximal:
-            check_can_pull(self.member.registry)
+            check_can_pull(self._member.registry)
         if terms.evaluate:
-            find_scorer(self.member, self.owner, terms)
+            find_scorer(self._member, self._driver, terms)
 
-    def _take_round(self, task: Task, order: orders.Round) -> None:
-        terms, registry = self._terms, self.member.registry
+    def _take_round(self, task: Task, order: orders.Round) -> Deferred:
+        terms, registry = self._terms, self._member.registry
         if terms is None or terms.run != order.run:
             raise BusrunError("it has not been enlisted in this federation")
-        if self._hold == STARTED_INTERRUPTED:
-            self._release("a round")
+        if self._waits_since_start():
+            self._pacing.release("a round")
         if self._duty and self._duty.is_asked_by(order):
             if self._owed:
                 self._owed.refuse("it was asked for this round again")
@@ -303,55 +311,62 @@ class SitePoint(TrainerPoint):
             # The last round may have been cut short, or have ended in a checkpoint that has NaN.
             self._recover()
             self._crew.together("a load", lambda: self._load(task))
-            self._recovery.remember(self.member.private)
+            self._recovery.remember(self._member.private)
             self._drop_duty(f"round {order.number} has begun")
             self._set_duty(Duty.beginning(order, self._progress))
-            self.state.samples.start()
+            self._state.samples.start()
             if order.reset_optimizer:
                 for piece in registry.optimizers.values():
                     clear_state(piece.value)
             if terms.proximal:
-                self._proximal.anchor_here(terms.proximal, sharing.shared_names(registry.model(), self.member.private))
-        self._owed = Owed(self.member, task.id)
+                self._proximal.anchor_here(terms.proximal, sharing.shared_names(registry.model(), self._member.private))
+        self._owed = Owed(self._member, task.id)
         if self._duty and self._duty.is_done:
             self._hand_in()
+        return Deferred()
 
     def _load(self, task: Task) -> None:
-        sharing.load_shared(self.member.registry.model(), unpack_weights(task.modules["model"]), self.member.private)
+        sharing.load_shared(self._member.registry.model(), unpack_weights(task.modules["model"]), self._member.private)
 
-    def _score(self, task: Task) -> None:
+    def _score(self, task: Task, _score: orders.ScoreGlobal) -> Applied:
         if self._terms is None or self._terms.evaluate is None:
             raise BusrunError("it has not been enlisted with a local evaluation")
-        if self.is_offloaded:
+        if self._offloading.is_out:
             raise BusrunError("its model is off the GPU")
-        scores = score_aside(self.member, lambda: self._load(task), find_scorer(self.member, self.owner, self._terms))
+        scores = score_aside(
+            self._member, lambda: self._load(task), find_scorer(self._member, self._driver, self._terms)
+        )
         if self._crew.leads:
-            self.member.recorder.log({f"global_{key}": value for key, value in scores.items()})
-        self._acknowledge(task, dict(scores))
+            self._member.recorder.log({f"global_{key}": value for key, value in scores.items()})
+        return Applied(dict(scores))
 
-    def _dismiss(self, task: Task, federation: str, run: str) -> None:
+    def _dismiss(self, task: Task, dismiss: orders.Dismiss) -> Applied:
+        federation, run = dismiss.federation, dismiss.run
         self._check_federation(federation)
         if self._federation is None:
             # It was never a site, or has been let go, and may have trained on since.
-            self._acknowledge(task)
-            return
+            return Applied()
         if task.modules and self._terms and self._terms.run != run:
             raise BusrunError(f"it was a site of an earlier {federation}, and keeps its own weights")
         self._take_last_average(task)
         # One that was started again after its last step has yet to come to its loop's end.
         leaves = self._has_run_out or (self._duty is not None and self._duty.is_last)
         self._drop_duty("the federation has ended")
-        self._cut_stepping_short("the federation's end")
-        self._federation = self._terms = self._obstacle = None
-        if leaves and self._hold == STARTED_INTERRUPTED:
-            self._release("the federation's end")
+        self._control.stop_stepping("the federation's end")
+        self._federation = self._terms = self._control.obstacle = None
+        if leaves and self._waits_since_start():
+            self._pacing.release("the federation's end")
         if not leaves:
-            self._hold = f"{federation} has ended" + (", and it has the last average" if task.modules else "")
-        self._acknowledge(task)
+            reason = f"{federation} has ended" + (", and it has the last average" if task.modules else "")
+            self._control.hold(reason, "the federation's end", replaces=True)
+        return Applied()
 
     def _take_last_average(self, task: Task) -> None:
         """If that cannot be saved, the site gets its own weights back: it may be asked for its update again."""
-        registry, is_saved = self.member.registry, self._saver and (self._terms is None or self._terms.checkpoints)
+        registry, is_saved = (
+            self._member.registry,
+            self._checkpoints.saver and (self._terms is None or self._terms.checkpoints),
+        )
         piece = registry.pieces[model_key(list(registry.modules))] if task.modules and is_saved else None
         own = piece and piece.capture(Staging())
         if self._terms:
@@ -360,10 +375,10 @@ class SitePoint(TrainerPoint):
             self._crew.together("a load", lambda: self._load(task))
         try:
             if is_saved:
-                self._save_terms(None, self.member.private)
+                self._save_terms(None, self._member.private)
         except CannotWrite as error:
             if piece:
                 piece.restore(own)
             if self._duty and not self._duty.is_done:
-                self._recovery.remember(self.member.private)
+                self._recovery.remember(self._member.private)
             raise BusrunError(f"{UNSAVED} ({error})") from None

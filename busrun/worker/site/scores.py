@@ -11,16 +11,16 @@ from busrun.protocol.names import listing
 from busrun.protocol.scores import scores_of_site
 from busrun.state.staging import Staging
 from busrun.worker.calls import call_exposed
+from busrun.worker.driver import LoopDriver
 from busrun.worker.member import Member
-from busrun.worker.owner import Owner
 
 
-def find_scorer(member: Member, owner: Owner, terms: Enlist) -> Callable[[], object]:
+def find_scorer(member: Member, driver: LoopDriver, terms: Enlist) -> Callable[[], object]:
     name, functions = terms.evaluate or "", member.options.functions
     if name in functions and not terms.fine_tune:
         return functools.partial(call_exposed, functions, name, {})
-    if owner.scorer:
-        return functools.partial(call_exposed, {name: owner.scorer(name, terms.fine_tune)}, name, {})
+    if driver.scorer:
+        return functools.partial(call_exposed, {name: driver.scorer(name, terms.fine_tune)}, name, {})
     if terms.fine_tune:
         raise BusrunError("fine-tuning takes a busrun.Trainer")
     raise BusrunError(

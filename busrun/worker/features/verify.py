@@ -12,61 +12,70 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from busrun.state.data.fingerprint import fingerprint
 from busrun.state.randomness import global_states
+from busrun.worker.features.base import Feature
+from busrun.worker.features.checkpoints import Checkpoints
 from busrun.worker.member import Member
-from busrun.worker.obeying import Ending
-from busrun.worker.owner import Owner
-from busrun.worker.signals import Signals
-from busrun.worker.trainer_point import TrainerPoint
+from busrun.worker.states import Ending
+from busrun.worker.wishes import Wishes
 
 _STATEFUL = (LRScheduler, torch.optim.Optimizer, torch.amp.GradScaler)
 
 
-class ProbedPoint(TrainerPoint):
-    def __init__(self, member: Member, signals: Signals, owner: Owner | None) -> None:
-        super().__init__(member, signals, owner)
+class Verify(Feature):
+    def __init__(self, member: Member, checkpoints: Checkpoints) -> None:
         assert member.options.launch.probe
+        self._member, self._progress, self._checkpoints = member, member.progress, checkpoints
         self._probe = member.options.launch.probe
         self._traced_step = -1
         self._batches = 0
         self._unregistered: dict[str, Any] | None = None
 
+    @property
+    def epoch_steps(self) -> int:
+        """Epochs are cut short, so that a brief run also goes through their closing code."""
+        return self._probe.epoch_steps
+
+    def open(self) -> None:
+        self._checkpoints.want_one(False)
+
+    def note_batch(self, batch: object) -> None:
+        self._batches = fingerprint(batch, self._batches)
+
     def filter_batches(
         self, batches: Iterator[Any], length: int | None, accumulate: int
     ) -> tuple[Iterator[Any], int | None]:
-        # Epochs are cut short, so that a brief run also goes through their closing code.
-        most = self._probe.epoch_steps * accumulate
+        most = self.epoch_steps * accumulate
 
         def watched() -> Iterator[Any]:
             for batch in itertools.islice(batches, max(most - self._progress.batch, 0)):
-                self._batches = fingerprint(batch, self._batches)
+                self.note_batch(batch)
                 yield batch
 
         return watched(), None if length is None else min(length, most)
 
-    def _do_what_is_due(self) -> None:
-        step = self._progress.step
-        if step != self._traced_step and not self.state.returning_to:
-            self._traced_step = step
-            self._trace()
-            if step in self._probe.save_at:
-                self._save_now()
-            if step >= self._probe.steps:
-                raise SystemExit(0)
-
-    def _next_due(self) -> int:
+    def next_due(self) -> int:
         return self._progress.step + 1
 
-    def _begin_finishing(self) -> bool:
-        return False
+    def act(self, news: None, wishes: Wishes) -> Wishes:
+        step = self._progress.step
+        if step != self._traced_step:
+            # First, since a framework may have to save and come again.
+            if step in self._probe.save_at:
+                self._checkpoints.save_now()
+            self._traced_step = step
+            self._trace()
+            if step >= self._probe.steps:
+                raise SystemExit(0)
+        return wishes
 
-    def _save_ending(self, ending: Ending, checkpoint: bool) -> None:
+    def review_ending(self, ending: Ending) -> Ending:
         # What comes after the block may publish a model, and this one is not worth it.
         raise SystemExit(0)
 
     def _trace(self) -> None:
         if self._unregistered is None:
             self._unregistered = self._find_unregistered()
-        registry, progress = self.member.registry, self._progress
+        registry, progress = self._member.registry, self._progress
         random = {f"the random state of {name}": state for name, state in global_states().items()}
         # Causes come before their effects, so that the first difference is the one to mend.
         pieces = {
@@ -74,7 +83,7 @@ class ProbedPoint(TrainerPoint):
             "the position in the data": (progress.epoch, progress.batch),
             "the batch": self._batches,
             **random,
-            "params": self.member.tuning.params,
+            "params": self._member.tuning.params,
             **{
                 piece.path: piece.read()
                 for key, piece in registry.pieces.items()
@@ -93,7 +102,7 @@ class ProbedPoint(TrainerPoint):
 
     def _find_unregistered(self) -> dict[str, Any]:
         """These may matter only after more steps than a brief run makes, so they are looked for."""
-        registered = [piece.value for piece in self.member.registry.pieces.values()]
+        registered = [piece.value for piece in self._member.registry.pieces.values()]
         covered = {id(each) for each in _with_parts(registered)}
         gc.collect()
         found = [each for each in gc.get_objects() if issubclass(type(each), _STATEFUL) and id(each) not in covered]

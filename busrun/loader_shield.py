@@ -1,0 +1,62 @@
+"""Keeping a DataLoader's worker processes alive through a signal to the whole job.
+
+torch ends a loader worker on any SIGTERM, and the training process then fails before it can write its checkpoint. A
+script may start its loaders long before its block, so this holds from `import busrun` on, and loads nothing heavy.
+"""
+
+import os
+import signal
+import sys
+import threading
+from types import FrameType
+
+# Those that can mean preemption, but for the alarm, which a data set may use for time-outs of its own.
+_NAMES = ("SIGTERM", "SIGHUP", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGQUIT", "SIGXCPU", "SIGURG")
+_shielded_pid: int | None = None
+
+
+def raise_shield() -> None:
+    """From now on only the parent's SIGTERM ends this process, or the parent's death."""
+    global _shielded_pid
+    if _shielded_pid == os.getpid():
+        return
+    if sys.platform != "linux":
+        # There is no way to ask who sent a signal, so the worker steps out of the group instead.
+        os.setpgid(0, 0)
+        return
+    _shielded_pid = os.getpid()
+    # Blocked, because torch installs a handler of its own after the fork.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _signals())
+    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
+
+
+def blocked_signals() -> set[signal.Signals]:
+    return _signals() if _shielded_pid == os.getpid() else set()
+
+
+def _signals() -> set[signal.Signals]:
+    return {signal.Signals[name] for name in _NAMES}
+
+
+def _follow_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        received = signal.sigtimedwait(_signals(), 0.5)
+        if received and received.si_signo == signal.SIGTERM and received.si_pid == parent:
+            break
+    os._exit(0)
+
+
+def _after_fork() -> None:
+    if _shielded_pid == os.getppid():
+        # A data set's own child has no thread that would hear the signals.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _signals())
+        return
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != "torch.utils.data.dataloader":
+        frame = frame.f_back
+    if frame:
+        raise_shield()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

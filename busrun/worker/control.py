@@ -1,0 +1,128 @@
+"""A worker's machine at work: it takes events, keeps the state, and gives the answers that follow at once."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+from busrun.notices import say
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.lifecycle import State as Standing
+from busrun.protocol.messages import Outcome
+from busrun.protocol.snapshot import Snapshot
+from busrun.state.checkpoint import CannotWrite
+from busrun.worker import machine
+from busrun.worker import states as s
+from busrun.worker.driver import LoopDriver
+from busrun.worker.features.base import Feature
+from busrun.worker.member import Member
+from busrun.worker.trace import Trace
+
+
+class Control:
+    """For the training thread, on all ranks at once."""
+
+    def __init__(self, member: Member, driver: LoopDriver, features: Sequence[Feature]) -> None:
+        self.state = s.State()
+        self.work: collections.deque[s.Work] = collections.deque()
+        """For the safe point to do."""
+        self.trace = Trace(member.options.name, member.crew.rank)
+        self.requested_end: str | None = None
+        self.obstacle: str | None = None
+        """What the worker waits for, as rank 0 last said."""
+        self.driver_knows_of_hold = False
+        self.hook_error: BusrunError | None = None
+        """Raised by the script's own hook, and so no refusal of a command."""
+        self._member, self._driver, self._features = member, driver, features
+        if member.options.settings.start_interrupted and member.link:
+            self.state = s.State(pace=s.Held("it was started interrupted", is_initial=True))
+        elif member.options.settings.start_interrupted:
+            say("start_interrupted is ignored: with no bus, nobody could resume this worker.")
+
+    @property
+    def held(self) -> s.Held | None:
+        return self.state.pace if isinstance(self.state.pace, s.Held) else None
+
+    @property
+    def ending(self) -> s.Ending | None:
+        return self.state.life.ending if isinstance(self.state.life, s.Ended) else None
+
+    @property
+    def is_aborting(self) -> bool:
+        return bool(getattr(self.state.way, "commands", ()))
+
+    @property
+    def must_unwind(self) -> bool:
+        return isinstance(self.state.way, s.GoingBack | s.Dropping)
+
+    def send(self, event: s.Event, label: str | None = None) -> None:
+        self.state, effects = machine.advance(self.state, event)
+        self.trace.note(self._member.progress.step, event, self.state, label)
+        for effect in effects:
+            match effect:
+                case s.Acknowledge():
+                    self.acknowledge(effect.command, effect.result)
+                case s.Refuse():
+                    self.refuse(effect.command, effect.reason)
+                case s.Say():
+                    say(effect.text)
+                case s.UndoChange():
+                    effect.change.undo()
+                case _:
+                    self.work.append(effect)
+
+    def hold(self, reason: str, cause: str, replaces: bool = False) -> None:
+        self.send(s.Hold(reason, cause, self._member.progress.step, replaces))
+
+    def hold_for(self, error: CannotWrite) -> None:
+        hold, notice = machine.hold_for(str(error), error.remedy, self._member.progress.step)
+        self.send(hold)
+        say(notice.text)
+
+    def stop_stepping(self, cause: str) -> None:
+        self.send(s.StopStepping(cause, self._member.progress.step))
+
+    def request_end(self, reason: str) -> None:
+        """For any thread. Code that runs only on the way back to a checkpoint is undone, and so is its wish."""
+        if self.requested_end is None and not isinstance(self.state.way, s.GoingBack):
+            self.requested_end = reason
+            self._member.gate.knock()
+
+    def acknowledge(self, command: str, result: Any = None) -> None:
+        if self.held:
+            self.tell_driver(holds=True)
+        self.show_standing()
+        self._member.answer(command, result=result)
+
+    def refuse(self, command: str, reason: str) -> None:
+        self.show_standing()
+        self._member.answer(command, "refused", reason)
+
+    def find_obstacle(self) -> str | None:
+        return next(filter(None, (feature.obstacle() for feature in self._features)), None)
+
+    def standing(self) -> tuple[Standing, str | None]:
+        obstacle = self.find_obstacle() if self._member.crew.leads else self.obstacle
+        return machine.standing(self.state, self._driver.why_park, obstacle)
+
+    def show_standing(self) -> None:
+        """In the next snapshot, which the caller sees to."""
+        self._member.standing = self.standing()
+
+    def tell_driver(self, holds: bool) -> bool:
+        """True if that was news, on which the script may have asked for something."""
+        if holds == self.driver_knows_of_hold:
+            return False
+        self.driver_knows_of_hold = holds
+        try:
+            (self._driver.hold_begins if holds else self._driver.hold_ends)()
+        except BusrunError as error:
+            self.hook_error = error
+            raise
+        return True
+
+    def last_outcomes(self, snapshot: Snapshot) -> dict[str, Outcome]:
+        """The answers that go with the goodbye."""
+        return {
+            command: Outcome(fate="refused" if refusal else "applied", snapshot=snapshot, message=refusal)
+            for command, refusal in machine.last_answers(self.state, self._member.progress.step).items()
+        }

@@ -1,0 +1,1 @@
+"""What a worker can do, a file or a folder for each. `session` composes them."""

@@ -1,0 +1,100 @@
+"""What a feature can have a say in. It overrides the few that concern it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from busrun.protocol.arguments import Arguments
+from busrun.protocol.messages import Message
+from busrun.state.checkpoint import Checkpoint
+from busrun.state.staging import Staging
+from busrun.worker.gate import NEVER
+from busrun.worker.orders import Task
+from busrun.worker.states import Applied, Changed, Deferred, Ending
+from busrun.worker.wishes import Wishes
+
+Handler = Callable[[Task, Any], Applied | Changed | Deferred]
+"""Gets the command and its arguments. It refuses by raising a BusrunError, on all ranks alike."""
+Handlers = Mapping[type[Arguments], Handler]
+
+
+class Feature:
+    """Unless it says otherwise, a method is called on every rank's training thread, in the features' order."""
+
+    section: str | None = None
+    """Its key in a checkpoint."""
+
+    def open(self) -> None:
+        """Once the name and the checkpoint directory are this process's."""
+
+    def close(self, wait: bool) -> None:
+        """After work in the background is done, if told to `wait`."""
+
+    # Commands
+
+    def handlers(self) -> Handlers:
+        return {}
+
+    def can_begin(self, arguments: Arguments) -> bool:
+        """On rank 0. A command that cannot waits in the queue, where it can still be withdrawn."""
+        return True
+
+    def hear(self, message: Message) -> None:
+        """On the link's thread: a withdrawal, or the reply to a request of its own."""
+
+    # Safe points
+
+    def next_due(self) -> int:
+        """On rank 0: the step after which it needs one."""
+        return NEVER
+
+    def look(self, wishes: Wishes) -> Any:
+        """On rank 0: what only that can know, as plain data. It is sent to the others with the other features'."""
+        return None
+
+    def act(self, news: Any, wishes: Wishes) -> Wishes:
+        """With what it has looked up. It may add to the wishes, which the later features then see."""
+        return wishes
+
+    def settle(self, wishes: Wishes) -> None:
+        """When all have acted, and so a checkpoint that was due has been begun."""
+
+    def obstacle(self) -> str | None:
+        """What the worker has to wait for before its next step. Unlike a hold, `resume` does not lift it."""
+        return None
+
+    def note_epoch_end(self) -> None:
+        pass
+
+    def leave_gpu(self) -> None:
+        pass
+
+    # Checkpoints
+
+    def capture(self, staging: Staging) -> object:
+        """Its section."""
+        return None
+
+    def restore(self, checkpoint: Checkpoint, is_start: bool) -> None:
+        """At a restart, or else an abort."""
+
+    def when_saved(self) -> Callable[[], None] | None:
+        """As a checkpoint is begun: what to call on the writer's thread, if that gets to the disk."""
+        return None
+
+    # The end
+
+    def begin_finishing(self) -> bool:
+        """Whether it needs one more safe point, after the last step."""
+        return False
+
+    def review_ending(self, ending: Ending) -> Ending:
+        return ending
+
+    def begin_saving_end(self, ending: Ending) -> None:
+        pass
+
+    def finish_saving_end(self, ending: Ending) -> None:
+        """It raises CannotWrite to keep the run from ending."""
+
+    def note_forced_end(self, reason: str) -> None:
+        """On another thread, and with no meeting of the ranks."""

@@ -1,0 +1,178 @@
+"""What a worker does: a state and an event go in, and a state and effects come out. No I/O, threads or clocks.
+
+An event is offered to each of the state's four parts, and the first row that fits a part moves it. An event among a
+row's effects is offered next.
+"""
+
+import dataclasses
+import signal
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from busrun.protocol.lifecycle import State as Standing
+from busrun.worker import states as s
+from busrun.worker.wishes import Wishes
+
+
+class Row(NamedTuple):
+    source: type | tuple[type, ...]
+    event: type[s.Event]
+    target: type
+    build: Callable[[Any, Any], tuple[Any, ...]] = lambda _part, _event: ()
+    """The target's fields."""
+    effects: Callable[[Any, Any], Sequence[s.Effect | s.Event]] = lambda _part, _event: ()
+    when: Callable[[Any, Any], bool] = lambda _part, _event: True
+
+
+def _same(part: Any, _event: s.Event) -> tuple[Any, ...]:
+    return tuple(getattr(part, each.name) for each in dataclasses.fields(part))
+
+
+def _cut_short(pace: s.Stepping, event: s.Hold | s.Release | s.StopStepping) -> list[s.Effect]:
+    return [s.Refuse(pace.command, steps_made(pace, event.step, f"came {event.cause}"))]
+
+
+def _and_command(way: Any, event: s.GoBack | s.Drop) -> tuple[Any, ...]:
+    return ((*getattr(way, "commands", ()), *filter(None, [event.command])),)
+
+
+def _hold_after(life: s.Finishing, event: s.EndFailed) -> list[s.Effect | s.Event]:
+    effects: list[s.Effect | s.Event] = [*hold_for(event.error, event.remedy, event.step)]
+    if command := life.ending.command:
+        other_way = ", or terminate with no checkpoint" if life.ending.keeps == "checkpoint" else ""
+        effects.append(s.Refuse(command, f"{event.error}. It holds; {event.remedy.lower()} and try again{other_way}."))
+    return effects
+
+
+def hold_for(error: str, remedy: str, step: int) -> tuple[s.Hold, s.Say]:
+    reason = f"{error}. {remedy}, then resume"
+    return s.Hold(reason, "a failed checkpoint", step, replaces=True), s.Say(f"{reason}.")
+
+
+_GOING_ON, _ANY_WAY = (s.Live, s.Blocked), (s.Forward, s.GoingBack, s.Back)
+
+# fmt: off
+TABLE: dict[str, tuple[Row, ...]] = {
+    "pace": (
+        Row(s.Running, s.Hold, s.Held, lambda _, e: (e.reason,)),
+        Row(s.Running, s.MakeSteps, s.Stepping, lambda _, e: (e.command, e.by, e.step, e.step + e.count)),
+        Row(s.Stepping, s.StepsMade, s.Held, lambda p, _: (f"it made the steps that {p.by} asked for",),
+            lambda p, _: [s.Acknowledge(p.command)]),
+        Row(s.Stepping, s.Hold, s.Held, lambda _, e: (e.reason,), _cut_short),
+        Row(s.Stepping, s.Release, s.Running, effects=_cut_short),
+        Row(s.Stepping, s.StopStepping, s.Running, effects=_cut_short),
+        Row(s.Held, s.Hold, s.Held, lambda p, e: (e.reason,) if e.replaces else _same(p, e)),
+        Row(s.Held, s.StopStepping, s.Held, _same),
+        Row((s.Running, s.Held), s.Release, s.Running),
+        Row(s.Running, s.StopStepping, s.Running),
+    ),
+    "work": (
+        Row(s.Idle, s.Begin, s.Applying, lambda _, e: (e.command,), lambda _, e: [s.Apply(e.command)]),
+        Row(s.Idle, s.ScriptAsks, s.Idle, effects=lambda _, e: [s.ServeScript(e.command)]),
+        Row(s.Applying, s.Applied, s.Idle, effects=lambda w, e: [s.Acknowledge(w.command, e.result)]),
+        Row(s.Applying, s.Deferred, s.Idle),
+        Row(s.Applying, s.Refused, s.Idle, effects=lambda w, e: [s.Refuse(w.command, e.reason)]),
+        Row(s.Applying, s.Changed, s.Saving, lambda w, e: (w.command, e.result, e.change),
+            lambda _, e: [s.SaveChange(e.change)]),
+        Row(s.Saving, s.ChangeSaved, s.Idle, effects=lambda w, _: [s.Acknowledge(w.command, w.result)]),
+        Row(s.Saving, s.Refused, s.Idle, effects=lambda w, e: [
+            s.UndoChange(w.change), s.Refuse(w.command, f"{e.reason.rstrip('.')}, so what it changed was undone")]),
+    ),
+    "way": (
+        Row(_ANY_WAY, s.GoBack, s.GoingBack, _and_command),
+        Row(s.GoingBack, s.Arrived, s.Back, _same, when=lambda w, _: bool(w.commands)),
+        Row(s.GoingBack, s.Arrived, s.Forward),
+        Row((s.Forward, s.Dropping), s.Drop, s.Dropping, _and_command),
+        Row((s.Back, s.Dropping), s.Settled, s.Forward, effects=lambda w, _: [*map(s.Acknowledge, w.commands)]),
+    ),
+    "life": (
+        Row(_GOING_ON, s.End, s.Finishing, lambda life, e: (e.ending, isinstance(life, s.Blocked)),
+            lambda _, e: [s.SaveEnding(e.ending)]),
+        Row(s.Finishing, s.EndSaved, s.Ended, lambda _, e: (e.ending,)),
+        # A preempted process has no time to wait for room.
+        Row(s.Finishing, s.EndFailed, s.Ended,
+            lambda f, e: (s.Ending("preempted", f"{f.ending.reason}, and {e.error}"),),
+            lambda _, e: [s.Say(f"{e.error}. A restart continues from the checkpoint before.")],
+            when=lambda f, _: f.ending.state == "preempted"),
+        Row(s.Finishing, s.EndFailed, s.Live, effects=lambda _, e: [s.Fail(e.error)], when=lambda _, e: not e.can_hold),
+        Row(s.Finishing, s.EndFailed, s.Live, effects=_hold_after,
+            when=lambda f, _: f.ending.command is not None and not f.was_blocked),
+        Row(s.Finishing, s.EndFailed, s.Blocked, effects=_hold_after),
+        Row(s.Blocked, s.Release, s.Live),
+        Row(s.Ended, s.Exit, s.Ended, lambda life, e: (e.ending._replace(command=life.ending.command),)),
+        Row((*_GOING_ON, s.Finishing), s.Exit, s.Ended, lambda _, e: (e.ending,)),
+    ),
+}
+# fmt: on
+
+
+def advance(state: s.State, event: s.Event) -> tuple[s.State, list[s.Effect]]:
+    moved, caused = {}, list[s.Effect | s.Event]()
+    for name, part in zip(s.State._fields, state, strict=True):
+        for row in TABLE[name]:
+            if type(event) is row.event and isinstance(part, row.source) and row.when(part, event):
+                moved[name] = row.target(*row.build(part, event))
+                caused += row.effects(part, event)
+                break
+    if not moved:
+        raise RuntimeError(f"{event} cannot happen to a worker that is {describe(state)}")
+    state, effects = state._replace(**moved), []
+    for each in caused:
+        state, more = advance(state, each) if isinstance(each, s.Event) else (state, [each])
+        effects += more
+    return state, effects
+
+
+def next_event(state: s.State, wishes: Wishes) -> s.Event | None:
+    """The most pressing thing that the ranks have agreed on. With none, it is a command's turn."""
+    if isinstance(state.pace, s.Stepping) and wishes.has_stepped:
+        return s.StepsMade()
+    if wishes.command or wishes.has_requests:
+        return s.ScriptAsks(wishes.command)
+    if wishes.end is not None and isinstance(state.life, s.Live):
+        return s.End(s.Ending("terminated", wishes.end))
+    if wishes.signal or wishes.leave:
+        return s.End(s.Ending("preempted", wishes.leave or f"it got {signal.Signals(wishes.signal or 0).name}"))
+    return None
+
+
+def standing(state: s.State, why_parked: str | None, obstacle: str | None) -> tuple[Standing, str | None]:
+    """What its snapshot says."""
+    if isinstance(state.pace, s.Held):
+        return "interrupted", state.pace.reason
+    if why_parked:
+        return "interrupted", f"{why_parked}. Commands wait until its script calls run() again"
+    return ("running", None) if obstacle is None else ("waiting", obstacle)
+
+
+def last_answers(state: s.State, step: int) -> dict[str, str | None]:
+    """For a worker that has ended: each command that is open, with why it is refused if it is."""
+    assert isinstance(state.life, s.Ended)
+    ending, pace = state.life.ending, state.pace
+    answers: dict[str, str | None] = {ending.command: None} if ending.command else {}
+    if isinstance(pace, s.Stepping):
+        answers[pace.command] = None if step >= pace.last else steps_made(pace, step, f"ended as {ending.state}")
+    return answers
+
+
+def steps_made(pace: s.Stepping, step: int, then: str) -> str:
+    return f"it made {step - pace.first} of the {pace.last - pace.first} steps, and then {then}"
+
+
+def describe(state: s.State) -> str:
+    return ", ".join(type(part).__name__ for part in state)
+
+
+def diagram() -> str:
+    """The table in Mermaid, as docs/architecture.md has it. Rows that change nothing are left out."""
+    lines = ["stateDiagram-v2"]
+    for name, rows in TABLE.items():
+        arrows: dict[tuple[str, str], list[str]] = {}
+        for row in rows:
+            for source in row.source if isinstance(row.source, tuple) else (row.source,):
+                if source is not row.target:
+                    arrows.setdefault((source.__name__, row.target.__name__), []).append(row.event.__name__)
+        lines += [f"  state {name} {{", f"    [*] --> {type(getattr(s.State(), name)).__name__}"]
+        lines += [f"    {one} --> {other}: {', '.join(dict.fromkeys(each))}" for (one, other), each in arrows.items()]
+        lines.append("  }")
+    return "\n".join(lines)

@@ -1,0 +1,236 @@
+"""Building a worker from its features, opening it and closing it. Nothing else knows all of its parts."""
+
+import math
+import threading
+import traceback
+from collections.abc import Sequence
+
+import torch
+
+from busrun.notices import warn
+from busrun.protocol.arguments import BY_COMMAND, Stack
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.lifecycle import State
+from busrun.state.claim import Claim
+from busrun.state.registry import Registry
+from busrun.worker.command_log import CommandLog
+from busrun.worker.control import Control
+from busrun.worker.driver import Leave, LoopDriver
+from busrun.worker.evaluating import Evaluating
+from busrun.worker.features.base import Feature
+from busrun.worker.features.changes import Changes
+from busrun.worker.features.checkpoints import Checkpoints
+from busrun.worker.features.evaluation import Evaluation
+from busrun.worker.features.evaluator_changes import EvaluatorChanges
+from busrun.worker.features.going_back import GoingBack
+from busrun.worker.features.offload import Offloading
+from busrun.worker.features.pacing import Pacing
+from busrun.worker.features.replayed import Replayed
+from busrun.worker.features.verify import Verify
+from busrun.worker.features.weights import WeightRequests
+from busrun.worker.inbox import Inbox
+from busrun.worker.loop import Loop
+from busrun.worker.member import Member
+from busrun.worker.options import Options
+from busrun.worker.ranks.crew import launched_ranks
+from busrun.worker.run_state import RunState
+from busrun.worker.safe_point import SafePoint
+from busrun.worker.scoring import Scoring
+from busrun.worker.signals import Signals
+from busrun.worker.site.point import Site
+from busrun.worker.states import Ending, Exit
+from busrun.worker.stopping import BestSoFar
+from busrun.worker.training import Training
+
+_BLAME_SECONDS = 0.5
+_GOODBYE_SECONDS = 5.0
+# A scheduler's kill may follow soon, and the next start sends what the coordinator has not taken.
+_PREEMPTED_GOODBYE_SECONDS = 1.5
+_HASTY_GOODBYE_SECONDS = 0.3
+
+
+class Session:
+    loop: Loop
+    """A trainer's, as are `checkpoints` and `scoring`."""
+    checkpoints: Checkpoints
+    scoring: Scoring | None = None
+    verify: Verify | None = None
+
+    def __init__(
+        self, options: Options, registry: Registry, driver: LoopDriver | None = None, extras: Sequence[Feature] = ()
+    ) -> None:
+        _check_process(options)
+        self.member = member = Member(options, registry)
+        self.recorder = member.recorder
+        self.signals = Signals(options.settings.signals, member.gate.knock)
+        self._driver = driver = driver or LoopDriver()
+        # The parts that ask all features get this list, which is whole before any of them is used.
+        self._features = features = list(extras)
+        self._departing = threading.Lock()
+        try:
+            _check_alike(member)
+            self.control = Control(member, driver, features)
+            self.offloading = Offloading(member, features)
+            self.loops = self._build_trainer() if options.role == "trainer" else self._build_evaluator()
+            if link := member.link:
+                kinds = {*self.point.handlers, Stack}
+                commands = [name for name, kind in BY_COMMAND.items() if kind in kinds and name not in driver.lacks]
+                inbox = Inbox(member, self.control, driver, features, commands, self._departing)
+                member.crew.together("joining the bus", lambda: link.start(inbox))
+        except BaseException as error:
+            member.crew.fail(repr(error))
+            member.crew.close()
+            member.close()
+            if hasattr(self, "loop"):
+                self.loop.state.close()
+            raise
+        try:
+            self.signals.install()
+            if options.role == "trainer":
+                self.loop.going_back.choose_start()
+            for feature in features:
+                feature.open()
+        except BaseException as error:
+            self.leave(error)
+            raise
+
+    def _build_trainer(self) -> Training:
+        member, control, driver, features, offloading = (
+            self.member,
+            self.control,
+            self._driver,
+            self._features,
+            self.offloading,
+        )
+        options, commands = member.options, CommandLog(member)
+        claim = Claim(options.prepare_checkpoint_directory) if options.checkpoint_directory() else None
+        state = RunState(member, driver, self.signals, features, resumable=claim is not None)
+        self.checkpoints = checkpoints = Checkpoints(member, control, driver, state, claim, features)
+        going_back = GoingBack(member, control, driver, state, checkpoints, commands, offloading, features)
+        pacing = Pacing(control, member.progress, offloading, checkpoints.save_now)
+        # They act in this order: those that may want a checkpoint, or change what goes into one, come before it.
+        features += [pacing, Changes(member, control, driver, offloading, checkpoints), WeightRequests(member, control)]
+        if not options.launch.probe:
+            self.scoring = Scoring(member, control, state, claim, checkpoints, commands)
+            features += [Site(member, control, driver, state, checkpoints, pacing, offloading), self.scoring]
+        features += [Replayed(member, state, checkpoints, commands), checkpoints, going_back, offloading]
+        if options.launch.probe:
+            self.verify = Verify(member, checkpoints)
+            features.append(self.verify)
+        self.point = SafePoint(member, control, driver, self.signals, features)
+        self.loop = Loop(self.point, control, state, going_back, features)
+        return Training(self.loop, self.signals, self.verify)
+
+    def _build_evaluator(self) -> Evaluating:
+        member, control, features, offloading = self.member, self.control, self._features, self.offloading
+        evaluation, kept = Evaluation(member, control), EvaluatorChanges(member)
+        features += [Pacing(control, member.progress, offloading, save=lambda: None), WeightRequests(member, control)]
+        features += [Changes(member, control, self._driver, offloading, kept), evaluation, kept, offloading]
+        self.point = SafePoint(member, control, self._driver, self.signals, features)
+        return Evaluating(self.point, control, evaluation)
+
+    @property
+    def best(self) -> BestSoFar:
+        return self.scoring.stopping.best if self.scoring and self.scoring.stopping else BestSoFar()
+
+    def declare_samples(self, count: int) -> None:
+        if self.member.options.role == "trainer":
+            self.loop.state.samples.declare(count)
+
+    def leave(self, error: BaseException | None) -> State:
+        """Raises if the end is a signal's doing, or if ending fails."""
+        if self.member.is_inherited:
+            return self.member.standing[0]
+        self.signals.leave_at_once(False)
+        try:
+            if error is None:
+                self.loops.finish()
+        except Leave:
+            pass
+        except BaseException as late_error:
+            self._depart(late_error)
+            raise
+        ending = self._depart(error)
+        self.signals.pass_on()
+        # Also when the signal came too late to cut the run short: whoever sent it wants the process gone.
+        if self.signals.received and (error is None or isinstance(error, Leave)):
+            self.signals.leave()
+        return ending.state
+
+    def _depart(self, error: BaseException | None) -> Ending:
+        member, control = self.member, self.control
+        details = blamed = None
+        # Code of the user's runs on the way out too.
+        if control.ending is None or isinstance(error, Exception):
+            assert error is not None
+            self.loops.note_failure(error)
+            ending, details = _ending_for(error, self.signals)
+            details = details and control.trace.report() + details
+            # A collective fails with a RuntimeError when another rank has died, a moment before that is known here.
+            blame = member.crew.blame(_BLAME_SECONDS if isinstance(error, RuntimeError) else 0)
+            if blame and not self.signals.has_left_at_once:
+                blamed, ending = blame[0], ending._replace(reason=f"rank {blame[0]} {blame[1]}")
+            control.send(Exit(ending))
+            member.crew.fail(ending.reason or "")
+            if member.options.role == "trainer":
+                # The step that failed may have logged the reason.
+                member.recorder.flush(math.inf, wait=False)
+        assert control.ending
+        ending, hasty = control.ending, self.signals.impatient
+        try:
+            # First, so that whoever hears of the end can start the next process at once.
+            for feature in self._features:
+                feature.close(wait=not hasty)
+            # A forced end has it, and does not give it back.
+            self._departing.acquire()
+            # A GPU that has failed would fail again when asked for a value.
+            snapshot = member.snapshot(
+                details is None,
+                state=ending.state,
+                reason=ending.reason,
+                traceback=details,
+                blames=blamed,
+                signal=self.signals.received and int(self.signals.received),
+            )
+            patience = _PREEMPTED_GOODBYE_SECONDS if ending.state == "preempted" else _GOODBYE_SECONDS
+            member.leave(snapshot, control.last_outcomes(snapshot), _HASTY_GOODBYE_SECONDS if hasty else patience)
+            if not hasty:
+                member.crew.see_others_out()
+        finally:
+            member.crew.close()
+            member.close()
+            self.signals.release()
+        return ending
+
+
+def _ending_for(error: BaseException, signals: Signals) -> tuple[Ending, str | None]:
+    if signals.received and signals.has_left_at_once:
+        return Ending("preempted", f"it got {signals.received.name} on its way back to where it had stopped"), None
+    if isinstance(error, KeyboardInterrupt):
+        return Ending("preempted", "it was stopped at once, with no new checkpoint"), None
+    if isinstance(error, SystemExit) and not error.code:
+        return Ending("terminated", "the script exited inside the block, with no new checkpoint"), None
+    reason = str(error) if isinstance(error, BusrunError) else "".join(traceback.format_exception_only(error)).strip()
+    return Ending("failed", reason), "".join(traceback.format_exception(error))
+
+
+def _check_alike(member: Member) -> None:
+    options = member.options
+    own = f"name={options.name!r}, role={options.role!r}, {'a' if options.bus else 'no'} bus"
+    own += f", {'a' if options.checkpoint_directory() else 'no'} checkpoint directory"
+    for rank, other in enumerate(all_ranks := member.crew.gather("the start", own)):
+        if other != all_ranks[0]:
+            raise BusrunError(
+                f"all ranks are one worker, and attach alike. Rank 0 has {all_ranks[0]}; rank {rank} has {other}."
+            )
+
+
+def _check_process(options: Options) -> None:
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if launched_ranks() > 1 and not is_distributed and (options.bus or options.settings.checkpoint_dir):
+        raise BusrunError(
+            f"this process is one of {launched_ranks()} ranks, and has no process group. "
+            "Call torch.distributed.init_process_group() before attach."
+        )
+    if options.launch.gpus and torch.cuda.device_count() < options.launch.gpus:
+        warn(f"the config gives this worker {options.launch.gpus} GPU(s), but torch sees {torch.cuda.device_count()}.")

@@ -1,0 +1,51 @@
+"""A worker's last transitions, for the report of one that has failed or is stuck. BUSRUN_LOG=debug prints each."""
+
+import collections
+import logging
+import os
+import time
+
+from busrun.notices import PREFIX, printable
+from busrun.protocol.errors import UsageError
+from busrun.worker import states
+from busrun.worker.machine import describe
+
+_KEPT = 12
+_MOST_EVENT_LENGTH = 200
+
+logger = logging.getLogger("busrun")
+
+
+class Trace:
+    def __init__(self, name: str, rank: int) -> None:
+        self._who = f"{name} rank {rank}"
+        self._last: collections.deque[tuple[float, int, str, str]] = collections.deque(maxlen=_KEPT)
+        _configure(os.environ.get("BUSRUN_LOG"))
+
+    def note(self, step: int, event: states.Event, state: states.State, label: str | None = None) -> None:
+        # A result or a change may be large, and must not be kept alive.
+        is_heavy = isinstance(event, states.Applied | states.Changed)
+        text = label or (type(event).__name__ if is_heavy else repr(event)[:_MOST_EVENT_LENGTH])
+        self._last.append((time.time(), step, text, after := describe(state)))
+        logger.debug("%s, step %d: %s -> %s", self._who, step, printable(text), after)
+
+    def report(self) -> str:
+        lines = [
+            f"  {time.strftime('%H:%M:%S', time.localtime(when))} step {step}: {event} -> {state}\n"
+            for when, step, event, state in list(self._last)
+        ]
+        return f"The last transitions:\n{''.join(lines)}" if lines else ""
+
+
+def _configure(level: str | None) -> None:
+    if level and not logger.handlers:
+        if level.upper() not in logging.getLevelNamesMapping():
+            raise UsageError(f"$BUSRUN_LOG is a level of logging, such as debug, not {level!r}.")
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter(f"{PREFIX} %(asctime)s %(message)s"))
+        logger.addHandler(handler)
+        logger.setLevel(level.upper())
+        logger.propagate = False
+    elif logger.level == logging.NOTSET:
+        # A script that has turned on debugging for all has not asked for this.
+        logger.setLevel(logging.INFO)
