@@ -16,10 +16,16 @@ class PlainCommands:
         self, target: Target, checkpoint: bool = True, *, force: bool = False, timeout: float | None = None
     ) -> list[Snapshot]:
         """End the run. Returns once its checkpoint is on disk. `force` ends its processes at once, with none."""
-    def abort(self, target: Target, to: int | None = None, *, timeout: float | None = None) -> list[Snapshot]:
-        """Have a trainer go back to its last checkpoint, or the one at step `to`, and hold.
+    def abort(self, target: Target, to: int | str | None = None, *, timeout: float | None = None) -> list[Snapshot]:
+        """Have a trainer go back to its last checkpoint, or the one whose step or label is `to`, and hold.
 
         An evaluator drops the evaluation in progress.
         """
     def checkpoint(self, target: Target, *, timeout: float | None = None) -> list[Snapshot]:
         """Write a checkpoint. Returns once it is safe on disk; training goes on meanwhile."""
+    def pin(
+        self, target: Target, label: str, step: int | None = None, *, timeout: float | None = None
+    ) -> list[Snapshot]:
+        """Give a label to a new checkpoint, or to the one that is kept of `step`. It is then never pruned."""
+    def unpin(self, target: Target, label: str, *, timeout: float | None = None) -> list[Snapshot]:
+        """Take a label away. Its checkpoint is then pruned like any other."""

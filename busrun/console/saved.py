@@ -9,7 +9,7 @@ from busrun.console import text
 from busrun.notices import printable
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.snapshot import Snapshot
-from busrun.state.manifest import MANIFEST, Entry, entries_in, read_manifest
+from busrun.state.manifest import DISCARDED, MANIFEST, Entry, entries_in, labels_of, read_manifest
 from busrun.transport.directory import BusLocation
 
 
@@ -22,6 +22,7 @@ class Saved(NamedTuple):
     batch: int | None = None
     time: float | None = None
     bytes: int | None = None
+    labels: Sequence[str] = ()
 
 
 def find(snapshot: Snapshot, bus: BusLocation) -> Iterator[Saved]:
@@ -31,8 +32,10 @@ def find(snapshot: Snapshot, bus: BusLocation) -> Iterator[Saved]:
     homes = [each.parent for each in (latest, latest.parent) if (each / MANIFEST).exists()] if latest else []
     homes += [bus.directory.checkpoints(worker)] if bus.directory else []
     entries = next(filter(None, map(entries_in, homes)), [])
+    for entry in filter(labels_of, entries_in(entries[0].path.parent / DISCARDED) if entries else ()):
+        yield _describe(worker, entry, "discarded")
     for entry in entries:
-        yield _describe(worker, entry, is_newest=entry is entries[-1])
+        yield _describe(worker, entry, "newest" if entry is entries[-1] else None)
     if latest and not any(latest.is_relative_to(entry.path) for entry in entries):
         if latest.exists() and not (latest / MANIFEST).exists():
             yield Saved(worker, None, str(latest), "the framework's own", bytes=_size(latest))
@@ -51,16 +54,17 @@ def table(found: Sequence[Saved]) -> list[str]:
     return text.columns([("WORKER", "STEP", "EPOCH", "BATCH", "WRITTEN", "SIZE", "PATH", "NOTE"), *map(cells, found)])
 
 
-def _describe(worker: str, entry: Entry, is_newest: bool) -> Saved:
+def _describe(worker: str, entry: Entry, standing: str | None) -> Saved:
     try:
         manifest = read_manifest(entry.path)
     except BusrunError as error:
         return Saved(worker, entry.step, str(entry.path), f"unusable: {error}")
-    notes = ("newest" if is_newest else None, manifest.outcome, None if manifest.finite else "has NaN or an infinity")
+    labels = labels_of(entry)
+    pinned = f"pinned as {' and '.join(labels)}" if labels else None
+    notes = (pinned, standing, manifest.outcome, None if manifest.finite else "has NaN or an infinity")
+    place = (manifest.epoch, manifest.batch, manifest.time)
     note = ", ".join(filter(None, notes))
-    return Saved(
-        worker, manifest.step, str(entry.path), note, manifest.epoch, manifest.batch, manifest.time, _size(entry.path)
-    )
+    return Saved(worker, manifest.step, str(entry.path), note, *place, _size(entry.path), labels)
 
 
 def _size(folder: Path) -> int | None:

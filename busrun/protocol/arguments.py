@@ -4,18 +4,37 @@ Clients check the arguments before sending, and workers again before applying th
 also makes a method of `Bus`, with the class's docstring, and a command line. Run bin/write_stubs.py after a change.
 """
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, get_args
 
-from pydantic import ConfigDict, Field, JsonValue, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonValue, Strict, ValidationError
 
 from busrun.protocol.declaration import Option, Spec
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import FINISHED, Role, State
 from busrun.protocol.messages import Blob, Weights
 from busrun.protocol.model import Model, first_problem
+from busrun.protocol.names import NAME_PATTERN
 from busrun.protocol.records import Id
 from busrun.protocol.snapshot import Count, Name
+
+
+def _check_label(label: str) -> str:
+    if not re.fullmatch(NAME_PATTERN, label) or re.fullmatch(r"[\d._]+(e[+-]?\d+)?", label, re.IGNORECASE):
+        raise ValueError("a label is no number, and has up to 64 letters, digits and any of _ . @ + = -")
+    return label
+
+
+def _parse_place(place: object) -> object:
+    if not isinstance(place, str):
+        return place
+    return int(place) if re.fullmatch(r"[+-]?\d+(_\d+)*", place) else _check_label(place)
+
+
+Label = Annotated[str, AfterValidator(_check_label)]
+Place = Annotated[Count | Annotated[str, Strict()], BeforeValidator(_parse_place)]
+"""A step or a pin's label."""
 
 
 class Arguments(Model):
@@ -63,19 +82,34 @@ class Terminate(Arguments):
 
 
 class Abort(Arguments):
-    """Have a trainer go back to its last checkpoint, or the one at step `to`, and hold.
+    """Have a trainer go back to its last checkpoint, or the one whose step or label is `to`, and hold.
 
     An evaluator drops the evaluation in progress.
     """
 
     spec = Spec("abort", help="Go back to a checkpoint and hold, or drop an evaluation.", example="trainer --to 2000")
-    to: Annotated[Count | None, Option("Go back to this checkpoint, not the last.", metavar="STEP")] = None
+    to: Annotated[Place | None, Option("The step or label to go back to.", metavar="STEP")] = None
 
 
 class Checkpoint(Arguments):
     """Write a checkpoint. Returns once it is safe on disk; training goes on meanwhile."""
 
     spec = Spec("checkpoint", roles=("trainer",), help="Write a checkpoint now.", notice="{worker} wrote {checkpoint}")
+
+
+class Pin(Arguments):
+    """Give a label to a new checkpoint, or to the one that is kept of `step`. It is then never pruned."""
+
+    spec = Spec("pin", roles=("trainer",), help="Keep a checkpoint for good, under a label.", example="trainer warm")
+    label: Label
+    step: Annotated[Count | None, Option("Pin the checkpoint of this step, not a new one.", metavar="N")] = None
+
+
+class Unpin(Arguments):
+    """Take a label away. Its checkpoint is then pruned like any other."""
+
+    spec = Spec("unpin", roles=("trainer",), help="Let a pinned checkpoint be pruned.", example="trainer warm")
+    label: Label
 
 
 class Set(Arguments):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -13,6 +14,7 @@ from busrun.files import MISSING, read_patiently
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import Finish
 from busrun.protocol.model import Model, first_problem
+from busrun.protocol.names import listing
 
 FORMAT = 1
 """Of the files that lie beside the checkpoints."""
@@ -22,6 +24,8 @@ STATE = "state.pt"
 BEST = "best"
 EARLIER_BESTS = "bests"
 DISCARDED = "discarded"
+PIN = "pin-"
+"""Before a label, it names an empty file in the checkpoint that has that label."""
 
 
 class Damaged(BusrunError):
@@ -106,6 +110,25 @@ def is_after_command(entry: Entry) -> bool:
         return read_manifest(entry.path).after_command
     except Damaged:
         return False
+
+
+def labels_of(entry: Entry) -> list[str]:
+    try:
+        names = read_patiently(entry.path, os.listdir)
+    except MISSING:
+        return []
+    return sorted(name.removeprefix(PIN) for name in names if name.startswith(PIN))
+
+
+def pins_in(directory: Path) -> dict[str, Entry]:
+    entries = (*entries_in(directory / DISCARDED), *entries_in(directory))
+    return {label: entry for entry in entries for label in labels_of(entry)}
+
+
+def find_pin(directory: Path, label: str) -> Entry:
+    if label not in (pins := pins_in(directory)):
+        raise BusrunError(f"no checkpoint has the label {label}; there are {listing(pins) if pins else 'no pins'}")
+    return pins[label]
 
 
 def check_format(path: Path, version: int) -> None:

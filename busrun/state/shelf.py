@@ -36,6 +36,7 @@ from busrun.state.manifest import (
     entries_in,
     entry_name,
     is_after_command,
+    labels_of,
     read_manifest,
 )
 from busrun.state.since import SINCE, SPARE, Since, writing_since
@@ -152,7 +153,7 @@ class Shelf:
             except OSError as error:
                 raise CannotWrite(f"cannot move checkpoints in {self.path}: {error.strerror}") from error
             for entry in entries_in(discarded)[: -self._keep]:
-                _delete(entry)
+                _delete_unless_pinned(entry)
 
         self._ranks.decide("going back", move)
 
@@ -208,7 +209,7 @@ class Shelf:
         kept = entries_to_keep({entry: is_after_command(entry) for entry in entries}, self._keep)
         for entry in entries:
             if entry not in kept and entry != last_finite:
-                _delete(entry)
+                _delete_unless_pinned(entry)
 
 
 def entries_to_keep(after_command: dict[Entry, bool], keep: int) -> list[Entry]:
@@ -251,7 +252,8 @@ def _is_finite(entry: Entry) -> bool:
         return False
 
 
-def _delete(entry: Entry) -> None:
-    # Renamed first, so that a kill half-way does not leave what looks like a damaged checkpoint.
-    with contextlib.suppress(OSError):
-        shutil.rmtree(entry.path.rename(entry.path.with_name(PARTIAL + entry.path.name)))
+def _delete_unless_pinned(entry: Entry) -> None:
+    with contextlib.suppress(OSError, Unreadable):
+        if not labels_of(entry):
+            # Renamed first, so that a kill half-way does not leave what looks like a damaged checkpoint.
+            shutil.rmtree(entry.path.rename(entry.path.with_name(PARTIAL + entry.path.name)))

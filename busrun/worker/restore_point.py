@@ -20,7 +20,7 @@ class RestorePoint:
             # Most runs are never aborted, and should not fail for want of it.
             self._why_none = str(error)
 
-    def read(self, step: int | None) -> Checkpoint:
+    def read(self, step: int | str | None) -> Checkpoint:
         if self._checkpoint is None:
             raise BusrunError(f"there is no restore point: {self._why_none}")
         if step not in (None, self._checkpoint.step):

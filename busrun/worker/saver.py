@@ -13,7 +13,7 @@ from busrun.notices import say, warn
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.settings import GRACE_VARIABLE, parse_duration
 from busrun.state.checkpoint import CannotCapture, CannotWrite, Checkpoint, Enclose, Occasion, read_checkpoint
-from busrun.state.manifest import Damaged, is_after_command
+from busrun.state.manifest import Damaged, Entry, find_pin, is_after_command
 from busrun.state.shelf import Shelf
 from busrun.state.staging import Staging
 from busrun.worker.gate import NEVER
@@ -166,19 +166,26 @@ class Saver:
         """Of its checkpoints, one that is being written included."""
         return [*(entry.step for entry in self.shelf.entries()), self._saving_step]
 
-    def read(self, step: int | None, before_commands: bool = False) -> Checkpoint:
-        """The checkpoint at that step, or the last."""
+    def find(self, place: int | str | None, before_commands: bool = False) -> Entry:
+        """The checkpoint at that step or with that label, or the last."""
         self.wait()
         entries = self.shelf.entries()
-        chosen = [entry for entry in entries if step is None or entry.step == step]
+        if isinstance(place, str):
+            if (pinned := find_pin(self.shelf.path, place)) not in entries:
+                raise BusrunError(f"an abort has discarded the steps up to {place}, which is kept as {pinned.path}")
+            return pinned
+        chosen = [entry for entry in entries if place is None or entry.step == place]
         if not chosen:
             steps = ", ".join(map(str, sorted({entry.step for entry in entries})))
             raise BusrunError(
-                f"there is no checkpoint at step {step}; there are ones at: {steps}"
+                f"there is no checkpoint at step {place}; there are ones at: {steps}"
                 if steps
                 else "it has no checkpoint yet"
             )
-        entry = ([each for each in chosen if before_commands and not is_after_command(each)] or chosen)[-1]
+        return ([each for each in chosen if before_commands and not is_after_command(each)] or chosen)[-1]
+
+    def read(self, place: int | str | None, before_commands: bool = False) -> Checkpoint:
+        entry = self.find(place, before_commands)
         try:
             return read_checkpoint(entry.path)
         except Damaged as error:

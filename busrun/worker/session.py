@@ -25,6 +25,7 @@ from busrun.worker.features.evaluator_changes import EvaluatorChanges
 from busrun.worker.features.going_back import GoingBack
 from busrun.worker.features.offload import Offloading
 from busrun.worker.features.pacing import Pacing
+from busrun.worker.features.pins import Pins
 from busrun.worker.features.replayed import Replayed
 from busrun.worker.features.verify import Verify
 from busrun.worker.features.weights import WeightRequests
@@ -114,6 +115,7 @@ class Session:
             self.scoring = Scoring(member, control, state, claim, checkpoints, commands)
             features += [Site(member, control, driver, state, checkpoints, pacing, offloading), self.scoring]
         features += [Replayed(member, state, checkpoints, commands), checkpoints, going_back, offloading]
+        features += [Pins(member.crew, checkpoints)] if claim else []
         if options.launch.probe:
             self.verify = Verify(member, checkpoints)
             features.append(self.verify)

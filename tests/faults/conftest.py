@@ -39,7 +39,7 @@ def paused(name):
 
 
 def checkpoint_steps(folder):
-    return [int(each.name.rpartition("-")[2]) for each in sorted(Path(folder).glob("*-step-*"))]
+    return [int(each.name.rpartition("-")[2]) for each in sorted(Path(folder).glob("[0-9]*-step-*"))]
 
 
 @pytest.fixture

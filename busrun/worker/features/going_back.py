@@ -87,9 +87,9 @@ class GoingBack(Feature):
         head = choose_checkpoint(shelf, self._mode, self._member.registry, self._state.description)
         return self._driver.choose(head, at_or_before)
 
-    def _read(self, step: int | None, before_commands: bool = False) -> Checkpoint:
+    def _read(self, place: int | str | None, before_commands: bool = False) -> Checkpoint:
         assert self._checkpoints.saver
-        return self._checkpoints.saver.read(step, before_commands)
+        return self._checkpoints.saver.read(place, before_commands)
 
     def _read_commands(self, has_checkpoint: bool) -> None:
         self._commands.read()
