@@ -12,9 +12,9 @@ from busrun.notices import warn
 from busrun.protocol.lifecycle import Finish, Role
 from busrun.state.registry import Registry
 from busrun.worker.attach import options_from
-from busrun.worker.driver import Answer, Leave, LoopDriver
-from busrun.worker.limits import Unit
-from busrun.worker.loop import Loop
+from busrun.worker.loop.driver import Answer, Leave, LoopDriver
+from busrun.worker.loop.interface import Loop
+from busrun.worker.loop.limits import Unit
 from busrun.worker.options import Options
 from busrun.worker.session import Session
 from busrun.worker.signals import is_worker_running
@@ -25,8 +25,8 @@ _used_directories: set[Path] = set()
 class Hosted:
     def __init__(self, options: Options, registry: Registry, driver: LoopDriver) -> None:
         self.session = Session(options, registry, driver)
-        self.member = self.session.member
-        self.progress = self.member.progress
+        self.worker = self.session.worker
+        self.progress = self.worker.progress
         self.has_left = False
         self.outcome: Finish | None = None
         self._seen: dict[str, object] = {}
@@ -51,8 +51,8 @@ class Hosted:
 
     def _warn_of_second_call(self) -> None:
         """Without busrun, a script's next fold or stage would train the weights that it has in memory."""
-        if directory := self.member.options.checkpoint_directory():
-            if directory in _used_directories and self.loop.state.returning_to and self.member.crew.leads:
+        if directory := self.worker.options.checkpoint_directory():
+            if directory in _used_directories and self.loop.state.returning_to and self.worker.ranks.leads:
                 warn(
                     "this process has trained this run before, and a second call goes on from its checkpoint, whose "
                     "weights replace those in memory. For another fold or stage, give the adapter another name= "
@@ -61,15 +61,15 @@ class Hosted:
             _used_directories.add(directory)
 
     def doubt(self, cause: str) -> None:
-        if self.member.options.checkpoint_directory() and self.member.crew.leads:
+        if self.worker.options.checkpoint_directory() and self.worker.ranks.leads:
             warn(f"a resume may not be exact: {cause}")
 
-    def pass_safe_point(self, is_meeting: bool = False) -> bool:
+    def pass_safe_point(self, is_sync: bool = False) -> bool:
         """Whether the next step may be made. At an ending the worker leaves, which raises if a signal was the cause."""
-        member = self.member
-        if is_meeting:
-            member.crew.schedule()
-        elif not (member.gate.attention or member.has_mail[0] or self.progress.step >= member.gate.next_stop):
+        worker = self.worker
+        if is_sync:
+            worker.ranks.schedule()
+        elif not (worker.gate.attention or worker.has_mail[0] or self.progress.step >= worker.gate.next_stop):
             return True
         try:
             return self.session.point.reach() is Answer.GO_ON
@@ -77,11 +77,11 @@ class Hosted:
             self.leave(end)
             return False
 
-    def linger(self, after: int) -> bool:
+    def barrier(self, after: int) -> bool:
         """As a safe point that lasts until all ranks have come this far."""
         try:
             # A framework never parks, so it never yields.
-            next(self.session.point.linger(after))
+            next(self.session.point.barrier(after))
         except StopIteration as end:
             return bool(end.value)
         except Leave as end:
@@ -97,7 +97,7 @@ class Hosted:
     def log_numbers(self, values: Mapping[Any, Any]) -> None:
         """Frameworks keep images and text beside their metrics, which is no cause for a warning."""
         if scalars := {key: value for key, value in values.items() if _is_number(value)}:
-            self.member.recorder.log(scalars)
+            self.worker.recorder.log(scalars)
 
     def log_news(self, latest: Mapping[str, Any]) -> None:
         """From a table that keeps each metric's last value."""
@@ -109,7 +109,7 @@ class Hosted:
                 if _is_number(value):
                     news[key] = value
         if news:
-            self.member.recorder.log(news)
+            self.worker.recorder.log(news)
 
 
 class Adapter:
@@ -137,7 +137,7 @@ class Adapter:
         return options_from(self._role, **{**({"is_guest": True, "signals": ()} if is_guest else {}), **self._keywords})
 
     def _host(self, hosted: Hosted) -> Hosted:
-        self._hosted, self._params = hosted, hosted.member.tuning.params
+        self._hosted, self._params = hosted, hosted.worker.tuning.params
         return hosted
 
     def _let_go(self, error: BaseException | None) -> None:

@@ -10,7 +10,7 @@ from busrun.adapters.hosted import Adapter
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Role
 from busrun.state.registry import Registry
-from busrun.worker.stepper import check_count
+from busrun.worker.loop.stepper import check_count
 
 with needs_extra("ignite", "ignite"):
     from ignite.engine import Engine
@@ -51,7 +51,7 @@ class Attached(Adapter):
     def log(self, mapping: Mapping[str, Any] | None = None, /, **values: Any) -> None:
         """From a handler: record more than the engine's own output and metrics, such as those of a validation."""
         if self._hosted and not self._hosted.has_left:
-            self._hosted.member.recorder.log({**(mapping or {}), **values})
+            self._hosted.worker.recorder.log({**(mapping or {}), **values})
 
     def declare_samples(self, count: int) -> None:
         """For a site: add to the samples that it has trained on in this round, in place of its loader's count."""

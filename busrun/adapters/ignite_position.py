@@ -12,11 +12,11 @@ from typing import Any
 from ignite.engine import DeterministicEngine
 
 from busrun.adapters.loader import ResumableLoader
+from busrun.data import indexed, replayed
+from busrun.data.feed import length_of
+from busrun.data.samples import collated_size
+from busrun.data.survey import private_generators
 from busrun.protocol.errors import START_OVER, BusrunError
-from busrun.state.data import indexed, replayed
-from busrun.state.data.feed import length_of
-from busrun.state.data.samples import collated_size
-from busrun.state.data.survey import private_generators
 from busrun.state.randomness import GLOBAL_GENERATORS, Generators, randomness_kept
 
 _MONAIS_STATE = ("best_metric", "best_metric_epoch")

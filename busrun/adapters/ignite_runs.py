@@ -10,8 +10,8 @@ from busrun.adapters.hosted import Hosted
 from busrun.adapters.ignite_position import Position
 from busrun.protocol.errors import BusrunError
 from busrun.state.registry import Registry
-from busrun.worker.driver import Leave, LoopDriver
-from busrun.worker.evaluating import Evaluating
+from busrun.worker.loop.driver import Leave, LoopDriver
+from busrun.worker.loop.evaluating import Evaluating
 from busrun.worker.options import Options
 from busrun.worker.safe_point import AFTER_BATCHES
 
@@ -131,9 +131,9 @@ class TrainerRun(_Run):
         # The usual outputs come first, since a few microseconds are a percent of a small step.
         output: Any = state.output
         if type(output) is float:
-            hosted.member.recorder.log({"loss": output})
+            hosted.worker.recorder.log({"loss": output})
         elif type(output) is dict and output.keys() == _MONAIS_OUTPUT:
-            hosted.member.recorder.log({"loss": output["loss"]})
+            hosted.worker.recorder.log({"loss": output["loss"]})
         else:
             hosted.log_numbers(_named(output))
         if state.metrics:
@@ -165,7 +165,7 @@ class TrainerRun(_Run):
         engine, self._has_completed = self._engine, True
         if engine.should_terminate and engine.state.iteration != engine.state.max_iters:
             self.hosted.loop.control.request_end("the script has terminated its engine")
-        self.hosted.pass_safe_point(is_meeting=True)
+        self.hosted.pass_safe_point(is_sync=True)
 
     def _plan(self) -> None:
         self._has_planned, state, progress = True, self._engine.state, self.hosted.progress
@@ -174,7 +174,7 @@ class TrainerRun(_Run):
         progress.total_steps = iterations if iterations and progress.step == state.iteration else None
 
     def _meet(self) -> None:
-        if not self.hosted.pass_safe_point(is_meeting=True):
+        if not self.hosted.pass_safe_point(is_sync=True):
             self._stop(skip_completed=False)
         elif self.hosted.progress.batch == 0:
             self._loop.begin_epoch()
@@ -207,12 +207,12 @@ class EvaluatorRun(_Run):
         progress.step, progress.batch = progress.step + 1, progress.batch + 1
         progress.epoch_length = self._engine.state.epoch_length
         # The metrics' collectives come next, and a rank with more batches may yet be interrupted.
-        is_last = progress.batch == progress.epoch_length and self.hosted.member.crew.size > 1
-        if not (self.hosted.linger(AFTER_BATCHES) if is_last else self.hosted.pass_safe_point()):
+        is_last = progress.batch == progress.epoch_length and self.hosted.worker.ranks.size > 1
+        if not (self.hosted.barrier(AFTER_BATCHES) if is_last else self.hosted.pass_safe_point()):
             self._stop(skip_completed=True)
 
     def _complete(self) -> None:
-        if self.hosted.member.crew.leads:
+        if self.hosted.worker.ranks.leads:
             # Ignite's metrics have been combined over the ranks already.
             self.hosted.log_numbers(self._engine.state.metrics)
 

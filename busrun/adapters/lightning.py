@@ -11,7 +11,7 @@ from busrun.adapters.hosted import Hosted
 from busrun.adapters.lightning_checkpoints import LightningFiles, restore_natively
 from busrun.adapters.loader import ResumableLoader
 from busrun.adapters.native import NativeCallback
-from busrun.worker.gate import NEVER
+from busrun.gate import NEVER
 
 with needs_extra("lightning", "lightning", "pytorch_lightning"):
     import lightning.pytorch
@@ -108,7 +108,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
         hosted.log_news(self._metrics if batch_index else trainer.callback_metrics)
         if self._is_between_steps and not self._stops_at_batch_end:
             self._files.fetched_batch = batch_index
-            hosted.pass_safe_point(is_meeting=is_first or batch_index == 0)
+            hosted.pass_safe_point(is_sync=is_first or batch_index == 0)
             self._files.fetched_batch = None
             self._stop_if_ended(trainer)
         hosted.loop.begin_step()
@@ -136,7 +136,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
             loader.place_at(trainer.current_epoch + 1)
         hosted.loop.end_epoch(trainer.current_epoch + 1)
         if self._stops_at_batch_end:
-            hosted.pass_safe_point(is_meeting=True)
+            hosted.pass_safe_point(is_sync=True)
 
     def on_train_end(self, trainer: Any, _module: Any) -> None:
         if (hosted := self._hosted) and not hosted.has_left:
@@ -154,7 +154,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
             hosted.session.signals.install()
             if trainer.should_stop:
                 hosted.loop.control.request_end("Lightning has stopped it early")
-            hosted.pass_safe_point(is_meeting=True)
+            hosted.pass_safe_point(is_sync=True)
         self._let_go(None)
 
     def on_exception(self, trainer: Any, _module: Any, exception: BaseException) -> None:
@@ -196,7 +196,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
     def _take_signals(self, hosted: Hosted) -> None:
         # Lightning's own handler for SIGTERM begins a collective, in which ranks that have ended would not join.
         if (
-            "SIGTERM" in hosted.member.options.settings.signals
+            "SIGTERM" in hosted.worker.options.settings.signals
             and threading.current_thread() is threading.main_thread()
         ):
             signal.signal(signal.SIGTERM, self._sigterm_handler or signal.SIG_DFL)

@@ -8,9 +8,9 @@ from typing import Any
 from busrun.adapters.lightning_loading import WAY_OUT, Loader
 from busrun.adapters.loader import ResumableLoader
 from busrun.adapters.native import Framework
+from busrun.checkpoint.files import PARTIAL, CannotWrite, Checkpoint, Enclose
 from busrun.notices import warn
 from busrun.protocol.errors import BusrunError
-from busrun.state.checkpoint import PARTIAL, CannotWrite, Checkpoint, Enclose
 
 FILE = "lightning.ckpt"
 _REGISTERED = ("state_dict", "optimizer_states", "lr_schedulers", "loops", "hyper_parameters")

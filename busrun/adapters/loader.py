@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from busrun.data.feed import DataOrder, Front
+from busrun.data.indexed import is_stock
 from busrun.protocol.errors import UsageError
-from busrun.state.data.feed import DataOrder, Front
-from busrun.state.data.indexed import is_stock
 from busrun.state.plain import freeze, thaw
 
 _SETTINGS = (

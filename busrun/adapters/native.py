@@ -10,7 +10,7 @@ from busrun.adapters.hosted import Adapter
 from busrun.protocol.arguments import FOR_SITES
 from busrun.protocol.errors import UsageError
 from busrun.state.registry import Registry
-from busrun.worker.driver import LoopDriver
+from busrun.worker.loop.driver import LoopDriver
 
 
 class Framework(LoopDriver):

@@ -8,9 +8,9 @@ from busrun.adapters.extras import needs_extra
 from busrun.adapters.hosted import Hosted
 from busrun.adapters.native import NativeCallback
 from busrun.adapters.transformers_checkpoints import TransformersFiles, newest_checkpoint
+from busrun.data.feed import length_of
+from busrun.data.fingerprint import fingerprint
 from busrun.protocol.errors import BusrunError
-from busrun.state.data.feed import length_of
-from busrun.state.data.fingerprint import fingerprint
 from busrun.state.randomness import global_states
 from busrun.state.staging import Staging
 from busrun.worker.identity import describe_run
@@ -63,7 +63,7 @@ class Callback(NativeCallback, TrainerCallback):
         if hosted.begin("steps", state.max_steps):
             self._plan(hosted, args, state, length_of(parts["train_dataloader"]))
             hosted.loop.arrive(restore=False)
-            self._pass_safe_point(args, control, is_meeting=True)
+            self._pass_safe_point(args, control, is_sync=True)
             # The Trainer now goes through the epoch's earlier batches.
             hosted.session.signals.leave_at_once(is_continued and not hosted.has_left)
         if hosted.has_left:
@@ -87,7 +87,7 @@ class Callback(NativeCallback, TrainerCallback):
         assert hosted
         if hosted.has_left:
             weights, state.global_step, state.epoch = self._before_void_step
-            hosted.member.registry.pieces["model"].restore(weights)
+            hosted.worker.registry.pieces["model"].restore(weights)
             self._stop(control)
             return
         self._locate(hosted, state)
@@ -120,7 +120,7 @@ class Callback(NativeCallback, TrainerCallback):
             self._files.note_change()
         if control.should_training_stop and state.global_step < state.max_steps:
             hosted.loop.control.request_end("a callback has stopped it early")
-        self._pass_safe_point(args, control, is_meeting=True)
+        self._pass_safe_point(args, control, is_sync=True)
 
     def on_save(self, args: Any, state: Any, control: Any, **_parts: Any) -> None:
         if (hosted := self._hosted) and not hosted.has_left:
@@ -129,7 +129,7 @@ class Callback(NativeCallback, TrainerCallback):
             if not self._is_saving:
                 hosted.session.checkpoints.want_one()
             self._is_saving = False
-            self._pass_safe_point(args, control, is_meeting=True)
+            self._pass_safe_point(args, control, is_sync=True)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_parts: Any) -> None:
         self._files.can_save = False
@@ -153,12 +153,12 @@ class Callback(NativeCallback, TrainerCallback):
         progress.step = progress.filing_step = state.global_step
         progress.epoch, progress.batch = int(epoch), round(share * (progress.epoch_length or 0))
 
-    def _pass_safe_point(self, args: Any, control: Any, is_meeting: bool = False) -> None:
+    def _pass_safe_point(self, args: Any, control: Any, is_sync: bool = False) -> None:
         hosted = self._hosted
         assert hosted
         hosted.session.signals.leave_at_once(False)
         try:
-            if hosted.pass_safe_point(is_meeting):
+            if hosted.pass_safe_point(is_sync):
                 return
         except BaseException as error:
             self._let_go(error)

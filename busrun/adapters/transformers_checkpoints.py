@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from torch.distributed import is_initialized
 
 from busrun.adapters.native import Framework
+from busrun.checkpoint.files import CannotWrite, Checkpoint, Enclose, read_checkpoint
+from busrun.checkpoint.manifest import Damaged, entries_in
 from busrun.files import sync
 from busrun.notices import warn
 from busrun.protocol.errors import START_OVER, BusrunError
-from busrun.state.checkpoint import CannotWrite, Checkpoint, Enclose, read_checkpoint
-from busrun.state.manifest import Damaged, entries_in
 from busrun.state.plain import thaw
 from busrun.state.registry import NATIVE, Registry
-from busrun.worker.driver import FRAMEWORK, SaveFirst
+from busrun.torch_compat.objects import version_of
+from busrun.worker.loop.driver import FRAMEWORK, SaveFirst
 from busrun.worker.options import Options
 
 _SMALL_FILES_BYTES = 256 * 1024
@@ -161,7 +162,7 @@ class TransformersFiles(Framework):
         return self._folder / f"checkpoint-{self._state.global_step}"
 
     def _weight_versions(self) -> list[int]:
-        return [each._version for each in (*self._model.parameters(), *self._model.buffers())]
+        return [version_of(each) for each in (*self._model.parameters(), *self._model.buffers())]
 
 
 def _saved_in(checkpoint: Checkpoint) -> dict[str, Any]:

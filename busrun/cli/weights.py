@@ -40,8 +40,8 @@ def export(
 
     Example: busrun export trainer model.safetensors
     """
-    from busrun.state.exports import weights_in_checkpoint, write_safetensors
-    from busrun.state.manifest import MANIFEST, entries_in
+    from busrun.checkpoint.exports import weights_in_checkpoint, write_safetensors
+    from busrun.checkpoint.manifest import MANIFEST, entries_in
 
     destination = out or file
     if destination is None:
@@ -79,7 +79,7 @@ def load(bus: Bus, target: str, file: Path, timeout: float | None) -> list[Snaps
 
     Example: busrun load trainer model.safetensors
     """
-    from busrun.state.exports import read_safetensors
+    from busrun.checkpoint.exports import read_safetensors
 
     return bus.load_weights(target, read_safetensors(file), timeout=timeout)
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from busrun.checkpoint.manifest import DISCARDED, MANIFEST, Entry, entries_in, labels_of, read_manifest
 from busrun.console import text
 from busrun.notices import printable
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.snapshot import Snapshot
-from busrun.state.manifest import DISCARDED, MANIFEST, Entry, entries_in, labels_of, read_manifest
 from busrun.transport.directory import BusLocation
 
 

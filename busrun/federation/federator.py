@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from busrun.client.session import Deadline, Session
+from busrun.federation.feature import FederatorPoint
 from busrun.federation.line import Line
-from busrun.federation.point import FederatorPoint
 from busrun.federation.rounds import Rounds, shortfall_in
 from busrun.federation.state import FederationState
 from busrun.federation.strategies import Strategy
@@ -20,8 +20,8 @@ from busrun.protocol.rounds import Plan
 from busrun.protocol.settings import Resume
 from busrun.state.weights import pack_weights
 from busrun.transport.credentials import ConnectionFile
-from busrun.worker.driver import Leave
 from busrun.worker.identity import differences
+from busrun.worker.loop.driver import Leave
 from busrun.worker.options import resolve_options
 from busrun.worker.session import Session as Worker
 from busrun.worker.signals import Signals
@@ -107,7 +107,7 @@ class Federator:
                 session.leave(cause)
                 raise cause from error.__cause__
             state = session.leave(Leave())
-        made = point.member.progress.step - self._ledger.first_round
+        made = point.worker.progress.step - self._ledger.first_round
         if state == "preempted":
             raise TimedOut(
                 f"federate timed out after {deadline.timeout:g} s, with {made} of {self._plan.rounds} rounds made. "
@@ -123,7 +123,7 @@ class Federator:
     def _prepare(self, point: FederatorPoint, resources: contextlib.ExitStack) -> Rounds:
         ledger, plan = self._ledger, self._plan
         essence = {"target": repr(self._target) if not self._of_config else "", **plan.essence()}
-        has_made_none = point.member.progress.step == ledger.first_round
+        has_made_none = point.worker.progress.step == ledger.first_round
         is_edited = essence != ledger.essence and plan.rounds > 0
         self._is_over = point.session.loop.going_back.ended_before is not None and self._of_config
         # A checkpoint from before the first site's weights has no model.
@@ -132,7 +132,7 @@ class Federator:
         )
         self._is_new = is_new or (is_edited and has_made_none and not self._is_over)
         if self._is_new:
-            ledger.begin_anew(point.member.progress.step, only_to_end=not plan.rounds)
+            ledger.begin_anew(point.worker.progress.step, only_to_end=not plan.rounds)
         elif not self._is_over:
             if is_edited and essence["private"] != ledger.essence["private"]:
                 way_out = START_OVER if self._of_config else "end it with --rounds 0 and then begin another"
@@ -147,7 +147,7 @@ class Federator:
                     f'with these by --resume (resume="always"), end it with --rounds 0, or {START_OVER}.'
                 )
             ledger.continue_strategy()
-            made = point.member.progress.step - ledger.first_round
+            made = point.worker.progress.step - ledger.first_round
             say(f"continuing {plan.name}, which has made {made} of its rounds.")
         # An attempt to end it may be stopped, and leaves it to be continued as it was.
         if plan.rounds or self._is_new:
@@ -163,7 +163,7 @@ class Federator:
         ledger, plan = self._ledger, self._plan
         if self._is_over:
             say(
-                f"{plan.name} ended after round {point.member.progress.step}, so it makes no more. "
+                f"{plan.name} ended after round {point.worker.progress.step}, so it makes no more. "
                 f"Continue it with more rounds and --resume, or {START_OVER}."
             )
             return
@@ -181,7 +181,7 @@ class Federator:
     def _pause(self, point: FederatorPoint, deadline: Deadline) -> None:
         if deadline.left() == 0:
             point.driver.why_leave = "its time-out has passed"
-            point.member.gate.attention = True
+            point.worker.gate.attention = True
         point.attend()
 
     def _end(self, rounds: Rounds, ending: Ending, signals: Signals, deadline: Deadline) -> Ending:

@@ -1,4 +1,4 @@
-"""The federation's one connection for orders: any number are outstanding, and none holds another up."""
+"""The federation's one connection for commands: any number are outstanding, and none holds another up."""
 
 import collections
 import contextlib
@@ -24,7 +24,7 @@ class Answer(NamedTuple):
     site: str
     order: Arguments
     outcomes: list[Outcome]
-    """One for each rank. There are none if the order's fate went with the connection."""
+    """One for each rank. There are none if the command's fate went with the connection."""
 
     @property
     def failure(self) -> Outcome | None:
@@ -66,7 +66,7 @@ class Line:
         self._outstanding = {}
 
     def withdraw_before_leaving(self) -> None:
-        """The coordinator notices a closed connection only after a while, in which an order could still be applied."""
+        """The coordinator notices a closed connection only after a while, in which a command could still be applied."""
         self.withdraw_all()
         with contextlib.suppress(BusrunError):
             self._channel.ask(Ping(), timeout=1.0)

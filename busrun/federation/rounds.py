@@ -7,11 +7,12 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from busrun.checkpoint.exports import write_safetensors
 from busrun.federation.accounts import read_account, samples_of, training_samples
 from busrun.federation.asking import LATE, Asking
 from busrun.federation.averaging import Update
+from busrun.federation.feature import FederatorPoint
 from busrun.federation.line import Answer, Line
-from busrun.federation.point import FederatorPoint
 from busrun.federation.quorum import Quorum, Rules, Sites, Verdict
 from busrun.federation.state import FederationState
 from busrun.federation.stored import StoredWeights, read_places
@@ -22,7 +23,6 @@ from busrun.protocol.messages import Blob, Outcome
 from busrun.protocol.names import listing
 from busrun.protocol.rounds import UNSAVED, Plan
 from busrun.protocol.scores import Scores, samples_scored, weighted_scores
-from busrun.state.exports import write_safetensors
 
 _RAN_OUT = "found too few sites left"
 
@@ -43,7 +43,7 @@ class Rounds:
         self.left_out: collections.deque[str] = collections.deque(maxlen=5)
         self.dismissed: list[str] = []
         self._plan, self._state, self._point, self._store, self._tell = plan, state, point, store, tell
-        self._progress = point.member.progress
+        self._progress = point.worker.progress
         self._rules = Rules(plan.share, plan.min_sites or 1, plan.deadline, plan.seed)
         self._terms = Enlist(
             federation=plan.name,
@@ -260,7 +260,7 @@ class Rounds:
             self._tell(f"{answer.site}'s update is left out: it is for round {answer.order.number}, which has closed.")
 
     def _show(self, text: str | None) -> None:
-        self._point.member.crew.waiting_for = text
+        self._point.worker.ranks.waiting_for = text
 
 
 def shortfall_in(reason: str | None) -> str | None:

@@ -6,10 +6,10 @@ from typing import Any
 from busrun.federation.model import GlobalModel
 from busrun.federation.strategies import Strategy
 from busrun.protocol.messages import new_id
-from busrun.state.pieces import Piece
 from busrun.state.plain import freeze, thaw
 from busrun.state.registry import Registry
 from busrun.state.staging import Staging
+from busrun.state.state_adapters import StateAdapter
 
 
 class FederationState:
@@ -60,7 +60,7 @@ class FederationState:
 _SAVED = ("run", "first_round", "essence", "leaving", "uncounted")
 
 
-class _Uncopied(Piece):
+class _Uncopied(StateAdapter):
     """Nothing changes while a checkpoint is written, so that needs no copy."""
 
     def capture(self, staging: Staging) -> Any:

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from busrun.checkpoint.manifest import entries_in
 from busrun.launch.mirror import mirror
 from busrun.launch.processes import describe_exit
 from busrun.notices import WARNINGS_VARIABLE, say
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.names import listing
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Probe
-from busrun.state.manifest import entries_in
 
 Trace = Mapping[int, Mapping[str, int]]
 """For each step, the fingerprint of each piece of state."""

@@ -219,6 +219,6 @@ def cannot_obey(command: str, role: Role, offered: Collection[str]) -> str | Non
     if command in offered:
         return None
     if command in FOR_SITES:
-        # The user has said `federate`, and knows nothing of its orders.
+        # The user has said `federate`, and knows nothing of its commands.
         return f"this {role} cannot be a site of `federate`"
     return f"this {role} does not take {command!r}; it takes {', '.join(sorted(set(offered) - set(FOR_SITES)))}"

@@ -32,10 +32,10 @@ import numpy as np
 import numpy.ma
 import numpy.random
 import torch
-from torch import _weights_only_unpickler as torchs_own
 from torch import nn
 
 from busrun.state.unpickling import AllowList, Refused, left_out, name_of
+from busrun.torch_compat.pickles import FUNCTION_HOLDER, FUNCTION_MODULES, REBUILD_FROM_TYPE, WEIGHTS_ONLY
 
 
 class _Set:
@@ -85,7 +85,7 @@ _VALUES = _Set(
         *(operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv, operator.neg),
         *(torch.relu, torch.tanh, torch.sigmoid, torch.lt, torch.gt, torch.mean, torch.sum),
         # torch's functions are pickled as its attributes, each of which is checked.
-        vars(torch._C)["_VariableFunctionsClass"],
+        FUNCTION_HOLDER,
     ]
 )
 _PARSERS = (configparser.ConfigParser, configparser.RawConfigParser)
@@ -107,8 +107,7 @@ _GETTERS = _Set(
 _ZONE_MAKER = getattr(zoneinfo.ZoneInfo, "_unpickle", None)
 # An attribute may lead to a whole data set, and unlike a hyperparameter need never have been pickled.
 _MOST_ATTRIBUTES = 500_000
-_REBUILD_FROM_TYPE = torch._tensor._rebuild_from_type_v2
-_TORCHS = _Set(torchs_own._get_allowed_globals().values())
+_TORCHS = _Set(WEIGHTS_ONLY)
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 _LAYERS = ("torch.nn.modules.", "torch.optim.")
 _NEVER_OWN = {"busrun", "torch", "lightning", "pytorch_lightning", *sys.stdlib_module_names}
@@ -159,7 +158,7 @@ class JobTypes(AllowList):
         if function in _ENCODERS:
             # Another encoding would be imported by its name.
             return arguments is None or tuple(arguments[1:]) in ((), ("latin1",), ("latin-1",))
-        if function is _REBUILD_FROM_TYPE:
+        if function is REBUILD_FROM_TYPE:
             # It calls its first argument.
             return arguments is None or (arguments[0] in _TORCHS and inspect.isfunction(arguments[0]))
         if function is functools.partial:
@@ -192,7 +191,7 @@ class JobTypes(AllowList):
         if value in _CLASSES or value in _VALUES or _is_torchs_layer(value) or _is_declared_safe(value):
             return True
         if value in _TORCHS:
-            return not (value in _ENCODERS or value is _REBUILD_FROM_TYPE)
+            return not (value in _ENCODERS or value is REBUILD_FROM_TYPE)
         if isinstance(value, torch.dtype | enum.EnumType):
             return True
         if isinstance(value, type) and issubclass(value, np.generic):
@@ -370,7 +369,7 @@ def _is_torchs_layer(value: object) -> bool:
         return issubclass(value, bases) and value.__module__.startswith(_LAYERS)
     if not isinstance(value, _FUNCTIONS) or value.__name__.startswith("_"):
         return False
-    is_computing = value.__module__ in ("torch", "torch._C._nn", "torch.nn.functional")
+    is_computing = value.__module__ in FUNCTION_MODULES
     return is_computing and vars(nn.functional).get(value.__name__) is value
 
 

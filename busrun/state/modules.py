@@ -11,22 +11,21 @@ from torch import nn
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.names import listing
 from busrun.state.shards import Shard, Stored, laid_out
+from busrun.torch_compat.objects import COMPILED_CHILD, EXTRA_STATE, has_own_loading
 
 TrainingFlags = list[tuple[nn.Module, bool]]
-
-_COMPILED = "_orig_mod"
 
 
 def unwrap(module: nn.Module) -> nn.Module:
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrap(module.module)
-    inner = dict(module.named_children()).get(_COMPILED)
+    inner = dict(module.named_children()).get(COMPILED_CHILD)
     return module if inner is None else unwrap(inner)
 
 
 def canonical(key: str) -> str:
     # Parts of a model may be compiled on their own.
-    return ".".join(part for part in key.split(".") if part != _COMPILED)
+    return ".".join(part for part in key.split(".") if part != COMPILED_CHILD)
 
 
 def weights_of(module: nn.Module) -> dict[str, Any]:
@@ -88,7 +87,7 @@ def misfit(module: nn.Module, weights: Mapping[str, Any]) -> str | None:
         if key in weights
         and isinstance(value, torch.Tensor)
         and not nn.parameter.is_lazy(value)
-        and not key.endswith("_extra_state")
+        and not key.endswith(EXTRA_STATE)
         and key not in elastic
         and _shape(weights[key]) != _shape(value)
     ]
@@ -113,7 +112,7 @@ def _self_loading_buffers(module: nn.Module) -> set[str]:
         f"{name}.{buffer}".lstrip(".")
         for name, each in submodules_of(module).items()
         # A norm layer has its own loading too, but only to supply a counter that old files lack.
-        if type(each)._load_from_state_dict is not nn.Module._load_from_state_dict and not hasattr(each, "running_mean")
+        if has_own_loading(each) and not hasattr(each, "running_mean")
         for buffer, _ in each.named_buffers(recurse=False)
     }
 

@@ -6,18 +6,16 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from busrun.state.pieces import Piece
 from busrun.state.plain import freeze, thaw
 from busrun.state.shards import laid_out
 from busrun.state.staging import Staging
+from busrun.state.state_adapters import StateAdapter
+from busrun.torch_compat.objects import HAS_STEPPED
 
 NamedParameters = Callable[[], Mapping[str, torch.Tensor]]
 
-# torch's note on an optimizer. Without it, a scheduler that steps first after a restart warns of a wrong order.
-_HAS_STEPPED = "_opt_called"
 
-
-class OptimizerPiece(Piece):
+class OptimizerAdapter(StateAdapter):
     kind = "optimizer"
 
     def __init__(self, key: str, value: Optimizer, named_parameters: NamedParameters) -> None:
@@ -44,7 +42,7 @@ class OptimizerPiece(Piece):
             "state_dict": self.read(),
             "gradients": gradients,
             "type": type(self.value).__name__,
-            "has_stepped": _HAS_STEPPED in vars(self.value),
+            "has_stepped": HAS_STEPPED in vars(self.value),
             "added_groups": [[names.get(id(each)) for each in group["params"]] for group in added],
         }
         return freeze(saved, self.path, staging.copy)
@@ -87,7 +85,7 @@ class OptimizerPiece(Piece):
             states[index][name] = value
         optimizer.load_state_dict(state_dict)
         if saved.get("has_stepped"):
-            setattr(optimizer, _HAS_STEPPED, True)
+            setattr(optimizer, HAS_STEPPED, True)
         # The user's code may hold on to a group.
         for group, loaded in zip(groups, optimizer.param_groups, strict=True):
             group.update(loaded)

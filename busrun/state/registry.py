@@ -14,11 +14,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from busrun.protocol.errors import UsageError
 from busrun.protocol.names import model_key
 from busrun.state.modules import parameters_of
-from busrun.state.optimizers import NamedParameters, OptimizerPiece
-from busrun.state.pieces import ContainerPiece, GeneratorPiece, ModulePiece, Piece, TensorPiece
+from busrun.state.optimizers import NamedParameters, OptimizerAdapter
 from busrun.state.randomness import Generators, kind_of
 from busrun.state.shards import is_sharded
 from busrun.state.staging import Staging
+from busrun.state.state_adapters import ContainerAdapter, GeneratorAdapter, ModuleAdapter, StateAdapter, TensorAdapter
 
 NATIVE = "native"
 
@@ -38,8 +38,8 @@ class Registry:
         self.saved_natively: set[str] = set()
         """The keys that a framework's own checkpoint holds, and busrun's leaves out."""
         pieces = self.pieces.items()
-        self.optimizers = {key: each for key, each in pieces if isinstance(each, OptimizerPiece)}
-        self.generators = Generators({key: each.value for key, each in pieces if isinstance(each, GeneratorPiece)})
+        self.optimizers = {key: each for key, each in pieces if isinstance(each, OptimizerAdapter)}
+        self.generators = Generators({key: each.value for key, each in pieces if isinstance(each, GeneratorAdapter)})
         # Accelerate's wrapper keeps the real one in `scheduler`.
         self.schedulers = {
             key: each.value
@@ -87,24 +87,24 @@ def _named_parameters(modules: Mapping[str, nn.Module]) -> dict[str, torch.Tenso
     return {f"{key}.{name}": each for key, module in modules.items() for name, each in parameters_of(module).items()}
 
 
-def _piece_for(key: str, value: Any, named_parameters: NamedParameters) -> Piece:
+def _piece_for(key: str, value: Any, named_parameters: NamedParameters) -> StateAdapter:
     if isinstance(value, nn.Module):
-        return ModulePiece(key, value)
+        return ModuleAdapter(key, value)
     if hasattr(value, "consolidate_state_dict"):
         raise UsageError(
             f"state[{key!r}] is a {type(value).__name__}, whose state busrun cannot save. "
             "Use a plain optimizer, with fully_shard if its state has to be sharded."
         )
     if isinstance(value, Optimizer):
-        return OptimizerPiece(key, value, named_parameters)
+        return OptimizerAdapter(key, value, named_parameters)
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-        return Piece(key, value)
+        return StateAdapter(key, value)
     if access := kind_of(value):
-        return GeneratorPiece(key, value, access)
+        return GeneratorAdapter(key, value, access)
     if isinstance(value, torch.Tensor | np.ndarray):
-        return TensorPiece(key, value)
+        return TensorAdapter(key, value)
     if isinstance(value, dict | list | set | collections.deque):
-        return ContainerPiece(key, value)
+        return ContainerAdapter(key, value)
     raise UsageError(
         f"state[{key!r}] is a {type(value).__qualname__}, which cannot be restored in place. Give something with "
         "state_dict() and load_state_dict(), a tensor or a random generator. Numbers and strings go in a dict that "

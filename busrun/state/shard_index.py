@@ -6,21 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import filesystem, metadata
+from torch.distributed.checkpoint import metadata
 
 from busrun.state.unpickling import AllowList, Refused, Unpickler
+from busrun.torch_compat.shard_index import MAKERS, StorageInfo
 
 _RECORDS = (
-    *(metadata.Metadata, metadata.MetadataIndex, metadata.StorageMeta, filesystem._StorageInfo),
+    *(metadata.Metadata, metadata.MetadataIndex, metadata.StorageMeta, StorageInfo),
     *(metadata.TensorStorageMetadata, metadata.BytesStorageMetadata),
     *(metadata.TensorProperties, metadata.ChunkStorageMetadata),
 )
-_MAKERS = (torch.Size, torch.serialization._get_layout, metadata._MEM_FORMAT_ENCODING)
 
 
 class _IndexTypes(AllowList):
     def may_call(self, function: object, arguments: Sequence[object] | None = None) -> bool:
-        is_maker = any(function is each for each in _MAKERS) and (arguments is None or len(arguments) == 1)
+        is_maker = any(function is each for each in MAKERS) and (arguments is None or len(arguments) == 1)
         return is_maker or function is pathlib.PosixPath
 
     def may_rebuild(self, kind: object) -> bool:
@@ -38,9 +38,7 @@ def read_index(path: Path) -> Any:
     if type(index) is not metadata.Metadata or not all(type(each) is dict for each in tables):
         raise Refused("is no index of shards")
     places = list(index.storage_data.values())
-    if not all(
-        type(each) is filesystem._StorageInfo and type(vars(each).get("relative_path")) is str for each in places
-    ):
+    if not all(type(each) is StorageInfo and type(vars(each).get("relative_path")) is str for each in places):
         raise Refused("is no index of shards")
     if any(each.transform_descriptors for each in places):
         raise Refused("asks for a transform of its shards")

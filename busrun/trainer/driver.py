@@ -10,10 +10,10 @@ from collections.abc import Callable, Generator, Hashable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from busrun.gate import NEVER
 from busrun.protocol.errors import UsageError
 from busrun.state.randomness import global_states, randomness_kept, restore_global_states
-from busrun.worker.driver import LoopDriver
-from busrun.worker.gate import NEVER
+from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.options import Options
 from busrun.worker.session import Session
 
@@ -79,7 +79,7 @@ class Driver(LoopDriver):
         if session := self.session:
             # The script has its thread back, and Ctrl-C with it.
             session.signals.release()
-            _parked.update(dict.fromkeys(_places(session.member.options), self))
+            _parked.update(dict.fromkeys(_places(session.worker.options), self))
             if session.signals.received:
                 self.advance()
         refusal, self.refusal = self.refusal, None
@@ -206,7 +206,7 @@ class Driver(LoopDriver):
 
     def _knock(self) -> None:
         if session := self.session:
-            session.member.gate.knock()
+            session.worker.gate.knock()
 
 
 def _places(options: Options) -> list[Hashable]:

@@ -11,7 +11,7 @@ from busrun.trainer.driver import Loop
 from busrun.trainer.loop_state import LoopState
 from busrun.trainer.models import evaluating
 from busrun.trainer.splits import Splits
-from busrun.worker.driver import PARKED
+from busrun.worker.loop.driver import PARKED
 
 
 @dataclass

@@ -4,18 +4,18 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from busrun.gate import NEVER
 from busrun.notices import say
 from busrun.protocol.errors import UsageError
+from busrun.trainer.attached import EvaluationSession
 from busrun.trainer.driver import Loop
 from busrun.trainer.models import evaluating
 from busrun.trainer.progress_bar import progress_bar
 from busrun.trainer.ranks import place_among_ranks
 from busrun.trainer.runner import Runner
-from busrun.trainer.session import EvaluationSession
-from busrun.worker.driver import PARKED
-from busrun.worker.gate import NEVER
+from busrun.worker.loop.driver import PARKED
+from busrun.worker.loop.stepper import check_count
 from busrun.worker.options import read_launch_note
-from busrun.worker.stepper import check_count
 
 
 class Evaluator(Runner):

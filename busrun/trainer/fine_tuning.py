@@ -7,11 +7,11 @@ import torch
 
 from busrun.state.modules import modes_kept
 from busrun.state.randomness import derive_seed, randomness_kept
+from busrun.trainer.attached import TrainingSession
 from busrun.trainer.limits import RunLimit
 from busrun.trainer.models import switch_to_training
 from busrun.trainer.optimization import Optimization
 from busrun.trainer.ranks import place_among_ranks
-from busrun.trainer.session import TrainingSession
 from busrun.trainer.splits import Splits
 from busrun.trainer.training_loop import TrainingLoop, check_had_batches, learners
 

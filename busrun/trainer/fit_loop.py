@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from busrun.gate import NEVER
 from busrun.state.exchange import ALONE, Exchange
 from busrun.state.registry import Registry
+from busrun.trainer.attached import TrainingSession
 from busrun.trainer.driver import Loop
 from busrun.trainer.evaluation_loop import EvaluationLoop
 from busrun.trainer.limits import RunLimit
 from busrun.trainer.loop_state import LoopState
 from busrun.trainer.optimization import Schedules
-from busrun.trainer.session import TrainingSession
 from busrun.trainer.splits import TrainingData
 from busrun.trainer.training_loop import TrainingLoop, check_had_batches
-from busrun.worker.driver import PARKED
-from busrun.worker.gate import NEVER
+from busrun.worker.loop.driver import PARKED
 
 
 @dataclass

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from busrun.gate import NEVER
 from busrun.protocol.errors import UsageError
-from busrun.worker.gate import NEVER
-from busrun.worker.limits import why_behind
-from busrun.worker.stepper import check_count
+from busrun.worker.loop.limits import why_behind
+from busrun.worker.loop.stepper import check_count
 
 
 class Position(NamedTuple):

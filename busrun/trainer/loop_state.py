@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from busrun.notices import warn
+from busrun.state.progress import Progress
 from busrun.trainer.batches import count_samples, to_device
 from busrun.trainer.hooks import Hooks, Mode
 from busrun.trainer.measures import Timers, count_flops, size_of
 from busrun.trainer.metrics import EpochMetrics
-from busrun.worker.progress import Progress
 
 if TYPE_CHECKING:
     from busrun.trainer.runner import Runner

@@ -10,9 +10,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from busrun.distributed.ranks import launched_ranks
+from busrun.distributed.replicas import settle
 from busrun.state.shards import is_sharded
-from busrun.worker.ranks.crew import launched_ranks
-from busrun.worker.ranks.replicas import settle
+from busrun.torch_compat.distributed import remove_hooks
 
 
 def join_ranks(device: str | torch.device | None) -> None:
@@ -63,7 +64,7 @@ class Replicas:
         if learning == self._learning:
             return
         if self._own:
-            self._own._remove_autograd_hooks()
+            remove_hooks(self._own)
         is_first, self._learning, self._own = self._own is None, learning, None
         if any(learning):
             self._own = DistributedDataParallel(

@@ -11,15 +11,16 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 import torch
 from torch import nn
 
+from busrun.checkpoint.exports import read_round, read_safetensors, write_safetensors
 from busrun.files import user_path
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Finish, Role
 from busrun.protocol.names import model_key, unknown
 from busrun.state.devices import free_cache
-from busrun.state.exports import read_round, read_safetensors, write_safetensors
 from busrun.state.registry import Registry
 from busrun.state.staging import Staging
 from busrun.trainer import stored
+from busrun.trainer.attached import Lifecycle
 from busrun.trainer.batches import PAIRS, inputs_and_targets
 from busrun.trainer.driver import Driver
 from busrun.trainer.evaluation_loop import EvaluationLoop
@@ -28,11 +29,10 @@ from busrun.trainer.loop_state import LoopState
 from busrun.trainer.metrics import name_metrics
 from busrun.trainer.models import NameFilter, by_key, choose_device, copy_weights, is_spread, merge_weights
 from busrun.trainer.ranks import join_ranks
-from busrun.trainer.session import Lifecycle
 from busrun.trainer.splits import Loading, Splits
 from busrun.worker.attach import KEYWORDS, options_from
+from busrun.worker.loop.stepper import check_count
 from busrun.worker.options import Options
-from busrun.worker.stepper import check_count
 
 Result = TypeVar("Result")
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -4,22 +4,22 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from busrun.checkpoint.files import Checkpoint, at_epoch_start
 from busrun.notices import say
 from busrun.protocol.errors import UsageError
-from busrun.state.checkpoint import Checkpoint, at_epoch_start
 from busrun.state.plain import freeze, thaw
+from busrun.state.progress import Progress
 from busrun.state.staging import Staging
+from busrun.trainer.attached import Lifecycle, TrainingSession
 from busrun.trainer.driver import Loop
 from busrun.trainer.fit_loop import FitLoop
 from busrun.trainer.limits import Position, RunLimit
 from busrun.trainer.models import switch_to_training
-from busrun.trainer.session import Lifecycle, TrainingSession
 from busrun.trainer.stored import Content, as_state, origin_of, position_in, without_pieces
-from busrun.worker.limits import say_completed, say_terminated
+from busrun.worker.features.scoring.stopping import BestSoFar
+from busrun.worker.link.recorder import Recorder
+from busrun.worker.loop.limits import say_completed, say_terminated
 from busrun.worker.options import Options
-from busrun.worker.progress import Progress
-from busrun.worker.recorder import Recorder
-from busrun.worker.stopping import BestSoFar
 
 
 class Runs:

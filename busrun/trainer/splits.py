@@ -20,12 +20,12 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from busrun.data.indexed import Columns
+from busrun.distributed.shares import unpadded
 from busrun.notices import say
 from busrun.protocol.errors import UsageError
 from busrun.protocol.names import listing, unknown
-from busrun.state.data.indexed import Columns
 from busrun.trainer.ranks import place_among_ranks
-from busrun.worker.ranks.shares import unpadded
 
 Share = tuple[int, int]
 """A rank, and the number of ranks."""

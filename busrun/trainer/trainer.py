@@ -15,6 +15,7 @@ from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.snapshot import Best
 from busrun.state.modules import TrainingFlags, modes_of, set_modes
 from busrun.trainer import stored
+from busrun.trainer.attached import TrainingSession
 from busrun.trainer.fine_tuning import FineTuner
 from busrun.trainer.fit_loop import FitLoop
 from busrun.trainer.limits import RunLimit, limit_of
@@ -24,11 +25,10 @@ from busrun.trainer.optimization import Optimization, Schedules, optimizers_from
 from busrun.trainer.progress_bar import progress_bar
 from busrun.trainer.runner import Runner
 from busrun.trainer.runs import Runs
-from busrun.trainer.session import TrainingSession
 from busrun.trainer.site_scoring import make_scorer
 from busrun.trainer.splits import TrainingData
 from busrun.trainer.training_loop import TrainingLoop, learners
-from busrun.worker.stepper import check_count
+from busrun.worker.loop.stepper import check_count
 
 
 class Trainer(Runner):

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from busrun.protocol.errors import BusrunError
+from busrun.state.progress import Progress
 from busrun.trainer.driver import Loop
 from busrun.trainer.loop_state import LoopState
 from busrun.trainer.measures import Timers
 from busrun.trainer.optimization import Optimization
 from busrun.trainer.ranks import Replicas, place_among_ranks
-from busrun.worker.driver import PARKED
-from busrun.worker.progress import Progress
-from busrun.worker.recorder import Recorder
+from busrun.worker.link.recorder import Recorder
+from busrun.worker.loop.driver import PARKED
 
 
 @dataclass

@@ -4,38 +4,38 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
+from busrun.checkpoint.files import CannotWrite
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import State as Standing
 from busrun.protocol.messages import Outcome
 from busrun.protocol.snapshot import Snapshot
-from busrun.state.checkpoint import CannotWrite
 from busrun.worker import machine
 from busrun.worker import states as s
-from busrun.worker.driver import LoopDriver
 from busrun.worker.features.base import Feature
-from busrun.worker.member import Member
+from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.trace import Trace
+from busrun.worker.worker import Worker
 
 
 class Control:
     """For the training thread, on all ranks at once."""
 
-    def __init__(self, member: Member, driver: LoopDriver, features: Sequence[Feature]) -> None:
+    def __init__(self, worker: Worker, driver: LoopDriver, features: Sequence[Feature]) -> None:
         self.state = s.State()
         self.work: collections.deque[s.Work] = collections.deque()
         """For the safe point to do."""
-        self.trace = Trace(member.options.name, member.crew.rank)
+        self.trace = Trace(worker.options.name, worker.ranks.rank)
         self.requested_end: str | None = None
         self.obstacle: str | None = None
         """What the worker waits for, as rank 0 last said."""
         self.driver_knows_of_hold = False
         self.hook_error: BusrunError | None = None
         """Raised by the script's own hook, and so no refusal of a command."""
-        self._member, self._driver, self._features = member, driver, features
-        if member.options.settings.start_interrupted and member.link:
+        self._worker, self._driver, self._features = worker, driver, features
+        if worker.options.settings.start_interrupted and worker.link:
             self.state = s.State(pace=s.Held("it was started interrupted", is_initial=True))
-        elif member.options.settings.start_interrupted:
+        elif worker.options.settings.start_interrupted:
             say("start_interrupted is ignored: with no bus, nobody could resume this worker.")
 
     @property
@@ -56,7 +56,7 @@ class Control:
 
     def send(self, event: s.Event, label: str | None = None) -> None:
         self.state, effects = machine.advance(self.state, event)
-        self.trace.note(self._member.progress.step, event, self.state, label)
+        self.trace.note(self._worker.progress.step, event, self.state, label)
         for effect in effects:
             match effect:
                 case s.Acknowledge():
@@ -71,42 +71,42 @@ class Control:
                     self.work.append(effect)
 
     def hold(self, reason: str, cause: str, replaces: bool = False) -> None:
-        self.send(s.Hold(reason, cause, self._member.progress.step, replaces))
+        self.send(s.Hold(reason, cause, self._worker.progress.step, replaces))
 
     def hold_for(self, error: CannotWrite) -> None:
-        hold, notice = machine.hold_for(str(error), error.remedy, self._member.progress.step)
+        hold, notice = machine.hold_for(str(error), error.remedy, self._worker.progress.step)
         self.send(hold)
         say(notice.text)
 
     def stop_stepping(self, cause: str) -> None:
-        self.send(s.StopStepping(cause, self._member.progress.step))
+        self.send(s.StopStepping(cause, self._worker.progress.step))
 
     def request_end(self, reason: str) -> None:
-        """For any thread. Code that runs only on the way back to a checkpoint is undone, and so is its wish."""
+        """For any thread. Code that runs only on the way back to a checkpoint is undone, and so is its request."""
         if self.requested_end is None and not isinstance(self.state.way, s.GoingBack):
             self.requested_end = reason
-            self._member.gate.knock()
+            self._worker.gate.knock()
 
     def acknowledge(self, command: str, result: Any = None) -> None:
         if self.held:
             self.tell_driver(holds=True)
         self.show_standing()
-        self._member.answer(command, result=result)
+        self._worker.answer(command, result=result)
 
     def refuse(self, command: str, reason: str) -> None:
         self.show_standing()
-        self._member.answer(command, "refused", reason)
+        self._worker.answer(command, "refused", reason)
 
     def find_obstacle(self) -> str | None:
         return next(filter(None, (feature.obstacle() for feature in self._features)), None)
 
     def standing(self) -> tuple[Standing, str | None]:
-        obstacle = self.find_obstacle() if self._member.crew.leads else self.obstacle
+        obstacle = self.find_obstacle() if self._worker.ranks.leads else self.obstacle
         return machine.standing(self.state, self._driver.why_park, obstacle)
 
     def show_standing(self) -> None:
         """In the next snapshot, which the caller sees to."""
-        self._member.standing = self.standing()
+        self._worker.standing = self.standing()
 
     def tell_driver(self, holds: bool) -> bool:
         """True if that was news, on which the script may have asked for something."""
@@ -124,5 +124,5 @@ class Control:
         """The answers that go with the goodbye."""
         return {
             command: Outcome(fate="refused" if refusal else "applied", snapshot=snapshot, message=refusal)
-            for command, refusal in machine.last_answers(self.state, self._member.progress.step).items()
+            for command, refusal in machine.last_answers(self.state, self._worker.progress.step).items()
         }

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from busrun.state.registry import Registry
-from busrun.worker.displaying import displayable
+from busrun.torch_compat.objects import SCHEDULER_COUNTERS
+from busrun.worker.link.displaying import displayable
 from busrun.worker.options import Options
 
 # How long a run goes on and where it runs do not change what its steps compute.
 _INCIDENTAL = re.compile(
     r"((max|num|n|total)[-_])?(train[-_])?(epochs|steps|iters|iterations)|until[-_]step|num[-_]workers|device"
 )
-_SCHEDULER_COUNTERS = ("_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial")
 
 Described = dict[str, str]
 
@@ -103,7 +103,7 @@ def _settings_of(owner: Any) -> Described:
             for name, value in group.items()
             if name not in ("params", "param_names")
         }
-    settings = {name: value for name, value in owner.state_dict().items() if name not in _SCHEDULER_COUNTERS}
+    settings = {name: value for name, value in owner.state_dict().items() if name not in SCHEDULER_COUNTERS}
     return {"type": type(owner).__name__, **{name: repr(displayable(value)) for name, value in settings.items()}}
 
 

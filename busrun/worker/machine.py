@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from busrun.protocol.lifecycle import State as Standing
 from busrun.worker import states as s
-from busrun.worker.wishes import Wishes
+from busrun.worker.requests import RankRequests
 
 
 class Row(NamedTuple):
@@ -123,16 +123,16 @@ def advance(state: s.State, event: s.Event) -> tuple[s.State, list[s.Effect]]:
     return state, effects
 
 
-def next_event(state: s.State, wishes: Wishes) -> s.Event | None:
+def next_event(state: s.State, requests: RankRequests) -> s.Event | None:
     """The most pressing thing that the ranks have agreed on. With none, it is a command's turn."""
-    if isinstance(state.pace, s.Stepping) and wishes.has_stepped:
+    if isinstance(state.pace, s.Stepping) and requests.has_stepped:
         return s.StepsMade()
-    if wishes.command or wishes.has_requests:
-        return s.ScriptAsks(wishes.command)
-    if wishes.end is not None and isinstance(state.life, s.Live):
-        return s.End(s.Ending("terminated", wishes.end))
-    if wishes.signal or wishes.leave:
-        return s.End(s.Ending("preempted", wishes.leave or f"it got {signal.Signals(wishes.signal or 0).name}"))
+    if requests.command or requests.has_requests:
+        return s.ScriptAsks(requests.command)
+    if requests.end is not None and isinstance(state.life, s.Live):
+        return s.End(s.Ending("terminated", requests.end))
+    if requests.signal or requests.leave:
+        return s.End(s.Ending("preempted", requests.leave or f"it got {signal.Signals(requests.signal or 0).name}"))
     return None
 
 

@@ -17,7 +17,7 @@ from busrun.protocol.names import check_name, unknown
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings, explain_settings
 from busrun.transport.credentials import find_connection, invited_worker
 from busrun.transport.directory import RUNS, BusLocation, locate
-from busrun.worker.calls import Functions
+from busrun.worker.features.changes.calls import Functions
 
 
 @dataclass(frozen=True)

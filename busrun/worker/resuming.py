@@ -4,31 +4,31 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from busrun.checkpoint.files import Checkpoint, at_epoch_start, read_part
+from busrun.checkpoint.store import CheckpointStore
 from busrun.notices import say, warn
 from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.protocol.names import listing
 from busrun.protocol.settings import Resume
-from busrun.state.checkpoint import Checkpoint, at_epoch_start, read_part
 from busrun.state.plain import freeze
 from busrun.state.registry import Registry
-from busrun.state.shelf import Shelf
 from busrun.state.staging import Staging
 from busrun.worker.identity import Described, differences
-from busrun.worker.member import Member
 from busrun.worker.run_state import random_states
+from busrun.worker.worker import Worker
 
 
 def choose_checkpoint(
-    shelf: Shelf, mode: Resume, registry: Registry, description: Mapping[str, Described]
+    store: CheckpointStore, mode: Resume, registry: Registry, description: Mapping[str, Described]
 ) -> Checkpoint | None:
     """A refusal leaves the directory as it was."""
     if devices := set(description["platform"]["the kind of device"].split(", ")) - {"", "cpu", "cuda"}:
         warn(f"a resume may not be exact: busrun does not save the random state of {listing(devices)} devices.")
     if mode == "never":
-        if aside := shelf.put_run_aside():
+        if aside := store.put_run_aside():
             say(f"starting over. The earlier run's checkpoints are kept in {aside}.")
         return None
-    checkpoint = shelf.read_head()
+    checkpoint = store.read_head()
     if checkpoint is None:
         return None
     saved, old = checkpoint.content["state"], checkpoint.content["description"]
@@ -56,37 +56,37 @@ def choose_checkpoint(
         warn("the script's source has changed since the checkpoint. The run continues with the new code.")
     if moved := differences(old, description, "platform"):
         warn(f"this resume may not be exact, since arithmetic can differ with {'; '.join(moved)}.")
-    shelf.put_damaged_aside()
+    store.put_damaged_aside()
     return checkpoint
 
 
-def read_together(member: Member, choose: Callable[[], Checkpoint | None]) -> Checkpoint | None:
+def read_together(worker: Worker, choose: Callable[[], Checkpoint | None]) -> Checkpoint | None:
     """Rank 0 chooses a checkpoint and checks all its files. Each rank then has its own part of it."""
-    crew, chosen = member.crew, None
+    ranks, chosen = worker.ranks, None
 
     def look() -> str | None:
         nonlocal chosen
         chosen = choose()
         return str(chosen.path) if chosen else None
 
-    path = crew.decide("the choice of a checkpoint", look)
+    path = ranks.decide("the choice of a checkpoint", look)
     if path is None:
         return None
-    checkpoint = crew.together("reading a checkpoint", lambda: chosen or read_part(Path(path), crew.rank, crew.size))
-    if checkpoint.ranks == crew.size:
+    checkpoint = ranks.together("reading a checkpoint", lambda: chosen or read_part(Path(path), ranks.rank, ranks.size))
+    if checkpoint.ranks == ranks.size:
         return checkpoint
     content = at_epoch_start(checkpoint.content)
-    if crew.leads:
+    if ranks.leads:
         say(
-            f"the checkpoint is of {checkpoint.ranks} rank(s), and there are {crew.size} now. Its state is loaded, and "
-            f"epoch {content['position']['epoch']} starts from its beginning: this resume is not exact."
+            f"the checkpoint is of {checkpoint.ranks} rank(s), and there are {ranks.size} now. Its state is loaded, "
+            f"and epoch {content['position']['epoch']} starts from its beginning: this resume is not exact."
         )
     else:
         fresh: dict[str, object] = {
             # Rank 0's would give all ranks the same dropout masks.
-            "random": random_states(member),
+            "random": random_states(worker),
             "epoch_random": None,
-            "records": member.recorder.capture(),
+            "records": worker.recorder.capture(),
             "undelivered": [],
         }
         content |= {key: freeze(value, key, Staging().copy) for key, value in fresh.items()}

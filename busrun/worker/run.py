@@ -7,14 +7,14 @@ from typing import Any, Self
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Finish
 from busrun.protocol.snapshot import Best
+from busrun.state.progress import Progress
 from busrun.state.registry import Registry
-from busrun.worker.driver import Leave
-from busrun.worker.evaluating import Evaluating
+from busrun.worker.features.scoring.stopping import BestSoFar
+from busrun.worker.loop.driver import Leave
+from busrun.worker.loop.evaluating import Evaluating
+from busrun.worker.loop.stepper import Batches, check_count, check_iterable
 from busrun.worker.options import Options
-from busrun.worker.progress import Progress
 from busrun.worker.session import Session
-from busrun.worker.stepper import Batches, check_count, check_iterable
-from busrun.worker.stopping import BestSoFar
 
 
 class Run:
@@ -35,7 +35,7 @@ class Run:
             raise UsageError("this run has been used. Call busrun.attach again for another `with` block.")
         (options, registry), self._pending = self._pending, None
         self._session = session = Session(options, registry)
-        self._progress, self.params = session.member.progress, session.member.tuning.params
+        self._progress, self.params = session.worker.progress, session.worker.tuning.params
         self._best = session.best
         return self
 

@@ -6,23 +6,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from busrun.checkpoint.files import Checkpoint
+from busrun.checkpoint.since import Position
+from busrun.data.feed import DataOrder
+from busrun.data.other_loaders import OtherLoaders
+from busrun.data.samples import SampleCount
 from busrun.protocol.messages import Records
 from busrun.protocol.records import Mark
-from busrun.state.checkpoint import Checkpoint
-from busrun.state.data.bystanders import Bystanders
-from busrun.state.data.feed import DataOrder
-from busrun.state.data.samples import SampleCount
 from busrun.state.modules import is_unbuilt
-from busrun.state.pieces import ModulePiece
 from busrun.state.plain import freeze, thaw
 from busrun.state.randomness import global_states, restore_global_states
-from busrun.state.since import Position
 from busrun.state.staging import Staging
-from busrun.worker.driver import LoopDriver
+from busrun.state.state_adapters import ModuleAdapter
+from busrun.torch_compat.objects import version_of
 from busrun.worker.features.base import Feature
 from busrun.worker.identity import describe_run
-from busrun.worker.member import Member
+from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.signals import Signals
+from busrun.worker.worker import Worker
 
 
 @dataclass
@@ -38,19 +39,19 @@ class Loop:
 
 class RunState:
     def __init__(
-        self, member: Member, driver: LoopDriver, signals: Signals, features: Sequence[Feature], resumable: bool
+        self, worker: Worker, driver: LoopDriver, signals: Signals, features: Sequence[Feature], resumable: bool
     ) -> None:
         makes_steps = driver.makes_steps
         self._features = features
-        self.member = member
+        self.worker = worker
         self.data = DataOrder(
-            member.registry.holds,
+            worker.registry.holds,
             resumable,
-            lenient=member.options.resume == "always",
-            rank=member.crew.rank,
+            lenient=worker.options.resume == "always",
+            rank=worker.ranks.rank,
             replaying=signals.leaving_at_once,
         )
-        self.description = driver.description = driver.description or describe_run(member.options, member.registry)
+        self.description = driver.description = driver.description or describe_run(worker.options, worker.registry)
         self.loop = Loop()
         self.changes = 0
         """How many times `set` has been applied."""
@@ -63,20 +64,20 @@ class RunState:
         self._epoch_groups: dict[str, int] = {}
         self._loop_end_random: dict[str, Any] | None = None
         self._loop_end_versions: list[int] | None = None
-        self._bystanders = Bystanders()
+        self._other_loaders = OtherLoaders()
         self._last_update: tuple[str | None, int] = None, 0
         """The optimizer that stepped last, and in which step."""
         self._hooks = [
             piece.value.register_step_post_hook(functools.partial(self._note_update, key))
-            for key, piece in member.registry.optimizers.items()
+            for key, piece in worker.registry.optimizers.items()
             if not makes_steps
         ]
 
     def position(self) -> Position:
-        return self.member.progress.step, self.member.progress.epoch, self.data.feed is not None
+        return self.worker.progress.step, self.worker.progress.epoch, self.data.feed is not None
 
     def is_built(self) -> bool:
-        return not any(map(is_unbuilt, self.member.registry.modules.values()))
+        return not any(map(is_unbuilt, self.worker.registry.modules.values()))
 
     def obstacle_to(self, checkpoint: Checkpoint) -> str | None:
         """Why the loop could not find its way back there."""
@@ -88,26 +89,26 @@ class RunState:
 
     def share_mark(self) -> None:
         """Only rank 0 has a lineage. The others file their records under its first mark after a capture."""
-        member = self.member
-        if member.crew.size > 1:
-            member.recorder.basis = Mark(*member.crew.decide("a mark", member.recorder.mark))
+        worker = self.worker
+        if worker.ranks.size > 1:
+            worker.recorder.basis = Mark(*worker.ranks.decide("a mark", worker.recorder.mark))
 
     def updated_in(self, step: int) -> bool:
         """Whether an optimizer stepped, or there is none to go by."""
-        return not self.member.registry.optimizers or self._last_update[1] == step
+        return not self.worker.registry.optimizers or self._last_update[1] == step
 
     def begin_epoch(self) -> None:
         """The epoch's opening code may shuffle. It runs again after a restart, and must then draw the same."""
         if self._resumable:
-            self._epoch_random = random_states(self.member)
+            self._epoch_random = random_states(self.worker)
             self._epoch_groups = {
-                key: len(each.value.param_groups) for key, each in self.member.registry.optimizers.items()
+                key: len(each.value.param_groups) for key, each in self.worker.registry.optimizers.items()
             }
 
     def end_loop(self) -> None:
         """A final test after the loop, with its draws and its `eval()`, must not affect epochs that are added later."""
         if self._resumable:
-            self._loop_end_random, self._loop_end_versions = random_states(self.member), self._parameter_versions()
+            self._loop_end_random, self._loop_end_versions = random_states(self.worker), self._parameter_versions()
             self._pin_modes(True)
 
     def begin_loop(self, limit: int | None) -> None:
@@ -115,26 +116,26 @@ class RunState:
         self._loop_end_random = self._loop_end_versions = self._epoch_random = None
         self._pin_modes(False)
         if self.loop.number == 0:
-            self._bystanders.lend_generators()
+            self._other_loaders.lend_generators()
 
     def capture(self, staging: Staging, with_pieces: bool = True, after: str | None = None) -> dict[str, Any]:
         """`after` is "step" or "epoch" if that is done, though the loop has yet to count it."""
-        member, progress = self.member, dataclasses.replace(self.member.progress)
+        worker, progress = self.worker, dataclasses.replace(self.worker.progress)
         if after == "step":
             progress.step, progress.batch = progress.step + 1, progress.batch + 1
         elif after == "epoch":
             self.data.close_feed()
             progress.epoch, progress.batch = progress.epoch + 1, 0
-        member.recorder.flush(progress.step, wait=True)
+        worker.recorder.flush(progress.step, wait=True)
         self.note_waiting_gradients(progress.step)
-        undelivered = member.link.outbox.undelivered() if member.link else []
+        undelivered = worker.link.outbox.undelivered() if worker.link else []
         at_loop_end = self._loop_end_versions
         own = {
-            "random": self._loop_end_random or random_states(member),
+            "random": self._loop_end_random or random_states(worker),
             "epoch_random": self._epoch_random,
             "epoch_groups": self._epoch_groups,
             "data": self.data.capture(),
-            "records": member.recorder.capture(),
+            "records": worker.recorder.capture(),
             # A kill would take these with it, and no restart would log them again.
             "undelivered": [(tuple(each.mark), each.rows, tuple(each.basis or each.mark)) for each in undelivered],
         }
@@ -151,21 +152,21 @@ class RunState:
                 "changed_after_loop": at_loop_end is not None and at_loop_end != self._parameter_versions(),
             },
             "description": self.description,
-            "state": member.registry.capture(staging) if with_pieces else {},
+            "state": worker.registry.capture(staging) if with_pieces else {},
             **{feature.section: feature.capture(staging) for feature in self._features if feature.section},
-            "params": freeze(member.tuning.params, "params", staging.copy_with_device),
-            "rates": dict(member.tuning.rates),
+            "params": freeze(worker.tuning.params, "params", staging.copy_with_device),
+            "rates": dict(worker.tuning.rates),
             **{key: freeze(value, key, staging.copy) for key, value in own.items()},
         }
 
     def note_waiting_gradients(self, step: int) -> None:
-        for key, piece in self.member.registry.optimizers.items():
+        for key, piece in self.worker.registry.optimizers.items():
             # The backward pass for a later optimizer may have left gradients in an earlier one's parameters.
             piece.has_used_gradients = self._makes_steps or self._last_update == (key, step)
 
     def return_to(self, checkpoint: Checkpoint) -> None:
         """Restore, and drop what is logged until `arrive`."""
-        recorder = self.member.recorder
+        recorder = self.worker.recorder
         recorder.muted = True
         self.returning_to = checkpoint
         self.restore()
@@ -175,15 +176,15 @@ class RunState:
     def restore(self, as_at_epoch_start: bool = False) -> None:
         """Can be repeated: code of the user's that runs on the way back may have changed anything."""
         assert self.returning_to
-        member, progress, content = self.member, self.member.progress, self.returning_to.content
+        worker, progress, content = self.worker, self.worker.progress, self.returning_to.content
         position = content["position"]
-        member.registry.restore(content["state"])
-        member.tuning.restore(thaw(content["params"]), content["rates"])
+        worker.registry.restore(content["state"])
+        worker.tuning.restore(thaw(content["params"]), content["rates"])
         progress.step, progress.epoch, progress.batch = position["step"], position["epoch"], position["batch"]
         progress.filing_step, progress.epoch_length = progress.step, position["epoch_length"]
         self.changes = position["changes"]
         self._epoch_groups, self._last_update = thaw(content["epoch_groups"]), (None, progress.step)
-        for key, piece in member.registry.optimizers.items():
+        for key, piece in worker.registry.optimizers.items():
             if piece.has_used_gradients:
                 self._last_update = key, progress.step
             if as_at_epoch_start and key in self._epoch_groups:
@@ -191,43 +192,43 @@ class RunState:
         self._epoch_random = thaw(content["epoch_random"])
         random = self._epoch_random if as_at_epoch_start and self._epoch_random else thaw(content["random"])
         restore_global_states(random["global"])
-        member.registry.generators.restore(random["registered"])
+        worker.registry.generators.restore(random["registered"])
 
     def arrive(self) -> None:
         self.announce_branch()
         self.returning_to = None
-        self.member.recorder.muted = False
+        self.worker.recorder.muted = False
 
     def announce_branch(self) -> None:
         """From now on, history leaves out what came after the checkpoint."""
         if self.returning_to:
             for mark, rows, *basis in thaw(self.returning_to.content["undelivered"]):
-                self.member.deliver(Records(mark=Mark(*mark), basis=Mark(*[*basis, mark][0]), rows=rows))
-        if self.member.crew.leads:
-            self.member.deliver(self.member.recorder.lineage())
+                self.worker.deliver(Records(mark=Mark(*mark), basis=Mark(*[*basis, mark][0]), rows=rows))
+        if self.worker.ranks.leads:
+            self.worker.deliver(self.worker.recorder.lineage())
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
         self.data.close()
-        self._bystanders.close()
+        self._other_loaders.close()
         self.returning_to = self._epoch_random = self._loop_end_random = None
 
     def _pin_modes(self, pinned: bool) -> None:
-        for piece in self.member.registry.pieces.values():
-            if isinstance(piece, ModulePiece):
+        for piece in self.worker.registry.pieces.values():
+            if isinstance(piece, ModuleAdapter):
                 piece.pinned_modes = piece.modes() if pinned else None
 
     def _parameter_versions(self) -> list[int]:
-        modules = [each for each in self.member.registry.modules.values() if not is_unbuilt(each)]
-        return [each._version for module in modules for each in module.parameters() if not each.is_inference()]
+        modules = [each for each in self.worker.registry.modules.values() if not is_unbuilt(each)]
+        return [version_of(each) for module in modules for each in module.parameters() if not each.is_inference()]
 
     def _note_update(self, key: str, *_hook_arguments: object) -> None:
-        self._last_update = key, self.member.progress.filing_step
+        self._last_update = key, self.worker.progress.filing_step
 
 
-def random_states(member: Member) -> dict[str, Any]:
-    return {"global": global_states(), "registered": member.registry.generators.states()}
+def random_states(worker: Worker) -> dict[str, Any]:
+    return {"global": global_states(), "registered": worker.registry.generators.states()}
 
 
 def last_mark(content: Mapping[str, Any]) -> Mark:

@@ -8,19 +8,19 @@ import threading
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from busrun.protocol import arguments as orders
+from busrun.checkpoint.files import CannotWrite
+from busrun.protocol import arguments as commands
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import new_id
-from busrun.state.checkpoint import CannotWrite
 from busrun.worker import machine
 from busrun.worker import states as s
+from busrun.worker.commands import QueuedCommand
 from busrun.worker.control import Control
-from busrun.worker.driver import PARKED, Answer, Leave, LoopDriver, SaveFirst
 from busrun.worker.features.base import Feature
-from busrun.worker.member import Member
-from busrun.worker.orders import Task
+from busrun.worker.loop.driver import PARKED, Answer, Leave, LoopDriver, SaveFirst
+from busrun.worker.requests import RankRequests, agree
 from busrun.worker.signals import Signals
-from busrun.worker.wishes import Wishes, agree
+from busrun.worker.worker import Worker
 
 # How far a rank has come that waits for the others there.
 AFTER_BATCHES, AFTER_EVALUATION, AFTER_BLOCK = 1, 2, 3
@@ -28,70 +28,70 @@ AFTER_BATCHES, AFTER_EVALUATION, AFTER_BLOCK = 1, 2, 3
 
 class SafePoint:
     def __init__(
-        self, member: Member, control: Control, driver: LoopDriver, signals: Signals, features: Sequence[Feature]
+        self, worker: Worker, control: Control, driver: LoopDriver, signals: Signals, features: Sequence[Feature]
     ) -> None:
-        self.member, self.driver = member, driver
+        self.worker, self.driver = worker, driver
         self.handlers = {kind: handler for feature in features for kind, handler in feature.handlers().items()}
-        self._crew, self._control, self._signals, self._features = member.crew, control, signals, features
-        self._agreed = Wishes()
-        self._task: Task | None = None
-        self._lingers = 0
+        self._ranks, self._control, self._signals, self._features = worker.ranks, control, signals, features
+        self._agreed = RankRequests()
+        self._command: QueuedCommand | None = None
+        self._at_barrier = 0
         self._may_park = True
 
     def reach(self) -> Answer:
         """Raises Leave at the end."""
-        member, control = self.member, self._control
-        if member.is_inherited:
+        worker, control = self.worker, self._control
+        if worker.is_inherited:
             return Answer.GO_ON
-        if member.link:
-            member.link.give_turn()
-        if member.is_frozen:
+        if worker.link:
+            worker.link.give_turn()
+        if worker.is_frozen:
             threading.Event().wait()
-        if not (control.ending or self._crew.convene()):
+        if not (control.ending or self._ranks.should_sync()):
             return Answer.GO_ON
         while not control.ending:
-            member.gate.attention = False
+            worker.gate.attention = False
             try:
-                answer = self._hold_a_round()
+                answer = self._sync_once()
             except SaveFirst:
                 # Work that it came from stays first in line.
                 answer = self._come_again(Answer.SAVE_FIRST)
-                member.gate.attention = True
-            if answer is Answer.GO_ON and member.link:
-                member.link.give_turn()
+                worker.gate.attention = True
+            if answer is Answer.GO_ON and worker.link:
+                worker.link.give_turn()
             if answer:
                 return answer
-        member.gate.attention = True
+        worker.gate.attention = True
         raise Leave
 
-    def pass_through(self, is_meeting: bool = False) -> Generator[Any, None, bool]:
+    def pass_through(self, is_sync: bool = False) -> Generator[Any, None, bool]:
         """As `reach`, in a generator that can park. False if the loop has to unwind."""
-        if is_meeting:
-            self._crew.schedule()
+        if is_sync:
+            self._ranks.schedule()
         while (answer := self.reach()) is Answer.PARK:
             yield PARKED
             with self.driver.parking:
                 self.driver.is_parked = False
         return answer is Answer.GO_ON
 
-    def linger(self, after: int) -> Generator[Any, None, bool]:
+    def barrier(self, after: int) -> Generator[Any, None, bool]:
         """Stay at a safe point until all ranks have come this far. False if the loop has to unwind first."""
-        self._lingers = after
+        self._at_barrier = after
         try:
-            while (yield from self.pass_through(is_meeting=True)):
-                if self._agreed.lingers == after:
+            while (yield from self.pass_through(is_sync=True)):
+                if self._agreed.at_barrier == after:
                     return True
             return False
         finally:
-            self._lingers = 0
+            self._at_barrier = 0
 
     def wait_for_all(self, after: int) -> None:
-        """As `linger`, where there is no loop to unwind or to park."""
+        """As `barrier`, where there is no loop to unwind or to park."""
         self._may_park = False
         try:
-            self._agreed = Wishes()
-            while self._agreed.lingers != after:
-                for _ in self.linger(after):
+            self._agreed = RankRequests()
+            while self._agreed.at_barrier != after:
+                for _ in self.barrier(after):
                     pass
         finally:
             self._may_park = True
@@ -99,7 +99,7 @@ class SafePoint:
     def complete(self) -> None:
         """The block has come to its end."""
         control = self._control
-        if not control.ending and self._crew.size > 1:
+        if not control.ending and self._ranks.size > 1:
             self.wait_for_all(AFTER_BLOCK)
         is_open = not control.ending and self._agreed_end() is None
         if is_open and [feature for feature in self._features if feature.begin_finishing()]:
@@ -114,13 +114,13 @@ class SafePoint:
         """On all ranks. If that cannot be saved, the worker holds."""
         self._take(s.End(ending))
 
-    # A meeting
+    # A sync
 
-    def _hold_a_round(self) -> Answer | None:
-        """Do the one most pressing thing. None if the meeting goes on."""
+    def _sync_once(self) -> Answer | None:
+        """Do the one most pressing thing. None if the sync goes on."""
         control = self._control
         self.driver.catch_up_to_abort()
-        self._agreed = agree(self._crew.confer(self._wishes))
+        self._agreed = agree(self._ranks.sync(self._requests))
         if self._agreed.signal:
             self._signals.received = self._signals.received or signal.Signals(self._agreed.signal)
         if control.work:
@@ -135,19 +135,19 @@ class SafePoint:
         if event := machine.next_event(control.state, self._agreed):
             self._take(event)
             return self._unwind_if_need_be() if self._agreed.command else None
-        if self._lingers and control.must_unwind:
+        if self._at_barrier and control.must_unwind:
             # An abort is under way, and no hold must keep it from its end.
-            self._crew.adjourn()
+            self._ranks.end_sync()
             return Answer.GO_ON
-        self._task, control.obstacle, next_due = self._ask_leader()
-        if task := self._task:
-            self._take(s.Begin(task.id), f"{orders.name_of(task.arguments)} from {task.by}")
+        self._command, control.obstacle, next_due = self._ask_leader()
+        if command := self._command:
+            self._take(s.Begin(command.id), f"{commands.name_of(command.arguments)} from {command.by}")
             return self._unwind_if_need_be()
         return self._wait_or_go_on(next_due)
 
     def _do_what_is_due(self) -> None:
-        features, wishes = self._features, self._agreed
-        news = self._crew.decide("what is due", lambda: [feature.look(wishes) for feature in features])
+        features, requests = self._features, self._agreed
+        news = self._ranks.decide("what is due", lambda: [feature.look(requests) for feature in features])
         for feature, own in zip(features, news, strict=True):
             self._agreed = feature.act(own, self._agreed)
         for feature in features:
@@ -156,72 +156,74 @@ class SafePoint:
             self._control.send(s.Settled())
 
     def _wait_or_go_on(self, next_due: int) -> Answer | None:
-        member, control, driver = self.member, self._control, self.driver
+        worker, control, driver = self.worker, self._control, self.driver
         if self._agreed.park and self._agreed.may_park:
             driver.why_park = self._agreed.park
             control.tell_driver(holds=True)
             state, reason = control.standing()
-            member.become(state, f"{reason}, and its script has yet to call run() again" if control.held else reason)
+            worker.become(state, f"{reason}, and its script has yet to call run() again" if control.held else reason)
             with driver.parking:
                 driver.is_parked = True
             return Answer.PARK
         if control.tell_driver(holds=control.held is not None):
             return None
         if control.held or control.obstacle is not None:
-            member.become(*control.standing())
-            self._crew.wait()
+            worker.become(*control.standing())
+            self._ranks.wait()
             return None
-        member.become("running")
-        member.gate.next_stop = min(driver.park_at, next_due)
-        self._crew.adjourn()
+        worker.become("running")
+        worker.gate.next_stop = min(driver.park_at, next_due)
+        self._ranks.end_sync()
         return Answer.GO_ON
 
-    def _wishes(self) -> Wishes:
+    def _requests(self) -> RankRequests:
         driver, step, received, pace = (
             self.driver,
-            self.member.progress.step,
+            self.worker.progress.step,
             self._signals.received,
             self._control.state.pace,
         )
         has_made_its_steps = "it has made the steps that its script asked for" if step >= driver.park_at else None
-        return Wishes(
+        return RankRequests(
             end=self._control.requested_end,
             signal=received and int(received),
             leave=driver.why_leave,
             park=driver.why_park or has_made_its_steps,
             may_park=self._may_park,
             has_stepped=isinstance(pace, s.Stepping) and step >= pace.last,
-            lingers=self._lingers,
-            score=self.member.recorder.watched_share(),
+            at_barrier=self._at_barrier,
+            score=self.worker.recorder.watched_share(),
             command=driver.command,
             has_requests=driver.has_requests(),
         )
 
     def _agreed_end(self) -> str | None:
-        """A lone rank need not wait for a meeting to agree with itself."""
-        return self._agreed.end if self._crew.size > 1 else self._control.requested_end
+        """A lone rank need not wait for a sync to agree with itself."""
+        return self._agreed.end if self._ranks.size > 1 else self._control.requested_end
 
-    def _ask_leader(self) -> tuple[Task | None, str | None, int]:
-        crew, features, task = self._crew, self._features, None
+    def _ask_leader(self) -> tuple[QueuedCommand | None, str | None, int]:
+        ranks, features, command = self._ranks, self._features, None
 
         def look() -> tuple[Any, str | None, int]:
-            nonlocal task
-            task = self.member.orders.begin_next(lambda arguments: all(each.can_begin(arguments) for each in features))
+            nonlocal command
+            command = self.worker.queue.begin_next(
+                lambda arguments: all(each.can_begin(arguments) for each in features)
+            )
             next_due = min(feature.next_due() for feature in features)
-            return task and crew.size > 1 and task.describe(), self._control.find_obstacle(), next_due
+            return command and ranks.size > 1 and command.describe(), self._control.find_obstacle(), next_due
 
-        description, obstacle, next_due = crew.decide("an order", look)
+        description, obstacle, next_due = ranks.decide("a command", look)
         if description:
-            task = task or Task.described_by(description)
-            task.modules = {key: crew.spread("weights", task.modules[key]) for key in task.modules}
-        return task, obstacle, next_due
+            command = command or QueuedCommand.described_by(description)
+            command.modules = {key: ranks.spread("weights", command.modules[key]) for key in command.modules}
+        return command, obstacle, next_due
 
     def _unwind_if_need_be(self) -> Answer | None:
         return self._come_again(Answer.UNWIND) if self._control.must_unwind and not self._control.ending else None
 
     def _come_again(self, answer: Answer) -> Answer:
-        self._crew.adjourn()
-        self._crew.schedule()
+        self._ranks.end_sync()
+        self._ranks.schedule()
         return answer
 
     # The machine's work
@@ -240,7 +242,7 @@ class SafePoint:
             if result:
                 control.send(result)
         # It may hold a whole model.
-        self._task = None
+        self._command = None
 
     def _do(self, work: s.Work) -> s.Event | None:
         match work:
@@ -255,8 +257,8 @@ class SafePoint:
             if isinstance(work, s.SaveChange):
                 work.change.save()
                 return s.ChangeSaved()
-            assert self._task
-            return self.handlers[type(self._task.arguments)](self._task, self._task.arguments)
+            assert self._command
+            return self.handlers[type(self._command.arguments)](self._command, self._command.arguments)
         except BusrunError as error:
             if error is self._control.hook_error:
                 raise
@@ -274,24 +276,24 @@ class SafePoint:
             if not (isinstance(error, CannotWrite) or ending.command):
                 raise
             remedy = getattr(error, "remedy", "See to that")
-            return s.EndFailed(str(error), remedy, self.member.progress.step, can_hold=self.member.link is not None)
+            return s.EndFailed(str(error), remedy, self.worker.progress.step, can_hold=self.worker.link is not None)
         return s.EndSaved(ending)
 
-    def _serve_script(self, command: str | None) -> None:
+    def _serve_script(self, name: str | None) -> None:
         driver = self.driver
-        if command is None:
+        if name is None:
             driver.serve_requests()
             return
-        if driver.command == command:
+        if driver.command == name:
             driver.command = None
-        if command == "abort":
+        if name == "abort":
             driver.why_park = "it was aborted by its script"
-        task = Task(
-            new_id(), orders.Abort() if command == "abort" else orders.Checkpoint(), "its script", is_local=True
+        command = QueuedCommand(
+            new_id(), commands.Abort() if name == "abort" else commands.Checkpoint(), "its script", is_local=True
         )
         try:
-            self.handlers[type(task.arguments)](task, task.arguments)
+            self.handlers[type(command.arguments)](command, command.arguments)
         except BusrunError as error:
             # Raised once the loop has parked, so that it does not fail the run.
-            driver.refusal = BusrunError(f"{command} failed: {error}")
+            driver.refusal = BusrunError(f"{name} failed: {error}")
             driver.why_park = f"its script's {driver.refusal}"

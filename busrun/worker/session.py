@@ -7,41 +7,41 @@ from collections.abc import Sequence
 
 import torch
 
+from busrun.checkpoint.claim import Claim
+from busrun.distributed.ranks import launched_ranks
 from busrun.notices import warn
 from busrun.protocol.arguments import BY_COMMAND, Stack
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import State
-from busrun.state.claim import Claim
 from busrun.state.registry import Registry
 from busrun.worker.command_log import CommandLog
 from busrun.worker.control import Control
-from busrun.worker.driver import Leave, LoopDriver
-from busrun.worker.evaluating import Evaluating
 from busrun.worker.features.base import Feature
-from busrun.worker.features.changes import Changes
-from busrun.worker.features.checkpoints import Checkpoints
+from busrun.worker.features.changes.evaluator import EvaluatorChanges
+from busrun.worker.features.changes.feature import Changes
+from busrun.worker.features.checkpoints.feature import Checkpoints
 from busrun.worker.features.evaluation import Evaluation
-from busrun.worker.features.evaluator_changes import EvaluatorChanges
 from busrun.worker.features.going_back import GoingBack
 from busrun.worker.features.offload import Offloading
 from busrun.worker.features.pacing import Pacing
 from busrun.worker.features.pins import Pins
 from busrun.worker.features.replayed import Replayed
+from busrun.worker.features.scoring.feature import Scoring
+from busrun.worker.features.scoring.stopping import BestSoFar
+from busrun.worker.features.site.feature import Site
 from busrun.worker.features.verify import Verify
 from busrun.worker.features.weights import WeightRequests
-from busrun.worker.inbox import Inbox
-from busrun.worker.loop import Loop
-from busrun.worker.member import Member
+from busrun.worker.link.inbox import Inbox
+from busrun.worker.loop.driver import Leave, LoopDriver
+from busrun.worker.loop.evaluating import Evaluating
+from busrun.worker.loop.interface import Loop
+from busrun.worker.loop.training import Training
 from busrun.worker.options import Options
-from busrun.worker.ranks.crew import launched_ranks
 from busrun.worker.run_state import RunState
 from busrun.worker.safe_point import SafePoint
-from busrun.worker.scoring import Scoring
 from busrun.worker.signals import Signals
-from busrun.worker.site.point import Site
 from busrun.worker.states import Ending, Exit
-from busrun.worker.stopping import BestSoFar
-from busrun.worker.training import Training
+from busrun.worker.worker import Worker
 
 _BLAME_SECONDS = 0.5
 _GOODBYE_SECONDS = 5.0
@@ -61,27 +61,27 @@ class Session:
         self, options: Options, registry: Registry, driver: LoopDriver | None = None, extras: Sequence[Feature] = ()
     ) -> None:
         _check_process(options)
-        self.member = member = Member(options, registry)
-        self.recorder = member.recorder
-        self.signals = Signals(options.settings.signals, member.gate.knock)
+        self.worker = worker = Worker(options, registry)
+        self.recorder = worker.recorder
+        self.signals = Signals(options.settings.signals, worker.gate.knock)
         self._driver = driver = driver or LoopDriver()
         # The parts that ask all features get this list, which is whole before any of them is used.
         self._features = features = list(extras)
         self._departing = threading.Lock()
         try:
-            _check_alike(member)
-            self.control = Control(member, driver, features)
-            self.offloading = Offloading(member, features)
+            _check_alike(worker)
+            self.control = Control(worker, driver, features)
+            self.offloading = Offloading(worker, features)
             self.loops = self._build_trainer() if options.role == "trainer" else self._build_evaluator()
-            if link := member.link:
+            if link := worker.link:
                 kinds = {*self.point.handlers, Stack}
                 commands = [name for name, kind in BY_COMMAND.items() if kind in kinds and name not in driver.lacks]
-                inbox = Inbox(member, self.control, driver, features, commands, self._departing)
-                member.crew.together("joining the bus", lambda: link.start(inbox))
+                inbox = Inbox(worker, self.control, driver, features, commands, self._departing)
+                worker.ranks.together("joining the bus", lambda: link.start(inbox))
         except BaseException as error:
-            member.crew.fail(repr(error))
-            member.crew.close()
-            member.close()
+            worker.ranks.fail(repr(error))
+            worker.ranks.close()
+            worker.close()
             if hasattr(self, "loop"):
                 self.loop.state.close()
             raise
@@ -96,39 +96,39 @@ class Session:
             raise
 
     def _build_trainer(self) -> Training:
-        member, control, driver, features, offloading = (
-            self.member,
+        worker, control, driver, features, offloading = (
+            self.worker,
             self.control,
             self._driver,
             self._features,
             self.offloading,
         )
-        options, commands = member.options, CommandLog(member)
+        options, commands = worker.options, CommandLog(worker)
         claim = Claim(options.prepare_checkpoint_directory) if options.checkpoint_directory() else None
-        state = RunState(member, driver, self.signals, features, resumable=claim is not None)
-        self.checkpoints = checkpoints = Checkpoints(member, control, driver, state, claim, features)
-        going_back = GoingBack(member, control, driver, state, checkpoints, commands, offloading, features)
-        pacing = Pacing(control, member.progress, offloading, checkpoints.save_now)
+        state = RunState(worker, driver, self.signals, features, resumable=claim is not None)
+        self.checkpoints = checkpoints = Checkpoints(worker, control, driver, state, claim, features)
+        going_back = GoingBack(worker, control, driver, state, checkpoints, commands, offloading, features)
+        pacing = Pacing(control, worker.progress, offloading, checkpoints.save_now)
         # They act in this order: those that may want a checkpoint, or change what goes into one, come before it.
-        features += [pacing, Changes(member, control, driver, offloading, checkpoints), WeightRequests(member, control)]
+        features += [pacing, Changes(worker, control, driver, offloading, checkpoints), WeightRequests(worker, control)]
         if not options.launch.probe:
-            self.scoring = Scoring(member, control, state, claim, checkpoints, commands)
-            features += [Site(member, control, driver, state, checkpoints, pacing, offloading), self.scoring]
-        features += [Replayed(member, state, checkpoints, commands), checkpoints, going_back, offloading]
-        features += [Pins(member.crew, checkpoints)] if claim else []
+            self.scoring = Scoring(worker, control, state, claim, checkpoints, commands)
+            features += [Site(worker, control, driver, state, checkpoints, pacing, offloading), self.scoring]
+        features += [Replayed(worker, state, checkpoints, commands), checkpoints, going_back, offloading]
+        features += [Pins(worker.ranks, checkpoints)] if claim else []
         if options.launch.probe:
-            self.verify = Verify(member, checkpoints)
+            self.verify = Verify(worker, checkpoints)
             features.append(self.verify)
-        self.point = SafePoint(member, control, driver, self.signals, features)
+        self.point = SafePoint(worker, control, driver, self.signals, features)
         self.loop = Loop(self.point, control, state, going_back, features)
         return Training(self.loop, self.signals, self.verify)
 
     def _build_evaluator(self) -> Evaluating:
-        member, control, features, offloading = self.member, self.control, self._features, self.offloading
-        evaluation, kept = Evaluation(member, control), EvaluatorChanges(member)
-        features += [Pacing(control, member.progress, offloading, save=lambda: None), WeightRequests(member, control)]
-        features += [Changes(member, control, self._driver, offloading, kept), evaluation, kept, offloading]
-        self.point = SafePoint(member, control, self._driver, self.signals, features)
+        worker, control, features, offloading = self.worker, self.control, self._features, self.offloading
+        evaluation, kept = Evaluation(worker, control), EvaluatorChanges(worker)
+        features += [Pacing(control, worker.progress, offloading, save=lambda: None), WeightRequests(worker, control)]
+        features += [Changes(worker, control, self._driver, offloading, kept), evaluation, kept, offloading]
+        self.point = SafePoint(worker, control, self._driver, self.signals, features)
         return Evaluating(self.point, control, evaluation)
 
     @property
@@ -136,13 +136,13 @@ class Session:
         return self.scoring.stopping.best if self.scoring and self.scoring.stopping else BestSoFar()
 
     def declare_samples(self, count: int) -> None:
-        if self.member.options.role == "trainer":
+        if self.worker.options.role == "trainer":
             self.loop.state.samples.declare(count)
 
     def leave(self, error: BaseException | None) -> State:
         """Raises if the end is a signal's doing, or if ending fails."""
-        if self.member.is_inherited:
-            return self.member.standing[0]
+        if self.worker.is_inherited:
+            return self.worker.standing[0]
         self.signals.leave_at_once(False)
         try:
             if error is None:
@@ -160,7 +160,7 @@ class Session:
         return ending.state
 
     def _depart(self, error: BaseException | None) -> Ending:
-        member, control = self.member, self.control
+        worker, control = self.worker, self.control
         details = blamed = None
         # Code of the user's runs on the way out too.
         if control.ending is None or isinstance(error, Exception):
@@ -169,14 +169,14 @@ class Session:
             ending, details = _ending_for(error, self.signals)
             details = details and control.trace.report() + details
             # A collective fails with a RuntimeError when another rank has died, a moment before that is known here.
-            blame = member.crew.blame(_BLAME_SECONDS if isinstance(error, RuntimeError) else 0)
+            blame = worker.ranks.blame(_BLAME_SECONDS if isinstance(error, RuntimeError) else 0)
             if blame and not self.signals.has_left_at_once:
                 blamed, ending = blame[0], ending._replace(reason=f"rank {blame[0]} {blame[1]}")
             control.send(Exit(ending))
-            member.crew.fail(ending.reason or "")
-            if member.options.role == "trainer":
+            worker.ranks.fail(ending.reason or "")
+            if worker.options.role == "trainer":
                 # The step that failed may have logged the reason.
-                member.recorder.flush(math.inf, wait=False)
+                worker.recorder.flush(math.inf, wait=False)
         assert control.ending
         ending, hasty = control.ending, self.signals.impatient
         try:
@@ -186,7 +186,7 @@ class Session:
             # A forced end has it, and does not give it back.
             self._departing.acquire()
             # A GPU that has failed would fail again when asked for a value.
-            snapshot = member.snapshot(
+            snapshot = worker.snapshot(
                 details is None,
                 state=ending.state,
                 reason=ending.reason,
@@ -195,12 +195,12 @@ class Session:
                 signal=self.signals.received and int(self.signals.received),
             )
             patience = _PREEMPTED_GOODBYE_SECONDS if ending.state == "preempted" else _GOODBYE_SECONDS
-            member.leave(snapshot, control.last_outcomes(snapshot), _HASTY_GOODBYE_SECONDS if hasty else patience)
+            worker.leave(snapshot, control.last_outcomes(snapshot), _HASTY_GOODBYE_SECONDS if hasty else patience)
             if not hasty:
-                member.crew.see_others_out()
+                worker.ranks.wait_for_goodbyes()
         finally:
-            member.crew.close()
-            member.close()
+            worker.ranks.close()
+            worker.close()
             self.signals.release()
         return ending
 
@@ -216,11 +216,11 @@ def _ending_for(error: BaseException, signals: Signals) -> tuple[Ending, str | N
     return Ending("failed", reason), "".join(traceback.format_exception(error))
 
 
-def _check_alike(member: Member) -> None:
-    options = member.options
+def _check_alike(worker: Worker) -> None:
+    options = worker.options
     own = f"name={options.name!r}, role={options.role!r}, {'a' if options.bus else 'no'} bus"
     own += f", {'a' if options.checkpoint_directory() else 'no'} checkpoint directory"
-    for rank, other in enumerate(all_ranks := member.crew.gather("the start", own)):
+    for rank, other in enumerate(all_ranks := worker.ranks.gather("the start", own)):
         if other != all_ranks[0]:
             raise BusrunError(
                 f"all ranks are one worker, and attach alike. Rank 0 has {all_ranks[0]}; rank {rank} has {other}."

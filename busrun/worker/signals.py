@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
+from busrun.data import loader_workers
 from busrun.loader_shield import blocked_signals
 from busrun.protocol.settings import DUPLICATE_SECONDS
-from busrun.state.data import loader_workers
 
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 _installed: list["Signals"] = []

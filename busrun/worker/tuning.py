@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.names import listing, nearest
-from busrun.worker.displaying import displayable
+from busrun.worker.link.displaying import displayable
 
 # A snapshot goes out several times a second, and has to fit in a message.
 _MOST_SHOWN = 256

@@ -13,7 +13,7 @@ import busrun
 from busrun.console import text
 from busrun.coordinator.server import Coordinator
 from busrun.transport.directory import BusDirectory
-from busrun.worker.outbox import Outbox
+from busrun.worker.link.outbox import Outbox
 from tests.support import PATIENCE, LiveBus, cli, eventually, in_background, json_lines
 
 
@@ -64,8 +64,8 @@ def test_a_worker_may_start_before_its_coordinator(processes, tmp_path):
 
 
 def test_dropped_records_are_counted_wherever_the_user_looks(live, monkeypatch, capsys):
-    monkeypatch.setattr("busrun.worker.link.Outbox", functools.partial(Outbox, most_bytes=10_000))
-    monkeypatch.setattr("busrun.worker.outbox.SPILL_SECONDS", -1)
+    monkeypatch.setattr("busrun.worker.link.connection.Outbox", functools.partial(Outbox, most_bytes=10_000))
+    monkeypatch.setattr("busrun.worker.link.outbox.SPILL_SECONDS", -1)
     monkeypatch.setattr("busrun.transport.spill.write_segment", Mock(side_effect=OSError(28, "No space left")))
     with busrun.attach(state={}, bus=live.path) as run:
         for step in run.batches(range(10_000)):

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import time
 
-from busrun.state.manifest import entries_in
+from busrun.checkpoint.manifest import entries_in
 from tests.support import eventually
 
 

@@ -10,8 +10,8 @@ import torch
 
 import busrun
 from busrun import files
+from busrun.checkpoint import files as checkpoint
 from busrun.protocol.errors import NoCoordinator, UsageError, WrongKey
-from busrun.state import checkpoint
 from tests.faults import jobs
 from tests.faults.conftest import Workers, checkpoint_steps, paused
 from tests.support import LiveBus, cli, eventually, json_lines

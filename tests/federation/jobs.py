@@ -50,7 +50,7 @@ def site(index, bus, epochs=100, dropout=0.0, width=6, events=None, listed=False
                     wait_for(f"unblock-{run.step + 1}")
                 elif event == "hold":
                     in_background(interrupt, bus, attach["name"])
-                    eventually(lambda: not run._session.member.orders.is_empty())
+                    eventually(lambda: not run._session.worker.queue.is_empty())
                 elif event == "die":
                     os.kill(os.getpid(), signal.SIGKILL)
                 optimizer.zero_grad()

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import busrun
-from tests.engine.parts import make, unbroken
 from tests.support import PATIENCE, assert_identical, in_background
+from tests.trainer.parts import make, unbroken
 
 pytestmark = pytest.mark.gpu
 

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from busrun.checkpoint.since import Change, Since
 from busrun.console.spreadsheet import write_csv
 from busrun.launch.exits import exit_code_of_run, judge_exit
 from busrun.protocol.events import BranchEvent, RecordsEvent, history
 from busrun.protocol.records import Mark, Record, pack_rows
 from busrun.protocol.snapshot import Snapshot
-from busrun.state.since import Change, Since
 
 TERM = signal.SIGTERM
 

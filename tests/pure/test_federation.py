@@ -27,8 +27,8 @@ from busrun.protocol.scores import samples_scored, scores_of_site, weighted_scor
 from busrun.state.exchange import ALONE
 from busrun.state.registry import Registry
 from busrun.state.weights import pack_weights
-from busrun.worker.site.proximal import Proximal
-from busrun.worker.site.recovery import Recovery, has_gone_bad, is_spoilt
+from busrun.worker.features.site.proximal import Proximal
+from busrun.worker.features.site.recovery import Recovery, has_gone_bad, is_spoilt
 from tests.support import assert_identical
 
 

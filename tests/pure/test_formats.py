@@ -17,8 +17,8 @@ from busrun.state.weights import pack_weights, unpack_weights
 from busrun.transport.bulk import _chunks, download, upload
 from busrun.transport.pace import Pace
 from busrun.transport.sockets import SILENCE_MS
-from busrun.worker.averages import Averages
-from busrun.worker.outbox import WINDOW, Outbox
+from busrun.worker.link.averages import Averages
+from busrun.worker.link.outbox import WINDOW, Outbox
 
 edits = st.lists(st.tuples(st.integers(0, 10_000), st.integers(0, 255)), min_size=1, max_size=4)
 

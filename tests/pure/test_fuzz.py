@@ -14,6 +14,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from busrun.checkpoint import manifest
+from busrun.checkpoint.files import read_checkpoint
 from busrun.coordinator.effects import Publish, Remember, Send, SendWhenStored
 from busrun.launch.config import load_config
 from busrun.protocol import codec, events
@@ -21,8 +23,6 @@ from busrun.protocol import messages as m
 from busrun.protocol.access import INVITED, permitted
 from busrun.protocol.errors import BusrunError, Malformed, UsageError
 from busrun.protocol.records import Mark, check_rows, pack_rows
-from busrun.state import manifest
-from busrun.state.checkpoint import read_checkpoint
 from busrun.state.weights import pack_weights, unpack_weights
 from tests.pure.test_coordinator import Bench, snapshot
 from tests.support import ROOT

@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from busrun.worker import machine
 from busrun.worker import states as s
-from busrun.worker.wishes import Wishes, agree
+from busrun.worker.requests import RankRequests, agree
 
 RANKS = range(3)
 ranks = st.sampled_from(RANKS)
@@ -30,7 +30,7 @@ class Worker(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.states, self.step = [s.State() for _ in RANKS], 0
-        self.wishes = [Wishes() for _ in RANKS]
+        self.requests = [RankRequests() for _ in RANKS]
         self.full_disks = set()
         self.queue, self.work = collections.deque(), collections.deque()
         self.kinds, self.answers = {}, {}
@@ -106,7 +106,7 @@ class Worker(RuleBasedStateMachine):
         state = self.state
         is_stepping = isinstance(state.pace, s.Stepping)
         has_stepped = is_stepping and self.step >= state.pace.last
-        agreed = agree([each._replace(has_stepped=has_stepped) for each in self.wishes])
+        agreed = agree([each._replace(has_stepped=has_stepped) for each in self.requests])
         ready = [each for each in self.queue if not (is_stepping and self.kinds[each] == "step")]
         if isinstance(state.way, s.GoingBack):
             self.send(s.Arrived())
@@ -143,7 +143,7 @@ class Worker(RuleBasedStateMachine):
     @precondition(lambda self: len(self.kinds) > 3)
     @rule(rank=ranks, wish=st.sampled_from([{"signal": signal.SIGTERM}, {"end": "enough"}]))
     def one_rank_is_to_end(self, rank, wish):
-        self.wishes[rank] = self.wishes[rank]._replace(**wish)
+        self.requests[rank] = self.requests[rank]._replace(**wish)
 
     @precondition(lambda self: self.is_live() and self.full_disks)
     @rule()

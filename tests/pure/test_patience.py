@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from busrun.protocol.settings import EarlyStopping
-from busrun.worker.patience import Count, High, count_score, highs_to_keep, verdict
+from busrun.worker.features.scoring.patience import Count, High, count_score, highs_to_keep, verdict
 
 
 @pytest.mark.parametrize(

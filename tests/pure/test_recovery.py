@@ -10,7 +10,7 @@ import torch
 from busrun.state.exchange import ALONE
 from busrun.state.registry import Registry
 from busrun.state.staging import copy_to_cpu
-from busrun.worker.site.recovery import Recovery
+from busrun.worker.features.site.recovery import Recovery
 
 
 class Holder:

@@ -122,7 +122,7 @@ def uneven(lengths, known=True, until_step=None, **attach):
         for _ in [0] if until_step else run.epochs(2):
             for _ in run.batches(loader, until_step=until_step):
                 all_reduced(torch.ones(1))
-                exchanges.append(run._session.member.crew._loop.begun)
+                exchanges.append(run._session.worker.ranks._loop.begun)
     return run.step, sum(after > before for before, after in itertools.pairwise(exchanges))
 
 
@@ -229,7 +229,7 @@ def doubtful(kind):
 
 
 def slow_closing(**attach):
-    from busrun.worker.ranks import group
+    from busrun.distributed import group
 
     group.SILENCE_SECONDS, group._BEAT_SECONDS = 2.0, 0.3
     with busrun.attach(state={}, **attach) as run:

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
-from busrun.state.manifest import entries_in, read_manifest
+from busrun.checkpoint.manifest import entries_in, read_manifest
 from tests.ranks import jobs
 from tests.ranks.test_fence import at_one_step, held
 from tests.support import PATIENCE, assert_identical, cli, eventually

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import busrun
-from busrun.state import manifest
+from busrun.checkpoint import manifest
 from tests.support import assert_identical
 
 SHELF = Path("checkpoints")

@@ -95,18 +95,18 @@ def test_no_loader_worker_outlives_a_kill(live):
 
 
 def test_kills_in_the_middle_of_saves(live, unbroken):
-    moments, shelf = random.Random(0), live.path / "checkpoints" / "trainer"
+    moments, store = random.Random(0), live.path / "checkpoints" / "trainer"
     options = {"attach": {"checkpoint_every": 1}, "ballast": 3_000_000}
     for step in (2, 9, 16, 21):
         process = live.trainer(**options, block_in=28)
-        eventually(lambda step=step: any(int(each.name.split("-")[-1]) >= step for each in shelf.glob("*-step-*")))
+        eventually(lambda step=step: any(int(each.name.split("-")[-1]) >= step for each in store.glob("*-step-*")))
         time.sleep(moments.uniform(0, 0.03))
         process.kill()
         process.wait()
     assert "damaged" not in live.trainer(**options).ends()
     assert_identical(torch.load("final.pt") | {"ballast": torch.zeros(0)}, unbroken)
     assert [record.values.keys() >= {"loss"} for record in live.client.metrics()] == [True] * 30
-    assert [each.name.split("-")[-1] for each in sorted(shelf.glob("*-step-*"))] == ["29", "30", "30"]
+    assert [each.name.split("-")[-1] for each in sorted(store.glob("*-step-*"))] == ["29", "30", "30"]
 
 
 def test_a_set_survives_a_kill_and_takes_effect_at_the_same_step(live, processes):

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from busrun.checkpoint.files import Checkpoint
+from busrun.gate import NEVER
 from busrun.protocol.arguments import Arguments
 from busrun.protocol.messages import Message
-from busrun.state.checkpoint import Checkpoint
 from busrun.state.staging import Staging
-from busrun.worker.gate import NEVER
-from busrun.worker.orders import Task
+from busrun.worker.commands import QueuedCommand
+from busrun.worker.requests import RankRequests
 from busrun.worker.states import Applied, Changed, Deferred, Ending
-from busrun.worker.wishes import Wishes
 
-Handler = Callable[[Task, Any], Applied | Changed | Deferred]
+Handler = Callable[[QueuedCommand, Any], Applied | Changed | Deferred]
 """Gets the command and its arguments. It refuses by raising a BusrunError, on all ranks alike."""
 Handlers = Mapping[type[Arguments], Handler]
 
@@ -47,15 +47,15 @@ class Feature:
         """On rank 0: the step after which it needs one."""
         return NEVER
 
-    def look(self, wishes: Wishes) -> Any:
+    def look(self, requests: RankRequests) -> Any:
         """On rank 0: what only that can know, as plain data. It is sent to the others with the other features'."""
         return None
 
-    def act(self, news: Any, wishes: Wishes) -> Wishes:
-        """With what it has looked up. It may add to the wishes, which the later features then see."""
-        return wishes
+    def act(self, news: Any, requests: RankRequests) -> RankRequests:
+        """With what it has looked up. It may add to the requests, which the later features then see."""
+        return requests
 
-    def settle(self, wishes: Wishes) -> None:
+    def settle(self, requests: RankRequests) -> None:
         """When all have acted, and so a checkpoint that was due has been begun."""
 
     def obstacle(self) -> str | None:
@@ -97,4 +97,4 @@ class Feature:
         """It raises CannotWrite to keep the run from ending."""
 
     def note_forced_end(self, reason: str) -> None:
-        """On another thread, and with no meeting of the ranks."""
+        """On another thread, and with no sync of the ranks."""

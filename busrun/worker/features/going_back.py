@@ -2,53 +2,53 @@
 
 from collections.abc import Sequence
 
-from busrun.protocol import arguments as orders
+from busrun.checkpoint.files import Checkpoint
+from busrun.checkpoint.store import CheckpointStore
+from busrun.distributed.replicas import settle_buckets
+from busrun.protocol import arguments as commands
 from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.protocol.lifecycle import Finish
-from busrun.state.checkpoint import Checkpoint
-from busrun.state.shelf import Shelf
 from busrun.worker.command_log import CommandLog
+from busrun.worker.commands import QueuedCommand
 from busrun.worker.control import Control
-from busrun.worker.driver import LoopDriver
 from busrun.worker.features.base import Feature, Handlers
-from busrun.worker.features.checkpoints import Checkpoints
+from busrun.worker.features.checkpoints.feature import Checkpoints
 from busrun.worker.features.offload import Offloading
 from busrun.worker.identity import note_leaving
-from busrun.worker.member import Member
-from busrun.worker.orders import Task
-from busrun.worker.ranks.replicas import settle_buckets
+from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.resuming import choose_checkpoint, read_together
 from busrun.worker.run_state import RunState
 from busrun.worker.states import Deferred, GoBack
+from busrun.worker.worker import Worker
 
 
 class GoingBack(Feature):
     def __init__(
         self,
-        member: Member,
+        worker: Worker,
         control: Control,
         driver: LoopDriver,
         state: RunState,
         checkpoints: Checkpoints,
-        commands: CommandLog,
+        command_log: CommandLog,
         offloading: Offloading,
         features: Sequence[Feature],
     ) -> None:
         self.ended_before: tuple[Finish, str | None] | None = None
         """How and why this run had ended, unless it is to be continued regardless."""
-        self._member, self._crew, self._mode = member, member.crew, member.options.resume
+        self._worker, self._ranks, self._mode = worker, worker.ranks, worker.options.resume
         self._control, self._driver, self._state, self._features = control, driver, state, features
-        self._checkpoints, self._commands, self._offloading = checkpoints, commands, offloading
+        self._checkpoints, self._command_log, self._offloading = checkpoints, command_log, offloading
         self._start: Checkpoint | None = None
 
     def choose_start(self) -> None:
         """Before any feature opens, since starting over puts their files aside."""
         self._start = carried = self._driver.carried
-        if self._crew.size > 1:
-            settle_buckets(self._member.registry.modules.values())
-        self._commands.shelf = shelf = self._checkpoints.take_directory()
-        if shelf and (not carried or self._mode == "never"):
-            stored = read_together(self._member, lambda: self._choose(shelf))
+        if self._ranks.size > 1:
+            settle_buckets(self._worker.registry.modules.values())
+        self._command_log.store = store = self._checkpoints.take_directory()
+        if store and (not carried or self._mode == "never"):
+            stored = read_together(self._worker, lambda: self._choose(store))
             self._start = carried or stored
             if self._mode != "never":
                 self._read_commands(has_checkpoint=stored is not None)
@@ -62,29 +62,29 @@ class GoingBack(Feature):
             self._return_to(checkpoint, None)
             self._note_earlier_ending(checkpoint)
             self._control.driver_knows_of_hold = not (carried or checkpoint.outcome)
-        self._commands.open()
+        self._command_log.open()
         # At once, it shows that the state can be saved, and gives abort somewhere to return to.
-        if checkpoint is None or carried or self._mode == "always" or checkpoint.ranks != self._crew.size:
+        if checkpoint is None or carried or self._mode == "always" or checkpoint.ranks != self._ranks.size:
             self._checkpoints.want_one()
 
     def close(self, wait: bool) -> None:
-        note_leaving(self._member.registry, self._state.description)
+        note_leaving(self._worker.registry, self._state.description)
         self._state.close()
 
     def forget_earlier_ending(self) -> None:
         self.ended_before = None
-        if self._commands.since.terminated is not None:
-            self._commands.note_ending(None)
+        if self._command_log.since.terminated is not None:
+            self._command_log.note_ending(None)
 
     def handlers(self) -> Handlers:
-        return {orders.Abort: self._abort}
+        return {commands.Abort: self._abort}
 
-    def _choose(self, shelf: Shelf) -> Checkpoint | None:
+    def _choose(self, store: CheckpointStore) -> Checkpoint | None:
         def at_or_before(step: int) -> Checkpoint | None:
-            steps = [each.step for each in shelf.entries() if each.step <= step]
+            steps = [each.step for each in store.entries() if each.step <= step]
             return self._read(steps[-1]) if steps else None
 
-        head = choose_checkpoint(shelf, self._mode, self._member.registry, self._state.description)
+        head = choose_checkpoint(store, self._mode, self._worker.registry, self._state.description)
         return self._driver.choose(head, at_or_before)
 
     def _read(self, place: int | str | None, before_commands: bool = False) -> Checkpoint:
@@ -92,56 +92,56 @@ class GoingBack(Feature):
         return self._checkpoints.saver.read(place, before_commands)
 
     def _read_commands(self, has_checkpoint: bool) -> None:
-        self._commands.read()
+        self._command_log.read()
         # Only a model with lazy layers takes a `set` before it has a checkpoint.
         if has_checkpoint or not self._state.is_built():
             return
-        if (reason := self._commands.since.terminated) is not None and self._mode == "auto":
+        if (reason := self._command_log.since.terminated) is not None and self._mode == "auto":
             raise BusrunError(
                 f"this run was terminated ({reason}), and has no checkpoint to continue from. "
                 f"To train it, {START_OVER}."
             )
-        self._commands.forget()
+        self._command_log.forget()
 
     def _note_earlier_ending(self, checkpoint: Checkpoint) -> None:
         if self._mode != "auto":
             self.forget_earlier_ending()
-        elif (reason := self._commands.since.terminated) is not None:
+        elif (reason := self._command_log.since.terminated) is not None:
             self.ended_before = "terminated", reason
         elif checkpoint.outcome:
             self.ended_before = checkpoint.outcome, checkpoint.reason
 
-    def _return_to(self, checkpoint: Checkpoint, abort: Task | None) -> None:
+    def _return_to(self, checkpoint: Checkpoint, abort: QueuedCommand | None) -> None:
         self._state.return_to(checkpoint)
         self._control.send(GoBack(abort.id if abort else None))
         for feature in self._features:
             feature.restore(checkpoint, is_start=abort is None)
         self._state.share_mark()
 
-    def _abort(self, task: Task, abort: orders.Abort) -> Deferred:
+    def _abort(self, command: QueuedCommand, abort: commands.Abort) -> Deferred:
         checkpoints, saver = self._checkpoints, self._checkpoints.saver
-        stored = saver and read_together(self._member, lambda: self._read(abort.to, before_commands=True))
-        checkpoint = self._crew.together(
+        stored = saver and read_together(self._worker, lambda: self._read(abort.to, before_commands=True))
+        checkpoint = self._ranks.together(
             "abort", lambda: self._checked(stored or checkpoints.restore_point.read(abort.to))
         )
         # The user's code runs on the way back, and expects its model on the GPU.
         self._offloading.bring_back()
-        since = self._commands.since.between(last_number=checkpoint.content["position"]["changes"])
+        since = self._command_log.since.between(last_number=checkpoint.content["position"]["changes"])
         if saver and checkpoint.path:
-            saver.shelf.go_back(checkpoint.path, saver.capture(checkpoints.capture_run), since)
-        self._commands.since = since
+            saver.store.go_back(checkpoint.path, saver.capture(checkpoints.capture_run), since)
+        self._command_log.since = since
         self._control.stop_stepping("abort")
-        self._return_to(checkpoint, task)
+        self._return_to(checkpoint, command)
         if checkpoint.outcome:
             # It was continued past that ending, and a restart must not find it ended again.
             checkpoints.want_one()
-        if not task.is_local:
-            self._control.hold(f"it was aborted to step {checkpoint.step} by {task.by}", "abort", replaces=True)
-        self._member.gate.attention = True
+        if not command.is_local:
+            self._control.hold(f"it was aborted to step {checkpoint.step} by {command.by}", "abort", replaces=True)
+        self._worker.gate.attention = True
         return Deferred()
 
     def _checked(self, checkpoint: Checkpoint) -> Checkpoint:
-        problems = [self._state.obstacle_to(checkpoint), *self._member.registry.misfits(checkpoint.content["state"])]
+        problems = [self._state.obstacle_to(checkpoint), *self._worker.registry.misfits(checkpoint.content["state"])]
         if problem := next(filter(None, problems), None):
             raise BusrunError(f"it cannot go back to step {checkpoint.step}: {problem}")
         return checkpoint

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from busrun.protocol import arguments as orders
+from busrun.gate import NEVER
+from busrun.protocol import arguments as commands
+from busrun.state.progress import Progress
 from busrun.worker import states as s
+from busrun.worker.commands import QueuedCommand
 from busrun.worker.control import Control
 from busrun.worker.features.base import Feature, Handlers
 from busrun.worker.features.offload import Offloading
-from busrun.worker.gate import NEVER
-from busrun.worker.orders import Task
-from busrun.worker.progress import Progress
 
 
 class Pacing(Feature):
@@ -18,14 +18,14 @@ class Pacing(Feature):
 
     def handlers(self) -> Handlers:
         return {
-            orders.Interrupt: self._interrupt,
-            orders.Resume: self._resume,
-            orders.Step: self._step,
-            orders.Terminate: self._terminate,
+            commands.Interrupt: self._interrupt,
+            commands.Resume: self._resume,
+            commands.Step: self._step,
+            commands.Terminate: self._terminate,
         }
 
-    def can_begin(self, arguments: orders.Arguments) -> bool:
-        return not (isinstance(arguments, orders.Step) and isinstance(self._control.state.pace, s.Stepping))
+    def can_begin(self, arguments: commands.Arguments) -> bool:
+        return not (isinstance(arguments, commands.Step) and isinstance(self._control.state.pace, s.Stepping))
 
     def next_due(self) -> int:
         pace = self._control.state.pace
@@ -35,30 +35,30 @@ class Pacing(Feature):
         self._offloading.bring_back()
         self._control.send(s.Release(cause, self._progress.step))
 
-    def _interrupt(self, task: Task, interrupt: orders.Interrupt) -> s.Applied:
+    def _interrupt(self, command: QueuedCommand, interrupt: commands.Interrupt) -> s.Applied:
         if interrupt.offload:
             self._offloading.check()
         if interrupt.checkpoint:
             self._save()
-        self._control.hold(f"it was interrupted by {task.by}", "interrupt")
+        self._control.hold(f"it was interrupted by {command.by}", "interrupt")
         if interrupt.offload:
             # The script's hooks expect their model where it was.
             self._control.tell_driver(holds=True)
             self._offloading.move_out()
         return s.Applied()
 
-    def _resume(self, _task: Task, _resume: orders.Resume) -> s.Applied:
+    def _resume(self, _command: QueuedCommand, _resume: commands.Resume) -> s.Applied:
         self.release("resume")
         return s.Applied()
 
-    def _step(self, task: Task, step: orders.Step) -> s.Deferred:
+    def _step(self, command: QueuedCommand, step: commands.Step) -> s.Deferred:
         self.release("step")
-        self._control.send(s.MakeSteps(task.id, task.by, self._progress.step, step.n))
+        self._control.send(s.MakeSteps(command.id, command.by, self._progress.step, step.n))
         return s.Deferred()
 
-    def _terminate(self, task: Task, terminate: orders.Terminate) -> s.Deferred:
-        reason = f"it was terminated by {task.by}"
+    def _terminate(self, command: QueuedCommand, terminate: commands.Terminate) -> s.Deferred:
+        reason = f"it was terminated by {command.by}"
         self._control.send(
-            s.End(s.Ending("terminated", reason, task.id, "checkpoint" if terminate.checkpoint else "note"))
+            s.End(s.Ending("terminated", reason, command.id, "checkpoint" if terminate.checkpoint else "note"))
         )
         return s.Deferred()

@@ -2,28 +2,28 @@
 
 from collections.abc import Callable
 
+from busrun.checkpoint.manifest import PIN, Entry, find_pin, pins_in
+from busrun.distributed.ranks import Ranks
 from busrun.files import sync
-from busrun.protocol import arguments as orders
+from busrun.protocol import arguments as commands
 from busrun.protocol.errors import BusrunError
-from busrun.state.manifest import PIN, Entry, find_pin, pins_in
+from busrun.worker.commands import QueuedCommand
 from busrun.worker.features.base import Feature, Handlers
-from busrun.worker.features.checkpoints import Checkpoints
-from busrun.worker.orders import Task
-from busrun.worker.ranks.crew import Crew
-from busrun.worker.saver import Saver
+from busrun.worker.features.checkpoints.feature import Checkpoints
+from busrun.worker.features.checkpoints.saver import Saver
 from busrun.worker.states import Applied
 
 
 class Pins(Feature):
-    def __init__(self, crew: Crew, checkpoints: Checkpoints) -> None:
-        self._crew, self._checkpoints = crew, checkpoints
+    def __init__(self, ranks: Ranks, checkpoints: Checkpoints) -> None:
+        self._ranks, self._checkpoints = ranks, checkpoints
 
     def handlers(self) -> Handlers:
-        return {orders.Pin: self._pin, orders.Unpin: self._unpin}
+        return {commands.Pin: self._pin, commands.Unpin: self._unpin}
 
-    def _pin(self, _task: Task, pin: orders.Pin) -> Applied:
+    def _pin(self, _command: QueuedCommand, pin: commands.Pin) -> Applied:
         def check(saver: Saver) -> None:
-            if taken := pins_in(saver.shelf.path).get(pin.label):
+            if taken := pins_in(saver.store.path).get(pin.label):
                 raise BusrunError(f"the label {pin.label} is that of step {taken.step}. Take another, or unpin it")
 
         self._on_rank_0(check)
@@ -32,8 +32,8 @@ class Pins(Feature):
         self._on_rank_0(lambda saver: _mark(saver.find(pin.step), pin.label, is_pinned=True))
         return Applied()
 
-    def _unpin(self, _task: Task, unpin: orders.Unpin) -> Applied:
-        self._on_rank_0(lambda saver: _mark(find_pin(saver.shelf.path, unpin.label), unpin.label, is_pinned=False))
+    def _unpin(self, _command: QueuedCommand, unpin: commands.Unpin) -> Applied:
+        self._on_rank_0(lambda saver: _mark(find_pin(saver.store.path, unpin.label), unpin.label, is_pinned=False))
         return Applied()
 
     def _on_rank_0(self, work: Callable[[Saver], None]) -> None:
@@ -41,7 +41,7 @@ class Pins(Feature):
         assert saver
         # The writer prunes when it is done.
         saver.wait()
-        self._crew.decide("a pin", lambda: work(saver))
+        self._ranks.decide("a pin", lambda: work(saver))
 
 
 def _mark(entry: Entry, label: str, is_pinned: bool) -> None:

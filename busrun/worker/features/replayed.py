@@ -2,56 +2,56 @@
 
 from collections.abc import Callable
 
-from busrun.protocol import arguments as orders
+from busrun.gate import NEVER
+from busrun.protocol import arguments as commands
 from busrun.worker.command_log import CommandLog
+from busrun.worker.commands import QueuedCommand
 from busrun.worker.features.base import Feature, Handlers
-from busrun.worker.features.checkpoints import Checkpoints
-from busrun.worker.gate import NEVER
-from busrun.worker.member import Member
-from busrun.worker.orders import Task
+from busrun.worker.features.checkpoints.feature import Checkpoints
+from busrun.worker.requests import RankRequests
 from busrun.worker.run_state import RunState
 from busrun.worker.states import Applied, Ending
-from busrun.worker.wishes import Wishes
+from busrun.worker.worker import Worker
 
 
 class Replayed(Feature):
-    def __init__(self, member: Member, state: RunState, checkpoints: Checkpoints, commands: CommandLog) -> None:
-        self._member, self._state, self._checkpoints, self._commands = member, state, checkpoints, commands
+    def __init__(self, worker: Worker, state: RunState, checkpoints: Checkpoints, command_log: CommandLog) -> None:
+        self._worker, self._state, self._checkpoints, self._command_log = worker, state, checkpoints, command_log
 
     def handlers(self) -> Handlers:
-        return {orders.Set: self._set}
+        return {commands.Set: self._set}
 
     def next_due(self) -> int:
-        return min((change.position[0] for change in self._commands.to_repeat(self._state.changes)), default=NEVER)
+        return min((change.position[0] for change in self._command_log.to_repeat(self._state.changes)), default=NEVER)
 
-    def look(self, wishes: Wishes) -> int:
-        coming = self._commands.to_repeat(self._state.changes)
+    def look(self, requests: RankRequests) -> int:
+        coming = self._command_log.to_repeat(self._state.changes)
         return max((each.number for each in coming if each.position <= self._state.position()), default=0)
 
-    def act(self, news: int, wishes: Wishes) -> Wishes:
-        for change in self._commands.to_repeat(self._state.changes) if news else ():
+    def act(self, news: int, requests: RankRequests) -> RankRequests:
+        for change in self._command_log.to_repeat(self._state.changes) if news else ():
             if change.number <= news:
-                self._member.tuning.apply(change.params, change.rates)
+                self._worker.tuning.apply(change.params, change.rates)
                 self._state.changes = change.number
-        return wishes
+        return requests
 
     def when_saved(self) -> Callable[[], None]:
-        return self._commands.put_back
+        return self._command_log.put_back
 
     def begin_saving_end(self, ending: Ending) -> None:
         if ending.keeps == "note" and not self._state.returning_to:
-            self._commands.note_ending(ending.reason or "")
+            self._command_log.note_ending(ending.reason or "")
 
     def note_forced_end(self, reason: str) -> None:
-        self._commands.note_forced_ending(reason)
+        self._command_log.note_forced_ending(reason)
 
-    def _set(self, _task: Task, command: orders.Set) -> Applied:
-        crew, tuning, state, saver = self._member.crew, self._member.tuning, self._state, self._checkpoints.saver
-        params, rates = crew.together("set", lambda: tuning.plan(command.values))
+    def _set(self, _command: QueuedCommand, given: commands.Set) -> Applied:
+        ranks, tuning, state, saver = self._worker.ranks, self._worker.tuning, self._state, self._checkpoints.saver
+        params, rates = ranks.together("set", lambda: tuning.plan(given.values))
         # A restart makes it again from a checkpoint, and the last of those may have been deleted.
-        if saver and state.is_built() and not crew.decide("set", lambda: bool(saver and saver.shelf.entries())):
+        if saver and state.is_built() and not ranks.decide("set", lambda: bool(saver and saver.store.entries())):
             self._checkpoints.save_now()
-        self._commands.add_set(state.changes + 1, self._checkpoints.saved_sets, state.position(), params, rates)
+        self._command_log.add_set(state.changes + 1, self._checkpoints.saved_sets, state.position(), params, rates)
         state.changes += 1
         tuning.apply(params, rates)
         return Applied()

@@ -10,22 +10,22 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from busrun.state.data.fingerprint import fingerprint
+from busrun.data.fingerprint import fingerprint
 from busrun.state.randomness import global_states
 from busrun.worker.features.base import Feature
-from busrun.worker.features.checkpoints import Checkpoints
-from busrun.worker.member import Member
+from busrun.worker.features.checkpoints.feature import Checkpoints
+from busrun.worker.requests import RankRequests
 from busrun.worker.states import Ending
-from busrun.worker.wishes import Wishes
+from busrun.worker.worker import Worker
 
 _STATEFUL = (LRScheduler, torch.optim.Optimizer, torch.amp.GradScaler)
 
 
 class Verify(Feature):
-    def __init__(self, member: Member, checkpoints: Checkpoints) -> None:
-        assert member.options.launch.probe
-        self._member, self._progress, self._checkpoints = member, member.progress, checkpoints
-        self._probe = member.options.launch.probe
+    def __init__(self, worker: Worker, checkpoints: Checkpoints) -> None:
+        assert worker.options.launch.probe
+        self._worker, self._progress, self._checkpoints = worker, worker.progress, checkpoints
+        self._probe = worker.options.launch.probe
         self._traced_step = -1
         self._batches = 0
         self._unregistered: dict[str, Any] | None = None
@@ -56,7 +56,7 @@ class Verify(Feature):
     def next_due(self) -> int:
         return self._progress.step + 1
 
-    def act(self, news: None, wishes: Wishes) -> Wishes:
+    def act(self, news: None, requests: RankRequests) -> RankRequests:
         step = self._progress.step
         if step != self._traced_step:
             # First, since a framework may have to save and come again.
@@ -66,7 +66,7 @@ class Verify(Feature):
             self._trace()
             if step >= self._probe.steps:
                 raise SystemExit(0)
-        return wishes
+        return requests
 
     def review_ending(self, ending: Ending) -> Ending:
         # What comes after the block may publish a model, and this one is not worth it.
@@ -75,7 +75,7 @@ class Verify(Feature):
     def _trace(self) -> None:
         if self._unregistered is None:
             self._unregistered = self._find_unregistered()
-        registry, progress = self._member.registry, self._progress
+        registry, progress = self._worker.registry, self._progress
         random = {f"the random state of {name}": state for name, state in global_states().items()}
         # Causes come before their effects, so that the first difference is the one to mend.
         pieces = {
@@ -83,7 +83,7 @@ class Verify(Feature):
             "the position in the data": (progress.epoch, progress.batch),
             "the batch": self._batches,
             **random,
-            "params": self._member.tuning.params,
+            "params": self._worker.tuning.params,
             **{
                 piece.path: piece.read()
                 for key, piece in registry.pieces.items()
@@ -102,7 +102,7 @@ class Verify(Feature):
 
     def _find_unregistered(self) -> dict[str, Any]:
         """These may matter only after more steps than a brief run makes, so they are looked for."""
-        registered = [piece.value for piece in self._member.registry.pieces.values()]
+        registered = [piece.value for piece in self._worker.registry.pieces.values()]
         covered = {id(each) for each in _with_parts(registered)}
         gc.collect()
         found = [each for each in gc.get_objects() if issubclass(type(each), _STATEFUL) and id(each) not in covered]

@@ -1,0 +1,1 @@
+"""Checkpoints on disk, and the files that lie beside them."""

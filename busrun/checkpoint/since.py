@@ -1,0 +1,123 @@
+"""The commands that a restart makes again, in a file beside the checkpoints."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+from pydantic import JsonValue, ValidationError
+
+from busrun.checkpoint.manifest import FORMAT, Damaged, check_format
+from busrun.files import FULL, MISSING, overwrite, read_patiently, replacing, sync
+from busrun.protocol.model import Model
+
+SINCE = "since.json"
+SPARE = "since.spare"
+"""A copy, with blanks after it. It stands in for a damaged one, and its room takes a terminate on a full disk."""
+_SPARE_ROOM = 32 * 1024
+
+Position = tuple[int, int, bool]
+"""The step, the epoch, and whether that epoch's batches have begun."""
+
+
+class Change(Model):
+    """One `set`, and the safe point at which it was applied."""
+
+    number: int
+    position: Position
+    params: dict[str, JsonValue]
+    rates: dict[str, tuple[float, float]]
+
+
+class Since(Model, ser_json_inf_nan="constants"):
+    """What was acknowledged without a checkpoint, and must survive a kill all the same."""
+
+    format: int = FORMAT
+    changes: list[Change] = []
+    terminated: str | None = None
+    """The reason, for a run that was terminated without a checkpoint."""
+    checksum: int | None = None
+
+    def with_change(self, change: Change, saved: int) -> Self:
+        """`change` is numbered after the last one that was applied. The first `saved` may be in a checkpoint.
+
+        Any with later numbers were lost in a kill and are still to be made again, but for the values that this sets.
+        """
+        made = [each for each in self.changes if each.number < change.number]
+        if made and made[-1].position == change.position and made[-1].number > saved:
+            last = made.pop()
+            change = change.model_copy(
+                update={"params": last.params | change.params, "rates": last.rates | change.rates}
+            )
+        coming = [
+            Change(
+                number=each.number + 1,
+                position=each.position,
+                params={key: value for key, value in each.params.items() if key not in change.params},
+                rates={key: value for key, value in each.rates.items() if key not in change.rates},
+            )
+            for each in self.changes
+            if each.number >= change.number
+        ]
+        return self.model_copy(update={"changes": [*made, change, *coming]})
+
+    def between(self, first_step: int = 0, last_number: float = float("inf")) -> Self:
+        kept = [each for each in self.changes if each.position[0] >= first_step and each.number <= last_number]
+        return self.model_copy(update={"changes": kept})
+
+    def sealed(self) -> Self:
+        return self.model_copy(update={"checksum": zlib.crc32(self.model_dump_json(exclude={"checksum"}).encode())})
+
+
+def read_since(directory: Path) -> Since:
+    damaged = []
+    for path in (directory / SINCE, directory / SPARE):
+        with contextlib.suppress(*MISSING):
+            content = read_patiently(path, Path.read_bytes)
+            with contextlib.suppress(ValidationError):
+                since = Since.model_validate_json(content)
+                if since.checksum in (None, since.sealed().checksum):
+                    check_format(path, since.format)
+                    return since
+            damaged.append(path)
+    if directory / SINCE in damaged:
+        raise Damaged(f"{directory / SINCE} is damaged, and may have had a `set` or a terminate that was acknowledged")
+    return Since()
+
+
+@contextlib.contextmanager
+def writing_since(directory: Path, since: Since) -> Iterator[None]:
+    """It takes effect after the block. Raises an OSError, before the block if the disk is full."""
+    with replacing(directory / SINCE, _encode(since)):
+        yield
+    write_spare(directory, since)
+
+
+def write_since(directory: Path, since: Since, may_use_spare: bool) -> None:
+    try:
+        with writing_since(directory, since):
+            pass
+    except OSError as error:
+        if not (may_use_spare and error.errno in FULL and (directory / SPARE).exists()):
+            raise
+        overwrite(directory / SPARE, _encode(since))
+        (directory / SPARE).replace(directory / SINCE)
+        sync(directory)
+
+
+def write_spare(directory: Path, since: Since) -> None:
+    path = directory / SPARE
+    try:
+        path.touch(0o600)
+        with path.open("r+b") as file:
+            file.write(_encode(since) + b" " * _SPARE_ROOM)
+            file.truncate()
+    except OSError:
+        # One that is out of date must not stand in.
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def _encode(since: Since) -> bytes:
+    return since.sealed().model_dump_json().encode()

@@ -1,0 +1,259 @@
+"""A worker's checkpoint directory: which checkpoint is the head, what is kept, and what is put aside."""
+
+import contextlib
+import functools
+import itertools
+import os
+import shutil
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from busrun.checkpoint.claim import Claim
+from busrun.checkpoint.files import (
+    PARTIAL,
+    CannotWrite,
+    Checkpoint,
+    Enclose,
+    Occasion,
+    Writers,
+    read_checkpoint,
+    write_checkpoint,
+)
+from busrun.checkpoint.manifest import (
+    BEST,
+    DISCARDED,
+    EARLIER_BESTS,
+    Damaged,
+    Entry,
+    entries_in,
+    entry_name,
+    is_after_command,
+    labels_of,
+    read_manifest,
+)
+from busrun.checkpoint.since import SINCE, SPARE, Since, writing_since
+from busrun.checkpoint.waiting import WAITING
+from busrun.files import Unreadable, sync
+from busrun.notices import warn
+from busrun.protocol.errors import START_OVER, BusrunError
+from busrun.state.exchange import Exchange
+
+_SHARING_SECONDS = 3.0
+_DAMAGED = "damaged"
+
+
+class CheckpointStore:
+    def __init__(self, claim: Claim, keep: int, ranks: Exchange) -> None:
+        """Each rank has one and writes its own part of a checkpoint. All else is rank 0's to do."""
+        self._claim = claim
+        self._ranks = ranks
+        self._writers = Writers(ranks)
+        self._keep = keep
+        self._damaged: list[Entry] = []
+        if not ranks.leads:
+            return
+        claim.acquire()
+        try:
+            path = self.path
+            for leftover in (*path.glob(f"{PARTIAL}*"), *path.glob(f"{DISCARDED}/{PARTIAL}*")):
+                shutil.rmtree(leftover, ignore_errors=True)
+            for leftover in path.glob(f".{SINCE}.*"):
+                leftover.unlink()
+            known = [entry for folder in ("", DISCARDED, _DAMAGED) for entry in entries_in(path / folder)]
+        except BaseException:
+            claim.release()
+            raise
+        self._serial = max((entry.serial for entry in known), default=0)
+
+    @property
+    def path(self) -> Path:
+        try:
+            return self._claim.path
+        except OSError as error:
+            raise CannotWrite(f"the checkpoint directory is gone, and cannot be made again: {error}") from error
+
+    def prepare(self, is_sharded: bool) -> None:
+        if self._ranks.size > 1:
+            self._check_is_shared()
+        if is_sharded:
+            self._writers = Writers(self._ranks, torch.distributed.new_group(backend="gloo"))
+
+    def close(self) -> None:
+        self._claim.release()
+        if self._writers.group and torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group(self._writers.group)
+        self._writers = Writers(self._ranks)
+
+    def entries(self) -> list[Entry]:
+        return entries_in(self.path)
+
+    def is_emptied(self) -> bool:
+        """For any thread. It makes nothing again, since a deletion may be under way."""
+        place = self._claim.find()
+        return place is None or not entries_in(place)
+
+    def read_head(self) -> Checkpoint | None:
+        """The newest checkpoint that is whole, or None if there never was one. Changes nothing on disk."""
+        checkpoint, self._damaged = read_newest(self.path)
+        return checkpoint
+
+    def put_damaged_aside(self) -> None:
+        self._move(self._damaged, self.path / _DAMAGED)
+        self._damaged = []
+
+    def put_run_aside(self) -> Path | None:
+        others = (SINCE, SPARE, DISCARDED, _DAMAGED, WAITING, BEST, EARLIER_BESTS)
+        contents = [self.path / name for name in others if (self.path / name).exists()]
+        # Oldest first, so that a kill half-way leaves the head in place and not some older state.
+        contents = [*(entry.path for entry in self.entries()), *contents]
+        if not contents:
+            return None
+        home = self.path / "earlier-runs"
+        aside = home / f"{len(list(home.glob('*'))) + 1:03d}-{time.strftime('%Y%m%d-%H%M%S')}"
+        aside.mkdir(parents=True)
+        for path in contents:
+            path.rename(aside / path.name)
+        sync(self.path)
+        self._serial = 0
+        return aside
+
+    def add(self, content: dict[str, Any], occasion: Occasion, enclose: Enclose | None = None) -> Path:
+        while True:
+            path, moves = self._next_path(content), self._claim.moves
+            try:
+                write_checkpoint(path, content, occasion, self._writers, enclose)
+                break
+            except CannotWrite:
+                if not self._ranks.decide("a failed checkpoint", functools.partial(self._has_moved, moves)):
+                    raise
+        if self._ranks.leads:
+            # What cannot be read now may be the last one that is finite.
+            with contextlib.suppress(Unreadable):
+                self._prune()
+        return path
+
+    def go_back(self, target: Path, present: dict[str, Any], since: Since) -> None:
+        """Make `target` the head, durably. The present state and the checkpoints after `target` are kept aside."""
+        path = self._next_path(present)
+        discarded = path.parent / DISCARDED
+        write_checkpoint(discarded / path.name, present, Occasion(reason="aborted"), self._writers)
+
+        def move() -> None:
+            entries = self.entries()
+            names = [entry.path.name for entry in entries]
+            if target.name not in names:
+                raise BusrunError(f"the checkpoint {target} has been deleted")
+            try:
+                with writing_since(self.path, since):
+                    self._move(entries[names.index(target.name) + 1 :], discarded)
+            except OSError as error:
+                raise CannotWrite(f"cannot move checkpoints in {self.path}: {error.strerror}") from error
+            for entry in entries_in(discarded)[: -self._keep]:
+                _delete_unless_pinned(entry)
+
+        self._ranks.decide("going back", move)
+
+    def _has_moved(self, moves: int) -> bool:
+        self.entries()  # Looks for the directory.
+        return self._claim.moves != moves
+
+    def _next_path(self, content: dict[str, Any]) -> Path:
+        def choose() -> tuple[str, str | None]:
+            self._serial += 1
+            path = self.path
+            return entry_name(self._serial, content["position"]["step"]), str(path) if self._claim.moves else None
+
+        name, moved_to = self._ranks.decide("a checkpoint's name", choose)
+        if moved_to and not self._ranks.leads:
+            self._claim.point_to(Path(moved_to))
+        return self.path / name
+
+    def _check_is_shared(self) -> None:
+        def leave_token() -> str:
+            name = PARTIAL + os.urandom(8).hex()
+            (self.path / name).mkdir()
+            return name
+
+        def look() -> None:
+            # A network file system may take a moment.
+            deadline = time.monotonic() + _SHARING_SECONDS
+            while not os.access(token, os.W_OK):
+                if time.monotonic() > deadline:
+                    raise BusrunError(
+                        f"{self.path} on {socket.gethostname()} is not the directory that rank 0 writes its "
+                        "checkpoints to. Set checkpoint_dir to one on a file system that all ranks share."
+                    )
+                time.sleep(0.05)
+
+        token = self.path / self._ranks.decide("the directory", leave_token)
+        try:
+            self._ranks.together("the directory", look)
+        finally:
+            if self._ranks.leads:
+                token.rmdir()
+
+    def _move(self, entries: list[Entry], folder: Path) -> None:
+        # Newest first, so that after a kill half-way the head is still a state that the run went through.
+        for entry in reversed(entries):
+            folder.mkdir(exist_ok=True)
+            entry.path.rename(folder / entry.path.name)
+        sync(self.path)
+
+    def _prune(self) -> None:
+        entries = self.entries()
+        last_finite = next((entry for entry in reversed(entries) if _is_finite(entry)), None)
+        kept = entries_to_keep({entry: is_after_command(entry) for entry in entries}, self._keep)
+        for entry in entries:
+            if entry not in kept and entry != last_finite:
+                _delete_unless_pinned(entry)
+
+
+def entries_to_keep(after_command: dict[Entry, bool], keep: int) -> list[Entry]:
+    """Oldest first. Of several commands' in a row only the last, which has all their changes."""
+    entries = list(after_command)
+    oldest = next(iter([each for each in entries if not after_command[each]][-keep:]), None)
+    return [
+        entry
+        for entry, following in itertools.zip_longest(entries, entries[1:])
+        if (oldest is None or entry >= oldest) and not (after_command[entry] and after_command.get(following))
+    ]
+
+
+def read_newest(directory: Path) -> tuple[Checkpoint | None, list[Entry]]:
+    """The newest checkpoint that is whole, and the damaged ones after it."""
+    damaged: dict[Entry, str] = {}
+    for entry in reversed(entries_in(directory)):
+        try:
+            checkpoint = read_checkpoint(entry.path)
+        except Damaged as error:
+            damaged[entry] = f"{entry.path} is damaged: {error}"
+            continue
+        for problem in damaged.values():
+            warn(f"the checkpoint {problem}. Falling back to the one at step {entry.step}.")
+        return checkpoint, sorted(damaged)
+    if damaged:
+        raise BusrunError(
+            f"no checkpoint in {directory} is readable:\n  " + "\n  ".join(damaged.values()) + "\n"
+            f"Restore one from a backup, or {START_OVER}."
+        )
+    return None, []
+
+
+def _is_finite(entry: Entry) -> bool:
+    try:
+        return read_manifest(entry.path).finite
+    except Unreadable:
+        raise
+    except BusrunError:
+        return False
+
+
+def _delete_unless_pinned(entry: Entry) -> None:
+    with contextlib.suppress(OSError, Unreadable):
+        if not labels_of(entry):
+            # Renamed first, so that a kill half-way does not leave what looks like a damaged checkpoint.
+            shutil.rmtree(entry.path.rename(entry.path.with_name(PARTIAL + entry.path.name)))

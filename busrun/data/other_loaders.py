@@ -1,0 +1,48 @@
+"""The script's other loaders, such as the one for validation."""
+
+import functools
+import multiprocessing
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from busrun.data.loader_workers import start_shielded
+from busrun.state.instances import instances_of
+
+
+class OtherLoaders:
+    """A loader with persistent workers draws a seed from torch's global generator only on its first use in a process.
+
+    A restarted run would make that draw once more than the unbroken one, and shift every later dropout mask. So for
+    the length of the run, such a loader draws from a generator of its own. Its sampler is not affected.
+
+    Workers that are not forked inherit nothing, and so get their shield against a job's signals as they start.
+    """
+
+    def __init__(self) -> None:
+        self._lent_to: list[DataLoader[Any]] = []
+        self._shielded: list[tuple[DataLoader[Any], Any]] = []
+
+    def lend_generators(self) -> None:
+        for each in instances_of(DataLoader):
+            attributes = vars(each)
+            if attributes.get("persistent_workers") and attributes.get("generator") is None:
+                attributes["generator"] = torch.Generator().manual_seed(torch.initial_seed())
+                self._lent_to.append(each)
+            if attributes.get("num_workers") and not _forks(each):
+                self._shielded.append((each, each.worker_init_fn))
+                attributes["worker_init_fn"] = functools.partial(start_shielded, each.worker_init_fn)
+
+    def close(self) -> None:
+        while self._lent_to:
+            self._lent_to.pop().generator = None
+        while self._shielded:
+            loader, own_start = self._shielded.pop()
+            loader.worker_init_fn = own_start
+
+
+def _forks(loader: DataLoader[Any]) -> bool:
+    # Asking for the default without `allow_none` would fix it, and the script may yet choose another.
+    context = getattr(loader, "multiprocessing_context", None) or multiprocessing
+    return (context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]) == "fork"

@@ -1,0 +1,9 @@
+"""What torch's own pickles name."""
+
+import torch
+from torch import _weights_only_unpickler
+
+FUNCTION_HOLDER = vars(torch._C)["_VariableFunctionsClass"]
+FUNCTION_MODULES = ("torch", "torch._C._nn", "torch.nn.functional")
+REBUILD_FROM_TYPE = torch._tensor._rebuild_from_type_v2
+WEIGHTS_ONLY = tuple(_weights_only_unpickler._get_allowed_globals().values())

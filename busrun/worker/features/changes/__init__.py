@@ -1,0 +1,1 @@
+"""`call` and `load_weights`."""

@@ -1,0 +1,104 @@
+"""The state as it was before a command that runs the user's code: to tell what that changed, and to take it back."""
+
+import contextlib
+import copy
+import pickle
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from busrun.protocol.errors import BusrunError
+from busrun.state.modules import is_unbuilt
+from busrun.state.plain import freeze, thaw
+from busrun.state.registry import Registry
+from busrun.state.shards import Shard
+from busrun.state.staging import Staging, Views
+from busrun.state.weights import bytes_of
+from busrun.worker.loop.driver import FRAMEWORK, LoopDriver
+
+_UNREADABLE = object()
+
+
+class Undo:
+    """What cannot be read, and so could not be saved either, is passed over."""
+
+    def __init__(self, registry: Registry, params: dict[str, Any], driver: LoopDriver, buffers: Staging) -> None:
+        self.buffers = buffers
+        self._registry, self._params, self._driver = registry, params, driver
+        self._pieces, self._saved_params = self._capture_pieces(buffers), self._capture_params(buffers)
+        self._native: Any = _UNREADABLE
+        with contextlib.suppress(Exception):
+            self._native = copy.deepcopy(driver.native_state())
+        self._native_bytes = self._pickle_native()
+
+    def changed_state(self) -> list[str]:
+        """Keys of `state`, and FRAMEWORK for what only a framework saves."""
+        now = self._capture_pieces(Views())
+        changed = [key for key, each in now.items() if not are_equal(each, self._pieces[key])]
+        return changed + [FRAMEWORK] * (self._pickle_native() != self._native_bytes)
+
+    def changed_params(self) -> list[str]:
+        now, before = self._capture_params(Views()), self._saved_params
+        return [key for key in {**before, **now} if not are_equal(now.get(key, ...), before.get(key, ...))]
+
+    def restore(self) -> bool:
+        """False if something stays changed, as a module does that has got another shape."""
+        changed = self.changed_state()
+        # Modules first, as in any restore.
+        for key in sorted(changed, key=lambda key: key not in self._registry.modules):
+            with contextlib.suppress(Exception):
+                if key == FRAMEWORK:
+                    self._driver.restore_native(self._native)
+                else:
+                    self._registry.pieces[key].restore(self._pieces[key])
+        for key in self.changed_params():
+            if key not in self._saved_params:
+                del self._params[key]
+            elif self._saved_params[key] is not _UNREADABLE:
+                self._params[key] = thaw(self._saved_params[key])
+        # Equal objects need not have equal pickles.
+        return not (changed and set(self.changed_state()) - {FRAMEWORK})
+
+    def _capture_pieces(self, staging: Staging) -> dict[str, Any]:
+        captured = dict.fromkeys(self._registry.pieces, _UNREADABLE)
+        for key, piece in self._registry.pieces.items():
+            with contextlib.suppress(Exception):
+                if not (key in self._registry.modules and is_unbuilt(piece.value)):
+                    captured[key] = piece.capture(staging)
+        return captured
+
+    def _capture_params(self, staging: Staging) -> dict[str, Any]:
+        captured = dict.fromkeys(self._params, _UNREADABLE)
+        for key, value in self._params.items():
+            with contextlib.suppress(BusrunError):
+                captured[key] = freeze(value, f"params[{key!r}]", staging.copy_with_device)
+        return captured
+
+    def _pickle_native(self) -> bytes | None:
+        """Only to compare. It may have any objects."""
+        with contextlib.suppress(Exception):
+            return pickle.dumps(self._driver.native_state())
+        return None
+
+
+def are_equal(one: Any, other: Any) -> bool:
+    """Of frozen values, bit for bit."""
+    if isinstance(one, Shard) and isinstance(other, Shard):
+        one, other = one.local, other.local
+    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
+        if (one.shape, one.dtype) != (other.shape, other.dtype):
+            return False
+        return np.array_equal(_bits(one), _bits(other))
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(are_equal(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(are_equal, one, other))
+    return bool(one == other) or repr(one) == repr(other)
+
+
+def _bits(tensor: torch.Tensor) -> NDArray[np.uint8]:
+    return np.frombuffer(bytes_of(tensor.dequantize() if tensor.is_quantized else tensor.to_dense()), np.uint8)

@@ -1,0 +1,1 @@
+"""Writing a trainer's checkpoints."""

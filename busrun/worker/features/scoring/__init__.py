@@ -1,0 +1,1 @@
+"""Weights for evaluators, and early stopping."""

@@ -1,0 +1,251 @@
+"""Keeping one round's NaN or infinity out of the next. The global model replaces only the weights that are shared."""
+
+import collections
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim import Adagrad, Optimizer
+
+from busrun.state.exchange import Exchange
+from busrun.state.modules import canonical, unwrap
+from busrun.state.plain import thaw
+from busrun.state.randomness import randomness_kept
+from busrun.state.registry import Registry
+from busrun.state.shards import is_sharded, laid_out
+from busrun.state.staging import Staging
+from busrun.state.state_adapters import ContainerAdapter, StateAdapter, TensorAdapter
+from busrun.torch_compat.objects import sparse_values
+from busrun.worker.features.site.sharing import shared_names
+
+_WEIGHTS = "weights"
+_NAN, _INFINITY, _ARRAY = "NaN", "infinity", "array"
+
+
+class Recovery:
+    """It acts between rounds, and only on what a checkpoint holds, so a restart changes nothing about it."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._scalers: dict[str, Any] = {}
+        self._pieces: dict[str, Any] = {}
+
+    def remember(self, private: Sequence[str]) -> None:
+        """At a round's start: copy the state that stays on this site, which nobody else could give back."""
+        self._tensors = _copies_of(self._weights(private)[1])
+        self._pieces, staging = {}, Staging()
+        for key, piece in self._other_pieces().items():
+            # What cannot be saved is for a checkpoint to report, and must not cost the site its round.
+            with contextlib.suppress(Exception), randomness_kept():
+                self._pieces[key] = piece.capture(staging)
+        self._scalers = {key: each.state_dict() for key, each in self._active_scalers().items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"tensors": self._tensors, "scalers": self._scalers, "pieces": self._pieces}
+
+    def load_state_dict(self, state: Mapping[str, Any] | None, private: Sequence[str]) -> None:
+        self._tensors = laid_out(state["tensors"], self._weights(private)[1]) if state and state["tensors"] else {}
+        self._scalers = state["scalers"] if state else {}
+        self._pieces = state.get("pieces", {}) if state else {}
+
+    @torch.no_grad()
+    def recover(self, ranks: Exchange, private: Sequence[str]) -> list[str]:
+        """All ranks call it. Returns what it has done, in words, which for a sound site is nothing."""
+        shared, local = self._weights(private)
+        copies = {
+            name: copy for name, copy in self._tensors.items() if name in local and copy.shape == local[name].shape
+        }
+        optimizers = {key: piece.value for key, piece in self._registry.optimizers.items()}
+        gradients = self._gradients([*shared.values(), *local.values()])
+        spoilt = [f"tensor {name}" for name, copy in copies.items() if has_gone_bad(copy, local[name])]
+        if any(local[name].requires_grad for name in copies if f"tensor {name}" in spoilt) or any(
+            is_spoilt(each) for each in shared.values() if each.requires_grad
+        ):
+            spoilt.append(_WEIGHTS)
+        spoilt += [f"state {key}" for key, each in optimizers.items() if is_spoilt(each.state)]
+        # To a scaler, such gradients are the sign to skip a step and lower its scale.
+        if not self._active_scalers():
+            spoilt += [f"gradients {key}" for key, each in gradients.items() if is_spoilt(each)]
+        # A rank may see it in its own shard alone, and replicas must stay alike.
+        gathered = ranks.gather("NaN and infinities", [spoilt, *self._suspects()])
+        found, bad, doubtful = ({each for own in gathered for each in own[index]} for index in range(3))
+
+        def is_due(label: str) -> bool:
+            # What diverged weights have led to is of no use, even where it is still finite.
+            return _WEIGHTS in found or label in found
+
+        done = self._put_back(bad | doubtful if _WEIGHTS in found else bad, shared)
+        if names := [name for name in copies if is_due(f"tensor {name}")]:
+            for name in names:
+                local[name].copy_(copies[name])
+            done.append("the weights that stay on it are as at the round's start")
+        for key, optimizer in optimizers.items():
+            if is_due(f"state {key}") and optimizer.state:
+                clear_state(optimizer)
+                done.append(f"the state of {key} is cleared")
+        for key, tensors in gradients.items():
+            for each in tensors if is_due(f"gradients {key}") or is_due(f"state {key}") else ():
+                # In place, since DDP's buckets may be the same memory.
+                each.zero_()
+        for key, scaler in self._active_scalers().items():
+            # It has halved its scale at each step since.
+            if found and key in self._scalers:
+                scaler.load_state_dict(self._scalers[key])
+        self._tensors, self._scalers, self._pieces = {}, {}, {}
+        return done
+
+    def _other_pieces(self) -> dict[str, StateAdapter]:
+        """All that is no weight, optimizer, scaler or random generator."""
+        pieces = {
+            key: piece
+            for key, piece in self._registry.pieces.items()
+            if type(piece) in (StateAdapter, ContainerAdapter, TensorAdapter)
+            and not isinstance(piece.value, torch.Tensor | torch.amp.GradScaler)
+            # These hold the loop's position beside its metrics, and nothing learns from them.
+            and not type(piece.value).__module__.startswith("busrun.")
+        }
+        for key, module in self._registry.modules.items():
+            for name, each in unwrap(module).named_modules(prefix=key):
+                if type(each).get_extra_state is not torch.nn.Module.get_extra_state:
+                    extra = SimpleNamespace(state_dict=each.get_extra_state, load_state_dict=each.set_extra_state)
+                    label = f"the extra state of {canonical(name)}"
+                    pieces[label] = StateAdapter(label, extra)
+        return pieces
+
+    def _suspects(self) -> tuple[list[str], list[str]]:
+        """The pieces that have gone bad, and those with a new infinity that may be meant, as in `best = inf`."""
+        bad, doubtful = [], []
+        for key, piece in self._other_pieces().items():
+            with contextlib.suppress(Exception), randomness_kept():
+                now = {each for each in _marks_in(piece.read()) if each[1] != _ARRAY}
+                if now and key in self._pieces:
+                    before = set(_marks_in(thaw(self._pieces[key], lambda tensor: tensor)))
+                    if any(mark == _NAN or (place, _ARRAY) in before for place, mark in now - before):
+                        bad.append(key)
+                    elif now - before:
+                        doubtful.append(key)
+        return bad, doubtful
+
+    def _put_back(self, keys: set[str], shared: Mapping[str, torch.Tensor]) -> list[str]:
+        """Each as a whole, since a sum is of no use with another round's count."""
+        pieces = {key: each for key, each in self._other_pieces().items() if key in keys and key in self._pieces}
+        # A piece may have the model in it, whose update must not pass for a sound one.
+        update = _copies_of(shared) if pieces else {}
+        for key, piece in pieces.items():
+            piece.restore(self._pieces[key])
+        for name, copy in update.items():
+            shared[name].copy_(copy)
+        return [f"{key} is as at the round's start" for key in pieces]
+
+    def _weights(self, private: Sequence[str]) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+        """The shared ones and the others, each tensor once."""
+        registry = self._registry
+        model = registry.model()
+        names = shared_names(model, private)
+        shared: dict[str, torch.Tensor] = {}
+        local: dict[str, torch.Tensor] = {}
+        for key, module in registry.modules.items():
+            inner = unwrap(module)
+            own = dict((*inner.named_parameters(), *inner.named_buffers()))
+            for name in own.keys() & inner.state_dict(keep_vars=True).keys():
+                is_shared = module is model and canonical(name) in names
+                (shared if is_shared else local)[f"{key}.{canonical(name)}"] = own[name]
+        local |= {
+            key: piece.value
+            for key, piece in registry.pieces.items()
+            if isinstance(piece, TensorAdapter) and isinstance(piece.value, torch.Tensor)
+        }
+        seen, distinct = set(map(id, shared.values())), {}
+        for name, each in sorted(local.items()):
+            if id(each) not in seen and not torch.nn.parameter.is_lazy(each):
+                seen.add(id(each))
+                distinct[name] = each
+        return shared, distinct
+
+    def _gradients(self, weights: Iterable[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
+        """By optimizer, since those of one may wait for a step while another's have been used."""
+        groups = {key: piece.parameters() for key, piece in self._registry.optimizers.items()}
+        taken = {id(each) for group in groups.values() for each in group}
+        groups[""] = [each for each in weights if each.is_leaf and id(each) not in taken]
+        return {key: [each.grad for each in group if each.grad is not None] for key, group in groups.items()}
+
+    def _active_scalers(self) -> dict[str, torch.amp.GradScaler]:
+        values = {key: piece.value for key, piece in self._registry.pieces.items()}
+        return {
+            key: each for key, each in values.items() if isinstance(each, torch.amp.GradScaler) and each.is_enabled()
+        }
+
+
+def _copies_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {
+        name: each.detach().clone() if is_sharded(each) else each.detach().to("cpu", copy=True)
+        for name, each in tensors.items()
+    }
+
+
+def _marks_in(value: object, place: tuple[object, ...] = ()) -> Iterator[tuple[object, str]]:
+    """Where it has NaN, infinities and arrays."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _marks_in(item, (*place, key))
+    elif isinstance(value, list | tuple | set | frozenset | collections.deque):
+        for index, item in enumerate(value):
+            # The items of the others have no place that lasts.
+            yield from _marks_in(item, (*place, index) if isinstance(value, list | tuple) else place)
+    elif isinstance(value, torch.Tensor):
+        yield place, _ARRAY
+        if is_spoilt(value):
+            numbers = _numbers_in(value)
+            yield from (
+                (place, mark) for mark, has in ((_NAN, numbers.isnan()), (_INFINITY, numbers.isinf())) if has.any()
+            )
+    elif isinstance(value, np.ndarray | np.inexact | complex) or (
+        isinstance(value, float) and not math.isfinite(value)
+    ):
+        if isinstance(value, np.ndarray):
+            yield place, _ARRAY
+        if (array := np.asarray(value)).dtype.kind in "fc":
+            yield from ((place, mark) for mark, test in ((_NAN, np.isnan), (_INFINITY, np.isinf)) if test(array).any())
+
+
+def clear_state(optimizer: Optimizer) -> None:
+    if not isinstance(optimizer, Adagrad):
+        optimizer.state.clear()
+        return
+    # In older releases of torch, only its constructor makes that state.
+    start = optimizer.defaults["initial_accumulator_value"]
+    for state in filter(None, optimizer.state.values()):
+        state["step"].zero_()
+        state["sum"].fill_(complex(start, start) if state["sum"].is_complex() else start)
+
+
+def is_spoilt(value: object) -> bool:
+    """Whether there is NaN or an infinity in it. A plain number may be infinite on purpose, as a best loss so far."""
+    if isinstance(value, torch.Tensor):
+        numbers = _numbers_in(value)
+        # A sum needs no temporary of the tensor's size, but can overflow by itself.
+        return not (numbers.sum().isfinite() or numbers.isfinite().all())
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(is_spoilt, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, float) and math.isnan(value)
+
+
+def has_gone_bad(before: torch.Tensor, now: torch.Tensor) -> bool:
+    """A mask holds infinities on purpose, and an observer's bounds begin as such."""
+    if not is_spoilt(now):
+        return False
+    return not is_spoilt(before) or bool(_numbers_in(now).isnan().any() and not _numbers_in(before).isnan().any())
+
+
+def _numbers_in(tensor: Any) -> torch.Tensor:
+    own: torch.Tensor = (tensor.to_local() if is_sharded(tensor) else tensor).detach()
+    if not (own.is_floating_point() or own.is_complex()):
+        return torch.zeros(0)
+    if own.layout != torch.strided:
+        own = sparse_values(own)
+    return own.float() if own.element_size() == 1 else own

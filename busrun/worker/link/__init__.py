@@ -1,0 +1,1 @@
+"""A worker's connection to the bus, and the records and weights that cross it."""

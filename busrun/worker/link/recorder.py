@@ -1,0 +1,212 @@
+"""A worker's records: taken from the loop at the cost of an append, and packed into batches off its path."""
+
+import collections
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from busrun.notices import warn
+from busrun.protocol.messages import Branch, Records, new_id
+from busrun.protocol.model import is_unicode
+from busrun.protocol.records import MOST_BATCH_BYTES, Mark, Row, lies_within, pack_rows
+from busrun.state.progress import Progress
+from busrun.worker.link.averages import Averages
+from busrun.worker.link.values import Number, Share, has_arrived, to_number
+
+MOST_KEY_LENGTH = 200
+MOST_SHOWN_METRICS = 256
+_ROWS_PER_BATCH = 2000
+
+
+class Recorder:
+    def __init__(self, progress: Progress, deliver: Callable[[Records], None] | None, branches: bool) -> None:
+        """With no way to `deliver`, values are checked and dropped. Only a trainer's history has `branches`."""
+        self.latest: dict[str, float] = {}
+        self.muted = False
+        """While code runs for the second time, or is about to be undone."""
+        self.basis: Mark | None = None
+        """Where in a trainer's history the records belong, unless this is that trainer's rank 0."""
+        self._progress = progress
+        self._deliver = deliver
+        self._branches = branches
+        self._logged: collections.deque[Any] = collections.deque(maxlen=None if deliver else 0)
+        """Four items for each `log`: the step, the time, the values, and whether all are floats.
+
+        Tuples that waited here would set off the garbage collector, which cost more than all the rest of a step.
+        """
+        self._lock = threading.Lock()
+        self._averages = Averages()
+        self._branch, self._mark = new_id(), 0
+        self._ancestors: list[Mark] = []
+        self.keys: set[str] = set()
+        """All that have been logged."""
+        self._warned: set[str] = set()
+        self._watched_key: str | None = None
+        self._watched: list[Number | Share] = []
+        self._on_watched: Callable[[], None] = lambda: None
+        self._unreported: dict[str, float] = {}
+
+    def log(self, values: dict[str, Any]) -> None:
+        """Takes `values` over."""
+        all_floats = True
+        for key, value in values.items():
+            if key not in self.keys:
+                return self.log(self._usable(values))
+            if type(value) is not float:
+                try:
+                    # The usual loss. Each further call would cost a small step a few tenths of a percent.
+                    if type(value) is Tensor and value.is_cpu and not value.ndim:
+                        values[key] = float(value.item())
+                        continue
+                    values[key] = value = to_number(value)
+                except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+                    self.warn_once(key, str(error))
+                    return self.log({other: each for other, each in values.items() if other != key})
+                all_floats = all_floats and type(value) is float
+        if not self.muted:
+            if self._watched_key in values:
+                self._note_watched(values)
+            self._logged.extend((self._progress.filing_step, time.time(), values, all_floats))
+        return None
+
+    def mean(self, name: str, total: Any, count: Any) -> None:
+        try:
+            values = self._usable({name: Share(to_number(total), to_number(count))})
+        except (ValueError, OverflowError, RuntimeError) as error:
+            self.warn_once(name, str(error))
+            return
+        if not self.muted:
+            if self._watched_key in values:
+                self._note_watched(values)
+            self._logged.extend((self._progress.filing_step, time.time(), values, False))
+
+    def watch(self, key: str, notify: Callable[[], None]) -> None:
+        self._watched_key, self._on_watched = key, notify
+
+    def watched_share(self) -> tuple[float, float] | None:
+        """The total and the weight of the watched key's values."""
+        if not self._watched:
+            return None
+        terms = [each if isinstance(each, Share) else Share(each, 1.0) for each in self._watched]
+        return sum(float(each.total) for each in terms), sum(float(each.weight) for each in terms)
+
+    def forget_watched(self) -> None:
+        self._watched = []
+
+    def take_shares(self) -> dict[str, tuple[float, float]]:
+        """For an evaluator's rank, which hands its values to rank 0: each key's total and weight."""
+        with self._lock:
+            self._average(math.inf, wait=True, most=len(self._logged) // 4)
+            return self._averages.shares()
+
+    def take_delivered(self) -> dict[str, float]:
+        """For an evaluator: the latest values among those that were delivered since the last call."""
+        values, self._unreported = self._unreported, {}
+        return values
+
+    def flush(self, through: float, wait: bool) -> None:
+        """Deliver the records of steps up to `through`. Values still on a GPU stay behind unless it may `wait`."""
+        with self._lock:
+            # Counted first: the loop may log as fast as this takes.
+            for left in range(len(self._logged) // 4, -1, -_ROWS_PER_BATCH):
+                is_held_up = not self._average(through, wait, most=min(left, _ROWS_PER_BATCH))
+                is_last = is_held_up or left < _ROWS_PER_BATCH
+                self._deliver_rows(self._averages.take_rows(with_open_step=is_last))
+                if is_last:
+                    return
+
+    def _average(self, through: float, wait: bool, most: int) -> bool:
+        """False if it has come to values that have to stay."""
+        logged, take, add = self._logged, self._logged.popleft, self._averages.add
+        for _ in range(most):
+            if logged[0] > through or not (logged[3] or wait or all(map(has_arrived, logged[2].values()))):
+                return False
+            add(take(), take(), take(), take())
+        return True
+
+    def _deliver_rows(self, rows: list[Row]) -> None:
+        if not rows or not self._deliver:
+            return
+        latest = dict(self.latest)
+        for row in rows:
+            latest.update(row[2])
+            if not self._branches:
+                self._unreported.update(row[2])
+        self.latest = dict(list(latest.items())[:MOST_SHOWN_METRICS])
+        for packed in _pack_within_limit(rows):
+            mark = self._next_mark()
+            self._deliver(Records(mark=mark, basis=mark if self._branches else self.basis, rows=packed))
+
+    def discard(self) -> None:
+        """Forget what has not been delivered, and start the next average afresh."""
+        with self._lock:
+            self._logged.clear()
+            self._watched = []
+            self._averages = Averages()
+
+    def mark(self) -> Mark:
+        """A place in this branch's history, after all that has been delivered."""
+        with self._lock:
+            return self._next_mark()
+
+    def lineage(self) -> Branch:
+        return Branch(branch=self._branch, ancestors=self._ancestors)
+
+    def includes(self, mark: Mark) -> bool:
+        return lies_within(mark, self._branch, self._ancestors)
+
+    def capture(self) -> dict[str, Any]:
+        with self._lock:
+            return {
+                "lineage": [*map(tuple, self._ancestors), (self._branch, self._mark)],
+                "open_step": self._averages.capture(),
+                "latest": {str.__str__(key): value for key, value in self.latest.items()},
+            }
+
+    def branch_from(self, saved: Mapping[str, Any]) -> None:
+        self.discard()
+        with self._lock:
+            self._branch, self._mark = new_id(), 0
+            self._ancestors = [Mark(*each) for each in saved["lineage"]]
+            self._averages.restore(saved["open_step"])
+            self.latest = dict(saved["latest"])
+
+    def _note_watched(self, values: Mapping[Any, Any]) -> None:
+        self._watched.append(values[self._watched_key])
+        self._on_watched()
+
+    def _next_mark(self) -> Mark:
+        self._mark += 1
+        return Mark(self._branch, self._mark)
+
+    def _usable(self, values: dict[Any, Any]) -> dict[str, Any]:
+        usable = {}
+        for key, value in values.items():
+            if isinstance(key, str) and len(key) <= MOST_KEY_LENGTH and is_unicode(key):
+                usable[str.__str__(key)] = value
+            else:
+                self.warn_once(key, f"a metric's name is text of at most {MOST_KEY_LENGTH} characters")
+        self.keys.update(usable)
+        return usable
+
+    def warn_once(self, key: object, cause: str) -> None:
+        name = ascii(key)[:MOST_KEY_LENGTH]
+        if name not in self._warned:
+            self._warned.add(name)
+            warn(f"cannot log {name}: {cause}. Such values are left out, and this is said only once.")
+
+
+def _pack_within_limit(rows: list[Row]) -> Iterator[bytes]:
+    packed = pack_rows(rows)
+    if len(packed) <= MOST_BATCH_BYTES:
+        yield packed
+        return
+    if len(rows) == 1:
+        step, when, values = rows[0]
+        rows = [(step, when, {key: value}) for key, value in values.items()]
+    yield from _pack_within_limit(rows[: len(rows) // 2])
+    yield from _pack_within_limit(rows[len(rows) // 2 :])

@@ -1,0 +1,105 @@
+"""Whoever runs a worker's loop: the script itself, a Trainer or an Evaluator, a framework, or a federation."""
+
+import enum
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Final, Literal
+
+from busrun.checkpoint.files import Checkpoint, Enclose
+from busrun.gate import NEVER
+from busrun.protocol.errors import BusrunError
+from busrun.worker.identity import Described
+
+PARKED: Final = object()
+"""Comes in place of an epoch or a batch when the loop is to hand its thread back. Ask again to go on."""
+
+
+FRAMEWORK: Final = "the framework's own state"
+
+
+class Answer(enum.Enum):
+    """What a safe point tells the driver. At the run's end it raises `Leave`."""
+
+    GO_ON = enum.auto()
+    UNWIND = enum.auto()
+    """Leave the loop, to go back to a checkpoint or to drop an evaluation."""
+    PARK = enum.auto()
+    SAVE_FIRST = enum.auto()
+    """Have the framework write its own checkpoint, and come again."""
+
+
+class Leave(BaseException):
+    """Carries the loop from a safe point to the end of the `with` block. `except Exception` does not stop it."""
+
+
+class SaveFirst(BaseException):
+    """From `save_natively`: the framework saves only once its hook has returned."""
+
+
+class LoopDriver:
+    """As it stands, a script's own loop. Its methods are called on the training thread, at a safe point."""
+
+    lacks: frozenset[str] = frozenset()
+    """Commands that it cannot carry out."""
+    makes_steps = False
+    """Whether the step is its own, and clears the gradients first. Its state can then be captured with no disk."""
+
+    def __init__(self) -> None:
+        self.carried: Checkpoint | None = None
+        """Where an earlier loop of this process left off. It takes the place of the checkpoints on disk."""
+        self.description: dict[str, Described] | None = None
+        """Of its first run. What the script changes between runs is no edit."""
+        self.command: Literal["abort", "checkpoint"] | None = None
+        self.refusal: BusrunError | None = None
+        self.why_park: str | None = None
+        self.why_leave: str | None = None
+        """Set to end the loop as a signal would."""
+        self.scorer: Callable[[str, int], Callable[[], object]] | None = None
+        """Makes a site's local evaluation, from the name of a split and the steps of fine-tuning before it."""
+        self.park_at = NEVER
+        self.is_parked = False
+        self.parking = threading.Lock()
+        """Held to change `is_parked`, and to act on it from another thread."""
+
+    def has_requests(self) -> bool:
+        return False
+
+    def serve_requests(self) -> None:
+        """In order, up to the first that sets `command`."""
+
+    def catch_up_to_abort(self) -> None:
+        """At the start of each round: serve requests now if an abort is among them."""
+
+    def hold_begins(self) -> None:
+        pass
+
+    def hold_ends(self) -> None:
+        pass
+
+    # For a framework that has checkpoints of its own
+
+    def choose(self, head: Checkpoint | None, at_or_before: Callable[[int], Checkpoint | None]) -> Checkpoint | None:
+        """On rank 0: busrun's checkpoint for the place that the framework starts from."""
+        return head
+
+    def resumes_from(self, checkpoint: Checkpoint) -> Path:
+        assert checkpoint.path
+        return checkpoint.path
+
+    def save_natively(self, is_complete: bool) -> tuple[Enclose | None, Callable[[Path], Path]]:
+        """What goes into the next checkpoint, and a function from that to the path that the framework resumes from."""
+        return None, lambda path: path
+
+    def native_state(self) -> Any:
+        """What only its own checkpoint saves, and is not registered."""
+        return None
+
+    def restore_native(self, state: Any) -> None:
+        pass
+
+    def note_changed(self, keys: list[str]) -> None:
+        """A command has changed these keys of the state, and a checkpoint is next."""
+
+    def note_written(self) -> None:
+        """On the writer's thread of rank 0."""

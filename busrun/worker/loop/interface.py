@@ -1,0 +1,85 @@
+"""What a driver tells a trainer of its loop. Steps and epochs are counted here, and the way back is found here."""
+
+from collections.abc import Sequence
+
+from busrun.notices import say
+from busrun.worker.control import Control
+from busrun.worker.features.base import Feature
+from busrun.worker.features.going_back import GoingBack
+from busrun.worker.loop.driver import Leave
+from busrun.worker.loop.limits import Unit, check_is_ahead, has_more_to_do, say_terminated
+from busrun.worker.run_state import RunState
+from busrun.worker.safe_point import SafePoint
+from busrun.worker.states import Arrived, Ending
+
+
+class Loop:
+    def __init__(
+        self, point: SafePoint, control: Control, state: RunState, going_back: GoingBack, features: Sequence[Feature]
+    ) -> None:
+        self.point, self.control, self.state, self.going_back = point, control, state, going_back
+        self._worker, self._progress, self._features = point.worker, point.worker.progress, features
+
+    def begin(self, unit: Unit, limit: int | None) -> bool:
+        """False if an earlier process has done this loop's work. With no `limit`, that is a single epoch."""
+        state, progress, ended_before = self.state, self._progress, self.going_back.ended_before
+        checkpoint = state.returning_to
+        stopped_in = checkpoint.content["position"]["loop"] if checkpoint else None
+        if limit is None:
+            is_that_loop = checkpoint and stopped_in == state.loop.number + 1
+            limit = checkpoint.content["position"]["limit"] if checkpoint and is_that_loop else progress.epoch + 1
+        state.begin_loop(limit)
+        if checkpoint and ended_before and ended_before[0] == "terminated":
+            state.restore()
+            say_terminated(progress.step, ended_before[1])
+            self.stay_ended()
+            raise Leave
+        if stopped_in is not None and state.loop.number < stopped_in:
+            return False
+        check_is_ahead(progress, unit, limit)
+        if checkpoint and state.loop.number == stopped_in:
+            has_schedule = bool(self._worker.registry.schedulers)
+            if not has_more_to_do(checkpoint, ended_before is not None, unit, limit, has_schedule):
+                state.restore()
+                return False
+        return True
+
+    def begin_epoch(self) -> None:
+        """Before its opening code. On the way back that runs again, and must draw what it drew the first time."""
+        if self.state.returning_to:
+            self.state.restore(as_at_epoch_start=True)
+        else:
+            self.state.begin_epoch()
+
+    def begin_step(self) -> None:
+        self._progress.filing_step = self._progress.step + 1
+
+    def end_batch(self, ends_step: bool) -> None:
+        self._progress.batch += 1
+        self._progress.step += ends_step
+
+    def end_epoch(self, next_epoch: int) -> None:
+        self.arrive(restore=False)
+        self.state.data.close_feed()
+        self._progress.epoch, self._progress.batch = next_epoch, 0
+        for feature in self._features:
+            feature.note_epoch_end()
+
+    def arrive(self, restore: bool, quietly: bool = False) -> None:
+        """The loop stands where the checkpoint was made, if it was on its way to one.
+
+        `restore` undoes what the script's code has done on the way.
+        """
+        if (checkpoint := self.state.returning_to) is None:
+            return
+        if restore:
+            self.state.restore()
+        self.state.arrive()
+        self.control.send(Arrived())
+        if checkpoint.path and self._worker.ranks.leads and not (quietly or self.control.is_aborting):
+            at = self._progress
+            say(f"continuing from step {at.step} (epoch {at.epoch}, batch {at.batch}) of {self._worker.checkpoint}.")
+
+    def stay_ended(self) -> None:
+        assert self.going_back.ended_before
+        self.point.end(Ending(*self.going_back.ended_before, keeps="note"))

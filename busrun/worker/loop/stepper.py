@@ -1,0 +1,110 @@
+"""The inner loop that every kind of worker runs: a safe point, then one step's batches."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from busrun.gate import NEVER
+from busrun.protocol.errors import UsageError
+from busrun.worker.safe_point import SafePoint
+
+_END = object()
+
+
+class Batches:
+    """What `run.batches` returns. Its `len` is the whole epoch's, also when part of that is done."""
+
+    def __init__(self, loader: Any, start: Callable[[], Iterator[Any]]) -> None:
+        self._loader = loader
+        self._start = start
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._start()
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+        raise UsageError(f"{name} takes a whole number, {least} or more, not {value!r}.")
+
+
+def check_iterable(loader: object) -> None:
+    if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
+        raise UsageError(f"batches() takes an iterable, not {loader!r}. For a loop with no loader, pass range(n).")
+
+
+class Stepper:
+    def __init__(self, point: SafePoint, files_by_step: bool, pass_counts: Callable[[], bool]) -> None:
+        """`pass_counts` says whether a pass that was left with `break` is a step."""
+        self.has_made_a_pass = False
+        """In the last call of `run`, if that was cut short."""
+        self.until = NEVER
+        self._point = point
+        self._files_by_step = files_by_step
+        self._pass_counts = pass_counts
+        self._before_break: tuple[int, int] | None = None
+
+    def run(self, source: Iterator[Any], length: int | None, accumulate: int) -> Generator[Any, None, bool]:
+        """Returns True if the source ran out, and False at step `until` or when the safe point wants the loop left."""
+        point, files_by_step = self._point, self._files_by_step
+        gate, progress, has_mail = point.worker.gate, point.worker.progress, point.worker.has_mail
+        batch: Any = _END
+        try:
+            while True:
+                # Before the fetch, so that holding neither consumes nor loses a batch.
+                if (gate.attention or has_mail[0] or progress.step >= gate.next_stop) and not (
+                    yield from point.pass_through()
+                ):
+                    return False
+                if progress.step >= self.until:
+                    return False
+                batch = next(source, _END)
+                if batch is _END:
+                    return True
+                if files_by_step:
+                    progress.filing_step = progress.step + 1
+                if accumulate == 1:
+                    yield batch
+                    progress.batch += 1
+                else:
+                    yield from self._window(batch, source, length, accumulate)
+                progress.step += 1
+                # A held worker must not keep its last batch alive.
+                batch = None
+        except GeneratorExit:
+            self._before_break = progress.step, progress.batch
+            if not point.driver.is_parked and self._pass_counts():
+                progress.batch += 1
+                progress.step += 1
+            raise
+        finally:
+            self.has_made_a_pass = batch is not _END
+            progress.ends_step = True
+            if files_by_step:
+                progress.filing_step = progress.step
+
+    def confirm_break(self) -> None:
+        self._before_break = None
+
+    def undo_break(self) -> None:
+        """A generator cannot tell `break` from an exception. The block's end can, and a failed pass is no step."""
+        if self._before_break:
+            progress = self._point.worker.progress
+            progress.step, progress.batch = self._before_break
+
+    def _window(self, batch: Any, source: Iterator[Any], length: int | None, accumulate: int) -> Iterator[Any]:
+        progress = self._point.worker.progress
+        for number in itertools.count(1):
+            # Only looking ahead shows where a loader of unknown length ends. That never crosses a safe point.
+            following = next(source, _END) if length is None and number < accumulate else None
+            last = following is _END if length is None else progress.batch + 1 >= length
+            progress.ends_step = last or number == accumulate
+            yield batch
+            progress.batch += 1
+            if progress.ends_step:
+                return
+            batch = following if length is None else next(source, _END)
+            if batch is _END:
+                return

@@ -1,0 +1,277 @@
+"""A script's own loops, `epochs` and `batches`, which a Trainer runs too."""
+
+import math
+import weakref
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from busrun.data.feed import Feed, length_of
+from busrun.distributed.shares import LengthEqualizer
+from busrun.gate import NEVER
+from busrun.notices import warn
+from busrun.protocol.errors import BusrunError, UsageError
+from busrun.worker.features.verify import Verify
+from busrun.worker.loop.counting import is_counted
+from busrun.worker.loop.driver import Leave
+from busrun.worker.loop.interface import Loop
+from busrun.worker.loop.limits import Unit
+from busrun.worker.loop.stepper import Batches, Stepper
+from busrun.worker.signals import Signals
+
+_SECOND_CALL = (
+    "batches() was called a second time in one epoch. It is for the training data, once in each pass of "
+    "`for epoch in run.epochs(n)`. Iterate validation loaders directly: `for batch in validation_loader`."
+)
+_NO_PASS = (
+    "busrun: the run came back to a checkpoint without going through this epoch's batches, so variables that the "
+    "loop's body sets have no values yet. Give them starting values, or keep them in a dict in state=. Nothing is "
+    "lost: start the mended script again."
+)
+
+
+class Training:
+    def __init__(self, loop: Loop, signals: Signals, verify: Verify | None) -> None:
+        self._loop, self._control, self._verify = loop, loop.control, verify
+        self._point = point = loop.point
+        self._has_doubted_accumulation = False
+        self._signals = signals
+        self._ranks = point.worker.ranks
+        self._equalizer = LengthEqualizer(self._ranks)
+        self._ranks_roll_alone = False
+        """Whether each begins its next epoch by itself, as with `until_step` and loaders of unknown length."""
+        self._state = loop.state
+        self._progress = point.worker.progress
+        self._stepper = Stepper(point, True, self._settle_broken_pass)
+        self._has_had_batches = False
+        self._left_epochs_early = False
+        self._has_made_no_pass = False
+        """Whether this epoch was entered after its last batch."""
+        self._inner: weakref.ref[Generator[Any, None, None]] | None = None
+        self.sets_epoch = False
+        """Whether the sampler's `set_epoch` is called for the script, also inside `epochs`."""
+
+    def epochs(self, count: int) -> Iterator[int]:
+        if not self.begin_loop("epochs", count):
+            return
+        point, state, progress = self._point, self._state, self._progress
+        self._state.loop.kind = "epochs"
+        try:
+            while True:
+                if state.returning_to and not state.returning_to.content["position"]["mid_epoch"]:
+                    self._loop.arrive(restore=True)
+                    if self._control.is_aborting and not (yield from point.pass_through(is_sync=True)):
+                        continue
+                at_last_step = progress.step >= self._stepper.until and not state.returning_to
+                if progress.epoch >= (state.loop.limit or 0) or at_last_step:
+                    break
+                self._loop.begin_epoch()
+                self._has_had_batches = False
+                yield progress.epoch
+                self._close_inner()
+                self._stepper.confirm_break()
+                if not (state.returning_to and self._control.is_aborting):
+                    if self.is_cut_short():
+                        break
+                    self._end_epoch()
+                    yield from point.pass_through(is_sync=True)
+        except GeneratorExit:
+            # Settled later, since this may be an exception and not a `break`.
+            self._left_epochs_early = True
+            raise
+        finally:
+            self._state.loop.kind, self._has_had_batches = None, False
+            state.end_loop()
+
+    def batches(self, loader: Any, accumulate: int, until_step: int | None) -> Batches:
+        def start() -> Iterator[Any]:
+            self._check_call(until_step)
+            self._has_had_batches = True
+            if self._state.loop.kind == "epochs":
+                inner = self._within_epoch(loader, accumulate)
+            else:
+                inner = self._on_their_own(loader, accumulate, until_step)
+            self._inner = weakref.ref(inner)
+            return inner
+
+        self._check_call(until_step)
+        self._check_accumulation(accumulate)
+        return Batches(loader, start)
+
+    def set_limits(self, epochs: int, steps: int) -> None:
+        """For a driver, whose `epochs` may also end at a step, and can be given another end while it is parked."""
+        self._state.loop.limit, self._stepper.until = epochs, steps
+
+    def is_cut_short(self) -> bool:
+        """Whether the last step was made in the middle of the epoch, where a later run can then go on."""
+        progress = self._progress
+        return progress.step >= self._stepper.until and progress.batch != progress.epoch_length
+
+    def begin_batches_anew(self) -> None:
+        """For a driver that has other data for this epoch."""
+        self._close_inner()
+        self._has_had_batches, self._progress.batch = False, 0
+        self._state.data.forget_loader()
+        self._point.driver.is_parked, self._point.worker.gate.attention = False, True
+
+    def finish(self) -> None:
+        """The block has come to its end with no exception."""
+        self._close_inner()
+        self._settle()
+        if self._loop.going_back.ended_before and self._state.returning_to and not self._control.ending:
+            self._loop.stay_ended()
+        self._point.complete()
+
+    def note_failure(self, error: BaseException) -> None:
+        self._close_inner()
+        self._stepper.undo_break()
+        if isinstance(error, NameError | ZeroDivisionError) and (self._has_made_no_pass or self._control.is_aborting):
+            error.add_note(_NO_PASS)
+
+    def _check_call(self, until_step: int | None) -> None:
+        if until_step is not None and self._state.loop.kind == "epochs":
+            raise UsageError("until_step goes through epochs by itself, so use it without run.epochs().")
+        if self._state.loop.kind == "batches" or (self._has_had_batches and until_step is None):
+            raise UsageError(_SECOND_CALL)
+
+    def _check_accumulation(self, accumulate: int) -> None:
+        worker = self._point.worker
+        for piece in worker.registry.optimizers.values() if worker.options.checkpoint_directory() else ():
+            window = getattr(getattr(piece.wrapper, "gradient_state", None), "num_steps", 1)
+            if accumulate % window and not self._has_doubted_accumulation:
+                self._has_doubted_accumulation = True
+                warn(
+                    f"a resume may not be exact: Accelerate accumulates {window} batches, and a checkpoint can fall "
+                    f"between them. Pass accumulate={window} to batches()."
+                )
+
+    def _within_epoch(self, loader: Any, accumulate: int) -> Generator[Any, None, None]:
+        state, stepper = self._state, self._stepper
+        while True:
+            feed = self._open(loader, self.sets_epoch)
+            source = self._source(feed, accumulate, None)
+            epoch, step = self._progress.epoch, self._progress.step
+            self._has_made_no_pass = False
+            if (yield from stepper.run(*source, accumulate)):
+                self._has_made_no_pass = self._progress.step == step and self._progress.batch > 0
+                return
+            if not state.returning_to:
+                return
+            position = state.returning_to.content["position"]
+            # An abort stays inside this loop where it can, since leaving it runs the epoch's closing code.
+            untouched = not stepper.has_made_a_pass and position["step"] == step
+            inner = self._inner and self._inner()
+            can_rewind = untouched or not (isinstance(loader, Iterator) or (inner and is_counted(inner)))
+            if not (position["mid_epoch"] and position["epoch"] == epoch and can_rewind):
+                return
+
+    def _on_their_own(self, loader: Any, accumulate: int, until_step: int | None) -> Generator[Any, None, None]:
+        if not (self.begin_loop("epochs", None) if until_step is None else self.begin_loop("steps", until_step)):
+            return
+        state, progress = self._state, self._progress
+        self._state.loop.kind = "batches"
+        try:
+            while until_step is not None or progress.epoch < (state.loop.limit or 0):
+                feed = state.data.feed
+                if feed is None or feed.loader is not loader:
+                    if feed and length_of(loader) != feed.notes.length:
+                        self._end_epoch()
+                    feed = self._open(loader, set_epoch=True)
+                self._stepper.until = NEVER if until_step is None else until_step
+                source = self._source(feed, accumulate, until_step)
+                ran_out = yield from self._stepper.run(*source, accumulate)
+                if state.returning_to:
+                    continue
+                if not ran_out:
+                    return
+                if until_step is not None and progress.batch == 0:
+                    raise BusrunError(
+                        f"the loader gave no batch in epoch {progress.epoch}, so step {until_step} cannot be reached. "
+                        "An iterator is used up after one epoch: pass the loader itself."
+                    )
+                self._end_epoch()
+        except GeneratorExit:
+            self._left_epochs_early = True
+            raise
+        finally:
+            self._state.loop.kind, self._stepper.until = None, NEVER
+            state.end_loop()
+
+    def _open(self, loader: Any, set_epoch: bool) -> Feed:
+        state, progress = self._state, self._progress
+        self._signals.install()
+        if state.returning_to:
+            state.restore()
+        feed = state.data.open(loader, progress.epoch, progress.batch, set_epoch)
+        progress.epoch_length = feed.notes.length
+        self._loop.arrive(restore=False)
+        return feed
+
+    def _source(self, feed: Feed, accumulate: int, until_step: int | None) -> tuple[Iterator[Any], int | None]:
+        batches, length = feed.batches, feed.exact_length
+        evened: Iterator[Any] = batches
+        if self._ranks.size > 1 and not self._ranks_roll_alone:
+            self._ranks.schedule()
+            if lengths := self._equalizer.compare(length):
+                evened = self._equalizer.cut(batches, lengths, self._progress.batch)
+                length = self._progress.epoch_length = min(lengths)
+            elif until_step is None:
+                evened, length = self._equalizer.ask_each_time(batches), None
+            else:
+                self._ranks_roll_alone = True
+        self._plan(accumulate, until_step)
+        counted = self._state.samples.through(evened, feed.size_of)
+        return self._verify.filter_batches(counted, length, accumulate) if self._verify else (counted, length)
+
+    def _settle_broken_pass(self) -> bool:
+        """Whether a pass that was left with `break` is a step."""
+        is_step = self._state.updated_in(self._progress.step + 1)
+        if not is_step:
+            self._state.samples.take_back_last()
+        return is_step
+
+    def _plan(self, accumulate: int, until_step: int | None) -> None:
+        progress, length, epochs = self._progress, self._progress.epoch_length, self._state.loop.limit
+        total = until_step
+        if until_step is None and length is not None and epochs is not None:
+            this_epoch = math.ceil(max(length - progress.batch, 0) / accumulate)
+            total = progress.step + this_epoch + (epochs - progress.epoch - 1) * math.ceil(length / accumulate)
+        if self._stepper.until < NEVER:
+            total = self._stepper.until if total is None else min(total, self._stepper.until)
+        # `epochs(sys.maxsize)` means for ever, and the product would not fit in a message.
+        progress.total_steps = total if total is not None and total < NEVER else None
+
+    def _end_epoch(self) -> None:
+        self._loop.end_epoch(self._progress.epoch + 1)
+        self._has_made_no_pass = False
+        # Otherwise a sync is at hand.
+        if self._ranks.size == 1 or self._ranks_roll_alone:
+            self._point.worker.gate.knock()
+
+    def _close_inner(self) -> None:
+        # An iterator that the script still holds has not heard of its `break`.
+        if inner := self._inner and self._inner():
+            inner.close()
+
+    def _settle(self) -> None:
+        if self._control.is_aborting:
+            # Completing here would end a run for good that was meant to go back.
+            self._state.announce_branch()
+            raise BusrunError(
+                f"the script left its loop while an abort was taking it back to step {self._progress.step}. "
+                "Start it again to continue from there."
+            )
+        self._stepper.confirm_break()
+        if self._left_epochs_early and self._state.data.feed:
+            self._end_epoch()
+        self._left_epochs_early = False
+
+    def begin_loop(self, unit: Unit, limit: int | None) -> bool:
+        if self._state.loop.kind:
+            raise UsageError(
+                "this loop is inside another of the same run. Use epochs() once, with batches() inside it."
+            )
+        if self._control.ending:
+            raise Leave
+        self._settle()
+        self._ranks_roll_alone = False
+        return self._loop.begin(unit, limit)
