@@ -82,7 +82,7 @@ class TransformersFiles(Framework):
         step = self._state.global_step
         if head is None or head.step == step:
             return head
-        has_ended = head.outcome == "terminated" or self._state.max_steps <= head.content["position"]["limit"]
+        has_ended = head.outcome == "terminated" or self._state.max_steps <= head.position["limit"]
         if head.outcome and has_ended and self._options.resume == "auto" and _holds(head, "model"):
             return head
         saved = _saved_in(head)

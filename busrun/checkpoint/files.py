@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch.utils.serialization import config as serialization_config
 
+from busrun.checkpoint.content import Content, SavedPosition, section_of
 from busrun.checkpoint.manifest import MANIFEST, STATE, Damaged, Manifest, digest, read_manifest
 from busrun.checkpoint.parts import digests_of, filled_in, take_out_shards, without_repeats
 from busrun.files import MISSING, Unreadable, read_patiently, sync, syncing
@@ -44,14 +45,21 @@ class CannotCapture(CannotWrite):
 class Checkpoint:
     path: Path | None
     """None for one that is in memory only."""
-    content: dict[str, Any]
+    content: Content
     outcome: Finish | None = None
     reason: str | None = None
     ranks: int = 1
 
     @property
     def step(self) -> int:
-        return int(self.content["position"]["step"])
+        return self.position["step"]
+
+    @property
+    def position(self) -> SavedPosition:
+        return self.content["position"]
+
+    def section(self, key: str) -> Any:
+        return section_of(self.content, key)
 
 
 class Occasion(NamedTuple):
@@ -73,7 +81,7 @@ class Writers:
 
 def write_checkpoint(
     path: Path,
-    content: dict[str, Any],
+    content: Content,
     occasion: Occasion,
     writers: Writers,
     enclose: Enclose | None = None,
@@ -165,10 +173,10 @@ def read_part(path: Path, rank: int, ranks: int) -> Checkpoint:
     if manifest.parts:
         own = _load(path / _part_name(rank)) if rank and ranks == manifest.ranks else content
         content = filled_in(own, content, path)
-    return Checkpoint(path, content, manifest.outcome, manifest.reason, manifest.ranks)
+    return Checkpoint(path, cast(Content, content), manifest.outcome, manifest.reason, manifest.ranks)
 
 
-def at_epoch_start(content: dict[str, Any]) -> dict[str, Any]:
+def at_epoch_start(content: Content) -> Content:
     """For going on with data that may be another, or that cannot be read again."""
     return {
         **content,
@@ -207,7 +215,7 @@ def _load(file: Path) -> dict[str, Any]:
         raise Unreadable(f"cannot load {file}: {error}. Nothing was changed.") from error
 
 
-def _parameters_in(content: dict[str, Any]) -> list[torch.Tensor]:
+def _parameters_in(content: Content) -> list[torch.Tensor]:
     # Not buffers: an attention mask may hold infinities on purpose.
     saved = [piece["saved"] for piece in content["state"].values() if piece["kind"] == "module"]
     weights = [

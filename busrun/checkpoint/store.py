@@ -8,11 +8,11 @@ import shutil
 import socket
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from busrun.checkpoint.claim import Claim
+from busrun.checkpoint.content import Content
 from busrun.checkpoint.files import (
     PARTIAL,
     CannotWrite,
@@ -121,7 +121,7 @@ class CheckpointStore:
         self._serial = 0
         return aside
 
-    def add(self, content: dict[str, Any], occasion: Occasion, enclose: Enclose | None = None) -> Path:
+    def add(self, content: Content, occasion: Occasion, enclose: Enclose | None = None) -> Path:
         while True:
             path, moves = self._next_path(content), self._claim.moves
             try:
@@ -136,7 +136,7 @@ class CheckpointStore:
                 self._prune()
         return path
 
-    def go_back(self, target: Path, present: dict[str, Any], since: Since) -> None:
+    def go_back(self, target: Path, present: Content, since: Since) -> None:
         """Make `target` the head, durably. The present state and the checkpoints after `target` are kept aside."""
         path = self._next_path(present)
         discarded = path.parent / DISCARDED
@@ -161,7 +161,7 @@ class CheckpointStore:
         self.entries()  # Looks for the directory.
         return self._claim.moves != moves
 
-    def _next_path(self, content: dict[str, Any]) -> Path:
+    def _next_path(self, content: Content) -> Path:
         def choose() -> tuple[str, str | None]:
             self._serial += 1
             path = self.path

@@ -301,6 +301,6 @@ class RankGroup(Ranks):
                     self.channel.send(["want"])
 
 
-def form_crew(gate: Gate, progress: Progress, is_guest: bool) -> Ranks:
+def form_ranks(gate: Gate, progress: Progress, is_guest: bool) -> Ranks:
     has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     return RankGroup(gate, progress) if has_ranks and not is_guest else Ranks(gate)

@@ -72,7 +72,7 @@ class Federator:
             )
         check_against_target(plan, target)
         self._session, self._target, self._plan, self._of_config = session, list(target), plan, of_config
-        self._ledger = FederationState(strategy)
+        self._state = FederationState(strategy)
         self._is_new = self._is_over = False
         self._options = resolve_options(
             "trainer",
@@ -92,7 +92,7 @@ class Federator:
 
     def run(self, deadline: Deadline) -> Report:
         point = FederatorPoint(
-            self._options, self._ledger.registry(), lambda ending: self._end(rounds, ending, session.signals, deadline)
+            self._options, self._state.registry(), lambda ending: self._end(rounds, ending, session.signals, deadline)
         )
         session: Worker = point.session
         with contextlib.ExitStack() as resources:
@@ -107,7 +107,7 @@ class Federator:
                 session.leave(cause)
                 raise cause from error.__cause__
             state = session.leave(Leave())
-        made = point.worker.progress.step - self._ledger.first_round
+        made = point.worker.progress.step - self._state.first_round
         if state == "preempted":
             raise TimedOut(
                 f"federate timed out after {deadline.timeout:g} s, with {made} of {self._plan.rounds} rounds made. "
@@ -116,51 +116,52 @@ class Federator:
         ending = session.control.ending
         assert ending
         reason = ending.reason if state == "terminated" else None
-        shortfall = shortfall_in(ending.reason) if self._is_over else rounds.shortfall
-        out = self._out if self._ledger.model.weights else None
+        saved = self._state.shortfall if self._state.knows_shortfall else shortfall_in(ending.reason)
+        shortfall = saved if self._is_over else rounds.shortfall
+        out = self._out if self._state.model.weights else None
         return Report(made, sorted(set(rounds.dismissed)), out, reason, shortfall)
 
     def _prepare(self, point: FederatorPoint, resources: contextlib.ExitStack) -> Rounds:
-        ledger, plan = self._ledger, self._plan
+        state, plan = self._state, self._plan
         essence = {"target": repr(self._target) if not self._of_config else "", **plan.essence()}
-        has_made_none = point.worker.progress.step == ledger.first_round
-        is_edited = essence != ledger.essence and plan.rounds > 0
+        has_made_none = point.worker.progress.step == state.first_round
+        is_edited = essence != state.essence and plan.rounds > 0
         self._is_over = point.session.loop.going_back.ended_before is not None and self._of_config
         # A checkpoint from before the first site's weights has no model.
-        is_new = not ledger.model.weights or (
+        is_new = not state.model.weights or (
             point.session.loop.going_back.ended_before is not None and not self._of_config
         )
         self._is_new = is_new or (is_edited and has_made_none and not self._is_over)
         if self._is_new:
-            ledger.begin_anew(point.worker.progress.step, only_to_end=not plan.rounds)
+            state.begin_anew(point.worker.progress.step, only_to_end=not plan.rounds)
         elif not self._is_over:
-            if is_edited and essence["private"] != ledger.essence["private"]:
+            if is_edited and essence["private"] != state.essence["private"]:
                 way_out = START_OVER if self._of_config else "end it with --rounds 0 and then begin another"
                 raise BusrunError(
-                    f"{plan.name} was begun with private={ledger.essence['private']}, which decides what its global "
+                    f"{plan.name} was begun with private={state.essence['private']}, which decides what its global "
                     f"model consists of. Continue it with that, or {way_out}."
                 )
-            edits = differences({"plan": ledger.essence}, {"plan": essence}, "plan")
+            edits = differences({"plan": state.essence}, {"plan": essence}, "plan")
             if is_edited and self._options.resume == "auto":
                 raise BusrunError(
                     f"{plan.name} is unfinished, and was begun with other options: {'; '.join(edits)}. Continue it "
                     f'with these by --resume (resume="always"), end it with --rounds 0, or {START_OVER}.'
                 )
-            ledger.continue_strategy()
-            made = point.worker.progress.step - ledger.first_round
+            state.continue_strategy()
+            made = point.worker.progress.step - state.first_round
             say(f"continuing {plan.name}, which has made {made} of its rounds.")
         # An attempt to end it may be stopped, and leaves it to be continued as it was.
         if plan.rounds or self._is_new:
-            ledger.essence = essence
-            ledger.forget_saved_strategy()
+            state.essence = essence
+            state.forget_saved_strategy()
         line = resources.enter_context(contextlib.closing(Line(self._session.bus, self._target, plan.name)))
-        depot = UpdateStore(self._session, self._directory / "updates", lambda: pack_weights(ledger.model.weights))
-        resources.callback(depot.clear)
-        resources.callback(depot.withdraw_global)
-        return Rounds(plan, ledger, point, line, depot, _tell)
+        updates = UpdateStore(self._session, self._directory / "updates", lambda: pack_weights(state.model.weights))
+        resources.callback(updates.clear)
+        resources.callback(updates.withdraw_global)
+        return Rounds(plan, state, point, line, updates, _tell)
 
     def _drive(self, rounds: Rounds, point: FederatorPoint) -> None:
-        ledger, plan = self._ledger, self._plan
+        state, plan = self._state, self._plan
         if self._is_over:
             say(
                 f"{plan.name} ended after round {point.worker.progress.step}, so it makes no more. "
@@ -170,13 +171,13 @@ class Federator:
         point.go_on(self._is_new)
         if not plan.rounds:
             return
-        if self._is_new and ledger.model.weights:
+        if self._is_new and state.model.weights:
             # On disk before any site is enlisted, or `--rounds 0` would give the new sites the old average.
-            ledger.model.forget()
+            state.model.forget()
             point.save()
         if self._is_new:
             rounds.start()
-        rounds.run(ledger.first_round + plan.rounds)
+        rounds.run(state.first_round + plan.rounds)
 
     def _pause(self, point: FederatorPoint, deadline: Deadline) -> None:
         if deadline.left() == 0:
@@ -195,6 +196,7 @@ class Federator:
         except _Stopped:
             rounds.asking.line.withdraw_before_leaving()
             return Ending("preempted", "it was stopped while it dismissed its sites")
+        self._state.shortfall = rounds.shortfall
         notes = [rounds.shortfall, *rounds.left_out]
         return ending._replace(reason="\n".join(filter(None, [ending.reason, *notes])) or None)
 

@@ -264,7 +264,7 @@ class Rounds:
 
 
 def shortfall_in(reason: str | None) -> str | None:
-    """From the reason with which a federation has ended, which is all that its checkpoint has of that."""
+    """For a checkpoint that has no field for it, but only the reason with which the federation ended."""
     found = re.match(rf"round \d+ {_RAN_OUT}.*", reason or "")
     return found[0] if found else None
 

@@ -26,11 +26,15 @@ class FederationState:
         """Of a round that the model includes already: its sites, their samples, and its metrics so far."""
         self.has_only_first_weights = False
         """Whether the model is still the first site's, and no average."""
+        self.shortfall: str | None = None
+        """Why it has ended for want of sites, if it has."""
+        self.knows_shortfall = True
+        """False after loading a checkpoint from before that was saved."""
         self._saved_strategy: Any = None
 
     def registry(self) -> Registry:
         registry = Registry({"model": self.model})
-        registry.pieces = {"model": _ModelPiece("model", self.model), "ledger": _Uncopied("ledger", self)}
+        registry.pieces = {"model": _ModelAdapter("model", self.model), "ledger": _Uncopied("ledger", self)}
         return registry
 
     def begin_anew(self, first_round: int, only_to_end: bool) -> None:
@@ -48,12 +52,13 @@ class FederationState:
 
     def state_dict(self) -> dict[str, Any]:
         own = {key: getattr(self, key) for key in _SAVED}
-        own["has_only_first_weights"] = self.has_only_first_weights
+        own |= {"has_only_first_weights": self.has_only_first_weights, "shortfall": self.shortfall}
         return {**own, "strategy": self._saved_strategy or (type(self.strategy).__name__, self.strategy.state_dict())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         vars(self).update({key: state[key] for key in _SAVED})
         self.has_only_first_weights = state.get("has_only_first_weights", False)
+        self.shortfall, self.knows_shortfall = state.get("shortfall"), "shortfall" in state
         self._saved_strategy = state["strategy"]
 
 
@@ -67,7 +72,7 @@ class _Uncopied(StateAdapter):
         return freeze(self.read(), self.path, lambda tensor, _: tensor.detach())
 
 
-class _ModelPiece(_Uncopied):
+class _ModelAdapter(_Uncopied):
     """Saved as any module is. It takes whatever shapes its checkpoint has."""
 
     kind = "module"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
+from busrun.checkpoint.content import Content
 from busrun.gate import NEVER
 from busrun.protocol.lifecycle import Finish
 from busrun.protocol.settings import LaunchNote, Settings
@@ -165,15 +166,15 @@ class TrainingSession:
         feed = self._loop.state.data.feed
         return isinstance(feed and feed.loader, Iterator)
 
-    def returning_to(self) -> dict[str, Any] | None:
+    def returning_to(self) -> Content | None:
         """The content of the checkpoint that it is on its way back to."""
         checkpoint = self._loop.state.returning_to
         return checkpoint.content if checkpoint else None
 
-    def capture(self, with_pieces: bool = True, after: str | None = None) -> dict[str, Any]:
+    def capture(self, with_pieces: bool = True, after: str | None = None) -> Content:
         return self._loop.state.capture(Staging(), with_pieces=with_pieces, after=after)
 
-    def resumed_from_disk(self) -> tuple[dict[str, Any], tuple[str, str | None] | None] | None:
+    def resumed_from_disk(self) -> tuple[Content, tuple[str, str | None] | None] | None:
         """That checkpoint's content, and the state and reason with which its run had ended, if it had."""
         checkpoint = self._loop.state.returning_to
         return (checkpoint.content, self._loop.going_back.ended_before) if checkpoint and checkpoint.path else None

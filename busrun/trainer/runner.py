@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 import torch
 from torch import nn
 
+from busrun.checkpoint.content import Content
 from busrun.checkpoint.exports import read_round, read_safetensors, write_safetensors
 from busrun.files import user_path
 from busrun.protocol.errors import UsageError
@@ -257,7 +258,7 @@ class Runner:
     def _capture(self) -> dict[str, Any]:
         return stored.as_state(self._registry().capture(Staging()), None)
 
-    def _carry(self, content: stored.Content | None) -> None:
+    def _carry(self, content: Content | None) -> None:
         """Take note of where a run has left off."""
 
     @classmethod

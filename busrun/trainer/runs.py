@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from busrun.checkpoint.content import Content, section_of
 from busrun.checkpoint.files import Checkpoint, at_epoch_start
 from busrun.notices import say
 from busrun.protocol.errors import UsageError
@@ -15,7 +16,7 @@ from busrun.trainer.driver import Loop
 from busrun.trainer.fit_loop import FitLoop
 from busrun.trainer.limits import Position, RunLimit
 from busrun.trainer.models import switch_to_training
-from busrun.trainer.stored import Content, as_state, origin_of, position_in, without_pieces
+from busrun.trainer.stored import as_state, origin_of, position_in, without_pieces
 from busrun.worker.features.scoring.stopping import BestSoFar
 from busrun.worker.link.recorder import Recorder
 from busrun.worker.loop.limits import say_completed, say_terminated
@@ -62,10 +63,10 @@ class Runs:
         # Checkpoints of another run are not this one's to prune.
         self._is_another_run |= not (content and self._carried and origin_of(content) == origin_of(self._carried))
         self._carried, self._fit.data.is_new, self._is_catching_up = content, False, False
-        self.best = BestSoFar.saved_in(content and content["stopping"])
+        self.best = BestSoFar.saved_in(content and section_of(content, "stopping"))
         self._trainer.params.update(thaw(content["params"]) if content else {})
-        position = content["position"] if content else {}
-        self._fit.state.progress = Progress(position.get("step", 0), position.get("epoch", 0), position.get("batch", 0))
+        at = content["position"] if content else None
+        self._fit.state.progress = Progress(at["step"], at["epoch"], at["batch"]) if at else Progress()
 
     def _plan(self, given: RunLimit | None, steps: int | None, data: Any, restart: bool) -> tuple[RunLimit, bool]:
         """How far to go, and whether from 0."""

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
+from busrun.checkpoint.content import Content
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.state.registry import Registry
 from busrun.trainer.limits import Position
 
 FORMAT = 1
-Content = dict[str, Any]
-"""A checkpoint's, without the registered state."""
 
 
 def as_state(pieces: Mapping[str, Any], run: Content | None) -> dict[str, Any]:
@@ -48,7 +47,7 @@ def from_bytes(content: bytes) -> Any:
         raise UsageError(f"these are not the bytes that state_bytes() returns: {error}") from None
 
 
-def without_pieces(content: Mapping[str, Any]) -> Content:
+def without_pieces(content: Content) -> Content:
     return {**content, "state": {}, "undelivered": []}
 
 

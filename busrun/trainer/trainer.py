@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from busrun.checkpoint.content import Content
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.snapshot import Best
 from busrun.state.modules import TrainingFlags, modes_of, set_modes
-from busrun.trainer import stored
 from busrun.trainer.attached import TrainingSession
 from busrun.trainer.fine_tuning import FineTuner
 from busrun.trainer.fit_loop import FitLoop
@@ -224,7 +224,7 @@ class Trainer(Runner):
     def _capture(self) -> dict[str, Any]:
         return self._runs.capture()
 
-    def _carry(self, content: stored.Content | None) -> None:
+    def _carry(self, content: Content | None) -> None:
         self._runs.load(content)
 
     def _release(self) -> None:

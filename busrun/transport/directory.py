@@ -138,7 +138,8 @@ def locate(path: str | os.PathLike[str]) -> BusLocation:
 
 
 def _locate(given: Path) -> BusLocation:
-    if given.is_dir() or not (given.exists() or given.suffix == ".json"):
+    # In this order, since a coordinator may make the directory between the two looks.
+    if not (given.exists() or given.suffix == ".json") or given.is_dir():
         directory = BusDirectory(given)
         return BusLocation(directory.connection_file, directory)
     home = BusDirectory(given.parent)

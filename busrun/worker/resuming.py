@@ -82,14 +82,10 @@ def read_together(worker: Worker, choose: Callable[[], Checkpoint | None]) -> Ch
             f"and epoch {content['position']['epoch']} starts from its beginning: this resume is not exact."
         )
     else:
-        fresh: dict[str, object] = {
-            # Rank 0's would give all ranks the same dropout masks.
-            "random": random_states(worker),
-            "epoch_random": None,
-            "records": worker.recorder.capture(),
-            "undelivered": [],
-        }
-        content |= {key: freeze(value, key, Staging().copy) for key, value in fresh.items()}
+        # Rank 0's would give all ranks the same dropout masks.
+        content["random"] = freeze(random_states(worker), "random", Staging().copy)
+        content["records"] = freeze(worker.recorder.capture(), "records", Staging().copy)
+        content["epoch_random"], content["undelivered"] = None, []
     return dataclasses.replace(checkpoint, content=content)
 
 

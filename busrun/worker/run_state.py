@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
+from busrun.checkpoint.content import Content
 from busrun.checkpoint.files import Checkpoint
 from busrun.checkpoint.since import Position
 from busrun.data.feed import DataOrder
@@ -81,7 +82,7 @@ class RunState:
 
     def obstacle_to(self, checkpoint: Checkpoint) -> str | None:
         """Why the loop could not find its way back there."""
-        if self.loop.kind is None or checkpoint.content["position"]["loop"] != self.loop.number:
+        if self.loop.kind is None or checkpoint.position["loop"] != self.loop.number:
             return "that checkpoint is from a loop that the script has left."
         if self.loop.kind == "batches" and self.data.feed and isinstance(self.data.feed.loader, Iterator):
             return "its batches come from an iterator, which cannot go back. Pass the loader itself to batches()."
@@ -118,7 +119,7 @@ class RunState:
         if self.loop.number == 0:
             self._other_loaders.lend_generators()
 
-    def capture(self, staging: Staging, with_pieces: bool = True, after: str | None = None) -> dict[str, Any]:
+    def capture(self, staging: Staging, with_pieces: bool = True, after: str | None = None) -> Content:
         """`after` is "step" or "epoch" if that is done, though the loop has yet to count it."""
         worker, progress = self.worker, dataclasses.replace(self.worker.progress)
         if after == "step":
@@ -130,16 +131,10 @@ class RunState:
         self.note_waiting_gradients(progress.step)
         undelivered = worker.link.outbox.undelivered() if worker.link else []
         at_loop_end = self._loop_end_versions
-        own = {
-            "random": self._loop_end_random or random_states(worker),
-            "epoch_random": self._epoch_random,
-            "epoch_groups": self._epoch_groups,
-            "data": self.data.capture(),
-            "records": worker.recorder.capture(),
-            # A kill would take these with it, and no restart would log them again.
-            "undelivered": [(tuple(each.mark), each.rows, tuple(each.basis or each.mark)) for each in undelivered],
-        }
-        return {
+        records = [(tuple(each.mark), each.rows, tuple(each.basis or each.mark)) for each in undelivered]
+        random, data = self._loop_end_random or random_states(worker), self.data.capture()
+        recorded = worker.recorder.capture()
+        content: Content = {
             "position": {
                 "step": progress.step,
                 "epoch": progress.epoch,
@@ -153,11 +148,18 @@ class RunState:
             },
             "description": self.description,
             "state": worker.registry.capture(staging) if with_pieces else {},
-            **{feature.section: feature.capture(staging) for feature in self._features if feature.section},
             "params": freeze(worker.tuning.params, "params", staging.copy_with_device),
             "rates": dict(worker.tuning.rates),
-            **{key: freeze(value, key, staging.copy) for key, value in own.items()},
+            "random": freeze(random, "random", staging.copy),
+            "epoch_random": freeze(self._epoch_random, "epoch_random", staging.copy),
+            "epoch_groups": freeze(self._epoch_groups, "epoch_groups", staging.copy),
+            "data": freeze(data, "data", staging.copy),
+            "records": freeze(recorded, "records", staging.copy),
+            # A kill would take these with it, and no restart would log them again.
+            "undelivered": freeze(records, "undelivered", staging.copy),
         }
+        sections = {feature.section: feature.capture(staging) for feature in self._features if feature.section}
+        return cast(Content, {**content, **sections})
 
     def note_waiting_gradients(self, step: int) -> None:
         for key, piece in self.worker.registry.optimizers.items():
@@ -231,5 +233,5 @@ def random_states(worker: Worker) -> dict[str, Any]:
     return {"global": global_states(), "registered": worker.registry.generators.states()}
 
 
-def last_mark(content: Mapping[str, Any]) -> Mark:
+def last_mark(content: Content) -> Mark:
     return Mark(*thaw(content["records"])["lineage"][-1])

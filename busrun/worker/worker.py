@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 from pydantic import JsonValue
 
-from busrun.distributed.group import form_crew
+from busrun.distributed.group import form_ranks
 from busrun.gate import Gate
 from busrun.protocol.lifecycle import Fate, State
 from busrun.protocol.messages import (
@@ -54,7 +54,7 @@ class Worker:
         self.registry = registry
         self.progress = Progress()
         self.gate = Gate()
-        self.ranks = ranks = form_crew(self.gate, self.progress, options.is_guest)
+        self.ranks = ranks = form_ranks(self.gate, self.progress, options.is_guest)
         ranks.on_weights_request = self.whole_weights
         self.queue = CommandQueue()
         self.link = Link(options, ranks.rank) if options.bus else None

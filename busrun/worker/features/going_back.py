@@ -126,7 +126,7 @@ class GoingBack(Feature):
         )
         # The user's code runs on the way back, and expects its model on the GPU.
         self._offloading.bring_back()
-        since = self._command_log.since.between(last_number=checkpoint.content["position"]["changes"])
+        since = self._command_log.since.between(last_number=checkpoint.position["changes"])
         if saver and checkpoint.path:
             saver.store.go_back(checkpoint.path, saver.capture(checkpoints.capture_run), since)
         self._command_log.since = since

@@ -24,10 +24,11 @@ class Loop:
         """False if an earlier process has done this loop's work. With no `limit`, that is a single epoch."""
         state, progress, ended_before = self.state, self._progress, self.going_back.ended_before
         checkpoint = state.returning_to
-        stopped_in = checkpoint.content["position"]["loop"] if checkpoint else None
+        stopped_in = checkpoint.position["loop"] if checkpoint else None
         if limit is None:
             is_that_loop = checkpoint and stopped_in == state.loop.number + 1
-            limit = checkpoint.content["position"]["limit"] if checkpoint and is_that_loop else progress.epoch + 1
+            limit = checkpoint.position["limit"] if checkpoint and is_that_loop else progress.epoch + 1
+            assert limit is not None
         state.begin_loop(limit)
         if checkpoint and ended_before and ended_before[0] == "terminated":
             state.restore()

@@ -40,7 +40,8 @@ def say_terminated(step: int, reason: str | None) -> None:
 
 def has_more_to_do(checkpoint: Checkpoint, completed: bool, unit: Unit, limit: int, has_schedule: bool) -> bool:
     """For the loop in which the checkpoint was made. Says what the user should know of the answer."""
-    position = checkpoint.content["position"]
+    position = checkpoint.position
+    assert position["limit"] is not None
     change = f"from {position['limit']} to {limit} {unit}"
     if completed and limit <= position["limit"]:
         say_completed(position["step"], unit)

@@ -57,7 +57,7 @@ class Training:
         self._state.loop.kind = "epochs"
         try:
             while True:
-                if state.returning_to and not state.returning_to.content["position"]["mid_epoch"]:
+                if state.returning_to and not state.returning_to.position["mid_epoch"]:
                     self._loop.arrive(restore=True)
                     if self._control.is_aborting and not (yield from point.pass_through(is_sync=True)):
                         continue
@@ -156,7 +156,7 @@ class Training:
                 return
             if not state.returning_to:
                 return
-            position = state.returning_to.content["position"]
+            position = state.returning_to.position
             # An abort stays inside this loop where it can, since leaving it runs the epoch's closing code.
             untouched = not stepper.has_made_a_pass and position["step"] == step
             inner = self._inner and self._inner()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from busrun.checkpoint.claim import Claim
+from busrun.checkpoint.content import Content
 from busrun.checkpoint.files import CannotCapture, CannotWrite, Checkpoint, Occasion
 from busrun.checkpoint.store import CheckpointStore
 from busrun.gate import NEVER
@@ -85,7 +86,7 @@ class Checkpoints(Feature):
         self._begin(Occasion())
         self._finish()
 
-    def capture_run(self, staging: Staging) -> dict[str, Any]:
+    def capture_run(self, staging: Staging) -> Content:
         if not torch.distributed.is_initialized() and self._worker.registry.is_sharded():
             raise BusrunError(
                 "a sharded model is saved through its process group. Destroy that after the block, not in it."

@@ -7,8 +7,9 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from busrun.checkpoint.content import Content
 from busrun.checkpoint.files import CannotCapture, CannotWrite, Checkpoint, Enclose, Occasion, read_checkpoint
 from busrun.checkpoint.manifest import Damaged, Entry, find_pin, is_after_command
 from busrun.checkpoint.store import CheckpointStore
@@ -22,7 +23,7 @@ _TORCHRUNS_GRACE_SECONDS = 30
 _WATCH_SECONDS = 0.75
 
 Result = TypeVar("Result")
-Capture = Callable[[Staging], dict[str, Any]]
+Capture = Callable[[Staging], Content]
 Written = Callable[[Path | CannotWrite], None]
 
 
@@ -118,7 +119,7 @@ class Saver:
             return 0
         return min((self._last_step // self._steps + 1) * self._steps if self._steps else NEVER, self._retry_step)
 
-    def capture(self, capture: Capture) -> dict[str, Any]:
+    def capture(self, capture: Capture) -> Content:
         self.wait()
         try:
             return capture(self._staging)

@@ -19,7 +19,7 @@ from busrun.worker.features.base import Feature
 from busrun.worker.features.checkpoints.feature import Checkpoints
 from busrun.worker.features.scoring.publisher import WeightPublisher
 from busrun.worker.features.scoring.queue import ScoringQueue
-from busrun.worker.features.scoring.stopping import Stopping
+from busrun.worker.features.scoring.stopping import Stopping, StoppingSection
 from busrun.worker.requests import RankRequests
 from busrun.worker.run_state import RunState, last_mark
 from busrun.worker.states import Ending
@@ -83,7 +83,7 @@ class Scoring(Feature):
             say(f"early stopping is off: with no bus, no score can come from {self._judge}.")
 
     def restore(self, checkpoint: Checkpoint, is_start: bool) -> None:
-        saved, be_patient = checkpoint.content.get("stopping"), is_start and self._worker.options.resume == "always"
+        saved, be_patient = checkpoint.section(self.section), is_start and self._worker.options.resume == "always"
         self.publisher.continue_from(checkpoint.step)
         self._is_tidy, self._checked_epoch = False, self._worker.progress.epoch
         if self.stopping:
@@ -91,7 +91,7 @@ class Scoring(Feature):
             logged = self._waiting_weights.scores() if self._waiting_weights else []
             self.stopping.restore(saved, [each for each in logged if self._is_current(each.basis)], be_patient)
 
-    def capture(self, staging: Staging) -> dict[str, Any] | None:
+    def capture(self, staging: Staging) -> StoppingSection | None:
         return self.stopping.capture() if self.stopping else None
 
     def next_due(self) -> int:

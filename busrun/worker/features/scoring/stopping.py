@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from busrun.checkpoint.bests import Bests, Modules, read_best
 from busrun.checkpoint.waiting import name_for
@@ -22,6 +22,13 @@ from busrun.worker.worker import Worker
 
 # A metric that is logged only now and then must not pass for a misspelling of another: val_loss is 0.67 like loss.
 _SURELY_MISSPELT = 0.85
+
+
+class StoppingSection(TypedDict):
+    subject: Any
+    count: dict[str, Any]
+    weights: Any
+    """The best ones, for a trainer that has no directory to keep them in."""
 
 
 @dataclasses.dataclass
@@ -107,7 +114,7 @@ class Stopping:
             self._has_warned = True
             warn(f"early stopping has no score to go by: {cause}")
 
-    def capture(self) -> dict[str, Any]:
+    def capture(self) -> StoppingSection:
         count = self._count
         return {
             "subject": self._subject(),
@@ -115,7 +122,7 @@ class Stopping:
             "weights": None if self._bests else self.best.frozen,
         }
 
-    def restore(self, saved: Mapping[str, Any] | None, later: Iterable[Score], be_patient: bool) -> None:
+    def restore(self, saved: StoppingSection | None, later: Iterable[Score], be_patient: bool) -> None:
         """`later` has the scores that may have come after the checkpoint, for steps before it."""
         self._disk_thread.wait()
         self._count, self.best.frozen = Count(), None

@@ -1,7 +1,7 @@
 """A trainer as a site: the wait for a round, and a round's beginning and end."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from busrun.checkpoint.files import CannotWrite, Checkpoint
 from busrun.gate import NEVER
@@ -31,6 +31,15 @@ from busrun.worker.requests import RankRequests
 from busrun.worker.run_state import RunState
 from busrun.worker.states import Applied, Deferred
 from busrun.worker.worker import Worker
+
+
+class SiteSection(TypedDict):
+    terms: dict[str, Any] | None
+    duty: dict[str, Any] | None
+    private: list[str]
+    samples: Any
+    anchors: Any
+    recovery: NotRequired[Any]
 
 
 class Site(Feature):
@@ -72,9 +81,9 @@ class Site(Feature):
     def capture(self, staging: Staging) -> object:
         if not (self._terms or self._worker.private):
             return None
-        saved = {
-            "terms": self._terms and self._terms.model_dump(),
-            "duty": self._duty and self._duty.model_dump(),
+        saved: SiteSection = {
+            "terms": self._terms.model_dump() if self._terms else None,
+            "duty": self._duty.model_dump() if self._duty else None,
             "private": list(self._worker.private),
             "samples": self._state.samples.capture(),
             "anchors": self._proximal.anchors,
@@ -83,7 +92,7 @@ class Site(Feature):
         return freeze(saved, "site", staging.copy)
 
     def restore(self, checkpoint: Checkpoint, is_start: bool) -> None:
-        saved = thaw(checkpoint.content.get("site")) or {}
+        saved: SiteSection | None = thaw(checkpoint.section(self.section))
         if not is_start:
             self._discard_round()
         elif saved:
@@ -92,17 +101,17 @@ class Site(Feature):
             if saved["terms"] and self._worker.link:
                 self._terms = commands.Enlist(**saved["terms"])
                 self._federation = self._terms.federation
-                self._set_duty(saved["duty"] and Duty(**saved["duty"]))
+                self._set_duty(Duty(**saved["duty"]) if saved["duty"] else None)
                 self._saved_duty = self._duty
                 self._state.samples.restore(saved["samples"])
                 if saved["anchors"]:
                     self._proximal.pull_to(self._terms.proximal, saved["anchors"])
-        self._recovery.load_state_dict(saved.get("recovery") if self._terms else None, self._worker.private)
+        self._recovery.load_state_dict(saved.get("recovery") if saved and self._terms else None, self._worker.private)
 
     def _discard_round(self) -> None:
         """An abort leaves a site in its federation, or out of it, whatever the checkpoint says."""
         self._drop_duty("it was aborted", ABORTED)
-        if self._terms or (self._state.returning_to and self._state.returning_to.content.get("site")):
+        if self._terms or (self._state.returning_to and self._state.returning_to.section(self.section)):
             self._checkpoints.want_one()
 
     def when_saved(self) -> Callable[[], None]:

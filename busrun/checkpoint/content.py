@@ -1,0 +1,38 @@
+"""What is in `state.pt`. These keys are a stored format. Each feature adds one more, for its own section."""
+
+from typing import Any, TypedDict
+
+
+class SavedPosition(TypedDict):
+    step: int
+    epoch: int
+    batch: int
+    epoch_length: int | None
+    mid_epoch: bool
+    loop: int
+    """Which of the script's loops it was in."""
+    limit: int | None
+    changes: int
+    """How many times `set` had been applied."""
+    changed_after_loop: bool
+
+
+class Content(TypedDict):
+    """What has the type `Any` is frozen, and has to be thawed."""
+
+    position: SavedPosition
+    description: dict[str, Any]
+    state: dict[str, Any]
+    params: Any
+    rates: dict[str, tuple[float, float]]
+    random: Any
+    epoch_random: Any
+    epoch_groups: Any
+    data: Any
+    records: Any
+    undelivered: Any
+
+
+def section_of(content: Content, key: str) -> Any:
+    """A feature's, or None."""
+    return content.get(key)
