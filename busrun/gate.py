@@ -3,7 +3,6 @@
 import contextlib
 import queue
 import sys
-from collections.abc import Callable
 
 NEVER = sys.maxsize
 # Python runs a signal's handler on the main thread, but does not wake that thread if another one took the signal.
@@ -11,7 +10,7 @@ _SIGNAL_SECONDS = 0.2
 
 
 class Gate:
-    __slots__ = ("_knocks", "attention", "is_wanted", "next_stop", "on_knock")
+    __slots__ = ("_knocks", "attention", "is_wanted", "listeners", "next_stop")
 
     def __init__(self) -> None:
         self.attention = True
@@ -19,13 +18,15 @@ class Gate:
         """The next step after which something is due."""
         self.is_wanted = False
         """Whether it was this rank's own doing that the gate was closed."""
-        self.on_knock: Callable[[], None] = lambda: None
+        self.listeners: list[queue.SimpleQueue[bool]] = []
+        """Of other threads that wait for a knock."""
         self._knocks: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def knock(self) -> None:
         """For any thread, and for a signal handler: SimpleQueue is the one queue that is reentrant."""
         self.is_wanted = self.attention = True
-        self.on_knock()
+        for listener in self.listeners:
+            listener.put(True)
         if self._knocks.empty():
             self._knocks.put(None)
 

@@ -25,9 +25,8 @@ _MONAIS_STATE = ("best_metric", "best_metric_epoch")
 class Position:
     """A piece of state. Loading only takes note, since that is repeated on the way back."""
 
-    def __init__(self, engine: Any) -> None:
-        self.doubt: Callable[[str], None] = lambda _: None
-        self._engine = engine
+    def __init__(self, engine: Any, doubt: Callable[[str], None]) -> None:
+        self._engine, self._doubt = engine, doubt
         self._seeks_by_itself = isinstance(engine, DeterministicEngine)
         self._saved: Mapping[str, Any] | None = None
         self._pass: dict[str, Any] | None = None
@@ -114,7 +113,7 @@ class Position:
         state = self._engine.state
         if state.dataloader is not self._loader:
             if not self._seeks_by_itself:
-                self.doubt("the script has given its engine other data in mid-run, whose order busrun cannot repeat.")
+                self._doubt("the script has given its engine other data in mid-run, whose order busrun cannot repeat.")
             self._take_loader()
             self._pass = None
         if self._pass is None:
@@ -141,13 +140,13 @@ class Position:
     def _check_loader(self) -> None:
         loader = self._loader
         if self._seeks_by_itself:
-            self.doubt("a DeterministicEngine seeds itself anew in the middle of an epoch. A plain Engine is exact.")
+            self._doubt("a DeterministicEngine seeds itself anew in the middle of an epoch. A plain Engine is exact.")
         if self._has_state:
             return
         if isinstance(loader, Iterator):
-            self.doubt("the engine's data is an iterator, which has to give the same batches in each process.")
+            self._doubt("the engine's data is an iterator, which has to give the same batches in each process.")
         if any(each.persistent_workers and not indexed.draws_nothing(each) for each in replayed.inner_loaders(loader)):
-            self.doubt(
+            self._doubt(
                 "the loader has persistent workers, whose random state busrun cannot restore. If they draw random "
                 "numbers, wrap it in busrun.adapters.resumable()."
             )

@@ -94,13 +94,12 @@ class TrainerRun(_Run):
 
     def _start(self) -> None:
         engine, state = self._engine, self._engine.state
-        self._position = position = Position(engine)
+        self._position = position = Position(engine, lambda cause: self.hosted.doubt(cause))
         # MONAI makes its scaler anew in each run.
         registry = Registry({"scaler": getattr(engine, "scaler", None), **self._state, "engine": position})
         self.hosted = hosted = self._host(Hosted(self._options, registry, _EngineDriver()))
         self._loop, self._run_state, progress = hosted.loop, hosted.loop.state, hosted.progress
         self._is_between_steps, self._has_planned = True, False
-        position.doubt = hosted.doubt
         if not hosted.begin(*(("steps", state.max_iters) if state.max_iters else ("epochs", state.max_epochs or 1))):
             state.iteration, state.epoch = position.saved_iteration, progress.epoch + (progress.batch > 0)
             self._stop(skip_completed=True)

@@ -30,6 +30,9 @@ _CLOSING_SECONDS = 2.0
 _ERRORS = {kind.__name__: kind for kind in (BusrunError, UsageError, CannotWrite, CannotCapture)}
 
 
+GatherWeights = Callable[[list[str]], object]
+
+
 class RankLost(Exception):
     """No BusrunError, since those are taken for refusals, after which a worker goes on."""
 
@@ -72,7 +75,7 @@ class _Lane(Exchange):
             self.tell(topic, "value", result)
             return result
         while (letter := self._take(0, topic)).kind == "weights request":
-            self._group.on_weights_request(letter.value)
+            self._group.gather_weights(letter.value)
         if letter.kind == "error":
             raise _ERRORS[letter.value[0]](letter.value[1])
         decided: Result = letter.value
@@ -127,8 +130,9 @@ def _describe(error: BusrunError) -> list[str]:
 
 
 class RankGroup(Ranks):
-    def __init__(self, gate: Gate, progress: Progress) -> None:
+    def __init__(self, gate: Gate, progress: Progress, gather_weights: GatherWeights) -> None:
         super().__init__(gate)
+        self.gather_weights = gather_weights
         self.channel = RankChannel(self._hear)
         self.rank, self.size = self.channel.rank, self.channel.size
         self._progress = progress
@@ -142,7 +146,7 @@ class RankGroup(Ranks):
         self._silent_seconds = dict.fromkeys(self.channel.peers, 0.0)
         self._world: Any = dist.group.WORLD
         self._pokes: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        gate.on_knock = lambda: self._pokes.put(True)
+        gate.listeners.append(self._pokes)
         self.channel.start()
         threading.Thread(target=self._serve_pokes, name="busrun-fence", daemon=True).start()
 
@@ -301,6 +305,6 @@ class RankGroup(Ranks):
                     self.channel.send(["want"])
 
 
-def form_ranks(gate: Gate, progress: Progress, is_guest: bool) -> Ranks:
+def form_ranks(gate: Gate, progress: Progress, is_guest: bool, gather_weights: GatherWeights) -> Ranks:
     has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    return RankGroup(gate, progress) if has_ranks and not is_guest else Ranks(gate)
+    return RankGroup(gate, progress, gather_weights) if has_ranks and not is_guest else Ranks(gate)

@@ -19,7 +19,6 @@ class Ranks(Exchange):
     def __init__(self, gate: Gate) -> None:
         self.disk = Exchange()
         """For the thread that writes checkpoints."""
-        self.on_weights_request: Callable[[list[str]], object] = lambda _: None
         self.waiting_for: str | None = None
         self._gate = gate
 

@@ -29,10 +29,13 @@ class Asking:
         show: Callable[[str | None], None],
         tell: Callable[[str], None],
         late: Callable[[Answer], None],
+        pause: Callable[[], None],
     ) -> None:
-        """`show` has the status say what is waited for, and `late` gets the answers that nobody waits for."""
-        self.pause: Callable[[], None] = lambda: None
-        """Called several times a second."""
+        """`show` has the status say what is waited for, and `late` gets the answers that nobody waits for.
+
+        `pause` is called several times a second.
+        """
+        self._pause = pause
         self.terms: Enlist | None = None
         """While set, each site that comes is enlisted."""
         self.line = line
@@ -123,11 +126,11 @@ class Asking:
             try:
                 return work()
             except NoCoordinator:
-                self.pause()
+                self._pause()
 
     def _listen(self) -> list[Answer]:
         while True:
-            self.pause()
+            self._pause()
             try:
                 answers = self.line.listen()
             except NoCoordinator as error:
@@ -138,7 +141,7 @@ class Asking:
             if answers is not None:
                 self._is_cut_off = False
                 # A signal that has preempted the sites may be this process's too.
-                self.pause()
+                self._pause()
                 return answers
 
     def _enlist_newcomers(self, sites: Sites) -> None:

@@ -24,7 +24,6 @@ from busrun.worker.identity import differences
 from busrun.worker.loop.driver import Leave
 from busrun.worker.options import resolve_options
 from busrun.worker.session import Session as Worker
-from busrun.worker.signals import Signals
 from busrun.worker.states import Ending
 
 
@@ -73,7 +72,7 @@ class Federator:
         check_against_target(plan, target)
         self._session, self._target, self._plan, self._of_config = session, list(target), plan, of_config
         self._state = FederationState(strategy)
-        self._is_new = self._is_over = False
+        self._is_new = self._is_over = self._is_ending = False
         self._options = resolve_options(
             "trainer",
             name=plan.name,
@@ -91,14 +90,11 @@ class Federator:
             raise UsageError(f"the global model cannot be written to {self._out}. Name a file in a folder that exists.")
 
     def run(self, deadline: Deadline) -> Report:
-        point = FederatorPoint(
-            self._options, self._state.registry(), lambda ending: self._end(rounds, ending, session.signals, deadline)
-        )
+        point = FederatorPoint(self._options, self._state.registry(), lambda ending: self._end(rounds, ending))
         session: Worker = point.session
         with contextlib.ExitStack() as resources:
             try:
-                rounds: Rounds = self._prepare(point, resources)
-                rounds.asking.pause = lambda: self._pause(point, deadline)
+                rounds: Rounds = self._prepare(point, resources, deadline)
                 with contextlib.suppress(Leave):
                     self._drive(rounds, point)
                     session.loops.finish()
@@ -121,7 +117,7 @@ class Federator:
         out = self._out if self._state.model.weights else None
         return Report(made, sorted(set(rounds.dismissed)), out, reason, shortfall)
 
-    def _prepare(self, point: FederatorPoint, resources: contextlib.ExitStack) -> Rounds:
+    def _prepare(self, point: FederatorPoint, resources: contextlib.ExitStack, deadline: Deadline) -> Rounds:
         state, plan = self._state, self._plan
         essence = {"target": repr(self._target) if not self._of_config else "", **plan.essence()}
         has_made_none = point.worker.progress.step == state.first_round
@@ -158,7 +154,7 @@ class Federator:
         updates = UpdateStore(self._session, self._directory / "updates", lambda: pack_weights(state.model.weights))
         resources.callback(updates.clear)
         resources.callback(updates.withdraw_global)
-        return Rounds(plan, state, point, line, updates, _tell)
+        return Rounds(plan, state, point, line, updates, _tell, lambda: self._pause(point, deadline))
 
     def _drive(self, rounds: Rounds, point: FederatorPoint) -> None:
         state, plan = self._state, self._plan
@@ -180,17 +176,18 @@ class Federator:
         rounds.run(state.first_round + plan.rounds)
 
     def _pause(self, point: FederatorPoint, deadline: Deadline) -> None:
+        if self._is_ending:
+            # It is inside a safe point already.
+            if point.session.signals.received or deadline.left() == 0:
+                raise _Stopped
+            return
         if deadline.left() == 0:
             point.driver.why_leave = "its time-out has passed"
             point.worker.gate.attention = True
         point.attend()
 
-    def _end(self, rounds: Rounds, ending: Ending, signals: Signals, deadline: Deadline) -> Ending:
-        def pause() -> None:
-            if signals.received or deadline.left() == 0:
-                raise _Stopped
-
-        rounds.asking.pause = pause
+    def _end(self, rounds: Rounds, ending: Ending) -> Ending:
+        self._is_ending = True
         try:
             rounds.end(self._out, ends_sites=self._of_config)
         except _Stopped:

@@ -36,8 +36,9 @@ class Rounds:
         line: Line,
         store: UpdateStore,
         tell: Callable[[str], None],
+        pause: Callable[[], None],
     ) -> None:
-        self.asking = Asking(line, self._show, tell, self._release_late)
+        self.asking = Asking(line, self._show, tell, self._release_late, pause)
         self.shortfall: str | None = None
         """Why the rounds have ended early, if that is because sites have left."""
         self.left_out: collections.deque[str] = collections.deque(maxlen=5)

@@ -29,13 +29,16 @@ class Driver(LoopDriver):
     makes_steps = True
 
     def __init__(
-        self, fire: Callable[[str], None], surroundings: Callable[[], contextlib.AbstractContextManager[None]]
+        self,
+        fire: Callable[[str], None],
+        surroundings: Callable[[], contextlib.AbstractContextManager[None]],
+        at_safe_point: Callable[[], None],
     ) -> None:
         """`surroundings` is entered whenever the loop runs: a generator must not yield inside a `with` of torch's."""
         super().__init__()
         self.loop: Loop | None = None
         self.session: Session | None = None
-        self.on_safe_point: Callable[[], None] = lambda: None
+        self._at_safe_point = at_safe_point
         self.is_at_safe_point = False
         self._fire = fire
         self._surroundings = surroundings
@@ -142,7 +145,7 @@ class Driver(LoopDriver):
                 self._requests.popleft()[0]()
 
     def catch_up_to_abort(self) -> None:
-        self.on_safe_point()
+        self._at_safe_point()
         if any(is_abort for _, is_abort in list(self._requests)):
             self.serve_requests()
 

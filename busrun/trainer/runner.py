@@ -94,8 +94,7 @@ class Runner:
         self._splits = Splits(data, lambda: self.build_data(), "train" if trains else "val", loading)
         self._loop_state = LoopState(self, self._hooks, name_metrics(metrics), _PRECISIONS[precision], timers, measure)
         self._evaluation = EvaluationLoop(self._loop_state, self._splits, self._place)
-        self._driver = Driver(self._loop_state.fire_main, self._surroundings)
-        self._driver.on_safe_point = self._loop_state.at_safe_point
+        self._driver = Driver(self._loop_state.fire_main, self._surroundings, self._loop_state.at_safe_point)
         self._lifecycle = Lifecycle(self._loop_state, self._driver, self._release)
         self._place()
 

@@ -54,8 +54,7 @@ class Worker:
         self.registry = registry
         self.progress = Progress()
         self.gate = Gate()
-        self.ranks = ranks = form_ranks(self.gate, self.progress, options.is_guest)
-        ranks.on_weights_request = self.whole_weights
+        self.ranks = ranks = form_ranks(self.gate, self.progress, options.is_guest, self.whole_weights)
         self.queue = CommandQueue()
         self.link = Link(options, ranks.rank) if options.bus else None
         self.has_mail: Sequence[int] = self.link.has_mail if self.link else (0,)

@@ -242,7 +242,7 @@ def test_a_refused_connection_is_no_fault_of_the_disk_or_of_a_site(kind, tmp_pat
     sites, order = {"site": "here"}, Mock()
     line = Mock(seconds=0.0, snapshots={}, sites=lambda: sites)
     line.listen.return_value = [Answer("site", order, [Mock(fate="applied")])]
-    asking = Asking(line, Mock(), Mock(), Mock())
+    asking = Asking(line, Mock(), Mock(), Mock(), Mock())
     with pytest.raises(kind):
         asking.gather("a round", Quorum(Rules(), 1, sites), lambda _: order, Mock(side_effect=kind()))
 
