@@ -104,14 +104,14 @@ class TrainerRun(_Run):
             state.iteration, state.epoch = position.saved_iteration, progress.epoch + (progress.batch > 0)
             self._stop(skip_completed=True)
         elif not self._run_state.returning_to:
-            progress.epoch, progress.epoch_length = state.epoch, state.epoch_length
-            progress.batch = state.iteration % state.epoch_length if state.epoch_length else 0
-            self._meet()
+            progress.epoch_length = length = state.epoch_length
+            hosted.loop.move_to(progress.step, state.epoch, state.iteration % length if length else 0)
+            self._sync()
         elif position.go_back(progress.epoch, progress.batch):
             hosted.loop.begin_epoch()
         else:
             hosted.loop.arrive(restore=False)
-            self._meet()
+            self._sync()
 
     def _begin_epoch(self) -> None:
         hosted, run_state = self.hosted, self._run_state
@@ -120,7 +120,7 @@ class TrainerRun(_Run):
             self._position.begin_epoch()
         if run_state.returning_to:
             hosted.loop.arrive(restore=True)
-            self._meet()
+            self._sync()
         hosted.loop.begin_step()
 
     def _end_iteration(self) -> None:
@@ -158,7 +158,7 @@ class TrainerRun(_Run):
         if state.epoch == state.max_epochs:
             self._run_state.end_loop()
         if self._is_between_steps and not self._engine.should_terminate:
-            self._meet()
+            self._sync()
 
     def _complete(self) -> None:
         engine, self._has_completed = self._engine, True
@@ -172,7 +172,7 @@ class TrainerRun(_Run):
         # Only if each iteration has been a step is it known how many there will be.
         progress.total_steps = iterations if iterations and progress.step == state.iteration else None
 
-    def _meet(self) -> None:
+    def _sync(self) -> None:
         if not self.hosted.pass_safe_point(is_sync=True):
             self._stop(skip_completed=False)
         elif self.hosted.progress.batch == 0:

@@ -170,7 +170,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
             self._metrics = {}
 
     def _arrive(self, trainer: Any, hosted: Hosted, batch_index: int) -> None:
-        self._has_arrived, state, progress = True, hosted.loop.state, hosted.progress
+        self._has_arrived, state, step = True, hosted.loop.state, trainer.global_step
         if self._is_own and state.returning_to:
             if self._files.reopens_epoch:
                 # What the epoch's opening hooks did to the saved state, they have now done twice.
@@ -182,9 +182,9 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
             trainer.callback_metrics.update(self._files.metrics)
             # Logged while the records are still muted, so that they are no news afterwards.
             hosted.log_news(trainer.callback_metrics)
-        else:
-            progress.step = progress.filing_step = trainer.global_step
-        progress.epoch, progress.batch = trainer.current_epoch, batch_index
+            # Lightning counts a step for each optimizer.
+            step = hosted.progress.step
+        hosted.loop.move_to(step, trainer.current_epoch, batch_index)
         # For as long as this is set, it steps no scheduler that watches a metric, which would be all of this epoch.
         trainer.fit_loop.restarting = False
         # Lightning leaves this one behind when it opens an epoch again, and its later checkpoints would be misread.

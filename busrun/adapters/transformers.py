@@ -74,7 +74,7 @@ class Callback(NativeCallback, TrainerCallback):
     def on_step_begin(self, args: Any, state: Any, control: Any, **_parts: Any) -> None:
         if self._hosted:
             self._hosted.session.signals.leave_at_once(False)
-            self._hosted.progress.filing_step = state.global_step + 1
+            self._hosted.loop.begin_step()
         if self._random is not None and self._hosted:
             if self._random != fingerprint(global_states()):
                 self._hosted.doubt(
@@ -148,10 +148,8 @@ class Callback(NativeCallback, TrainerCallback):
             )
 
     def _locate(self, hosted: Hosted, state: Any) -> None:
-        progress = hosted.progress
         epoch, share = divmod(state.epoch or 0, 1)
-        progress.step = progress.filing_step = state.global_step
-        progress.epoch, progress.batch = int(epoch), round(share * (progress.epoch_length or 0))
+        hosted.loop.move_to(state.global_step, int(epoch), round(share * (hosted.progress.epoch_length or 0)))
 
     def _pass_safe_point(self, args: Any, control: Any, is_sync: bool = False) -> None:
         hosted = self._hosted

@@ -1,8 +1,8 @@
-"""Giving sites one order each, and gathering their answers until the rules say that it is enough."""
+"""Giving sites one command each, and gathering their answers until the rules say that it is enough."""
 
 import functools
 from collections.abc import Callable, Collection
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from busrun.federation.line import Answer, Line
 from busrun.federation.quorum import Quorum, Rules, Sites, Verdict
@@ -14,7 +14,12 @@ from busrun.protocol.names import listing
 from busrun.protocol.rounds import ABORTED
 
 _QUIET_SECONDS = 10.0
-LATE = "it missed the deadline"
+
+
+class Missing(NamedTuple):
+    cause: str
+    is_late: bool = False
+
 
 Result = TypeVar("Result")
 
@@ -98,7 +103,7 @@ class Asking:
         deadline: float | None,
         order_for: Callable[[str], Arguments],
         take: Take,
-    ) -> dict[str, str]:
+    ) -> dict[str, Missing]:
         """From all of these that are at hand. Returns why the others are missing, but for those that have left."""
 
         def view(sites: Sites) -> Sites:
@@ -111,15 +116,15 @@ class Asking:
         missing = [name for name, each in view(self.line.sites()).items() if each != "left"]
         return {name: self.why_missing(name, quorum) for name in missing if name not in quorum.counted}
 
-    def why_missing(self, site: str, quorum: Quorum) -> str:
+    def why_missing(self, site: str, quorum: Quorum) -> Missing:
         snapshot = self.line.snapshots.get(site)
         if site in quorum.out:
-            return quorum.out[site]
+            return Missing(quorum.out[site])
         if snapshot is None:
-            return "it has not joined the bus"
+            return Missing("it has not joined the bus")
         if snapshot.state in LIVE:
-            return f"{LATE} ({snapshot.state} at step {snapshot.step})"
-        return f"it {describe_ending(snapshot.state, snapshot.step, snapshot.reason)}"
+            return Missing(f"it missed the deadline ({snapshot.state} at step {snapshot.step})", is_late=True)
+        return Missing(f"it {describe_ending(snapshot.state, snapshot.step, snapshot.reason)}")
 
     def persist(self, work: Callable[[], Result]) -> Result:
         while True:

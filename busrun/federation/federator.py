@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from busrun.client.session import Deadline, Session
-from busrun.federation.feature import FederatorPoint
 from busrun.federation.line import Line
+from busrun.federation.round_loop import RoundLoop
 from busrun.federation.rounds import Rounds, shortfall_in
 from busrun.federation.state import FederationState
 from busrun.federation.strategies import Strategy
@@ -90,20 +90,20 @@ class Federator:
             raise UsageError(f"the global model cannot be written to {self._out}. Name a file in a folder that exists.")
 
     def run(self, deadline: Deadline) -> Report:
-        point = FederatorPoint(self._options, self._state.registry(), lambda ending: self._end(rounds, ending))
-        session: Worker = point.session
+        loop = RoundLoop(self._options, self._state.registry(), lambda ending: self._end(rounds, ending))
+        session: Worker = loop.session
         with contextlib.ExitStack() as resources:
             try:
-                rounds: Rounds = self._prepare(point, resources, deadline)
+                rounds: Rounds = self._prepare(loop, resources, deadline)
                 with contextlib.suppress(Leave):
-                    self._drive(rounds, point)
+                    self._drive(rounds, loop)
                     session.loops.finish()
             except BaseException as error:
                 cause = BusrunError(str(error)) if isinstance(error, CannotKeep) else error
                 session.leave(cause)
                 raise cause from error.__cause__
             state = session.leave(Leave())
-        made = point.worker.progress.step - self._state.first_round
+        made = loop.worker.progress.step - self._state.first_round
         if state == "preempted":
             raise TimedOut(
                 f"federate timed out after {deadline.timeout:g} s, with {made} of {self._plan.rounds} rounds made. "
@@ -117,19 +117,19 @@ class Federator:
         out = self._out if self._state.model.weights else None
         return Report(made, sorted(set(rounds.dismissed)), out, reason, shortfall)
 
-    def _prepare(self, point: FederatorPoint, resources: contextlib.ExitStack, deadline: Deadline) -> Rounds:
+    def _prepare(self, loop: RoundLoop, resources: contextlib.ExitStack, deadline: Deadline) -> Rounds:
         state, plan = self._state, self._plan
         essence = {"target": repr(self._target) if not self._of_config else "", **plan.essence()}
-        has_made_none = point.worker.progress.step == state.first_round
+        has_made_none = loop.worker.progress.step == state.first_round
         is_edited = essence != state.essence and plan.rounds > 0
-        self._is_over = point.session.loop.going_back.ended_before is not None and self._of_config
+        self._is_over = loop.session.loop.going_back.ended_before is not None and self._of_config
         # A checkpoint from before the first site's weights has no model.
         is_new = not state.model.weights or (
-            point.session.loop.going_back.ended_before is not None and not self._of_config
+            loop.session.loop.going_back.ended_before is not None and not self._of_config
         )
         self._is_new = is_new or (is_edited and has_made_none and not self._is_over)
         if self._is_new:
-            state.begin_anew(point.worker.progress.step, only_to_end=not plan.rounds)
+            state.begin_anew(loop.worker.progress.step, only_to_end=not plan.rounds)
         elif not self._is_over:
             if is_edited and essence["private"] != state.essence["private"]:
                 way_out = START_OVER if self._of_config else "end it with --rounds 0 and then begin another"
@@ -144,7 +144,7 @@ class Federator:
                     f'with these by --resume (resume="always"), end it with --rounds 0, or {START_OVER}.'
                 )
             state.continue_strategy()
-            made = point.worker.progress.step - state.first_round
+            made = loop.worker.progress.step - state.first_round
             say(f"continuing {plan.name}, which has made {made} of its rounds.")
         # An attempt to end it may be stopped, and leaves it to be continued as it was.
         if plan.rounds or self._is_new:
@@ -154,37 +154,37 @@ class Federator:
         updates = UpdateStore(self._session, self._directory / "updates", lambda: pack_weights(state.model.weights))
         resources.callback(updates.clear)
         resources.callback(updates.withdraw_global)
-        return Rounds(plan, state, point, line, updates, _tell, lambda: self._pause(point, deadline))
+        return Rounds(plan, state, loop, line, updates, _tell, lambda: self._pause(loop, deadline))
 
-    def _drive(self, rounds: Rounds, point: FederatorPoint) -> None:
+    def _drive(self, rounds: Rounds, loop: RoundLoop) -> None:
         state, plan = self._state, self._plan
         if self._is_over:
             say(
-                f"{plan.name} ended after round {point.worker.progress.step}, so it makes no more. "
+                f"{plan.name} ended after round {loop.worker.progress.step}, so it makes no more. "
                 f"Continue it with more rounds and --resume, or {START_OVER}."
             )
             return
-        point.go_on(self._is_new)
+        loop.go_on(self._is_new)
         if not plan.rounds:
             return
         if self._is_new and state.model.weights:
             # On disk before any site is enlisted, or `--rounds 0` would give the new sites the old average.
             state.model.forget()
-            point.save()
+            loop.save()
         if self._is_new:
             rounds.start()
         rounds.run(state.first_round + plan.rounds)
 
-    def _pause(self, point: FederatorPoint, deadline: Deadline) -> None:
+    def _pause(self, loop: RoundLoop, deadline: Deadline) -> None:
         if self._is_ending:
             # It is inside a safe point already.
-            if point.session.signals.received or deadline.left() == 0:
+            if loop.session.signals.received or deadline.left() == 0:
                 raise _Stopped
             return
         if deadline.left() == 0:
-            point.driver.why_leave = "its time-out has passed"
-            point.worker.gate.attention = True
-        point.attend()
+            loop.driver.why_leave = "its time-out has passed"
+            loop.worker.gate.attention = True
+        loop.attend()
 
     def _end(self, rounds: Rounds, ending: Ending) -> Ending:
         self._is_ending = True

@@ -9,11 +9,11 @@ from typing import Any
 
 from busrun.checkpoint.exports import write_safetensors
 from busrun.federation.accounts import read_account, samples_of, training_samples
-from busrun.federation.asking import LATE, Asking
+from busrun.federation.asking import Asking, Missing
 from busrun.federation.averaging import Update
-from busrun.federation.feature import FederatorPoint
 from busrun.federation.line import Answer, Line
 from busrun.federation.quorum import Quorum, Rules, Sites, Verdict
+from busrun.federation.round_loop import RoundLoop
 from busrun.federation.state import FederationState
 from busrun.federation.stored import StoredWeights, read_places
 from busrun.federation.update_store import UpdateStore
@@ -32,7 +32,7 @@ class Rounds:
         self,
         plan: Plan,
         state: FederationState,
-        point: FederatorPoint,
+        loop: RoundLoop,
         line: Line,
         store: UpdateStore,
         tell: Callable[[str], None],
@@ -43,8 +43,8 @@ class Rounds:
         """Why the rounds have ended early, if that is because sites have left."""
         self.left_out: collections.deque[str] = collections.deque(maxlen=5)
         self.dismissed: list[str] = []
-        self._plan, self._state, self._point, self._store, self._tell = plan, state, point, store, tell
-        self._progress = point.worker.progress
+        self._plan, self._state, self._loop, self._store, self._tell = plan, state, loop, store, tell
+        self._progress = loop.worker.progress
         self._rules = Rules(plan.share, plan.min_sites or 1, plan.deadline, plan.seed)
         self._terms = Enlist(
             federation=plan.name,
@@ -65,7 +65,8 @@ class Rounds:
         if verdict.kind == "close" and not causes:
             order = self._terms.model_copy(update={"send_weights": True})
             for site in sorted(quorum.counted):
-                causes = self.asking.gather_from("the start", [site], None, lambda _: order, self._adopt)
+                missing = self.asking.gather_from("the start", [site], None, lambda _: order, self._adopt)
+                causes = {name: each.cause for name, each in missing.items()}
                 if self._state.model.weights or self.asking.line.sites().get(site) == "here":
                     break
         if not self._state.model.weights:
@@ -115,7 +116,7 @@ class Rounds:
 
     def _commit(self) -> None:
         # No site may begin the next round before this one is safe, or a restart could not ask for its update again.
-        self._point.commit(meanwhile=lambda: self.asking.persist(self._store.global_blob))
+        self._loop.commit(meanwhile=lambda: self.asking.persist(self._store.global_blob))
 
     def _adopt(self, site: str, outcome: Outcome) -> bool:
         path = self._store.fetch(_blob_in(outcome))
@@ -170,7 +171,7 @@ class Rounds:
         verdict = self.asking.gather(f"round {number}", quorum, order_for, take, view, number)
         absent = quorum.chosen - quorum.counted - (leaving - quorum.out.keys())
         for site in sorted(absent):
-            self.left_out.append(f"round {number} left out {site}: {self.asking.why_missing(site, quorum)}")
+            self.left_out.append(f"round {number} left out {site}: {self.asking.why_missing(site, quorum).cause}")
             self._tell(f"{self.left_out[-1]}.")
         if verdict.kind == "fail" and quorum.out:
             raise BusrunError(
@@ -182,7 +183,7 @@ class Rounds:
             self.shortfall = f"round {number} {_RAN_OUT}: {verdict.shortfall}"
             return False
         counted = [updates[site] for site in sorted(quorum.counted)]
-        self._point.wait_for_writer()
+        self._loop.wait_for_writer()
         state.model.aggregate(state.strategy, counted)
         self._store.withdraw_global()
         self._store.clear()
@@ -201,7 +202,7 @@ class Rounds:
     def _count_round(self, with_scores: bool = True) -> None:
         if uncounted := self._state.uncounted:
             scores = self._local_scores(uncounted) if self._plan.evaluate and with_scores else {}
-            self._point.count_round({**uncounted["values"], **scores})
+            self._loop.count_round({**uncounted["values"], **scores})
             self._state.uncounted = None
 
     def _local_scores(self, uncounted: Mapping[str, Any]) -> dict[str, float]:
@@ -220,13 +221,13 @@ class Rounds:
         missing = self.asking.gather_from(
             what, uncounted["sites"], self._plan.deadline, lambda _: ScoreGlobal(blob=self._store.global_blob()), take
         )
-        for site, cause in missing.items():
+        for site, (cause, _) in missing.items():
             self._tell(f"{what} is without {site}: {cause}.")
         means = weighted_scores(parts[site] for site in sorted(parts))
         return {f"{self._plan.evaluate}_{key}": each for key, each in means.items()}
 
     def _dismiss(self, sites: Collection[str], blob: Callable[[], Blob] | None) -> None:
-        def dismiss(names: Collection[str], blob: Callable[[], Blob] | None) -> dict[str, str]:
+        def dismiss(names: Collection[str], blob: Callable[[], Blob] | None) -> dict[str, Missing]:
             def order_for(_site: str) -> Dismiss:
                 return Dismiss(federation=self._plan.name, run=self._state.run, blob=blob() if blob else None)
 
@@ -238,13 +239,12 @@ class Rounds:
 
         missing = dismiss(sites, blob)
         # A straggler, or one whose disk is full, stays a site, so that it can still be given the average.
-        sites_now, can_wait = self.asking.line.sites(), (LATE, UNSAVED)
-        refusing = [
-            site for site in missing if sites_now.get(site) == "here" and not missing[site].startswith(can_wait)
-        ]
+        sites_now = self.asking.line.sites()
+        can_wait = {site for site, each in missing.items() if each.is_late or each.cause.startswith(UNSAVED)}
+        refusing = [site for site in missing if sites_now.get(site) == "here" and site not in can_wait]
         if blob and refusing:
             dismiss(refusing, None)
-        for site, cause in missing.items():
+        for site, (cause, _) in missing.items():
             command = f"`busrun federate {site} --name {self._plan.name} --rounds 0`"
             # Without checkpoints it may come back as no site at all.
             has_way_out = self._plan.site_checkpoints and site not in refusing
@@ -261,7 +261,7 @@ class Rounds:
             self._tell(f"{answer.site}'s update is left out: it is for round {answer.order.number}, which has closed.")
 
     def _show(self, text: str | None) -> None:
-        self._point.worker.ranks.waiting_for = text
+        self._loop.worker.ranks.waiting_for = text
 
 
 def shortfall_in(reason: str | None) -> str | None:

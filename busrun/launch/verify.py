@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from busrun.checkpoint.manifest import entries_in
 from busrun.launch.mirror import mirror
@@ -19,8 +19,14 @@ from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.names import listing
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Probe
 
-Trace = Mapping[int, Mapping[str, int]]
-"""For each step, the fingerprint of each piece of state."""
+
+class Fingerprints(NamedTuple):
+    pieces: Mapping[str, int]
+    unregistered: Sequence[str]
+
+
+Trace = Mapping[int, Fingerprints]
+"""By step."""
 
 BATCH = "the batch"
 
@@ -68,18 +74,20 @@ def compare(unbroken: Trace, restarted: Trace, restart_step: int) -> Verdict:
     for step in range(restart_step, last + 1):
         one, other = unbroken.get(step), restarted.get(step)
         if one is None or other is None:
-            differing = ["the number of steps"]
+            differing, is_unregistered = ["the number of steps"], False
         else:
             # The batch of the step before the restart was not loaded again.
-            names = [name for name in {**one, **other} if (name, step) != (BATCH, restart_step)]
-            differing = [name for name in names if one.get(name) != other.get(name)]
+            names = [name for name in {**one.pieces, **other.pieces} if (name, step) != (BATCH, restart_step)]
+            differing = [name for name in names if one.pieces.get(name) != other.pieces.get(name)]
+            is_unregistered = bool(differing) and differing[0] in (*one.unregistered, *other.unregistered)
         if differing:
             others = f" Also different there: {', '.join(differing[1:])}." if differing[1:] else ""
             text = (
                 f"The runs differ. After a restart from step {restart_step}, "
                 f"the first difference is at step {step}, in {differing[0]}."
             )
-            return Verdict(False, f"{text}{others}\n{_advice(differing[0])}", restart_step, step, differing)
+            advice = _advice(differing[0], is_unregistered)
+            return Verdict(False, f"{text}{others}\n{advice}", restart_step, step, differing)
     text = (
         f"The runs match: after a restart from step {restart_step}, "
         f"every piece of state is bit-identical through step {last}."
@@ -87,8 +95,8 @@ def compare(unbroken: Trace, restarted: Trace, restart_step: int) -> Verdict:
     return Verdict(True, text, restart_step, last, [])
 
 
-def _advice(piece: str) -> str:
-    if piece.endswith("not in state="):
+def _advice(piece: str, is_unregistered: bool) -> str:
+    if is_unregistered:
         return "Add it to state= in busrun.attach."
     if piece == BATCH:
         return "The data depends on something that a restart does not repeat. Seed whatever builds or splits it."
@@ -123,7 +131,7 @@ def _run(command: list[str], scratch: Path, epoch_steps: int, save_at: list[int]
         raise BusrunError("\n".join([f"the {scratch.name} run {describe_exit(done.returncode)}:", *lines[-30:]]))
     for text in _json_lines(warnings):
         say(text)
-    return {each["step"]: each["pieces"] for each in _json_lines(trace)}
+    return {each["step"]: Fingerprints(each["pieces"], each["unregistered"]) for each in _json_lines(trace)}
 
 
 def _json_lines(path: Path) -> list[Any]:

@@ -25,7 +25,7 @@ from busrun.worker.features.going_back import GoingBack
 from busrun.worker.features.offload import Offloading
 from busrun.worker.features.pacing import Pacing
 from busrun.worker.features.pins import Pins
-from busrun.worker.features.replayed import Replayed
+from busrun.worker.features.replay import CommandReplay
 from busrun.worker.features.scoring.feature import Scoring
 from busrun.worker.features.scoring.stopping import BestSoFar
 from busrun.worker.features.site.feature import Site
@@ -114,7 +114,7 @@ class Session:
         if not options.launch.probe:
             self.scoring = Scoring(worker, control, state, claim, checkpoints, commands)
             features += [Site(worker, control, driver, state, checkpoints, pacing, offloading), self.scoring]
-        features += [Replayed(worker, state, checkpoints, commands), checkpoints, going_back, offloading]
+        features += [CommandReplay(worker, state, checkpoints, commands), checkpoints, going_back, offloading]
         features += [Pins(worker.ranks, checkpoints)] if claim else []
         if options.launch.probe:
             self.verify = Verify(worker, checkpoints)

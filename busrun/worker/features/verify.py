@@ -96,7 +96,8 @@ class Verify(Feature):
             },
         }
         self._batches = 0
-        line = {"step": progress.step, "pieces": {name: fingerprint(value) for name, value in pieces.items()}}
+        fingerprints = {name: fingerprint(value) for name, value in pieces.items()}
+        line = {"step": progress.step, "pieces": fingerprints, "unregistered": list(self._unregistered)}
         with Path(self._probe.trace).open("a") as trace:
             print(json.dumps(line), file=trace)
 

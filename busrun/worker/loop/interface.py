@@ -55,6 +55,11 @@ class Loop:
     def begin_step(self) -> None:
         self._progress.filing_step = self._progress.step + 1
 
+    def move_to(self, step: int, epoch: int, batch: int) -> None:
+        """For a framework that counts by itself, and may begin at a checkpoint of its own."""
+        progress = self._progress
+        progress.step, progress.filing_step, progress.epoch, progress.batch = step, step, epoch, batch
+
     def end_batch(self, ends_step: bool) -> None:
         self._progress.batch += 1
         self._progress.step += ends_step

@@ -14,7 +14,7 @@ from busrun.worker.states import Applied, Ending
 from busrun.worker.worker import Worker
 
 
-class Replayed(Feature):
+class CommandReplay(Feature):
     def __init__(self, worker: Worker, state: RunState, checkpoints: Checkpoints, command_log: CommandLog) -> None:
         self._worker, self._state, self._checkpoints, self._command_log = worker, state, checkpoints, command_log
 

@@ -17,7 +17,7 @@ class _RoundsDriver(LoopDriver):
     makes_steps = True
 
 
-class FederatorPoint(Feature):
+class RoundLoop(Feature):
     def __init__(self, options: Options, registry: Registry, before_end: Callable[[Ending], Ending]) -> None:
         """`before_end` gets an end that is for good, before that is on disk. It may turn it into a preemption."""
         self.driver, self._before_end = _RoundsDriver(), before_end
