@@ -21,7 +21,7 @@ _MONAIS_OUTPUT = _MONAIS_DATA | {"loss"}
 
 class _EngineDriver(LoopDriver):
     # The engine counts an epoch's iterations in a variable of its own, which nothing can set back.
-    lacks = frozenset({"abort"})
+    lacks = frozenset({"abort", "verify"})
 
 
 class _Run:

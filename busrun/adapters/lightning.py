@@ -53,7 +53,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
             if not given:
                 restore_natively(trainer, module, files.load(checkpoint))
         if verify := hosted.session.verify:
-            trainer.limit_train_batches = verify.epoch_steps * trainer.accumulate_grad_batches
+            _cut_epochs(trainer, verify.epoch_steps * trainer.accumulate_grad_batches)
         epochs = NEVER if trainer.max_epochs in (None, -1) else trainer.max_epochs
         hosted.begin(*(("steps", trainer.max_steps) if trainer.max_steps >= 0 else ("epochs", epochs)))
         # Lightning is about to note the handlers, and puts those back when it ends.
@@ -224,6 +224,14 @@ def _exit_as_interrupted(trainer: Any) -> None:
         raise SystemExit(128 + signal.SIGINT)
 
     trainer._teardown = tear_down_and_exit
+
+
+def _cut_epochs(trainer: Any, batches: int) -> None:
+    # Both are counts of batches if they are integers, and otherwise shares of an epoch.
+    limit = trainer.limit_train_batches
+    trainer.limit_train_batches = batches = min(limit, batches) if isinstance(limit, int) else batches
+    if isinstance(trainer.val_check_interval, int):
+        trainer.val_check_interval = min(trainer.val_check_interval, batches)
 
 
 def _numbered(key: str, values: Iterable[Any]) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class TransformersFiles(Framework):
     """Also a piece of state, by which busrun's checkpoint names the Trainer's."""
 
     # The Trainer prunes its own checkpoints, by a rule that a callback has no say in.
-    lacks = Framework.lacks | {"pin", "unpin"}
+    lacks = Framework.lacks | {"pin", "unpin", "verify"}
     registry: Registry
 
     def __init__(self, args: Any, state: Any, options: Options, model: nn.Module, scheduler: Any) -> None:

@@ -14,7 +14,7 @@ from busrun.worker.states import Ending
 class _RoundsDriver(LoopDriver):
     # The sites could not follow it back to a checkpoint, or to other weights.
     lacks = frozenset({"abort", "set", "call", "load_weights", *FOR_SITES})
-    makes_steps = True
+    makes_steps = waits_for_scores = True
 
 
 class RoundLoop(Feature):
@@ -28,7 +28,6 @@ class RoundLoop(Feature):
         assert session.scoring and session.checkpoints.saver
         self.worker, self._loop, self._scoring = session.worker, session.loop, session.scoring
         self._checkpoints, self._saver = session.checkpoints, session.checkpoints.saver
-        self._scoring.keeps_pace = True
 
     def attend(self) -> None:
         """A safe point, if anything asks for one."""

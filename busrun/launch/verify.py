@@ -51,7 +51,8 @@ def verify(script: Path, arguments: Sequence[str], epoch_steps: int) -> Verdict:
         first = Path(name, "unbroken")
         say(f"running {script} unbroken, with each epoch cut to {epoch_steps} steps ...")
         unbroken = _run(command, first, epoch_steps, save_at)
-        usable = [entry for entry in entries_in(first / "checkpoints") if entry.step < max(unbroken, default=0)]
+        steps = [each for each in save_at if each < max(unbroken, default=0)]
+        usable = [entry for entry in entries_in(first / "checkpoints") if entry.step in steps]
         if not usable:
             raise BusrunError(
                 f"{script} made fewer than 2 training steps inside `with busrun.attach(...)`, "
@@ -111,8 +112,10 @@ def _run(command: list[str], scratch: Path, epoch_steps: int, save_at: list[int]
     linked = mirror(Path.cwd(), workplace)
     if linked and save_at:
         say(f"these are too large to copy, so what the script writes there is real: {listing(linked, most=5)}")
+    # The script's own checkpoints would push out those that are to be restarted from.
+    only_ours = {"checkpoint_dir": str(scratch / "checkpoints"), "checkpoint_every": None, "keep": 1000}
     note = LaunchNote(
-        settings={"checkpoint_dir": str(scratch / "checkpoints"), "keep": 3, "start_interrupted": False},
+        settings={**only_ours, "start_interrupted": False},
         probe=Probe(trace=str(trace), epoch_steps=epoch_steps, steps=3 * epoch_steps + 2, save_at=save_at),
     )
     environment = {**os.environ, LAUNCH_VARIABLE: note.model_dump_json(), WARNINGS_VARIABLE: str(warnings)}

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, get_args
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonValue, Strict, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
 
 from busrun.protocol.declaration import Option, Spec
 from busrun.protocol.errors import UsageError
@@ -22,18 +22,23 @@ from busrun.protocol.snapshot import Count, Name
 
 def _check_label(label: str) -> str:
     if not re.fullmatch(NAME_PATTERN, label) or re.fullmatch(r"[\d._]+(e[+-]?\d+)?", label, re.IGNORECASE):
-        raise ValueError("a label is no number, and has up to 64 letters, digits and any of _ . @ + = -")
+        raise ValueError(
+            "a label is no number, and has up to 64 letters and digits, with any of _ . @ + = - among them"
+        )
     return label
 
 
-def _parse_place(place: object) -> object:
-    if not isinstance(place, str):
-        return place
-    return int(place) if re.fullmatch(r"[+-]?\d+(_\d+)*", place) else _check_label(place)
+def _check_place(place: object) -> int | str:
+    if isinstance(place, str) and not re.fullmatch(r"[+-]?\d+(_\d+)*", place):
+        return _check_label(place)
+    try:
+        return TypeAdapter[int](Count).validate_python(place)
+    except ValidationError as error:
+        raise ValueError(first_problem(error)) from None
 
 
 Label = Annotated[str, AfterValidator(_check_label)]
-Place = Annotated[Count | Annotated[str, Strict()], BeforeValidator(_parse_place)]
+Place = Annotated[int | str, BeforeValidator(_check_place)]
 """A step or a pin's label."""
 
 

@@ -66,7 +66,8 @@ class Control:
                 case s.Say():
                     say(effect.text)
                 case s.UndoChange():
-                    effect.change.undo()
+                    fate = "so what it changed was undone" if effect.change.undo() else "and it could not be undone"
+                    self.refuse(effect.command, f"{effect.reason.rstrip('.')}, {fate}")
                 case _:
                     self.work.append(effect)
 

@@ -44,6 +44,11 @@ def _hold_after(life: s.Finishing, event: s.EndFailed) -> list[s.Effect | s.Even
     return effects
 
 
+def _refuse_end(life: s.Finishing, event: s.Refused) -> list[s.Effect]:
+    assert life.ending.command
+    return [s.Refuse(life.ending.command, event.reason)]
+
+
 def hold_for(error: str, remedy: str, step: int) -> tuple[s.Hold, s.Say]:
     reason = f"{error}. {remedy}, then resume"
     return s.Hold(reason, "a failed checkpoint", step, replaces=True), s.Say(f"{reason}.")
@@ -75,8 +80,7 @@ TABLE: dict[str, tuple[Row, ...]] = {
         Row(s.Applying, s.Changed, s.Saving, lambda w, e: (w.command, e.result, e.change),
             lambda _, e: [s.SaveChange(e.change)]),
         Row(s.Saving, s.ChangeSaved, s.Idle, effects=lambda w, _: [s.Acknowledge(w.command, w.result)]),
-        Row(s.Saving, s.Refused, s.Idle, effects=lambda w, e: [
-            s.UndoChange(w.change), s.Refuse(w.command, f"{e.reason.rstrip('.')}, so what it changed was undone")]),
+        Row(s.Saving, s.Refused, s.Idle, effects=lambda w, e: [s.UndoChange(w.change, w.command, e.reason)]),
     ),
     "way": (
         Row(_ANY_WAY, s.GoBack, s.GoingBack, _and_command),
@@ -98,6 +102,8 @@ TABLE: dict[str, tuple[Row, ...]] = {
         Row(s.Finishing, s.EndFailed, s.Live, effects=_hold_after,
             when=lambda f, _: f.ending.command is not None and not f.was_blocked),
         Row(s.Finishing, s.EndFailed, s.Blocked, effects=_hold_after),
+        Row(s.Finishing, s.Refused, s.Blocked, effects=_refuse_end, when=lambda f, _: f.was_blocked),
+        Row(s.Finishing, s.Refused, s.Live, effects=_refuse_end),
         Row(s.Blocked, s.Release, s.Live),
         Row(s.Ended, s.Exit, s.Ended, lambda life, e: (e.ending._replace(command=life.ending.command),)),
         Row((*_GOING_ON, s.Finishing), s.Exit, s.Ended, lambda _, e: (e.ending,)),

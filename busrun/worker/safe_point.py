@@ -35,6 +35,7 @@ class SafePoint:
         self._ranks, self._control, self._signals, self._features = worker.ranks, control, signals, features
         self._agreed = RankRequests()
         self._command: QueuedCommand | None = None
+        self._cut_short_by: str | None = None
         self._at_barrier = 0
         self._may_park = True
 
@@ -99,6 +100,8 @@ class SafePoint:
     def complete(self) -> None:
         """The block has come to its end."""
         control = self._control
+        if not control.ending:
+            self._take(None)
         if not control.ending and self._ranks.size > 1:
             self.wait_for_all(AFTER_BLOCK)
         is_open = not control.ending and self._agreed_end() is None
@@ -147,6 +150,8 @@ class SafePoint:
 
     def _do_what_is_due(self) -> None:
         features, requests = self._features, self._agreed
+        for feature in features:
+            feature.prepare()
         news = self._ranks.decide("what is due", lambda: [feature.look(requests) for feature in features])
         for feature, own in zip(features, news, strict=True):
             self._agreed = feature.act(own, self._agreed)
@@ -239,10 +244,16 @@ class SafePoint:
             except SaveFirst:
                 control.work.appendleft(work)
                 raise
+            except BaseException as error:
+                # The script may catch it, as with Ctrl-C. A save is then made again, and a command is refused.
+                if not isinstance(work, s.Fail | s.ServeScript):
+                    control.work.appendleft(work)
+                self._cut_short_by, self.worker.gate.attention = type(error).__name__, True
+                raise
             if result:
                 control.send(result)
         # It may hold a whole model.
-        self._command = None
+        self._command = self._cut_short_by = None
 
     def _do(self, work: s.Work) -> s.Event | None:
         match work:
@@ -253,6 +264,8 @@ class SafePoint:
                 return None
             case s.Fail():
                 raise CannotWrite(work.error)
+            case s.Apply() if self._cut_short_by:
+                return s.Refused(f"it was cut short by {self._cut_short_by}, and may have been applied in part")
         try:
             if isinstance(work, s.SaveChange):
                 work.change.save()
@@ -272,11 +285,12 @@ class SafePoint:
                 feature.begin_saving_end(ending)
             for feature in self._features:
                 feature.finish_saving_end(ending)
+        except CannotWrite as error:
+            return s.EndFailed(str(error), error.remedy, self.worker.progress.step, self.worker.link is not None)
         except BusrunError as error:
-            if not (isinstance(error, CannotWrite) or ending.command):
+            if not ending.command:
                 raise
-            remedy = getattr(error, "remedy", "See to that")
-            return s.EndFailed(str(error), remedy, self.worker.progress.step, can_hold=self.worker.link is not None)
+            return s.Refused(str(error))
         return s.EndSaved(ending)
 
     def _serve_script(self, name: str | None) -> None:

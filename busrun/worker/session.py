@@ -10,7 +10,7 @@ import torch
 from busrun.checkpoint.claim import Claim
 from busrun.distributed.ranks import launched_ranks
 from busrun.notices import warn
-from busrun.protocol.arguments import BY_COMMAND, Stack
+from busrun.protocol.arguments import BY_COMMAND, FOR_SITES, Stack
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import State
 from busrun.state.registry import Registry
@@ -61,6 +61,10 @@ class Session:
         self, options: Options, registry: Registry, driver: LoopDriver | None = None, extras: Sequence[Feature] = ()
     ) -> None:
         _check_process(options)
+        if options.launch.probe and driver and "verify" in driver.lacks:
+            raise BusrunError(
+                "busrun verify takes a loop of your own, a busrun.Trainer or Lightning, and not this job."
+            )
         self.worker = worker = Worker(options, registry)
         self.recorder = worker.recorder
         self.signals = Signals(options.settings.signals, worker.gate.knock)
@@ -112,8 +116,10 @@ class Session:
         # They act in this order: those that may want a checkpoint, or change what goes into one, come before it.
         features += [pacing, Changes(worker, control, driver, offloading, checkpoints), WeightRequests(worker, control)]
         if not options.launch.probe:
-            self.scoring = Scoring(worker, control, state, claim, checkpoints, commands)
-            features += [Site(worker, control, driver, state, checkpoints, pacing, offloading), self.scoring]
+            if driver.lacks.isdisjoint(FOR_SITES):
+                features.append(Site(worker, control, driver, state, checkpoints, pacing, offloading))
+            self.scoring = Scoring(worker, control, state, claim, checkpoints, commands, driver.waits_for_scores)
+            features.append(self.scoring)
         features += [CommandReplay(worker, state, checkpoints, commands), checkpoints, going_back, offloading]
         features += [Pins(worker.ranks, checkpoints)] if claim else []
         if options.launch.probe:

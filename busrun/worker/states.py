@@ -21,7 +21,7 @@ class Change(Protocol):
     @property
     def save(self) -> Callable[[], object]: ...
     @property
-    def undo(self) -> Callable[[], object]: ...
+    def undo(self) -> Callable[[], bool]: ...
 
 
 # Whether it makes steps
@@ -277,7 +277,11 @@ class Say:
 
 @dataclass(frozen=True)
 class UndoChange:
+    """And then refuse its command."""
+
     change: Change
+    command: str
+    reason: str
 
 
 @dataclass(frozen=True)

@@ -20,13 +20,16 @@ class Trace:
     def __init__(self, name: str, rank: int) -> None:
         self._who = f"{name} rank {rank}"
         self._last: collections.deque[tuple[float, int, str, str]] = collections.deque(maxlen=_KEPT)
-        _configure(os.environ.get("BUSRUN_LOG"))
+        self._level = os.environ.get("BUSRUN_LOG")
+        _configure(self._level)
 
     def note(self, step: int, event: states.Event, state: states.State, label: str | None = None) -> None:
         # A result or a change may be large, and must not be kept alive.
         is_heavy = isinstance(event, states.Applied | states.Changed)
         text = label or (type(event).__name__ if is_heavy else repr(event)[:_MOST_EVENT_LENGTH])
         self._last.append((time.time(), step, text, after := describe(state)))
+        # `dictConfig` disables every logger that it does not name.
+        logger.disabled &= not self._level
         logger.debug("%s, step %d: %s -> %s", self._who, step, printable(text), after)
 
     def report(self) -> str:
@@ -38,14 +41,15 @@ class Trace:
 
 
 def _configure(level: str | None) -> None:
-    if level and not logger.handlers:
-        if level.upper() not in logging.getLevelNamesMapping():
-            raise UsageError(f"$BUSRUN_LOG is a level of logging, such as debug, not {level!r}.")
+    if not level:
+        # A script that has turned on debugging for all has not asked for this.
+        logger.setLevel(logger.level or logging.INFO)
+        return
+    if level.upper() not in logging.getLevelNamesMapping():
+        raise UsageError(f"$BUSRUN_LOG is a level of logging, such as debug, not {level!r}.")
+    logger.setLevel(level.upper())
+    if not logger.handlers:
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter(f"{PREFIX} %(asctime)s %(message)s"))
         logger.addHandler(handler)
-        logger.setLevel(level.upper())
         logger.propagate = False
-    elif logger.level == logging.NOTSET:
-        # A script that has turned on debugging for all has not asked for this.
-        logger.setLevel(logging.INFO)

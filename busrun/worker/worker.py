@@ -172,7 +172,7 @@ class Worker:
             outcome = Outcome(fate=fate, snapshot=applied_at or latest, message=text, weights=weights, result=result)
             if fate != "pending":
                 self.queue.finish(command_id, outcome)
-            self._channel(Ack(id=command_id, outcome=outcome, latest=latest if applied_at else None))
+            self._post(Ack(id=command_id, outcome=outcome, latest=latest if applied_at else None))
 
     def leave(self, snapshot: Snapshot, outcomes: dict[str, Outcome], patience: float) -> None:
         for command_id, outcome in outcomes.items():
@@ -193,14 +193,14 @@ class Worker:
                 snapshot = self.snapshot(wait_for_values=False)
                 if not (only_if_changed and snapshot == self._last_told):
                     self._last_told = snapshot
-                    self._channel(Report(snapshot=snapshot))
+                    self._post(Report(snapshot=snapshot))
 
-    def _channel(self, message: Message) -> None:
+    def _post(self, message: Message) -> None:
         if self.link and not self.link.outbox.is_closed:
-            self.link.channel(message)
+            self.link.post(message)
 
     def answer_again(self, command_id: str) -> bool:
         with self._telling:
             if outcome := self.queue.outcome_of(command_id):
-                self._channel(Ack(id=command_id, outcome=outcome, latest=self.snapshot(wait_for_values=False)))
+                self._post(Ack(id=command_id, outcome=outcome, latest=self.snapshot(wait_for_values=False)))
             return outcome is not None

@@ -33,6 +33,7 @@ from transformers import GPT2LMHeadModel, Trainer
 import busrun.adapters.ignite
 import busrun.adapters.lightning
 import busrun.adapters.transformers
+from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Probe
 
 
 class Points(Dataset):
@@ -348,6 +349,12 @@ def train(framework, attach=None, **keywords):
     }
 
 
+def train_probed(framework):
+    probe = Probe(trace="trace", epoch_steps=2, steps=4, save_at=[])
+    os.environ[LAUNCH_VARIABLE] = LaunchNote(probe=probe).model_dump_json()
+    return train(framework, attach={"checkpoint_dir": "own"})
+
+
 def train_twice(**keywords):
     return [train(**keywords) for _ in range(2)]
 
@@ -390,3 +397,48 @@ def evaluate(framework, attach):
     seen = note_events(engine)
     engine.run(*[loader] * (framework == "ignite"))
     return {"events": seen, "outcome": worker.outcome, "let_go": engine.state.batch is engine.state.output is None}
+
+
+class Cursor:
+    """A loader that keeps its own position."""
+
+    position = 0
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        while self.position < 4:
+            self.position += 1
+            yield torch.full((2, 4), float(self.position))
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, saved):
+        self.position = saved["position"]
+
+
+class Drawing(lightning.LightningModule):
+    def __init__(self, events):
+        super().__init__()
+        self.layer, self.events = torch.nn.Linear(4, 4), events
+
+    def on_train_start(self):
+        torch.rand(3)
+
+    def training_step(self, batch):
+        happen(self.events, self.global_step + 1)
+        return torch.nn.functional.dropout(self.layer(batch)).pow(2).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+def train_drawing(checkpoint_dir, events=None):
+    torch.manual_seed(0)
+    model, callback = Drawing(events), busrun.adapters.lightning.Callback(checkpoint_dir=checkpoint_dir)
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    lightning.Trainer(max_steps=12, callbacks=[callback], **options).fit(model, Cursor())
+    return model.state_dict()

@@ -26,7 +26,8 @@ class Net(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
 
 loader = torch.utils.data.DataLoader(torch.arange(200.0).view(100, 2), 2, shuffle=True)
-trainer = lightning.Trainer(max_epochs=50, logger=False, callbacks=[busrun.adapters.lightning.Callback()])
+callbacks = [busrun.adapters.lightning.Callback()]
+trainer = lightning.Trainer(max_epochs=50, val_check_interval=20, logger=False, callbacks=callbacks)
 trainer.fit(Net(), busrun.adapters.resumable(loader))
 """
 
@@ -49,6 +50,12 @@ def test_a_pin_is_not_pruned(jobs, live, framework):
     bus.wait("trainer", state="completed")
     assert checkpoint_steps(live.path / "checkpoints" / "trainer") == [2, 12]
     assert Path(pinned.checkpoint).exists()
+
+
+@pytest.mark.parametrize("framework", ["ignite", "transformers"])
+def test_verify_refuses_a_job_whose_epochs_it_cannot_cut(jobs, framework):
+    job = jobs.start("train_probed", framework=framework)
+    assert job.exit_codes() != [0] and "busrun verify takes a loop" in job.output()
 
 
 def test_a_transformers_job_refuses_a_pin_that_its_trainer_could_delete(jobs, live):

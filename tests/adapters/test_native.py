@@ -138,3 +138,9 @@ for name in ("ignite", "lightning", "transformers"):
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert printed.split() == ["'busrun[ignite]'", "'busrun[lightning]'", "'busrun[transformers]'"]
+
+
+def test_lightning_is_exact_after_the_last_batch_of_a_loader_that_keeps_its_position(jobs):
+    [unbroken] = jobs.start("train_drawing", checkpoint_dir="a").results()
+    assert jobs.start("train_drawing", checkpoint_dir="b", events={4: "SIGTERM"}).exit_codes() == [143]
+    assert_identical(jobs.start("train_drawing", checkpoint_dir="b").results()[0], unbroken)

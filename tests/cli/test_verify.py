@@ -14,7 +14,8 @@ scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 30)
 totals = {"seen": 0}
 state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "totals": totals}
 state.pop(%r, None)
-with busrun.attach(state=state, bus="real-bus", checkpoint_dir="real-checkpoints", resume="never") as run:
+places = {"bus": "real-bus", "checkpoint_dir": "real-checkpoints"}
+with busrun.attach(state=state, **places, resume="never", checkpoint_every=2) as run:
     for epoch in run.epochs(100):
         for batch in run.batches(torch.utils.data.DataLoader(data, 2, shuffle=True)):
             totals["seen"] += 1
@@ -47,6 +48,7 @@ def test_verify_names_the_first_difference_and_touches_nothing(tmp_path, forgott
         step,
         [piece] if piece else [],
     )
+    assert verdict["restart_step"] == 8
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data.pt", "out", "train.py"]
     assert (tmp_path / "out/best.txt").read_text() == "precious"
 

@@ -1,5 +1,6 @@
 """Small jobs for the faults to meet."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -133,3 +134,28 @@ def train_with_early_loader(start_method):
             if step == 2:
                 pause("signal")
                 assert len(list(loader)) == 4
+
+
+class Interrupting:
+    """Ctrl-C lands in its `state_dict`, once."""
+
+    is_armed = False
+
+    def state_dict(self):
+        if self.is_armed:
+            self.is_armed = False
+            raise KeyboardInterrupt
+        return {}
+
+    def load_state_dict(self, _):
+        pass
+
+
+def train_and_catch_interrupts(**attach):
+    trap = Interrupting()
+    state = {"model": torch.nn.Linear(1, 1), "trap": trap}
+    with busrun.attach(state=state, **attach) as run:
+        while True:
+            with contextlib.suppress(KeyboardInterrupt):
+                for _ in run.batches(range(9), until_step=10**9):
+                    trap.is_armed = run.step == 1

@@ -47,6 +47,13 @@ def test_a_pin_is_kept_until_it_is_unpinned(workers, size):
     assert checkpoint_steps(folder) == [2, 3, 4]
 
 
+def test_two_labels_of_one_state_are_both_in_reach(workers):
+    workers.held()
+    workers.bus.step("trainer", 1)
+    for command in (workers.bus.pin, workers.bus.abort):
+        assert [command("trainer", label)[0].step for label in "ab"] == [1, 1]
+
+
 def test_a_pin_that_an_abort_has_discarded_stays_on_disk(workers):
     bus = workers.bus
     workers.held(keep=1)
@@ -73,5 +80,5 @@ def test_a_label_is_a_name_and_no_number(label):
 
 def test_a_step_may_come_as_text():
     assert [parse_arguments("abort", {"to": each}).to for each in ("12", "1_000", 12, "12a")] == [12, 1000, 12, "12a"]
-    with pytest.raises(UsageError, match="greater than or equal to 0"):
+    with pytest.raises(UsageError, match="to: Input should be greater than or equal to 0"):
         parse_arguments("abort", {"to": "-1"})

@@ -68,3 +68,13 @@ def test_a_child_that_leaves_the_block_says_nothing(workers, size):
     worker = workers.start(size, steps=6, events={3: ("fork_and_exit",)})
     assert (worker.results()[0], worker.output()) == (6, "")
     assert {each.state for each in workers.bus.status()} == {"completed"}
+
+
+def test_a_script_that_catches_an_interrupt_in_a_save_still_gets_that_save(workers):
+    bus, worker = workers.bus, workers.held(job=jobs.train_and_catch_interrupts)
+    bus.step("trainer", 2)
+    with pytest.raises(busrun.BusrunError, match="cut short by KeyboardInterrupt"):
+        bus.checkpoint("trainer")
+    bus.terminate("trainer")
+    worker.results()
+    assert checkpoint_steps(workers.live.path / "checkpoints" / "trainer") == [0, 2]

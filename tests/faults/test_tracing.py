@@ -1,3 +1,4 @@
+import logging.config
 import os
 import re
 
@@ -6,6 +7,7 @@ from tests.faults import jobs
 
 def traced(**keywords):
     os.environ["BUSRUN_LOG"] = "debug"
+    logging.config.dictConfig({"version": 1})
     return jobs.train(**keywords)
 
 

@@ -52,6 +52,7 @@ class Worker(RuleBasedStateMachine):
                 self.answer(effect.command, getattr(effect, "reason", None))
             elif isinstance(effect, s.UndoChange):
                 self.undone.add(effect.change.command)
+                self.answer(effect.command, effect.reason)
             elif not isinstance(effect, s.Say):
                 self.work.append(effect)
 
@@ -92,6 +93,8 @@ class Worker(RuleBasedStateMachine):
                 case s.SaveChange(change):
                     self.on_disk.add(change.command)
                     self.send(s.ChangeSaved())
+                case s.SaveEnding(ending) if ending.command and self.full_disks == {1}:
+                    self.send(s.Refused("a feature objects"))
                 case s.SaveEnding() if self.full_disks:
                     self.send(s.EndFailed("full", "Make room", self.step, can_hold=True))
                 case s.SaveEnding(ending):

@@ -47,6 +47,9 @@ class Feature:
         """On rank 0: the step after which it needs one."""
         return NEVER
 
+    def prepare(self) -> None:
+        """Before any feature looks, for a change to the weights that all must see."""
+
     def look(self, requests: RankRequests) -> Any:
         """On rank 0: what only that can know, as plain data. It is sent to the others with the other features'."""
         return None

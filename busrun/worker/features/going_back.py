@@ -112,8 +112,8 @@ class GoingBack(Feature):
             self.ended_before = checkpoint.outcome, checkpoint.reason
 
     def _return_to(self, checkpoint: Checkpoint, abort: QueuedCommand | None) -> None:
-        self._state.return_to(checkpoint)
         self._control.send(GoBack(abort.id if abort else None))
+        self._state.return_to(checkpoint)
         for feature in self._features:
             feature.restore(checkpoint, is_start=abort is None)
         self._state.share_mark()
@@ -131,7 +131,11 @@ class GoingBack(Feature):
             saver.store.go_back(checkpoint.path, saver.capture(checkpoints.capture_run), since)
         self._command_log.since = since
         self._control.stop_stepping("abort")
-        self._return_to(checkpoint, command)
+        try:
+            self._return_to(checkpoint, command)
+        except BusrunError as error:
+            # No refusal, since the checkpoint is the head by now.
+            raise RuntimeError(f"it could not go back to step {checkpoint.step}. Start it again.") from error
         if checkpoint.outcome:
             # It was continued past that ending, and a restart must not find it ended again.
             checkpoints.want_one()

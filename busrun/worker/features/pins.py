@@ -27,7 +27,8 @@ class Pins(Feature):
                 raise BusrunError(f"the label {pin.label} is that of step {taken.step}. Take another, or unpin it")
 
         self._on_rank_0(check)
-        if pin.step is None:
+        # Two labels for one state share a checkpoint, or an abort to the first would discard the second.
+        if pin.step is None and not self._ranks.decide("a pin", self._checkpoints.would_repeat):
             self._checkpoints.save_now()
         self._on_rank_0(lambda saver: _mark(saver.find(pin.step), pin.label, is_pinned=True))
         return Applied()

@@ -75,7 +75,7 @@ class Link:
             raise self._refusal
         self._started = True
 
-    def channel(self, message: Message) -> None:
+    def post(self, message: Message) -> None:
         """Send once, if connected."""
         if self.joined or self._hello_id:
             self._perishable.append(message)
@@ -113,7 +113,7 @@ class Link:
         if not self.drain(patience) and self.joined:
             # A journal that cannot be written holds the outbox up, but must not hide how the run ended.
             with self._turned:
-                self.channel(bye)
+                self.post(bye)
                 self._turned.wait(0.2)
         self._spiller.finish()
 

@@ -41,9 +41,11 @@ class LoopDriver:
     """As it stands, a script's own loop. Its methods are called on the training thread, at a safe point."""
 
     lacks: frozenset[str] = frozenset()
-    """Commands that it cannot carry out."""
+    """Commands that it cannot carry out, and "verify" if it cannot cut its epochs short for that."""
     makes_steps = False
     """Whether the step is its own, and clears the gradients first. Its state can then be captured with no disk."""
+    waits_for_scores = False
+    """Whether each step waits for the score of the one before."""
 
     def __init__(self) -> None:
         self.carried: Checkpoint | None = None

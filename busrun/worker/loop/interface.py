@@ -65,7 +65,6 @@ class Loop:
         self._progress.step += ends_step
 
     def end_epoch(self, next_epoch: int) -> None:
-        self.arrive(restore=False)
         self.state.data.close_feed()
         self._progress.epoch, self._progress.batch = next_epoch, 0
         for feature in self._features:

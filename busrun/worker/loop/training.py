@@ -241,6 +241,7 @@ class Training:
         progress.total_steps = total if total is not None and total < NEVER else None
 
     def _end_epoch(self) -> None:
+        self._loop.arrive(restore=False)
         self._loop.end_epoch(self._progress.epoch + 1)
         self._has_made_no_pass = False
         # Otherwise a sync is at hand.

@@ -34,7 +34,7 @@ class Keeper(Protocol):
 
 class _Change(NamedTuple):
     save: Callable[[], None]
-    undo: Callable[[], object]
+    undo: Callable[[], bool]
 
 
 class Changes(Feature):

@@ -81,6 +81,11 @@ class Checkpoints(Feature):
     def steps(self) -> list[int]:
         return self.saver.steps() if self.saver else []
 
+    def would_repeat(self) -> bool:
+        """On rank 0: whether the worker stands still, and its newest checkpoint is of that."""
+        is_still = (self._control.held or self._control.obstacle) and self._saved_at == self._moment()
+        return bool(is_still and not (self.saver and self.saver.has_lost_all))
+
     def save_now(self) -> None:
         """Returns when it is on disk, or raises CannotWrite on all ranks."""
         self._begin(Occasion())
@@ -104,12 +109,9 @@ class Checkpoints(Feature):
 
     def look(self, requests: RankRequests) -> tuple[bool, str | None]:
         # A timer must not fill the directory with copies of one held state, and push the older ones out.
-        is_repeat = (self._control.held or self._control.obstacle) and self._saved_at == self._moment()
-        is_repeat = is_repeat and not (self.saver and self.saver.has_lost_all)
+        is_due = bool(self.saver and self.saver.is_due(self._progress.step) and not self.would_repeat())
         failure, self.failure = self.failure, None
-        return bool(self.saver and self.saver.is_due(self._progress.step) and not is_repeat), str(
-            failure
-        ) if failure else None
+        return is_due, str(failure) if failure else None
 
     def act(self, news: Sequence[Any], requests: RankRequests) -> RankRequests:
         is_due, failure = news

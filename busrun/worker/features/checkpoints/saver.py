@@ -173,7 +173,7 @@ class Saver:
         entries = self.store.entries()
         if isinstance(place, str):
             if (pinned := find_pin(self.store.path, place)) not in entries:
-                raise BusrunError(f"an abort has discarded the steps up to {place}, which is kept as {pinned.path}")
+                raise BusrunError(f"an abort has gone back past {place}, which is kept as {pinned.path}")
             return pinned
         chosen = [entry for entry in entries if place is None or entry.step == place]
         if not chosen:

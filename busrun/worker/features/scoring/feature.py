@@ -22,7 +22,7 @@ from busrun.worker.features.scoring.queue import ScoringQueue
 from busrun.worker.features.scoring.stopping import Stopping, StoppingSection
 from busrun.worker.requests import RankRequests
 from busrun.worker.run_state import RunState, last_mark
-from busrun.worker.states import Ending
+from busrun.worker.states import Ending, Finishing
 from busrun.worker.worker import Worker
 
 Result = TypeVar("Result")
@@ -39,6 +39,7 @@ class Scoring(Feature):
         claim: Claim | None,
         checkpoints: Checkpoints,
         commands: CommandLog,
+        keeps_pace: bool,
     ) -> None:
         rule = worker.options.settings.early_stopping
         self.disk_thread = worker.disk_thread
@@ -55,8 +56,7 @@ class Scoring(Feature):
         self.publisher = WeightPublisher(worker, self._scoring_queue)
         bests = Bests(lambda: claim.path) if claim else None
         self.stopping = Stopping(rule, worker, self.disk_thread, bests, checkpoints.steps) if rule else None
-        self.keeps_pace = False
-        """Whether each step waits for the score of the one before."""
+        self._keeps_pace = keeps_pace
         self._is_tidy = True
         self._is_finishing = False
         self._checked_epoch = 0
@@ -74,7 +74,7 @@ class Scoring(Feature):
             raise UsageError("with several ranks, early stopping needs a bus or a checkpoint_dir for the best weights.")
         if self._scoring_queue:
             self._scoring_queue.open()
-        if self._judge and self._worker.link and not self.keeps_pace:
+        if self._judge and self._worker.link and not self._keeps_pace:
             say(
                 f"early stopping goes by {self._judge}, whose scores come late. The best weights do not depend on how "
                 "late, but the step at which the run stops does."
@@ -144,7 +144,8 @@ class Scoring(Feature):
         result, mistake, best = news
         if mistake:
             # A misspelt metric shows late, and is no fault of the state's.
-            self._checkpoints.save_now()
+            if not isinstance(self._control.state.life, Finishing):
+                self._checkpoints.save_now()
             raise UsageError(mistake)
         if self.stopping and not self._worker.ranks.leads:
             self.stopping.best.score = self._worker.best = Best(**best) if best else None
@@ -181,7 +182,7 @@ class Scoring(Feature):
         if not (scoring_queue and link):
             return None
         is_owed = (
-            (self._is_finishing or self.keeps_pace)
+            (self._is_finishing or self._keeps_pace)
             and judge
             and judge in scoring_queue.expected
             and scoring_queue.steps_owed_to(judge)
@@ -191,7 +192,7 @@ class Scoring(Feature):
             return why if is_owed and link.is_expected_back() else None
         return (
             f"it waits for {judge}'s score, for early stopping"
-            if is_owed and self.keeps_pace
+            if is_owed and self._keeps_pace
             else scoring_queue.obstacle()
         )
 

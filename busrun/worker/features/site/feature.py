@@ -152,24 +152,24 @@ class Site(Feature):
         self._has_run_out = self._federation is not None and not self._state.returning_to
         return self._has_run_out
 
-    def look(self, requests: RankRequests) -> bool:
-        """Whether there is an update to hand in."""
+    def _has_update(self) -> bool:
         if (duty := self._duty) and duty.is_done:
             return self._is_update_withheld and not self._control.held
         return bool(duty and (self._has_run_out or duty.is_fulfilled(self._progress)))
 
-    def act(self, news: bool, requests: RankRequests) -> RankRequests:
+    def prepare(self) -> None:
         duty, self._next = self._duty, None
-        if news and duty and duty.is_done:
+        if not (duty and self._ranks.decide("a round's end", self._has_update)):
+            return
+        if duty.is_done:
             self._next = self._save_and_hand_in
-        elif news and duty:
+        else:
             self._set_duty(duty.model_copy(update={"is_done": True, "is_last": self._has_run_out}))
             self._proximal.let_go()
             self._recover()
             if self._terms and self._terms.checkpoints:
                 self._checkpoints.want_one()
             self._next = self._hand_in
-        return requests
 
     def settle(self, requests: RankRequests) -> None:
         # One that is about to end has skipped the checkpoint, and is asked again if it comes back.
