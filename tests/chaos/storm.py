@@ -45,6 +45,8 @@ class Storm:
         """By number: what the client was told, and the trainers that may have applied it."""
         self._idles = {0}
         """What the param may be at the end."""
+        self._evaluations = 0
+        """How many scores `evaluate` has asked for, besides those that are due."""
         self._last_loss = -1
         """The last round with an abort or a destroyed checkpoint, which take calls back."""
 
@@ -77,10 +79,9 @@ class Storm:
         steps = [(each.step, each.rank) for each in self._live.client.metrics("trainer")]
         assert steps == [(step, rank) for step in range(1, jobs.STEPS + 1) for rank in range(self.size or 1)]
         scores = self._live.client.metrics("evaluator")
-        # The others are those that `evaluate` has asked for.
-        assert [each.step for each in scores if each.step % jobs.EVERY == 0] == list(
-            range(jobs.EVERY, jobs.STEPS + 1, jobs.EVERY)
-        )
+        due = range(jobs.EVERY, jobs.STEPS + 1, jobs.EVERY)
+        assert list(dict.fromkeys(each.step for each in scores if each.step in due)) == list(due)
+        assert len(scores) <= len(due) + self._evaluations
         assert scores[-1].values == {"bias": unbroken["2.bias"].item()}
         self._check_notes(results[0]["notes"])
         left = [each for each in Path().rglob("*") if each.is_socket() or each.name.startswith(".")]
@@ -110,6 +111,7 @@ class Storm:
             self._idles = {number} if isinstance(told, list) else self._idles | {number}
         if command == "abort" or victim == "checkpoint":
             self._idles |= set(range(number + 1))
+        self._evaluations += command == "evaluate"
         if command == "call":
             self._notes[number] = told, trainers
         if held and isinstance(told, list) and told[0].pid == held.pid:

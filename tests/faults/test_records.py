@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+import busrun
 from tests.faults import jobs
 from tests.faults.conftest import kill, paused
 from tests.support import LiveBus, cli, eventually, json_lines
@@ -96,3 +97,17 @@ def test_a_live_workers_later_records_count_in_a_journal_that_has_lost_everythin
     steps, told = history(live.path)
     assert steps == all_of(5)[3:] and "history is incomplete" in told
     kill(worker)
+
+
+def test_no_checkpoint_passes_unscored_weights_that_a_full_disk_has_left_in_memory(workers, disk):
+    bus, folder = workers.bus, disk.path / "own"
+    workers.held(checkpoint_dir=folder)
+    workers.held(job=jobs.evaluate, follows="trainer", every=2, score="all")
+    bus.step("trainer", 1)
+    eventually((folder / "waiting" / "evaluators.json").exists)
+    with disk.full():
+        bus.step("trainer", 1)
+        with pytest.raises(busrun.BusrunError, match="No space left"):
+            bus.checkpoint("trainer")
+    bus.checkpoint("trainer")
+    assert len(list(folder.glob("waiting/step-2-*/label.json"))) == 1

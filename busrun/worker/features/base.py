@@ -80,6 +80,10 @@ class Feature:
     def restore(self, checkpoint: Checkpoint, is_start: bool) -> None:
         """At a restart, or else an abort."""
 
+    def before_saved(self) -> Callable[[], None] | None:
+        """As a checkpoint is begun: what rank 0's writer calls before that appears. An OSError fails it."""
+        return None
+
     def when_saved(self) -> Callable[[], None] | None:
         """As a checkpoint is begun: what to call on the writer's thread, if that gets to the disk."""
         return None

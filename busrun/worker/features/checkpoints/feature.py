@@ -230,9 +230,16 @@ class Checkpoints(Feature):
                     listener()
             written(result if isinstance(result, CannotWrite) else None)
 
+        checks = [*filter(None, (feature.before_saved() for feature in self._features))]
+
+        def check_and_enclose(checkpoint: Path) -> list[Path]:
+            for check in checks:
+                check()
+            return list(enclose(checkpoint)) if enclose else []
+
         # No restart from this checkpoint would make the weights again that are due before it.
         after = self._worker.disk_thread.bookmark()
-        saver.save(self.capture_run, after, note, occasion, enclose)
+        saver.save(self.capture_run, after, note, occasion, check_and_enclose)
 
     def _note_failure(self, error: CannotWrite | None) -> None:
         if self.saver and isinstance(error, CannotCapture) and self._failed_captures < _MOST_FAILED_CAPTURES:

@@ -94,6 +94,9 @@ class Scoring(Feature):
     def capture(self, staging: Staging) -> StoppingSection | None:
         return self.stopping.capture() if self.stopping else None
 
+    def before_saved(self) -> Callable[[], None] | None:
+        return self._scoring_queue.write_what_is_unwritten() if self._scoring_queue else None
+
     def next_due(self) -> int:
         return self.publisher.next_due()
 

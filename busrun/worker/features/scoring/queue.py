@@ -1,5 +1,6 @@
 """A trainer's weights for the evaluators that must score every due step. They wait on its disk until then."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -34,7 +35,7 @@ class Item:
     is_sent: bool = False
     is_on_its_way: bool = False
     offered_at: float = -math.inf
-    disk_error: str | None = None
+    disk_error: OSError | None = None
 
 
 class ScoringQueue:
@@ -108,6 +109,18 @@ class ScoringQueue:
                 if not (item.is_sent or item.is_on_its_way):
                     self._send(item)
 
+    def write_what_is_unwritten(self) -> Callable[[], None]:
+        """No restart from a later checkpoint would make these again. Returns a check for when the disk is done."""
+        items = [item for item in self._items if item.parcel is not None]
+        for item in items:
+            self._disk_thread.do(functools.partial(self._write, item))
+
+        def check() -> None:
+            if error := next((item.disk_error for item in items if item.owed and item.disk_error), None):
+                raise error
+
+        return check
+
     def is_all_sent(self) -> bool:
         return all(item.is_sent for item in self._items)
 
@@ -125,7 +138,9 @@ class ScoringQueue:
         if not self._items:
             return None
         most, size = self._worker.options.settings.max_backlog, sum(sum(i.label.sizes.values()) for i in self._items)
-        cause = next((f"cannot be written ({item.disk_error})" for item in self._items if item.disk_error), None)
+        cause = next(
+            (f"cannot be written ({item.disk_error.strerror})" for item in self._items if item.disk_error), None
+        )
         if size > most:
             cause = f"have passed max_backlog, which is {most.human_readable(decimal=True)}"
         elif len(self._items) >= MOST_WAITING:
@@ -179,10 +194,12 @@ class ScoringQueue:
 
     def _write(self, item: Item) -> None:
         try:
-            self._waiting_weights.write(item.label, self._parcel(item))
-            item.parcel = None
+            if item.parcel is not None:
+                self._waiting_weights.write(item.label, item.parcel)
+            item.parcel = item.disk_error = None
         except OSError as error:
-            item.disk_error = error.strerror
+            # Not the error itself, whose traceback would keep the weights alive.
+            item.disk_error = OSError(error.errno, error.strerror)
             self._worker.gate.knock()
 
     def _send(self, item: Item) -> None:
