@@ -41,6 +41,10 @@ class Staging:
         copy = self.copy(tensor, path)
         return copy if tensor.device.type == "cpu" else tagged("placed", device=str(tensor.device), tensor=copy)
 
+    def has(self, tensor: torch.Tensor) -> bool:
+        """Whether this checkpoint has taken it already, under any name."""
+        return identity(tensor.to_local() if is_sharded(tensor) else tensor) in self._copies  # type: ignore[attr-defined]
+
     def finish(self) -> None:
         """End one checkpoint. Its copies stay valid until the next one's first `copy`."""
         self._spare, self._filled, self._copies = self._filled, {}, {}
