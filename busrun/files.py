@@ -102,21 +102,31 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-@contextlib.contextmanager
-def syncing(path: Path) -> Iterator[None]:
+def syncing(path: Path) -> contextlib.AbstractContextManager[None]:
     """As `sync`, while the block runs."""
-    failures: list[OSError] = []
+    return meanwhile(lambda: sync(path))
 
-    def flush() -> None:
+
+@contextlib.contextmanager
+def meanwhile(work: Callable[[], None]) -> Iterator[None]:
+    """Work on a disk, on a thread while the block runs. Its failure is raised at the end."""
+    failures: list[Exception] = []
+
+    def run() -> None:
         try:
-            sync(path)
-        except OSError as error:
+            work()
+        except Exception as error:
             failures.append(error)
 
     # No executor: a second Ctrl-C must not wait for it, and none takes work while the interpreter ends.
-    thread = threading.Thread(target=flush, name="busrun-flush", daemon=True)
+    thread = threading.Thread(target=run, name="busrun-flush", daemon=True)
     thread.start()
-    yield
+    try:
+        yield
+    except Exception:
+        # Whoever clears up after the block must not find the work still writing.
+        thread.join()
+        raise
     thread.join()
     if failures:
         raise failures[0]

@@ -1,25 +1,34 @@
 """One checkpoint on disk: a directory that appears whole or not at all."""
 
-import contextlib
-import pickle
 import shutil
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
-import torch
-from torch.utils.serialization import config as serialization_config
-
 from busrun.checkpoint.content import Content, SavedPosition, section_of
-from busrun.checkpoint.manifest import MANIFEST, STATE, Damaged, Manifest, digest, read_manifest
+from busrun.checkpoint.finite import is_finite
+from busrun.checkpoint.frozen import FrozenFiles, with_frozen
+from busrun.checkpoint.manifest import (
+    FROZEN_FORMAT,
+    MANIFEST,
+    MANIFEST_FORMAT,
+    STATE,
+    Damaged,
+    Manifest,
+    digest,
+    frozen_among,
+    read_manifest,
+)
 from busrun.checkpoint.parts import digests_of, filled_in, take_out_shards, without_repeats
-from busrun.files import MISSING, Unreadable, read_patiently, sync, syncing
+from busrun.checkpoint.tensor_files import load_file, write_file
+from busrun.files import MISSING, Unreadable, read_patiently, sync
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import Finish
 from busrun.state.exchange import ALONE, Exchange
-from busrun.state.shards import SHARDS, Shard, write_shards
+from busrun.state.kept_buffers import Large
+from busrun.state.shards import SHARDS, write_shards
 
 Result = TypeVar("Result")
 
@@ -77,18 +86,21 @@ class Writers:
     exchange: Exchange = ALONE
     group: Any = None
     """For sharded state: a process group that nothing else uses."""
+    frozen: FrozenFiles | None = None
+    """Rank 0's."""
 
 
 def write_checkpoint(
     path: Path,
     content: Content,
+    large: Mapping[int, Large],
     occasion: Occasion,
     writers: Writers,
     enclose: Enclose | None = None,
 ) -> None:
     """All ranks call it. The checkpoint gets its name only when every rank's part is on disk."""
     partial, ranks = path.with_name(PARTIAL + path.name), writers.exchange
-    finite, position = _all_finite(_parameters_in(content)), content["position"]
+    finite, position = is_finite(content, large), content["position"]
     content, shards = take_out_shards(content) if writers.group else (content, {})
 
     def begin() -> dict[str, bytes]:
@@ -97,30 +109,30 @@ def write_checkpoint(
         return digests_of(content) if ranks.size > 1 else {}
 
     def write_part() -> dict[str, str]:
-        name = _part_name(ranks.rank)
-        # Through a file object, since only then does torch pass on what the disk said.
-        with (partial / name).open("wb") as file, _without_zip_checksums():
-            torch.save(content if ranks.leads else without_repeats(content, leaders), file)
+        file = partial / _part_name(ranks.rank)
+        if writers.frozen:
+            files = writers.frozen.write(file, content, large)
+        else:
+            files = {file.name: write_file(file, content if ranks.leads else without_repeats(content, leaders))}
         own = [
             *partial.glob(f"{SHARDS}/__{ranks.rank}_*"),
             *(partial.glob(f"{SHARDS}/.metadata") if ranks.leads else ()),
         ]
-        with syncing(partial / name):
-            # Before this one can push an older one out.
-            _load(partial / name)
-            return {str(each.relative_to(partial)): digest(each) for each in (partial / name, *own)}
+        return files | {str(each.relative_to(partial)): digest(each) for each in own}
 
     def commit() -> None:
         files = {name: checksum for _, checksums in reports for name, checksum in checksums.items()}
+        version = FROZEN_FORMAT if frozen_among(files) else MANIFEST_FORMAT
         for each in enclose(partial) if enclose else ():
             sync(each)
             files[str(each.relative_to(partial))] = digest(each)
         manifest = Manifest(
+            format=version,
             step=position["step"],
             epoch=position["epoch"],
             batch=position["batch"],
             time=time.time(),
-            finite=all(is_finite for is_finite, _ in reports),
+            finite=all(each for each, _ in reports),
             **occasion._asdict(),
             state_checksum=files.pop(STATE),
             ranks=ranks.size,
@@ -169,9 +181,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def read_part(path: Path, rank: int, ranks: int) -> Checkpoint:
     """With another number of ranks than it has, each gets rank 0's."""
-    manifest, content = read_manifest(path), _load(path / STATE)
+    manifest = read_manifest(path)
+    content = with_frozen(load_file(path / STATE), path, manifest)
     if manifest.parts:
-        own = _load(path / _part_name(rank)) if rank and ranks == manifest.ranks else content
+        own = load_file(path / _part_name(rank)) if rank and ranks == manifest.ranks else content
         content = filled_in(own, content, path)
     return Checkpoint(path, cast(Content, content), manifest.outcome, manifest.reason, manifest.ranks)
 
@@ -185,48 +198,5 @@ def at_epoch_start(content: Content) -> Content:
     }
 
 
-def _without_zip_checksums() -> contextlib.AbstractContextManager[object]:
-    """torch never reads them, and they take far longer than the manifest's.
-
-    In older releases the setting is not per thread, and would reach the user's own `torch.save`.
-    """
-    if torch.__version__ < "2.13":
-        return contextlib.nullcontext()
-    return serialization_config.patch({"save.compute_crc32": False})  # type: ignore[attr-defined,no-any-return]
-
-
 def _part_name(rank: int) -> str:
     return f"rank-{rank}.pt" if rank else STATE
-
-
-def _load(file: Path) -> dict[str, Any]:
-    """Its checksum has matched, so no failure here is a sign of damage."""
-
-    def load(_: Path) -> dict[str, Any]:
-        content: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-        return content
-
-    try:
-        return read_patiently(file, load)
-    except pickle.UnpicklingError:
-        names = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(file)) or "what busrun never saves"
-        raise Unreadable(f"{file} is refused, since it has {names}, which could run code.") from None
-    except (*MISSING, RuntimeError) as error:
-        raise Unreadable(f"cannot load {file}: {error}. Nothing was changed.") from error
-
-
-def _parameters_in(content: Content) -> list[torch.Tensor]:
-    # Not buffers: an attention mask may hold infinities on purpose.
-    saved = [piece["saved"] for piece in content["state"].values() if piece["kind"] == "module"]
-    weights = [
-        module["weights"][key] for module in saved for key in module["requires_grad"] if key in module["weights"]
-    ]
-    return [each.local if isinstance(each, Shard) else each for each in weights]
-
-
-def _all_finite(tensors: Sequence[torch.Tensor]) -> bool:
-    # A sum needs no temporary of the tensor's size, and is finite only if every term is.
-    floating = (tensor for tensor in tensors if tensor.is_floating_point() and tensor.element_size() > 1)
-    return all(
-        bool(tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32)).isfinite()) for tensor in floating
-    )

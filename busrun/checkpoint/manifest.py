@@ -19,6 +19,9 @@ from busrun.protocol.names import listing
 FORMAT = 1
 """Of the files that lie beside the checkpoints."""
 MANIFEST_FORMAT = 2
+FROZEN_FORMAT = 3
+"""Of a checkpoint that has tensors in frozen files, which a reader of version 2 would not look for."""
+FROZEN = "frozen-"
 MANIFEST = "manifest.json"
 STATE = "state.pt"
 BEST = "best"
@@ -53,10 +56,17 @@ class Manifest(Model):
     after_command: bool = False
     """It was written only so that a command survives a kill. `keep` does not count it, and `abort` passes it over."""
     parts: dict[Annotated[str, AfterValidator(_lies_inside)], str] = {}
-    """The same for the other ranks' files, for shards and for a framework's own files, by name."""
+    """The same for the other ranks' files, for frozen files, for shards and for a framework's own files, by name."""
+
+    def frozen_files(self) -> dict[str, str]:
+        return frozen_among(self.parts) if self.format == FROZEN_FORMAT else {}
 
     def encode(self) -> bytes:
         return _seal(self.model_dump())
+
+
+def frozen_among(files: dict[str, str]) -> dict[str, str]:
+    return {name: checksum for name, checksum in files.items() if re.fullmatch(rf"{FROZEN}[0-9]+\.pt", name)}
 
 
 class Entry(NamedTuple):
@@ -93,11 +103,11 @@ def read_manifest(checkpoint: Path) -> Manifest:
         raise Damaged(f"its {MANIFEST} cannot be read ({getattr(error, 'strerror', 'not JSON')})") from None
     if not isinstance(fields, dict) or _seal(fields) != content:
         raise Damaged(f"its {MANIFEST} does not match its checksum")
-    if fields.get("format") != MANIFEST_FORMAT:
+    if fields.get("format") not in (MANIFEST_FORMAT, FROZEN_FORMAT):
         # Not Damaged: falling back to an older checkpoint would throw good work away.
         raise BusrunError(
             f"the checkpoint {checkpoint} has format version {fields.get('format')}, and this busrun reads "
-            f"version {MANIFEST_FORMAT}. Upgrade busrun."
+            f"versions {MANIFEST_FORMAT} and {FROZEN_FORMAT}. Upgrade busrun."
         )
     try:
         return Manifest.model_validate(fields)

@@ -1,12 +1,14 @@
 """A worker's checkpoint directory: which checkpoint is the head, what is kept, and what is put aside."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
 import shutil
 import socket
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -23,6 +25,7 @@ from busrun.checkpoint.files import (
     read_checkpoint,
     write_checkpoint,
 )
+from busrun.checkpoint.frozen import FrozenFiles
 from busrun.checkpoint.manifest import (
     BEST,
     DISCARDED,
@@ -41,6 +44,7 @@ from busrun.files import Unreadable, sync
 from busrun.notices import warn
 from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.state.exchange import Exchange
+from busrun.state.kept_buffers import Large
 
 _SHARING_SECONDS = 3.0
 _DAMAGED = "damaged"
@@ -51,9 +55,10 @@ class CheckpointStore:
         """Each rank has one and writes its own part of a checkpoint. All else is rank 0's to do."""
         self._claim = claim
         self._ranks = ranks
-        self._writers = Writers(ranks)
+        self._writers = Writers(ranks, frozen=FrozenFiles(self._head) if ranks.leads else None)
         self._keep = keep
         self._damaged: list[Entry] = []
+        self._last_added: Path | None = None
         if not ranks.leads:
             return
         claim.acquire()
@@ -80,7 +85,7 @@ class CheckpointStore:
         if self._ranks.size > 1:
             self._check_is_shared()
         if is_sharded:
-            self._writers = Writers(self._ranks, torch.distributed.new_group(backend="gloo"))
+            self._writers = dataclasses.replace(self._writers, group=torch.distributed.new_group(backend="gloo"))
 
     def close(self) -> None:
         self._claim.release()
@@ -121,26 +126,34 @@ class CheckpointStore:
         self._serial = 0
         return aside
 
-    def add(self, content: Content, occasion: Occasion, enclose: Enclose | None = None) -> Path:
+    def expect_one(self) -> None:
+        """Begin what a checkpoint needs of the disk while its state is being copied."""
+        if self._writers.frozen and self._last_added:
+            self._writers.frozen.read_ahead(self._last_added)
+
+    def add(
+        self, content: Content, large: Mapping[int, Large], occasion: Occasion, enclose: Enclose | None = None
+    ) -> Path:
         while True:
             path, moves = self._next_path(content), self._claim.moves
             try:
-                write_checkpoint(path, content, occasion, self._writers, enclose)
+                write_checkpoint(path, content, large, occasion, self._writers, enclose)
                 break
             except CannotWrite:
                 if not self._ranks.decide("a failed checkpoint", functools.partial(self._has_moved, moves)):
                     raise
+        self._last_added = path
         if self._ranks.leads:
             # What cannot be read now may be the last one that is finite.
             with contextlib.suppress(Unreadable):
                 self._prune()
         return path
 
-    def go_back(self, target: Path, present: Content, since: Since) -> None:
+    def go_back(self, target: Path, present: Content, large: Mapping[int, Large], since: Since) -> None:
         """Make `target` the head, durably. The present state and the checkpoints after `target` are kept aside."""
         path = self._next_path(present)
         discarded = path.parent / DISCARDED
-        write_checkpoint(discarded / path.name, present, Occasion(reason="aborted"), self._writers)
+        write_checkpoint(discarded / path.name, present, large, Occasion(reason="aborted"), self._writers)
 
         def move() -> None:
             entries = self.entries()
@@ -156,6 +169,9 @@ class CheckpointStore:
                 _delete_unless_pinned(entry)
 
         self._ranks.decide("going back", move)
+
+    def _head(self) -> Path | None:
+        return next((entry.path for entry in reversed(self.entries())), None)
 
     def _has_moved(self, moves: int) -> bool:
         self.entries()  # Looks for the directory.

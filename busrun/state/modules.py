@@ -25,6 +25,8 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 def canonical(key: str) -> str:
     # Parts of a model may be compiled on their own.
+    if COMPILED_CHILD not in key:
+        return key
     return ".".join(part for part in key.split(".") if part != COMPILED_CHILD)
 
 

@@ -1,12 +1,13 @@
 """How an optimizer is saved and restored in place."""
 
+import collections
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from busrun.state.plain import freeze, thaw
+from busrun.state.plain import TAG, freeze, thaw
 from busrun.state.shards import laid_out
 from busrun.state.staging import Staging
 from busrun.state.state_adapters import StateAdapter
@@ -32,6 +33,7 @@ class OptimizerAdapter(StateAdapter):
         return [parameter for group in self.value.param_groups for parameter in group["params"]]
 
     def capture(self, staging: Staging) -> Any:
+        staging.note_optimized(self.parameters())
         gradients = [
             each.grad if each.grad is None or not self.has_used_gradients else "used" for each in self.parameters()
         ]
@@ -71,12 +73,33 @@ class OptimizerAdapter(StateAdapter):
         missing = saved["added_groups"][len(present) - count :]
         return [*present, *({"params": [named[name] for name in names if name in named]} for names in missing)]
 
+    def _thaw_in_place(self, frozen: Any) -> Any:
+        """With the present tensors filled where they fit, so that the state is not there twice."""
+        states = frozen.get("state") if type(frozen) is dict else None
+        if type(states) is not dict or TAG in states or not _has_plain_loading(self.value):
+            return thaw(frozen)
+        parameters = self.parameters()
+        present = [self.value.state.get(each, {}) for each in parameters]
+        held = [*parameters, *(each.grad for each in parameters), *(item for own in present for item in own.values())]
+        users = collections.Counter(map(_storage_of, held))
+        homes: dict[int, list[torch.Tensor]] = {}
+        for index, (parameter, own) in enumerate(zip(parameters, present, strict=True)):
+            for name, value in states.get(index, {}).items():
+                home = own.get(name)
+                if _fits(value, home, parameter) and users[_storage_of(home)] == 1:
+                    homes.setdefault(id(value), []).append(home)
+
+        def take(tensor: torch.Tensor) -> torch.Tensor:
+            return homes[id(tensor)].pop(0).copy_(tensor) if homes.get(id(tensor)) else tensor.clone()
+
+        return {key: thaw(item, take) if key == "state" else thaw(item) for key, item in frozen.items()}
+
     def restore(self, saved: Any) -> None:
         wanted = self._groups_for(saved)
         self.keep_groups(len(wanted))
         self.value.param_groups[:] = wanted
         optimizer, parameters, groups = self.value, self.parameters(), list(self.value.param_groups)
-        state_dict = thaw(saved["state_dict"])
+        state_dict = self._thaw_in_place(saved["state_dict"])
         states = state_dict["state"]
         flat = {
             (index, name): value for index in range(len(parameters)) for name, value in states.get(index, {}).items()
@@ -106,3 +129,24 @@ class OptimizerAdapter(StateAdapter):
                 parameter.grad = None
             else:
                 parameter.grad.zero_()
+
+
+def _has_plain_loading(optimizer: Optimizer) -> bool:
+    """Another may number its state in its own way, or read the old one as it loads."""
+    kind = type(optimizer)
+    return kind.state_dict is Optimizer.state_dict and kind.load_state_dict is Optimizer.load_state_dict
+
+
+def _storage_of(value: Any) -> int | None:
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+        return None
+    return int(value.untyped_storage().data_ptr())
+
+
+def _fits(saved: Any, home: Any, parameter: torch.Tensor) -> bool:
+    return (
+        all(type(each) is torch.Tensor and each.layout == torch.strided for each in (saved, home))
+        and (saved.shape, saved.dtype, saved.stride()) == (home.shape, home.dtype, home.stride())
+        and home.device == parameter.device
+        and not (home.requires_grad or home.is_inference() or home.is_quantized)
+    )

@@ -35,6 +35,12 @@ def freeze(value: Any, path: str, copy_tensor: CopyTensor) -> Any:
     if kind in _SCALARS:
         return value
 
+    if isinstance(value, torch.Tensor):
+        try:
+            return copy_tensor(value, path)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise BusrunError(f"cannot save the tensor {path}: {error}") from error
+
     def each(items: Any) -> list[Any]:
         return [
             item if type(item) in _SCALARS else freeze(item, f"{path}[{index}]", copy_tensor)
@@ -47,15 +53,10 @@ def freeze(value: Any, path: str, copy_tensor: CopyTensor) -> Any:
             for key, item in value.items()
         ]
 
-    if isinstance(value, torch.Tensor):
-        try:
-            return copy_tensor(value, path)
-        except (RuntimeError, TypeError, ValueError) as error:
-            raise BusrunError(f"cannot save the tensor {path}: {error}") from error
     if kind in (list, tuple):
         return kind(each(value))
     if kind is dict and all(type(key) in (str, int) and key != TAG for key in value):
-        return dict(pairs())
+        return {key: freeze(item, f"{path}[{key!r}]", copy_tensor) for key, item in value.items()}
     if kind in (dict, collections.OrderedDict, collections.Counter):
         return tagged(kind.__name__, pairs=pairs())
     if kind is collections.defaultdict:

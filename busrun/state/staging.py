@@ -1,6 +1,6 @@
 """Copying tensors out of the training loop's way."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -26,13 +26,13 @@ class Staging:
         self._copies: dict[Hashable, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def copy(self, tensor: torch.Tensor, path: str) -> Any:
-        if is_sharded(tensor):
+        if type(tensor) is not torch.Tensor and is_sharded(tensor):
             return Shard(tensor, lambda local: self.copy(local, path))
         key = identity(tensor)
-        if key not in self._copies:
+        if (taken := self._copies.get(key)) is None:
             # The source is kept until `finish`, so that no other tensor can take its address.
-            self._copies[key] = tensor, self._fill(tensor.detach(), path)
-        return self._copies[key][1]
+            taken = self._copies[key] = tensor, self._fill(tensor, path)
+        return taken[1]
 
     def copy_with_device(self, tensor: torch.Tensor, path: str) -> Any:
         """For state whose owner does not put loaded tensors on the right device by itself."""
@@ -45,27 +45,45 @@ class Staging:
         """Whether this checkpoint has taken it already, under any name."""
         return identity(tensor.to_local() if is_sharded(tensor) else tensor) in self._copies  # type: ignore[attr-defined]
 
+    def note_parameters(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Those of a module whose state dict is copied, which no longer tells the frozen from the trained."""
+
+    def note_optimized(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Those that an optimizer has."""
+
     def finish(self) -> None:
         """End one checkpoint. Its copies stay valid until the next one's first `copy`."""
         self._spare, self._filled, self._copies = self._filled, {}, {}
 
     def _fill(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
         if tensor.layout != torch.strided or tensor.is_quantized:
-            return tensor.cpu().clone()
-        tensor = tensor.as_subclass(torch.Tensor)
+            return tensor.detach().cpu().clone()
         buffer = self._spare.pop(path, None)
-        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+        if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
             with torch.inference_mode(False):
-                buffer = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-        self._filled[path] = buffer.copy_(tensor)
+                buffer = self._allocate(_bare(tensor))
+        self._write(buffer, tensor, path)
+        self._filled[path] = buffer
         return buffer
+
+    def _allocate(self, like: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
+
+    def _write(self, buffer: torch.Tensor, source: torch.Tensor, path: str) -> None:
+        buffer.copy_(_bare(source))
+
+
+def _bare(tensor: torch.Tensor) -> torch.Tensor:
+    if type(tensor) is torch.Tensor and not tensor.requires_grad:
+        return tensor
+    return tensor.detach().as_subclass(torch.Tensor)
 
 
 class Views(Staging):
     """Copies nothing, for a look at the state as it is."""
 
     def _fill(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
-        return tensor
+        return tensor.detach()
 
 
 def copy_to_cpu(value: Any, path: str) -> Any:

@@ -47,11 +47,13 @@ class ModuleAdapter(StateAdapter):
         return modules.weights_of(self.value)
 
     def capture(self, staging: Staging) -> Any:
+        parameters = modules.parameters_of(self.value)
+        staging.note_parameters(parameters.values())
         # A loop that unfreezes a layer in one epoch does not do so again after a restart in a later one.
         return {
             "weights": freeze(self.read(), self.path, staging.copy),
             "training": self.pinned_modes or self.modes(),
-            "requires_grad": {key: each.requires_grad for key, each in modules.parameters_of(self.value).items()},
+            "requires_grad": {key: each.requires_grad for key, each in parameters.items()},
         }
 
     def misfit(self, saved: Any) -> str | None:
@@ -89,12 +91,12 @@ class TensorAdapter(StateAdapter):
         return self.value
 
     def misfit(self, saved: Any) -> str | None:
-        shape = saved["shape"] if isinstance(saved, dict) and saved[TAG] == "numpy" else thaw(saved).shape
+        shape = saved["shape"] if isinstance(saved, dict) and saved[TAG] == "numpy" else _uncopied(saved).shape
         there, here = list(shape), list(self.value.shape)
         return None if there == here else f"its shape is {there} there and {here} here"
 
     def restore(self, saved: Any) -> None:
-        _copy_into(self.value, thaw(saved))
+        _copy_into(self.value, _uncopied(saved))
 
 
 class ContainerAdapter(StateAdapter):
@@ -109,7 +111,7 @@ class ContainerAdapter(StateAdapter):
         return self.value
 
     def misfit(self, saved: Any) -> str | None:
-        there, here = type(thaw(saved)).__name__, type(self.value).__name__
+        there, here = type(_uncopied(saved)).__name__, type(self.value).__name__
         return None if there == here else f"it is a {there} there and a {here} here"
 
     def restore(self, saved: Any) -> None:
@@ -144,6 +146,11 @@ class ContainerAdapter(StateAdapter):
         else:
             return saved
         return present
+
+
+def _uncopied(saved: Any) -> Any:
+    """Its tensors are the checkpoint's own, and only to be read."""
+    return thaw(saved, lambda tensor: tensor)
 
 
 def _copy_into(present: Any, saved: Any) -> Any:

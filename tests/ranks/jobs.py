@@ -93,6 +93,23 @@ def train(
     return {"outcome": run.outcome, "step": run.step, "weights": weights, "best": best}
 
 
+def fine_tune(steps, **attach):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(600, 600).requires_grad_(False), nn.Linear(600, 1))
+    wrapped, optimizer = DistributedDataParallel(model), torch.optim.Adam(model[1].parameters())
+    torch.manual_seed(dist.get_rank())
+    with busrun.attach(state={"model": model, "optimizer": optimizer}, **attach) as run:
+        if run.step == 0:
+            # Only the checkpoint has this after a restart.
+            model[0].weight.mul_(2)
+        for _ in run.epochs(steps):
+            for _ in run.batches(range(1)):
+                wrapped(torch.rand(600)).square().sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    return model.state_dict()
+
+
 def all_reduced(tensor):
     dist.all_reduce(tensor)
     return tensor

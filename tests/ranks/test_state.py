@@ -43,6 +43,14 @@ def test_replicated_state_is_written_once_and_a_checkpoint_needs_every_part(rank
     assert "rank-2.pt cannot be read" in again.output(0) and "continuing from step 10" in again.output(0)
 
 
+def test_frozen_weights_are_written_once_for_all_ranks_and_checkpoints(ranks):
+    expected = ranks(2, jobs.fine_tune, steps=4).results()
+    for steps in (2, 4):
+        results = ranks(2, jobs.fine_tune, steps=steps, checkpoint_dir="saved", checkpoint_every=1).results()
+    assert_identical(results[1], expected[1])
+    assert len({each.stat().st_ino for each in Path("saved").glob("*/*") if each.stat().st_size > 10**6}) == 1
+
+
 @pytest.mark.parametrize(
     ("before", "after"), [((2, "fsdp"), (3, "fsdp")), ((3, "fsdp"), (1, "ddp")), ((2, "ddp"), (3, "fsdp"))]
 )

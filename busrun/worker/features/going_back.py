@@ -128,7 +128,7 @@ class GoingBack(Feature):
         self._offloading.bring_back()
         since = self._command_log.since.between(last_number=checkpoint.position["changes"])
         if saver and checkpoint.path:
-            saver.store.go_back(checkpoint.path, saver.capture(checkpoints.capture_run), since)
+            saver.go_back(checkpoint.path, checkpoints.capture_run, since)
         self._command_log.since = since
         self._control.stop_stepping("abort")
         try:

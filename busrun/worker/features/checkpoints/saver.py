@@ -12,11 +12,13 @@ from typing import TypeVar
 from busrun.checkpoint.content import Content
 from busrun.checkpoint.files import CannotCapture, CannotWrite, Checkpoint, Enclose, Occasion, read_checkpoint
 from busrun.checkpoint.manifest import Damaged, Entry, find_pin, is_after_command
+from busrun.checkpoint.since import Since
 from busrun.checkpoint.store import CheckpointStore
 from busrun.gate import NEVER
 from busrun.notices import say, warn
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.settings import GRACE_VARIABLE, parse_duration
+from busrun.state.kept_buffers import KeptBuffers
 from busrun.state.staging import Staging
 
 _TORCHRUNS_GRACE_SECONDS = 30
@@ -58,7 +60,7 @@ class Saver:
         self._steps = every if isinstance(every, int) else None
         self._seconds = parse_duration(every) if isinstance(every, str) else None
         self._knock = knock
-        self._staging = Staging()
+        self._staging = KeptBuffers()
         self._writer: threading.Thread | None = None
         self._timer: threading.Timer | None = None
         self._timer_lock = threading.Lock()
@@ -104,12 +106,13 @@ class Saver:
     def lend_buffers(self) -> Staging:
         """Until they are given back, a checkpoint makes new ones."""
         self.wait()
-        lent, self._staging = self._staging, Staging()
+        lent, self._staging = self._staging, KeptBuffers()
         return lent
 
     def take_back(self, buffers: Staging) -> None:
         buffers.finish()
-        self._staging = buffers
+        if isinstance(buffers, KeptBuffers):
+            self._staging = buffers
 
     def is_due(self, step: int) -> bool:
         return step >= self.next_due()
@@ -121,6 +124,7 @@ class Saver:
 
     def capture(self, capture: Capture) -> Content:
         self.wait()
+        self.store.expect_one()
         try:
             return capture(self._staging)
         finally:
@@ -135,7 +139,7 @@ class Saver:
         enclose: Enclose | None = None,
     ) -> None:
         """Returns once the state is copied. `written` is called on the writer's thread."""
-        content = self.capture(capture)
+        content, large = self.capture(capture), self._staging.large
         self._saving_step, self.has_lost_all = content["position"]["step"], False
         # A stream of commands must not put off the checkpoints that an abort goes back to.
         if not occasion.after_command:
@@ -147,7 +151,7 @@ class Saver:
             after.wait()
             try:
                 began = time.monotonic()
-                result = self.store.add(content, occasion, enclose)
+                result = self.store.add(content, large, occasion, enclose)
                 self._mind_grace_period(time.monotonic() - began)
             except CannotWrite as error:
                 result = error
@@ -162,6 +166,12 @@ class Saver:
         # A daemon, so that a second Ctrl-C does not wait for it. What it leaves is cleared at the next start.
         self._writer = threading.Thread(target=write, name="busrun-checkpoint", daemon=True)
         self._writer.start()
+
+    def go_back(self, target: Path, capture: Capture, since: Since) -> None:
+        """Make `target` the head, and keep the present state aside."""
+        self.store.go_back(target, self.capture(capture), self._staging.large, since)
+        # The checkpoint's pages are about to be read, and take the room of the buffers.
+        self._staging = KeptBuffers()
 
     def steps(self) -> list[int]:
         """Of its checkpoints, one that is being written included."""
@@ -205,7 +215,7 @@ class Saver:
     def close(self) -> None:
         self._closing.set()
         self._stop_timer()
-        self._staging = Staging()
+        self._staging = KeptBuffers()
         self.store.close()
 
     def _mind_grace_period(self, seconds: float) -> None:

@@ -1,0 +1,118 @@
+"""The buffers of a worker's checkpoints, and what is known of the large ones from one checkpoint to the next."""
+
+import contextlib
+import ctypes
+import mmap
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+import xxhash
+from torch import nn
+
+from busrun.state.shards import is_sharded
+from busrun.state.staging import Staging, identity
+
+LARGE_BYTES = 16 * 1024
+_LEAST_MAPPED_BYTES = 256 * 1024
+
+
+@dataclass(eq=False)
+class Large:
+    """A buffer that is worth knowing by its content."""
+
+    tensor: torch.Tensor
+    path: str
+    is_frozen: bool = False
+    """It is of a parameter that needs no gradient. That is a hint only: an EMA copy needs none either."""
+    is_trained: bool = False
+    is_watched: bool = False
+    """It is expected to stay as it is, so its source is hashed, and copied only if that shows a change."""
+    known_digest: str | None = None
+    is_finite: bool | None = None
+
+    def digest(self) -> str:
+        self.known_digest = self.known_digest or _digest(self.tensor)
+        return self.known_digest
+
+    def equals(self, source: torch.Tensor) -> bool:
+        """By every byte, since torch's count of changes misses those through `.data` and NumPy."""
+        return (
+            self.known_digest is not None
+            and _lies_in_memory(source)
+            and source.stride() == self.tensor.stride()
+            and _digest(source) == self.known_digest
+        )
+
+
+class KeptBuffers(Staging):
+    def __init__(self) -> None:
+        super().__init__()
+        self.large: dict[int, Large] = {}
+        """Of the checkpoint that was finished last, by the `id` of the buffer."""
+        self._next_large: dict[int, Large] = {}
+        self._parameters: list[torch.Tensor] = []
+        self._optimized: list[torch.Tensor] = []
+
+    def note_parameters(self, parameters: Iterable[torch.Tensor]) -> None:
+        self._parameters += parameters
+
+    def note_optimized(self, parameters: Iterable[torch.Tensor]) -> None:
+        self._optimized += parameters
+
+    def finish(self) -> None:
+        if self._next_large:
+            self._note_roles()
+        self.large, self._next_large, self._parameters, self._optimized = self._next_large, {}, [], []
+        super().finish()
+
+    def _note_roles(self) -> None:
+        optimized = set(map(id, self._optimized))
+        for parameter in (*self._parameters, *self._optimized):
+            if nn.parameter.is_lazy(parameter) or parameter.numel() * parameter.element_size() < LARGE_BYTES:
+                continue
+            taken = None if is_sharded(parameter) else self._copies.get(identity(parameter))
+            if taken and (large := self._next_large.get(id(taken[1]))):
+                large.is_frozen = not parameter.requires_grad
+                large.is_trained |= parameter.requires_grad and (id(parameter) in optimized or not optimized)
+
+    def _allocate(self, like: torch.Tensor) -> torch.Tensor:
+        if like.is_cuda or like.nbytes < _LEAST_MAPPED_BYTES:
+            return super()._allocate(like)
+        # Pages of their own go back to the system when they are let go. The allocator would keep them.
+        try:
+            pages = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE)
+        except OSError:
+            return super()._allocate(like)
+        with contextlib.suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        strides = torch.empty_like(like, device="meta").stride()
+        return torch.frombuffer(pages, dtype=like.dtype).as_strided(like.shape, strides)
+
+    def _write(self, buffer: torch.Tensor, source: torch.Tensor, path: str) -> None:
+        if buffer.nbytes < LARGE_BYTES or type(buffer) is not torch.Tensor:
+            super()._write(buffer, source, path)
+            return
+        before, large = self.large.pop(id(buffer), None), Large(buffer, path)
+        if before and before.is_watched and before.equals(source):
+            large.known_digest, large.is_finite, large.is_watched = before.known_digest, before.is_finite, True
+        else:
+            super()._write(buffer, source, path)
+        self._next_large[id(buffer)] = large
+        if isinstance(source, nn.Parameter):
+            self._parameters.append(source)
+
+
+def _lies_in_memory(tensor: torch.Tensor) -> bool:
+    """Whether its values are the bytes at its address, given that it has the strides of a buffer."""
+    if type(tensor) not in (torch.Tensor, nn.Parameter) or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+        return False
+    end = int(tensor.storage_offset()) * tensor.element_size() + tensor.nbytes
+    return tensor.data_ptr() != 0 and tensor.untyped_storage().nbytes() >= end
+
+
+def _digest(tensor: torch.Tensor) -> str:
+    digest = xxhash.xxh3_128(repr((tensor.dtype, tuple(tensor.shape), tensor.stride())).encode())
+    # Not through `numpy()`, after which the user's tensor could never be resized.
+    digest.update(memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())))
+    return digest.hexdigest()
