@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import adapters, console, control, federation, loop, ranks, resuming, scale, throughput
+from benchmarks import adapters, checkpoints, console, control, federation, loop, ranks, resuming, scale, throughput
 
 BENCHMARKS = (
     loop.empty_step,
@@ -30,6 +30,9 @@ BENCHMARKS = (
     console.dashboard_keys,
     ranks.ddp,
     resuming.checkpoint_stall,
+    checkpoints.frozen_checkpoint,
+    checkpoints.tiny_tensors_checkpoint,
+    checkpoints.abort_memory,
     resuming.exact_loading,
     resuming.resume_position,
     federation.federated_round,
