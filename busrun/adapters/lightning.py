@@ -87,7 +87,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
         is_repeat = is_returning and self._files.reopens_epoch
         if is_returning:
             # Opening hooks that run again must draw what they drew the first time.
-            state.restore(as_at_epoch_start=is_repeat)
+            state.restore("epoch" if is_repeat else "checkpoint")
         if not is_repeat:
             state.begin_epoch()
             self._has_begun_epoch = True

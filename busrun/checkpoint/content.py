@@ -2,6 +2,9 @@
 
 from typing import Any, TypedDict
 
+FOUND = "found"
+"""The section of found state. A framework's job has none, and nor have the first release's checkpoints."""
+
 
 class SavedPosition(TypedDict):
     step: int

@@ -1,12 +1,10 @@
 """Noticing data that changes behind busrun's back, in ways that a restart would not repeat."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import Subset
 
 from busrun.data.fingerprint import fingerprint
-from busrun.data.survey import reachable
 
 _SAMPLE = 64
 
@@ -26,9 +24,8 @@ class Changes:
         self._dataset: object = None
         self._heads: dict[str, list[object]] = {}
         self._settings: dict[str, object] = {}
-        self._iterators: list[object] = []
 
-    def in_data_set(self, dataset: Any, size: int | None, workers_stayed: bool) -> str | None:
+    def in_data_set(self, dataset: Any, size: int | None, workers_stayed: bool, is_saved: bool) -> str | None:
         attributes: dict[str, Any] = getattr(dataset, "__dict__", {})
         heads = {key: each[:_SAMPLE] for key, each in attributes.items() if type(each) is list and len(each) == size}
         settings = {key: each for key, each in attributes.items() if type(each) in (bool, int, float, str)}
@@ -37,7 +34,7 @@ class Changes:
         old_settings, self._settings = self._settings, settings
         if not same:
             return None
-        for key in heads.keys() & old_heads.keys():
+        for key in () if is_saved else heads.keys() & old_heads.keys():
             moved = [
                 old for old, new in zip(old_heads[key], heads[key], strict=False) if old is not new and old is not None
             ]
@@ -52,14 +49,5 @@ class Changes:
             return (
                 f"the data set's {changed[0]!r} has changed, which persistent loader workers do not see, though new "
                 "ones would after a restart. Set persistent_workers=False."
-            )
-        return None
-
-    def in_iterator(self, loader: object) -> str | None:
-        found = [each for _, each in reachable({"loader": loader}) if issubclass(type(each), Iterator)]
-        earlier, self._iterators = self._iterators, found if isinstance(loader, Iterator) else []
-        if any(each is old and not hasattr(type(each), "fileno") for each in self._iterators for old in earlier):
-            return (
-                "one iterator serves several epochs, and a restart cannot know where it stood. Pass the loader itself."
             )
         return None

@@ -1,11 +1,12 @@
 """The batches of one epoch, from any batch on, by whichever way the user's loader allows."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader
 from busrun.data import indexed, replayed
 from busrun.data.changes import Changes, split_of
 from busrun.data.fingerprint import fingerprint
+from busrun.data.own_position import OwnPosition
 from busrun.data.sampler_state import SamplerState
 from busrun.data.samples import IndexSizes, SizeOf, collated_size
 from busrun.data.survey import private_generators
@@ -35,6 +37,18 @@ class Notes:
     workers: int = 0
     first: int | None = None
     """The fingerprint of the first batch, or of its indices."""
+
+
+class _Start(NamedTuple):
+    batch: int
+    notes: Notes
+    earlier: Notes | None
+    """Those of the process that had begun this epoch."""
+    place: Mapping[str, Any]
+
+
+Begin = Callable[[int], Generator[Any, None, None]]
+"""From a batch's number to the batches, each under its seed from that one on."""
 
 
 def length_of(value: Any) -> int | None:
@@ -80,12 +94,18 @@ class DataOrder:
         lenient: bool,
         rank: int,
         replaying: Callable[[], AbstractContextManager[object]] = nullcontext,
+        has_found_state: bool = False,
     ) -> None:
         """Doubts are voiced only for a `resumable` run. A `lenient` one may change its data between epochs.
 
         `replaying` is entered around the batches that are loaded only to get to a position.
         """
-        self._replaying = replaying
+        self._replaying, self._has_found_state = replaying, has_found_state
+        self._draws: indexed.Draws | None = None
+        self._own: OwnPosition | None = None
+        self._given = 0
+        """The number of the next batch of a loader that is replayed."""
+        self._saved_place: Mapping[str, Any] = {}
         self.feed: Feed | None = None
         self._is_registered = is_registered
         self._resumable = resumable
@@ -113,6 +133,7 @@ class DataOrder:
             "notes": self._last and dataclasses.asdict(self._last),
             "varies": self._varies,
             "habits": self._sampler_state.capture(mid_epoch),
+            "place": self._place(),
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
@@ -124,8 +145,16 @@ class DataOrder:
         self._last_loader = self._persistent = None
         self._restored = "mid-epoch" if saved["mid_epoch"] else "between epochs"
         self._sampler_state.restore(saved["habits"])
+        self._saved_place = saved.get("place") or {}
 
-    def open(self, given: Any, epoch: int, start: int, set_epoch: bool) -> Feed:
+    def allow_change(self) -> None:
+        """Between epochs, for data that the loop itself is known to have changed."""
+        self._varies |= self._restored == "between epochs"
+
+    def open(
+        self, given: Any, epoch: int, start: int, set_epoch: bool, reset: Callable[[], object] | None = None
+    ) -> Feed:
+        """It goes to batch `start` at once. `reset` puts the loader back as it was before that."""
         self.close_feed()
         loader = given.plain if isinstance(given, Front) else given
         if self._seed is None:
@@ -136,7 +165,7 @@ class DataOrder:
             self._compare(self._last, notes)
         earlier = self._last if self._restored == "mid-epoch" else None
         notes.first = earlier.first if earlier else None
-        self._restored = None
+        self._restored, place, self._saved_place = None, self._saved_place if earlier else {}, {}
         seed = derive_seed(self._seed, epoch)
         if loader is not self._last_loader:
             self._persistent = None
@@ -149,9 +178,11 @@ class DataOrder:
             source = indexed.index_source(loader)
             owners = {"source": source, "sampler": getattr(source, "sampler", loader.sampler)}
             self._prepare(owners, epoch if set_epoch else None, indexed.sampler_generators(loader))
-            self._doubt(self._changes.in_data_set(dataset, notes.samples, workers_stayed=self._persistent is not None))
+            stayed = self._persistent is not None
+            self._doubt(self._changes.in_data_set(dataset, notes.samples, stayed, self._has_found_state))
             sizes = IndexSizes(loader)
-            batches = self._from_indices(loader, epoch, seed, start, notes, earlier, sizes)
+            self._draws = indexed.Draws(loader, derive_seed(seed, "order"), derive_seed(self._salt, epoch))
+            batches = self._from_indices(loader, seed, _Start(start, notes, earlier, place), sizes)
             size_of = sizes.take
         else:
             private = private_generators({"loader": loader})
@@ -160,9 +191,13 @@ class DataOrder:
             # Accelerate's loader counts epochs by itself, and would start again from 0.
             counts_epochs = set_epoch or not indexed.is_stock(loader)
             self._prepare(owners, epoch if counts_epochs else None, Generators(private))
-            self._doubt(self._changes.in_iterator(loader))
-            batches = self._from_iterable(loader, private, derive_seed(seed, self._salt), start, notes, earlier)
+            begin = functools.partial(
+                replayed.seeded_batches, loader, private, derive_seed(seed, self._salt), doubt=self._doubt
+            )
+            batches = self._from_iterable(loader, begin, _Start(start, notes, earlier, place), reset)
             size_of = collated_size(loader)
+        if start and type(loader) not in _SEQUENCES:
+            next(batches)
         self._last, self._last_loader = notes, loader
         self.feed = Feed(given, notes, batches, size_of)
         return self.feed
@@ -171,7 +206,7 @@ class DataOrder:
         if self.feed:
             self.feed.batches.close()
             self._sampler_state.observe()
-            self.feed = None
+            self.feed = self._draws = self._own = None
 
     def forget_loader(self) -> None:
         """The next one is meant to be another."""
@@ -188,7 +223,8 @@ class DataOrder:
         for owner in owners.values():
             if epoch is not None and hasattr(owner, "set_epoch"):
                 owner.set_epoch(epoch)
-        self._sampler_state.begin_epoch(owners)
+        is_tracked = not self._has_found_state or self._sampler_state.has_something_saved
+        self._sampler_state.begin_epoch(owners if is_tracked else {})
         if self._salt is None:
             self._salt = fingerprint(private.states())
 
@@ -199,63 +235,92 @@ class DataOrder:
             self._check_first(fingerprint(loader[0]), notes, earlier)
         return _yield_from(loader[start:] if start else loader)
 
-    def _from_indices(
-        self, loader: Any, epoch: int, seed: int, start: int, notes: Notes, earlier: Notes | None, sizes: IndexSizes
-    ) -> Generator[Any, None, None]:
+    def _place(self) -> dict[str, Any]:
+        if not self._has_found_state:
+            return {}
+        return {"draws": self._draws and self._draws.capture(), "own": self._own and self._own.capture(self._given)}
+
+    def _from_indices(self, loader: Any, seed: int, at: _Start, sizes: IndexSizes) -> Generator[Any, None, None]:
+        """This and the next yield None once they have come to a later batch than the first."""
+        draws = self._draws
+        assert draws
         code = getattr(getattr(type(loader.dataset), "__getitem__", None), "__code__", None)
         if code and "get_worker_info" in code.co_names and loader.num_workers:
             self._doubt("the data set asks which loader worker it is in, and a resume deals batches out to other ones.")
-        first, remaining = indexed.draw_indices(
-            loader, derive_seed(seed, "order"), derive_seed(self._salt, epoch), start
-        )
-        self._check_first(fingerprint(first), notes, earlier)
+        self._check_first(fingerprint(draws.go_to(at.batch, at.place.get("draws"))), at.notes, at.earlier)
+        if at.batch:
+            yield None
         # The order is seeded alike on all ranks, since a sampler may deal out one shared shuffle. Augmentation is not.
         seed = derive_seed(seed, "rank", self._rank) if self._rank else seed
-        tasks = ((derive_seed(seed, number), sizes.note(each)) for number, each in enumerate(remaining, start))
+        tasks = ((derive_seed(seed, number), sizes.note(each)) for number, each in enumerate(draws, at.batch))
         load = self._persistent or indexed.batch_loader(loader)
         self._persistent = load if loader.persistent_workers else None
-        # Not `yield from`, which would keep the loader's workers alive for as long as a traceback refers to it.
-        for batch in load(tasks, seed):  # noqa: UP028
+        for batch in load(tasks, seed):
+            draws.note_delivery()
             yield batch
 
     def _from_iterable(
-        self, loader: Any, private: dict[str, Any], seed: int, start: int, notes: Notes, earlier: Notes | None
+        self, loader: Any, begin: Begin, at: _Start, reset: Callable[[], object] | None
     ) -> Generator[Any, None, None]:
         if type(loader) in _COUNTERS:
-            replayed.replay(loader, start, done=0)
-            yield from loader
+            replayed.replay(loader, at.batch, done=0)
+            yield from itertools.chain([None] * bool(at.batch), loader)
             return
-        if earlier and start and earlier.workers != notes.workers:
+        if at.earlier and at.batch and at.earlier.workers != at.notes.workers:
             self._doubt(
-                f"num_workers was {earlier.workers} and is {notes.workers}, "
+                f"num_workers was {at.earlier.workers} and is {at.notes.workers}, "
                 "which changes what this kind of loader gives."
             )
-        # What is registered as state has been put back at its position already.
-        positioned = self._is_registered(loader) or (
-            self._is_registered(getattr(loader, "dataset", None)) and not notes.workers
-        )
-        batches = replayed.seeded_batches(loader, private, seed, start if positioned else 0, self._doubt)
+        owners = (loader, *[getattr(loader, "dataset", None)] * (not at.notes.workers))
+        owner = next((each for each in owners if self._is_registered(each) and hasattr(each, "state_dict")), None)
+        own = self._own = OwnPosition(owner, at.notes.workers, at.place.get("own")) if owner is not None else None
+        with self._replaying() if at.batch else nullcontext():
+            batches = self._find_place(begin, at, reset) if at.batch else begin(0)
         try:
-            with self._replaying() if start and not positioned else nullcontext():
-                first = [] if positioned else list(itertools.islice(batches, 1))
-                if first:
-                    self._check_first(fingerprint(first), notes, earlier)
-                if start and not positioned:
-                    replayed.replay(batches, start, done=len(first))
-                    first.clear()
-            if first:
-                yield first.pop()
-            yield from batches
+            self._given = at.batch
+            if at.batch:
+                yield None
+            for batch in batches:
+                if not self._given:
+                    self._check_first(fingerprint([batch]), at.notes, at.earlier)
+                if own:
+                    own.note_batch(batch)
+                self._given += 1
+                yield batch
         finally:
             batches.close()
+
+    def _find_place(self, begin: Begin, at: _Start, reset: Callable[[], object] | None) -> Generator[Any, None, None]:
+        own = self._own
+        if own and reset is None:
+            # With no found state, it has been put at its position already.
+            return begin(at.batch)
+        if own and own.checked and reset:
+            number, state, expected = own.checked
+            own.load(state)
+            if list(map(fingerprint, itertools.islice(batches := begin(number), len(expected)))) == expected:
+                replayed.replay(batches, at.batch, done=number + len(expected))
+                return batches
+            batches.close()
+            reset()
+        first = list(itertools.islice(batches := begin(0), 1))
+        if own and own.latest is not None and at.earlier and at.earlier.first != fingerprint(first):
+            # Its epoch cannot be begun again, so its own word is all that there is.
+            batches.close()
+            own.load(own.latest)
+            return begin(at.batch)
+        if first:
+            self._check_first(fingerprint(first), at.notes, at.earlier)
+        replayed.replay(batches, at.batch, done=len(first))
+        return batches
 
     def _check_first(self, first: int, notes: Notes, earlier: Notes | None) -> None:
         notes.first = first
         if earlier and earlier.first not in (None, first):
             warn(
                 "this resume is not exact: the epoch begins with another batch than it did before the stop, so some "
-                "samples will be repeated and others missed. The order of the data depends on something that is not "
-                "in state=; `busrun verify` helps to find it."
+                "samples will be repeated and others missed. The order of the data depends on something that busrun "
+                "cannot save; `busrun verify` helps to find it."
             )
 
     def _compare(self, last: Notes, present: Notes) -> None:

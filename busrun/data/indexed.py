@@ -5,11 +5,13 @@ which process loads it, or what was loaded before.
 """
 
 import collections
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import msgpack
 import torch
 from torch.utils.data import (
     BatchSampler,
@@ -77,47 +79,73 @@ def sampler_generators(loader: DataLoader[Any]) -> Generators:
     return Generators(private_generators({"sampler": index_source(loader)}, skip=loader.dataset))
 
 
-def draw_indices(
-    loader: DataLoader[Any], shared_seed: int, private_seed: int, start: int
-) -> tuple[list[Any], Iterator[Any]]:
-    """The indices of the epoch's first batch (in a list, which may be empty), and those from batch `start` on."""
-    shared, private = Generators(GLOBAL_GENERATORS), sampler_generators(loader)
-    sampler = index_source(loader)
-    source: Iterator[Any] | None = None
-    # torch's own batching is done here, so that skipping need not build the batches that it skips.
-    unbatched = type(sampler) is BatchSampler
-    per_batch = sampler.batch_size if unbatched else 1
+class Draws:
+    """The indices of an epoch's batches."""
 
-    def draw(wanted: bool) -> list[Any]:
-        nonlocal source
-        source = iter(sampler.sampler if unbatched else sampler) if source is None else source
-        drawn = itertools.islice(source, _BATCHES_PER_DRAW * per_batch)
-        if not wanted:
+    def __init__(self, loader: DataLoader[Any], shared_seed: int, private_seed: int) -> None:
+        self._shared, self._private = Generators(GLOBAL_GENERATORS), sampler_generators(loader)
+        self._seeds, self._sampler = (shared_seed, private_seed), index_source(loader)
+        # torch's own batching is done here, so that skipping need not build the batches that it skips.
+        self._is_unbatched = type(self._sampler) is BatchSampler
+        self._source: Iterator[Any] | None = None
+        self._count, self._is_over = 0, False
+        self._ahead: collections.deque[Any] = collections.deque()
+        self._in_flight: collections.deque[Any] = collections.deque()
+        """Given to loader workers, and not yet to the loop."""
+
+    def go_to(self, start: int, saved: Mapping[str, Any] | None) -> list[Any]:
+        """With as much drawn from the sampler as when that was `saved`. Returns the first batch's, if there is one."""
+        first_number, offset = divmod(start, _BATCHES_PER_DRAW)
+        drawn = first = self._draw()
+        while self._count < (saved["count"] if saved else first_number + 1):
+            later = self._draw(is_wanted=self._count >= first_number)
+            drawn = later if self._count <= first_number + 1 else drawn + later
+        is_skipped = self._count <= first_number
+        self._ahead.extend(
+            msgpack.unpackb(saved["ahead"]) if saved and saved["ahead"] else () if is_skipped else drawn[offset:]
+        )
+        return first[:1]
+
+    def __iter__(self) -> Iterator[Any]:
+        while self._ahead or not self._is_over:
+            if self._ahead:
+                self._in_flight.append(self._ahead[0])
+                yield self._ahead.popleft()
+            else:
+                self._ahead.extend(self._draw())
+
+    def note_delivery(self) -> None:
+        self._in_flight.popleft()
+
+    def capture(self) -> dict[str, Any] | None:
+        """A sampler of the script's may adapt to training, and would then draw other indices the next time."""
+        ahead, inner = None, self._sampler.sampler if self._is_unbatched else self._sampler
+        if not type(inner).__module__.startswith(("torch.", "builtins")):
+            with contextlib.suppress(TypeError, OverflowError):
+                ahead = msgpack.packb([*self._in_flight, *self._ahead], strict_types=True)
+        return {"count": self._count, "ahead": ahead} if self._count else None
+
+    def _draw(self, is_wanted: bool = True) -> list[Any]:
+        shared_seed, private_seed = (derive_seed(seed, self._count) for seed in self._seeds)
+        privately = functools.partial(self._private.call_seeded, private_seed, lambda: self._take(is_wanted))
+        drawn = self._shared.call_seeded(shared_seed, privately)
+        self._count, self._is_over = self._count + 1, is_wanted and len(drawn) < _BATCHES_PER_DRAW
+        return drawn
+
+    def _take(self, is_wanted: bool) -> list[Any]:
+        sampler = self._sampler
+        per_batch = sampler.batch_size if self._is_unbatched else 1
+        if self._source is None:
+            self._source = iter(sampler.sampler if self._is_unbatched else sampler)
+        drawn = itertools.islice(self._source, _BATCHES_PER_DRAW * per_batch)
+        if not is_wanted:
             collections.deque(drawn, maxlen=0)
             return []
-        if not unbatched:
+        if not self._is_unbatched:
             # Copied, for a sampler that yields one list again and again.
             return [list(each) if type(each) is list else each for each in drawn]
         batches = iter(lambda: list(itertools.islice(drawn, per_batch)), [])
         return [batch for batch in batches if len(batch) == per_batch or not sampler.drop_last]
-
-    def seeded_draw(number: int, wanted: bool = True) -> list[Any]:
-        privately = functools.partial(private.call_seeded, derive_seed(private_seed, number), lambda: draw(wanted))
-        return shared.call_seeded(derive_seed(shared_seed, number), privately)
-
-    def remaining(drawn: list[Any]) -> Iterator[Any]:
-        first_number, offset = divmod(start, _BATCHES_PER_DRAW)
-        for number in range(1, first_number + 1):
-            drawn = seeded_draw(number, wanted=number == first_number)
-        yield from drawn[offset:]
-        for number in itertools.count(first_number + 1):
-            if len(drawn) < _BATCHES_PER_DRAW:
-                return
-            drawn = seeded_draw(number)
-            yield from drawn
-
-    first_draw = seeded_draw(0)
-    return first_draw[:1], remaining(first_draw)
 
 
 class _Fetcher(Dataset[Any]):

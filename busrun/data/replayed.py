@@ -32,11 +32,6 @@ def seeded_batches(
         loader = copy.copy(loader)
         vars(loader).update(persistent_workers=False, in_order=True)
     inner = inner_loaders(loader)
-    if any(each.persistent_workers and not draws_nothing(each) for each in inner):
-        doubt(
-            "the loader wraps a DataLoader with persistent workers, whose random state busrun cannot restore. "
-            "Set persistent_workers=False."
-        )
     # A wrapper may augment on the GPU.
     on_gpus = {f"cuda:{index}": each for index, each in enumerate(torch.cuda.default_generators)}
     generators = Generators(GLOBAL_GENERATORS | on_gpus | private)

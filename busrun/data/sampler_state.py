@@ -1,4 +1,7 @@
-"""What a sampler remembers from one epoch to the next: a count of epochs, or indices that it shuffles in place."""
+"""What a sampler remembers from one epoch to the next: a count of epochs, or indices that it shuffles in place.
+
+It serves where there is no found state: in a framework's loop, and for a checkpoint that has none.
+"""
 
 import copy
 from collections.abc import Mapping
@@ -44,6 +47,10 @@ class SamplerState:
         self._changing: set[str] = set()
         self._saved: Mapping[str, Any] | None = None
         self._rebuilt = False
+
+    @property
+    def has_something_saved(self) -> bool:
+        return bool(self._saved)
 
     def begin_epoch(self, owners: Mapping[str, object]) -> None:
         owners = {name: owner for name, owner in owners.items() if not type(owner).__module__.startswith("torch.")}

@@ -81,6 +81,7 @@ class Settings(Model):
     checkpoint_dir: str | None = None
     checkpoint_every: Annotated[int | str, PlainValidator(_check_interval)] | None = "10m"
     keep: Positive = 3
+    ignore: list[str] = []
     follows: CheckedName | None = None
     every: Positive | None = None
     score: Literal["newest", "all"] = "newest"

@@ -16,6 +16,12 @@ from busrun.torch_compat.objects import HAS_STEPPED
 NamedParameters = Callable[[], Mapping[str, torch.Tensor]]
 
 
+def state_of_removed(optimizer: Optimizer) -> list[torch.Tensor]:
+    """The parameters that it has state for, though their group was taken out."""
+    grouped = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    return [each for each in optimizer.state if isinstance(each, torch.Tensor) and id(each) not in grouped]
+
+
 class OptimizerAdapter(StateAdapter):
     kind = "optimizer"
 
@@ -31,6 +37,14 @@ class OptimizerAdapter(StateAdapter):
 
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.value.param_groups for parameter in group["params"]]
+
+    def read(self) -> Any:
+        # torch fails on state whose parameters are in no group.
+        removed = {each: self.value.state.pop(each) for each in state_of_removed(self.value)}
+        try:
+            return self.value.state_dict()
+        finally:
+            self.value.state.update(removed)
 
     def capture(self, staging: Staging) -> Any:
         staging.note_optimized(self.parameters())

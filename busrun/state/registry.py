@@ -2,18 +2,19 @@
 
 import collections
 import functools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from busrun.protocol.errors import UsageError
 from busrun.protocol.names import model_key
-from busrun.state.modules import parameters_of
+from busrun.state.modules import canonical, parameters_of, unwrap
 from busrun.state.optimizers import NamedParameters, OptimizerAdapter
 from busrun.state.randomness import Generators, kind_of
 from busrun.state.shards import is_sharded
@@ -24,14 +25,16 @@ NATIVE = "native"
 
 
 class Registry:
-    def __init__(self, state: Mapping[str, Any]) -> None:
+    def __init__(self, state: Mapping[str, Any], is_found: bool = False) -> None:
+        """It `is_found` if the script has named nothing, and busrun has chosen its modules and optimizers."""
         if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
             raise UsageError(
                 f"state= takes a dict with string keys, such as {{'model': model, 'optimizer': optimizer}}, "
                 f"not a {type(state).__name__}."
             )
         self.modules: dict[str, nn.Module] = {key: each for key, each in state.items() if isinstance(each, nn.Module)}
-        named_parameters = functools.partial(_named_parameters, self.modules)
+        self.is_found = is_found
+        self._named_parameters = named_parameters = functools.partial(_named_parameters, self.modules)
         self.pieces = {
             key: _piece_for(key, value, named_parameters) for key, value in state.items() if value is not None
         }
@@ -47,6 +50,21 @@ class Registry:
             if isinstance(getattr(each.value, "scheduler", each.value), LRScheduler)
         }
 
+        self.first_layouts: dict[str, str] = {}
+        """Of modules and optimizers, as the script made them. The loop may give them other layers and groups."""
+
+    def note_layouts(self) -> None:
+        self.first_layouts = {key: _layout_of(self.pieces[key].value) for key in (*self.modules, *self.optimizers)}
+
+    def replace(self, key: str, value: object) -> None:
+        """With another of its kind, which the script has put in its place."""
+        if any(value is each.value or value is getattr(each, "wrapper", None) for each in self.pieces.values()):
+            return
+        if key in self.modules and isinstance(value, nn.Module):
+            self.modules[key], self.pieces[key] = value, ModuleAdapter(key, value)
+        elif key in self.optimizers and isinstance(value, Optimizer):
+            self.pieces[key] = self.optimizers[key] = OptimizerAdapter(key, value, self._named_parameters)
+
     def model(self) -> nn.Module:
         return self.modules[model_key(list(self.modules))]
 
@@ -56,31 +74,48 @@ class Registry:
     def holds(self, value: object) -> bool:
         return any(piece.value is value for piece in self.pieces.values())
 
-    def capture(self, staging: Staging) -> dict[str, Any]:
+    def capture(self, staging: Staging, leaving_out: Container[str] = ()) -> dict[str, Any]:
         return {
             key: {"kind": NATIVE}
-            if key in self.saved_natively
+            if key in self.saved_natively or key in leaving_out
             else {"kind": piece.kind, "saved": piece.capture(staging)}
             for key, piece in self.pieces.items()
         }
 
-    def misfits(self, saved: Mapping[str, Any]) -> list[str]:
-        """Why pieces that are both saved and registered cannot be restored."""
-        problems = []
+    def misfits(self, saved: Mapping[str, Any], first_layouts: Mapping[str, str] | None = None) -> list[str]:
+        """Why pieces that are both saved and registered cannot be restored.
+
+        Not those that began with the same layout in that run as in this one: found state gives them their later one.
+        """
+        alike = {key for key, layout in (first_layouts or {}).items() if self.first_layouts.get(key) == layout}
+        return [f"{self.pieces[key].path}: {why}" for key, why in self._misfits(saved).items() if key not in alike]
+
+    def restore(self, saved: Mapping[str, Any], only_what_fits: bool = False) -> None:
+        misfits = self._misfits(saved) if only_what_fits else ()
+        # Modules first: an optimizer's state takes its shape and device from their parameters.
+        for key in sorted(self.pieces, key=lambda key: key not in self.modules):
+            # An optimizer's parameters may have the old shapes of a module that does not fit.
+            is_left = key in misfits or (misfits and key in self.optimizers)
+            if key in saved and saved[key]["kind"] != NATIVE and not is_left:
+                self.pieces[key].restore(saved[key]["saved"])
+
+    def _misfits(self, saved: Mapping[str, Any]) -> dict[str, str]:
+        problems = {}
         for key, piece in self.pieces.items():
             if key in saved and saved[key]["kind"] != NATIVE:
                 kind = saved[key]["kind"]
-                problem = (
+                problems[key] = (
                     piece.misfit(saved[key]["saved"]) if kind == piece.kind else f"{kind} there, {piece.kind} here"
                 )
-                problems += [f"{piece.path}: {problem}"] if problem else []
-        return problems
+        return {key: problem for key, problem in problems.items() if problem}
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        # Modules first: an optimizer's state takes its shape and device from their parameters.
-        for key in sorted(self.pieces, key=lambda key: key not in self.modules):
-            if key in saved and saved[key]["kind"] != NATIVE:
-                self.pieces[key].restore(saved[key]["saved"])
+
+def _layout_of(value: nn.Module | Optimizer) -> str:
+    if isinstance(value, Optimizer):
+        return f"{type(value).__name__} {[len(group['params']) for group in value.param_groups]}"
+    tensors = (*parameters_of(value).items(), *((canonical(key), each) for key, each in unwrap(value).named_buffers()))
+    shapes = [(key, None if nn.parameter.is_lazy(each) else tuple(each.shape)) for key, each in tensors]
+    return xxhash.xxh3_64_hexdigest(repr(shapes).encode())
 
 
 def _named_parameters(modules: Mapping[str, nn.Module]) -> dict[str, torch.Tensor]:
@@ -107,6 +142,6 @@ def _piece_for(key: str, value: Any, named_parameters: NamedParameters) -> State
         return ContainerAdapter(key, value)
     raise UsageError(
         f"state[{key!r}] is a {type(value).__qualname__}, which cannot be restored in place. Give something with "
-        "state_dict() and load_state_dict(), a tensor or a random generator. Numbers and strings go in a dict that "
-        f"the loop reads and writes: state={{'stats': {{{key!r}: ...}}}}."
+        "state_dict() and load_state_dict(), a tensor or a random generator. Or leave it out: busrun finds the "
+        "loop's variables by itself."
     )

@@ -1,7 +1,12 @@
 """Tensors, modules, optimizers and schedulers."""
 
+import collections
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 COMPILED_CHILD = "_orig_mod"
 EXTRA_STATE = "_extra_state"
@@ -27,3 +32,54 @@ def has_gradient_hooks(parameter: nn.Parameter) -> bool:
 
 def has_own_loading(module: nn.Module) -> bool:
     return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+
+
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+"""Whose entries a script spells as the module's own attributes."""
+HOOK_TABLES = frozenset(
+    {name for name, each in vars(nn.Module()).items() if isinstance(each, dict | set)} - {*MODULE_TABLES}
+)
+"""Of each module, and nearly always empty."""
+_WRAPPERS = ("torch.nn.parallel.", "torch._dynamo.", "torch.distributed.")
+_OPTIMIZERS_OWN = ("step", "_zero_grad_profile_name", "_wrapped_by_lr_sched")
+
+
+def own_attributes(value: object, attributes: dict[str, Any]) -> dict[str, Any]:
+    """Of a module or an optimizer, less what torch keeps for this process: reducers, compiled code, patched methods."""
+    is_wrapper = type(value).__module__.startswith(_WRAPPERS)
+    if isinstance(value, torch.optim.Optimizer):
+        if is_wrapper and "optim" in attributes:
+            return {name: attributes[name] for name in ("optim", "param_groups")}
+        return {name: each for name, each in attributes.items() if name not in _OPTIMIZERS_OWN}
+    if isinstance(value, torch.jit.ScriptModule):
+        return {**dict(value.named_parameters()), **dict(value.named_buffers())}
+    if is_wrapper and not manages_parameters(value):
+        return {name: attributes[name] for name in ("_modules", "training")}
+    return {name: each for name, each in attributes.items() if name not in HOOK_TABLES or each}
+
+
+def manages_parameters(module: object) -> bool:
+    """FSDP swaps them between whole and sharded by itself."""
+    return type(module).__module__.startswith("torch.distributed.fsdp.")
+
+
+def saved_tensors(module: nn.Module) -> Iterator[torch.Tensor]:
+    """Those that an ordinary state dict has, with none of its hooks run."""
+    for each in module.modules():
+        yield from (tensor for tensor in each._parameters.values() if tensor is not None)
+        passing = each._non_persistent_buffers_set
+        yield from (tensor for name, tensor in each._buffers.items() if tensor is not None and name not in passing)
+
+
+def prepare_empty(value: object) -> None:
+    """What its constructor would have done for torch itself."""
+    if isinstance(value, nn.Module):
+        nn.Module.__init__(value)
+    elif isinstance(value, torch.optim.Optimizer):
+        torch.optim.Optimizer.__setstate__(value, {"defaults": {}, "state": collections.defaultdict(dict)})
+
+
+def note_hooks(module: nn.Module) -> None:
+    """A hook that is added later must not take the number of one that was restored."""
+    numbers = [key for name in HOOK_TABLES for key in vars(module).get(name, ()) if type(key) is int]
+    RemovableHandle.next_id = max([RemovableHandle.next_id, *(each + 1 for each in numbers)])

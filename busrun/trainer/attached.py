@@ -44,7 +44,7 @@ class Lifecycle:
     ) -> Loop:
         state, runner, driver = self.state, self.state.runner, self.driver
         driver.make_room(options)
-        session = driver.session = Session(options, registry, driver)
+        session = driver.session = Session(options, registry, driver, found=driver.found)
         state.progress, runner.params = session.worker.progress, session.worker.tuning.params
         runner.outcome, runner.reason, state.last_step = None, None, 0
         try:
@@ -188,5 +188,9 @@ class TrainingSession:
         if outcome:
             self._loop.control.send(Exit(Ending(outcome)))
         else:
+            # The script may read what its hooks had kept.
+            self._loop.state.begin_loop(None)
+            self._loop.state.restore()
+            self._loop.state.end_loop(is_left_early=True)
             self._loop.stay_ended()
         raise Leave

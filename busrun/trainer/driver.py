@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Hashable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from busrun.found.state import FoundState
 from busrun.gate import NEVER
 from busrun.protocol.errors import UsageError
 from busrun.state.randomness import global_states, randomness_kept, restore_global_states
@@ -38,6 +39,8 @@ class Driver(LoopDriver):
         super().__init__()
         self.loop: Loop | None = None
         self.session: Session | None = None
+        self.found: FoundState | None = None
+        """It outlasts a run, since the next one goes on with what this one has changed."""
         self._at_safe_point = at_safe_point
         self.is_at_safe_point = False
         self._fire = fire

@@ -2,9 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
-from busrun.checkpoint.content import Content, section_of
+from busrun.checkpoint.content import FOUND, Content, section_of
 from busrun.checkpoint.files import Checkpoint, at_epoch_start
 from busrun.notices import say
 from busrun.protocol.errors import UsageError
@@ -36,7 +36,7 @@ class Runs:
         self.finished_before: list[tuple[int, int, str]] = []
         """Those of the process that wrote the checkpoint."""
         self._carried: Content | None = None
-        self._is_catching_up = self._has_attached = self._is_another_run = False
+        self._is_catching_up = self._has_attached = self._is_another_run = self._is_loaded = False
 
     def prepare(self, given: RunLimit | None, steps: int | None, data: Any, restart: bool) -> None:
         """Leave the driver with a loop to advance: the parked one, or a new one."""
@@ -63,6 +63,7 @@ class Runs:
         # Checkpoints of another run are not this one's to prune.
         self._is_another_run |= not (content and self._carried and origin_of(content) == origin_of(self._carried))
         self._carried, self._fit.data.is_new, self._is_catching_up = content, False, False
+        self._is_loaded = True
         self.best = BestSoFar.saved_in(content and section_of(content, "stopping"))
         self._trainer.params.update(thaw(content["params"]) if content else {})
         at = content["position"] if content else None
@@ -99,20 +100,27 @@ class Runs:
         if carried is None:
             self._fit.state.epoch_metrics.reset()
         elif data.is_new or not position_in(carried).is_in_epoch:
-            carried = at_epoch_start(carried)
+            carried = self._with_found(at_epoch_start(carried), lambda: None)
         else:
             # The epoch's opening hooks run again, and what they do is then undone.
             carried = {**carried, "state": registry.capture(Staging())}
+            found = self._driver.found
+            carried = self._with_found(carried, lambda: found and found.capture_between_runs(registry))
         if carried:
             carried = {**carried, "params": freeze(self._trainer.params, "params", Staging().copy_with_device)}
         self._driver.carried, data.is_new = Checkpoint(None, carried) if carried else None, False
         return self._lifecycle.run(options, registry, self._train(steps), self._before_leaving)
 
+    def _with_found(self, carried: Content, own: Callable[[], object]) -> Content:
+        """What this Trainer has left is still in its attributes, with what its script has done to them since."""
+        is_loaded, self._is_loaded = self._is_loaded, False
+        return carried if is_loaded else cast(Content, {**carried, FOUND: own()})
+
     def _train(self, steps: int | None) -> Loop:
         session = TrainingSession.of(self._driver)
         assert session
         self.recorder, self.best, self._has_attached = session.recorder, session.best, True
-        self._carried = self._driver.carried = None
+        self._carried, self._driver.carried, self._is_loaded = None, None, False
         self._skip_if_done(session, self._fit.limit)
         session.aim(self._fit.limit, steps)
         yield from self._lifecycle.with_fit_hooks(self._fit.run(session))

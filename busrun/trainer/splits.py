@@ -89,6 +89,10 @@ class Splits:
     def names(self) -> list[str]:
         return list(self._sources or ())
 
+    def sources(self) -> Mapping[str, Any]:
+        """Those that have been built."""
+        return self._sources or {}
+
     def name_to_score(self) -> str:
         names = list(self._built())
         return names[0] if len(names) == 1 else "test" if "test" in names and "val" not in names else "val"

@@ -28,7 +28,14 @@ from busrun.trainer.runs import Runs
 from busrun.trainer.site_scoring import make_scorer
 from busrun.trainer.splits import TrainingData
 from busrun.trainer.training_loop import TrainingLoop, learners
+from busrun.worker.finding import find_state
 from busrun.worker.loop.stepper import check_count
+
+# Attributes that the loop sets for its hooks, or that are settings of this process.
+_NOT_CARRIED = frozenset(
+    {"mode", "batch", "batch_index", "samples", "output", "loss", "outcome", "reason", "measures", "model"}
+    | {"params", "_modes", "_given_keywords", "_shows_progress"}
+)
 
 
 class Trainer(Runner):
@@ -79,6 +86,7 @@ class Trainer(Runner):
         self._fit = FitLoop(state, self._training, self._evaluation, data, self._schedules, limit, self._registry)
         self._tuner = FineTuner(self._training, self._splits)
         self._runs = Runs(self._fit, self._lifecycle, self._options, self._place)
+        self._driver.found = find_state(self._options(), False, self._roots, {id(self): _NOT_CARRIED})
         self._driver.scorer = functools.partial(make_scorer, self, self._driver, self._tuner)
         self._place()
 
@@ -224,6 +232,18 @@ class Trainer(Runner):
     def _capture(self) -> dict[str, Any]:
         return self._runs.capture()
 
+    def _roots(self) -> dict[str, Any]:
+        """Where the search for found state begins."""
+        hooks = {id(hook): hook for events in self._hooks.table.values() for each in events.values() for hook in each}
+        roots: dict[str, Any] = {
+            "self": self,
+            **{f"data[{name!r}]": each for name, each in self._splits.sources().items()},
+        }
+        for hook in hooks.values():
+            name = getattr(hook, "__name__", type(hook).__name__)
+            roots[name + "'" * sum(each.rstrip("'") == name for each in roots)] = hook
+        return roots
+
     def _carry(self, content: Content | None) -> None:
         self._runs.load(content)
 
@@ -231,6 +251,8 @@ class Trainer(Runner):
         super()._release()
         self._fit.data.drop()
         self._training.replicas = None
+        if self._driver.found:
+            self._driver.found.let_go()
         for optimizer in self.optimizers.values():
             optimizer.zero_grad()
 

@@ -18,7 +18,8 @@ from busrun.worker.run import Run
 
 def attach(
     *,
-    state: Mapping[str, Any],
+    state: Mapping[str, Any] | None = None,
+    ignore: Iterable[str] = (),
     name: str | None = None,
     role: Role = "trainer",
     bus: str | os.PathLike[str] | None = None,
@@ -36,10 +37,11 @@ def attach(
     functions: Mapping[str, Callable[..., object]] | None = None,
     signals: Iterable[str | int] = DEFAULT_SIGNALS,
 ) -> Run:
-    """Put a loop on a bus: `with busrun.attach(state={"model": model, "optimizer": optimizer}) as run: ...`
+    """Put a loop on a bus: `with busrun.attach() as run: ...`
 
     Args:
-        state: What to save, and to restore in place on entering the block.
+        state: What busrun cannot find by itself, and which module is "the weights". Restored on entering the block.
+        ignore: Variables that belong to the process and are not saved, as the script spells them. Globs work.
         name: Unique among the bus's live workers. By default $BUSRUN_NAME, else the role.
         role: "trainer" or "evaluator".
         bus: A bus directory or connection file. By default $BUSRUN_BUS; with neither, the loop runs alone.
@@ -60,6 +62,7 @@ def attach(
     options = options_from(
         role,
         name=name,
+        ignore=ignore,
         bus=bus,
         resume=resume,
         params=params,
@@ -75,7 +78,7 @@ def attach(
         early_stopping=early_stopping,
         signals=signals,
     )
-    return Run(options, Registry(state))
+    return Run(options, None if state is None else Registry(state))
 
 
 KEYWORDS = inspect.signature(attach).parameters.keys() - {"state", "role"}

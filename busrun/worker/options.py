@@ -90,6 +90,8 @@ def resolve_options(
         settings = settings | {"checkpoint_dir": os.fspath(folder)}
     if isinstance(settings.get("signals"), str | int):
         settings = settings | {"signals": [settings["signals"]]}
+    if isinstance(ignore := settings.get("ignore"), str):
+        settings = settings | {"ignore": [ignore]}
     try:
         checked = Settings.model_validate(settings | launch.settings)
     except ValidationError as error:

@@ -1,7 +1,7 @@
 """Deciding at the start whether a run continues from its checkpoint, and saying so."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from busrun.checkpoint.files import Checkpoint, at_epoch_start, read_part
@@ -13,15 +13,14 @@ from busrun.protocol.settings import Resume
 from busrun.state.plain import freeze
 from busrun.state.registry import Registry
 from busrun.state.staging import Staging
-from busrun.worker.identity import Described, differences
-from busrun.worker.run_state import random_states
+from busrun.worker.identity import differences
+from busrun.worker.run_state import RunState, random_states
 from busrun.worker.worker import Worker
 
 
-def choose_checkpoint(
-    store: CheckpointStore, mode: Resume, registry: Registry, description: Mapping[str, Described]
-) -> Checkpoint | None:
+def choose_checkpoint(store: CheckpointStore, mode: Resume, registry: Registry, state: RunState) -> Checkpoint | None:
     """A refusal leaves the directory as it was."""
+    description = state.description
     if devices := set(description["platform"]["the kind of device"].split(", ")) - {"", "cpu", "cuda"}:
         warn(f"a resume may not be exact: busrun does not save the random state of {listing(devices)} devices.")
     if mode == "never":
@@ -32,7 +31,7 @@ def choose_checkpoint(
     if checkpoint is None:
         return None
     saved, old = checkpoint.content["state"], checkpoint.content["description"]
-    if misfits := registry.misfits(saved):
+    if misfits := state.misfits(checkpoint):
         raise BusrunError(
             f"the checkpoint {checkpoint.path} is of another model or optimizer:{_lines(misfits)}\n"
             f"Undo the change, or {START_OVER}."

@@ -10,6 +10,7 @@ from busrun.protocol.snapshot import Best
 from busrun.state.progress import Progress
 from busrun.state.registry import Registry
 from busrun.worker.features.scoring.stopping import BestSoFar
+from busrun.worker.finding import find_state, found_registry
 from busrun.worker.loop.driver import Leave
 from busrun.worker.loop.evaluating import Evaluating
 from busrun.worker.loop.stepper import Batches, check_count, check_iterable
@@ -20,12 +21,12 @@ from busrun.worker.session import Session
 class Run:
     """A worker's side of the bus. Get one from `busrun.attach`, and use it in a `with` statement."""
 
-    def __init__(self, options: Options, registry: Registry) -> None:
+    def __init__(self, options: Options, registry: Registry | None) -> None:
         self.params: dict[str, Any] = dict(options.params)
         """The live values of the script's own params."""
         self.outcome: Finish | None = None
         """After the block: how the run ended."""
-        self._pending: tuple[Options, Registry] | None = options, registry
+        self._pending: tuple[Options, Registry | None] | None = options, registry
         self._session: Session | None = None
         self._progress = Progress()
         self._best = BestSoFar()
@@ -34,7 +35,8 @@ class Run:
         if self._pending is None:
             raise UsageError("this run has been used. Call busrun.attach again for another `with` block.")
         (options, registry), self._pending = self._pending, None
-        self._session = session = Session(options, registry)
+        found = find_state(options, is_needed=registry is None)
+        self._session = session = Session(options, registry or found_registry(found), found=found)
         self._progress, self.params = session.worker.progress, session.worker.tuning.params
         self._best = session.best
         return self

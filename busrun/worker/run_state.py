@@ -2,16 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
-from busrun.checkpoint.content import Content
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from busrun.checkpoint.content import FOUND, Content
 from busrun.checkpoint.files import Checkpoint
 from busrun.checkpoint.since import Position
-from busrun.data.feed import DataOrder
+from busrun.data.feed import DataOrder, Feed
 from busrun.data.other_loaders import OtherLoaders
+from busrun.data.own_position import would_begin_if_asked
 from busrun.data.samples import SampleCount
+from busrun.found.state import When
 from busrun.protocol.messages import Records
 from busrun.protocol.records import Mark
 from busrun.state.modules import is_unbuilt
@@ -21,7 +27,7 @@ from busrun.state.staging import Staging
 from busrun.state.state_adapters import ModuleAdapter
 from busrun.torch_compat.objects import version_of
 from busrun.worker.features.base import Feature
-from busrun.worker.identity import describe_run
+from busrun.worker.identity import describe_run, differences
 from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.signals import Signals
 from busrun.worker.worker import Worker
@@ -51,7 +57,11 @@ class RunState:
             lenient=worker.options.resume == "always",
             rank=worker.ranks.rank,
             replaying=signals.leaving_at_once,
+            has_found_state=worker.found is not None,
         )
+        self.found = worker.found
+        if self.found:
+            self.found.open(worker.registry, worker.tuning.params)
         self.description = driver.description = driver.description or describe_run(worker.options, worker.registry)
         self.loop = Loop()
         self.changes = 0
@@ -66,13 +76,12 @@ class RunState:
         self._loop_end_random: dict[str, Any] | None = None
         self._loop_end_versions: list[int] | None = None
         self._other_loaders = OtherLoaders()
-        self._last_update: tuple[str | None, int] = None, 0
-        """The optimizer that stepped last, and in which step."""
-        self._hooks = [
-            piece.value.register_step_post_hook(functools.partial(self._note_update, key))
-            for key, piece in worker.registry.optimizers.items()
-            if not makes_steps
-        ]
+        self._is_closed = False
+        self._last_update: tuple[int | None, int] = None, 0
+        """The id of the optimizer that stepped last, and in which step."""
+        self._last_groups: list[dict[str, Any]] = []
+        self._thread = threading.get_ident()
+        self._hook = None if makes_steps else register_optimizer_step_post_hook(self._note_update)
 
     def position(self) -> Position:
         return self.worker.progress.step, self.worker.progress.epoch, self.data.feed is not None
@@ -86,7 +95,13 @@ class RunState:
             return "that checkpoint is from a loop that the script has left."
         if self.loop.kind == "batches" and self.data.feed and isinstance(self.data.feed.loader, Iterator):
             return "its batches come from an iterator, which cannot go back. Pass the loader itself to batches()."
-        return None
+        section = self._found_in(checkpoint)
+        return self.found.obstacle_to(section) if self.found and section else None
+
+    def can_rewind(self) -> bool:
+        """Whether it can go back within this epoch without the script coming to its `for` line again."""
+        assert self.returning_to
+        return bool(self.found and self._found_in(self.returning_to) and self.found.can_rewind)
 
     def share_mark(self) -> None:
         """Only rank 0 has a lineage. The others file their records under its first mark after a capture."""
@@ -100,24 +115,55 @@ class RunState:
 
     def begin_epoch(self) -> None:
         """The epoch's opening code may shuffle. It runs again after a restart, and must then draw the same."""
+        if self.found:
+            self.found.begin_epoch()
         if self._resumable:
             self._epoch_random = random_states(self.worker)
             self._epoch_groups = {
                 key: len(each.value.param_groups) for key, each in self.worker.registry.optimizers.items()
             }
 
-    def end_loop(self) -> None:
+    def open_feed(self, loader: Any, set_epoch: bool) -> Feed:
+        """At the batch that the loop has come to."""
+        found, progress, has_opening_code = self.found, self.worker.progress, self.loop.kind == "epochs"
+        is_found = self.returning_to is not None and self._found_in(self.returning_to) is not None
+        if self.returning_to:
+            restored = self.restore("feed" if self.returning_to.position["batch"] else "checkpoint", loader)
+            loader = restored if has_opening_code else loader
+        if found:
+            found.begin_feed(loader, has_opening_code)
+        reset = functools.partial(self.restore, "feed", loader) if is_found else None
+        feed = self.data.open(loader, progress.epoch, progress.batch, set_epoch, reset)
+        if is_found and progress.batch:
+            # What the loop's body, and not the loader itself, has changed in the loader.
+            self._restore_found("checkpoint", lambda: None, loader)
+        return feed
+
+    def close_feed(self) -> None:
+        self.data.close_feed()
+        if self.found:
+            self.found.end_feed()
+
+    def skip_loop(self) -> None:
+        if self.found and self.returning_to and (section := self._found_in(self.returning_to)):
+            self.found.skip_loop(section, self.loop.number)
+
+    def end_loop(self, is_left_early: bool = False) -> None:
         """A final test after the loop, with its draws and its `eval()`, must not affect epochs that are added later."""
         if self._resumable:
             self._loop_end_random, self._loop_end_versions = random_states(self.worker), self._parameter_versions()
             self._pin_modes(True)
+        if self.found and not self._is_closed:
+            self.found.end_loop(self.loop.number, is_left_early)
 
-    def begin_loop(self, limit: int | None) -> None:
+    def begin_loop(self, limit: int | None, loader: Any = None) -> None:
         self.loop = Loop(self.loop.number + 1, limit)
         self._loop_end_random = self._loop_end_versions = self._epoch_random = None
         self._pin_modes(False)
         if self.loop.number == 0:
             self._other_loaders.lend_generators()
+        if self.found:
+            self.found.begin_loop(loader)
 
     def capture(self, staging: Staging, with_pieces: bool = True, after: str | None = None) -> Content:
         """`after` is "step" or "epoch" if that is done, though the loop has yet to count it."""
@@ -125,10 +171,10 @@ class RunState:
         if after == "step":
             progress.step, progress.batch = progress.step + 1, progress.batch + 1
         elif after == "epoch":
-            self.data.close_feed()
+            self.close_feed()
             progress.epoch, progress.batch = progress.epoch + 1, 0
         worker.recorder.flush(progress.step, wait=True)
-        self.note_waiting_gradients(progress.step)
+        pieces, found = self._capture_pieces(staging, progress.step, with_pieces)
         undelivered = worker.link.outbox.undelivered() if worker.link else []
         at_loop_end = self._loop_end_versions
         records = [(tuple(each.mark), each.rows, tuple(each.basis or each.mark)) for each in undelivered]
@@ -147,7 +193,7 @@ class RunState:
                 "changed_after_loop": at_loop_end is not None and at_loop_end != self._parameter_versions(),
             },
             "description": self.description,
-            "state": worker.registry.capture(staging) if with_pieces else {},
+            "state": pieces,
             "params": freeze(worker.tuning.params, "params", staging.copy_with_device),
             "rates": dict(worker.tuning.rates),
             "random": freeze(random, "random", staging.copy),
@@ -159,28 +205,41 @@ class RunState:
             "undelivered": freeze(records, "undelivered", staging.copy),
         }
         sections = {feature.section: feature.capture(staging) for feature in self._features if feature.section}
-        return cast(Content, {**content, **sections})
+        return cast(Content, {**content, **sections, FOUND: found})
 
     def note_waiting_gradients(self, step: int) -> None:
-        for key, piece in self.worker.registry.optimizers.items():
+        for piece in self.worker.registry.optimizers.values():
             # The backward pass for a later optimizer may have left gradients in an earlier one's parameters.
-            piece.has_used_gradients = self._makes_steps or self._last_update == (key, step)
+            piece.has_used_gradients = self._makes_steps or self._last_update == (id(piece.value), step)
 
     def return_to(self, checkpoint: Checkpoint) -> None:
         """Restore, and drop what is logged until `arrive`."""
         recorder = self.worker.recorder
         recorder.muted = True
         self.returning_to = checkpoint
-        self.restore()
+        self.restore(None)
         recorder.branch_from(thaw(checkpoint.content["records"]))
         self.data.restore(thaw(checkpoint.content["data"]))
 
-    def restore(self, as_at_epoch_start: bool = False) -> None:
-        """Can be repeated: code of the user's that runs on the way back may have changed anything."""
+    def restore(self, when: When | None = "checkpoint", loader: Any = None) -> Any:
+        """Can be repeated: code of the user's that runs on the way back may have changed anything.
+
+        With no `when`, the script is not yet where its variables belong, and only what is registered is restored.
+        Returns the loader to use.
+        """
         assert self.returning_to
         worker, progress, content = self.worker, self.worker.progress, self.returning_to.content
-        position = content["position"]
-        worker.registry.restore(content["state"])
+        position, is_found = content["position"], self._found_in(self.returning_to) is not None
+        # A model may get the checkpoint's layers only from the opening code, or from found state after that.
+        restore_pieces = functools.partial(
+            worker.registry.restore, content["state"], is_found and when in (None, "epoch")
+        )
+        if is_found and when:
+            loader = self._restore_found(when, restore_pieces, loader)
+            if self.found and self.found.is_data_as_before and self._is_unedited():
+                self.data.allow_change()
+        else:
+            restore_pieces()
         worker.tuning.restore(thaw(content["params"]), content["rates"])
         progress.step, progress.epoch, progress.batch = position["step"], position["epoch"], position["batch"]
         progress.filing_step, progress.epoch_length = progress.step, position["epoch_length"]
@@ -188,13 +247,20 @@ class RunState:
         self._epoch_groups, self._last_update = thaw(content["epoch_groups"]), (None, progress.step)
         for key, piece in worker.registry.optimizers.items():
             if piece.has_used_gradients:
-                self._last_update = key, progress.step
-            if as_at_epoch_start and key in self._epoch_groups:
+                self._last_update = id(piece.value), progress.step
+            if when == "epoch" and not is_found and key in self._epoch_groups:
                 piece.keep_groups(self._epoch_groups[key])
         self._epoch_random = thaw(content["epoch_random"])
-        random = self._epoch_random if as_at_epoch_start and self._epoch_random else thaw(content["random"])
+        random = self._epoch_random if when == "epoch" and self._epoch_random else thaw(content["random"])
         restore_global_states(random["global"])
         worker.registry.generators.restore(random["registered"])
+        if self.found and when == "epoch":
+            self.found.begin_epoch()
+        return loader
+
+    def misfits(self, checkpoint: Checkpoint) -> list[str]:
+        section = self._found_in(checkpoint)
+        return self.worker.registry.misfits(checkpoint.content["state"], section and section["layouts"])
 
     def arrive(self) -> None:
         self.announce_branch()
@@ -210,8 +276,9 @@ class RunState:
             self.worker.deliver(self.worker.recorder.lineage())
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        self._is_closed = True
+        if self._hook:
+            self._hook.remove()
         self.data.close()
         self._other_loaders.close()
         self.returning_to = self._epoch_random = self._loop_end_random = None
@@ -225,8 +292,45 @@ class RunState:
         modules = [each for each in self.worker.registry.modules.values() if not is_unbuilt(each)]
         return [version_of(each) for module in modules for each in module.parameters() if not each.is_inference()]
 
-    def _note_update(self, key: str, *_hook_arguments: object) -> None:
-        self._last_update = key, self.worker.progress.filing_step
+    def _note_update(self, optimizer: torch.optim.Optimizer, *_hook_arguments: object) -> None:
+        if threading.get_ident() == self._thread:
+            self._last_update = id(optimizer), self.worker.progress.filing_step
+            self._last_groups = optimizer.param_groups
+
+    def _capture_pieces(self, staging: Staging, step: int, with_pieces: bool) -> tuple[dict[str, Any], Any]:
+        """What is registered, and what is found."""
+        registry, pieces = self.worker.registry, {}
+
+        def capture_registry() -> bool:
+            self.note_waiting_gradients(step)
+            idle = [key for key, piece in registry.pieces.items() if self.found and would_begin_if_asked(piece.value)]
+            pieces.update(registry.capture(staging, leaving_out=idle) if with_pieces else {})
+            return with_pieces
+
+        if self.found is None:
+            capture_registry()
+            return pieces, None
+        used = (
+            {id(each) for group in self._last_groups for each in group["params"]}
+            if self._last_update[1] == step
+            else ()
+        )
+        return pieces, self.found.capture(staging, capture_registry, lambda each: self._makes_steps or id(each) in used)
+
+    def _found_in(self, checkpoint: Checkpoint) -> Any:
+        return checkpoint.section(FOUND) if self.found else None
+
+    def _restore_found(self, when: When, restore_pieces: Callable[[], None], loader: Any) -> Any:
+        assert self.found and self.returning_to
+        self._last_groups = []
+        return self.found.restore(self._found_in(self.returning_to), when, self._is_unedited(), restore_pieces, loader)
+
+    def _is_unedited(self) -> bool:
+        checkpoint, worker = self.returning_to, self.worker
+        assert checkpoint
+        edits = differences(checkpoint.content["description"], self.description, "given", "params", "source")
+        is_alike = checkpoint.position["limit"] == self.loop.limit and checkpoint.ranks == worker.ranks.size
+        return is_alike and not edits and worker.options.resume != "always"
 
 
 def random_states(worker: Worker) -> dict[str, Any]:

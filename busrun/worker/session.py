@@ -9,6 +9,7 @@ import torch
 
 from busrun.checkpoint.claim import Claim
 from busrun.distributed.ranks import launched_ranks
+from busrun.found.state import FoundState
 from busrun.notices import warn
 from busrun.protocol.arguments import BY_COMMAND, FOR_SITES, Stack
 from busrun.protocol.errors import BusrunError
@@ -58,14 +59,20 @@ class Session:
     verify: Verify | None = None
 
     def __init__(
-        self, options: Options, registry: Registry, driver: LoopDriver | None = None, extras: Sequence[Feature] = ()
+        self,
+        options: Options,
+        registry: Registry,
+        driver: LoopDriver | None = None,
+        extras: Sequence[Feature] = (),
+        found: FoundState | None = None,
     ) -> None:
         _check_process(options)
         if options.launch.probe and driver and "verify" in driver.lacks:
             raise BusrunError(
                 "busrun verify takes a loop of your own, a busrun.Trainer or Lightning, and not this job."
             )
-        self.worker = worker = Worker(options, registry)
+        is_resumable = options.checkpoint_directory() or (driver and driver.makes_steps)
+        self.worker = worker = Worker(options, registry, found if options.role == "trainer" and is_resumable else None)
         self.recorder = worker.recorder
         self.signals = Signals(options.settings.signals, worker.gate.knock)
         self._driver = driver = driver or LoopDriver()

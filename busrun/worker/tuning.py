@@ -2,6 +2,8 @@
 
 import copy
 import math
+import threading
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.names import listing, nearest
+from busrun.state.registry import Registry
 from busrun.worker.link.displaying import displayable
 
 # A snapshot goes out several times a second, and has to fit in a message.
@@ -24,15 +27,23 @@ Rate = tuple[float, float]
 
 class Tuning:
     def __init__(
-        self, params: Mapping[str, Any], optimizers: Mapping[str, Optimizer], log: Callable[[dict[str, Any]], None]
+        self,
+        params: Mapping[str, Any],
+        registry: Registry,
+        log: Callable[[dict[str, Any]], None],
+        follow: Callable[[], None],
     ) -> None:
-        self._log = log
+        """`follow` brings the registry up to date with an optimizer that the script has replaced."""
+        self._log, self._follow, self._pieces = log, follow, registry.optimizers
+        self._others: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._thread = threading.get_ident()
         self.params = copy.deepcopy(dict(params))
         self._declared = copy.deepcopy(self.params)
-        with_rates = {key: each for key, each in optimizers.items() if "lr" in each.param_groups[0]}
-        named = {"lr" if len(optimizers) == 1 else f"{key}.lr": each for key, each in with_rates.items()}
+        main = "optimizer" if registry.is_found and len(self._pieces) > 1 else None
+        with_rates = [key for key, each in self._pieces.items() if "lr" in each.value.param_groups[0]]
+        named = {"lr" if len(self._pieces) == 1 or key == main else f"{key}.lr": key for key in with_rates}
         # A param of the same name is the user's own way of setting the rate.
-        self._optimizers = {name: each for name, each in named.items() if name not in self.params}
+        self._optimizers = {name: key for name, key in named.items() if name not in self.params}
         self.rates: dict[str, Rate] = {}
         self._scheduled: dict[str, list[Any]] = {}
         """The schedule's rates, kept while `optimizer.step()` sees the scaled ones."""
@@ -47,6 +58,8 @@ class Tuning:
     def plan(self, values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Rate]]:
         """Check every value, and change nothing."""
         params, rates = {}, {}
+        if not self._optimizers.keys().isdisjoint(values):
+            self._follow()
         for key, value in values.items():
             if key in self._optimizers:
                 rates[key] = self._plan_rate(key, value)
@@ -85,7 +98,7 @@ class Tuning:
             hook.remove()
 
     def _scheduled_rate(self, name: str) -> float:
-        optimizer = self._optimizers[name]
+        optimizer = self._optimizer(name)
         # No call between the test and the read, so the training thread cannot get in between.
         rate = self._scheduled[name][0] if name in self._scheduled else optimizer.param_groups[0]["lr"]
         return math.nan if rate is None else float(rate)
@@ -117,10 +130,18 @@ class Tuning:
         return f"What can be set: {listing((f'{key} ({kind})' for key, kind in kinds.items()), most=50) or 'nothing'}."
 
     def _name_of(self, optimizer: Optimizer) -> str | None:
-        return next((name for name in self.rates if self._optimizers[name] is optimizer), None)
+        return next((name for name in self.rates if self._optimizer(name) is optimizer), None)
+
+    def _optimizer(self, name: str) -> Optimizer:
+        optimizer: Optimizer = self._pieces[self._optimizers[name]].value
+        return optimizer
 
     def _scale(self, optimizer: Optimizer, *_arguments: object) -> None:
         name = self._name_of(optimizer)
+        if name is None and optimizer not in self._others and threading.get_ident() == self._thread:
+            self._others.add(optimizer)
+            self._follow()
+            name = self._name_of(optimizer)
         # A subclass's step that calls its parent's runs the hooks twice.
         if name and name not in self._scheduled:
             self._scheduled[name] = [group["lr"] for group in optimizer.param_groups]
@@ -135,7 +156,7 @@ class Tuning:
             self._put_back(name)
 
     def _put_back(self, name: str) -> None:
-        for group, rate in zip(self._optimizers[name].param_groups, self._scheduled[name], strict=False):
+        for group, rate in zip(self._optimizer(name).param_groups, self._scheduled[name], strict=False):
             group["lr"] = rate
         del self._scheduled[name]
 

@@ -12,6 +12,7 @@ import psutil
 from pydantic import JsonValue
 
 from busrun.distributed.group import form_ranks
+from busrun.found.state import FoundState
 from busrun.gate import Gate
 from busrun.protocol.lifecycle import Fate, State
 from busrun.protocol.messages import (
@@ -49,9 +50,9 @@ _MEMORY_SECONDS = 1.0
 class Worker:
     """Alone, it has no link and no transfers, and nothing is sent."""
 
-    def __init__(self, options: Options, registry: Registry) -> None:
+    def __init__(self, options: Options, registry: Registry, found: FoundState | None) -> None:
         self.options = options
-        self.registry = registry
+        self.registry, self.found = registry, found
         self.progress = Progress()
         self.gate = Gate()
         self.ranks = ranks = form_ranks(self.gate, self.progress, options.is_guest, self.whole_weights)
@@ -64,8 +65,7 @@ class Worker:
             self.link.outbox.add if self.link else None,
             branches=options.role == "trainer" and ranks.leads,
         )
-        optimizers = {key: piece.value for key, piece in registry.optimizers.items()}
-        self.tuning = Tuning(options.params, optimizers, self.recorder.log)
+        self.tuning = Tuning(options.params, registry, self.recorder.log, found.follow if found else lambda: None)
         self.standing: tuple[State, str | None] = "starting", None
         """The state and its reason. Always a live one: the end is told by `leave` alone."""
         self.checkpoint: str | None = None

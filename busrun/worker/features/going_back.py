@@ -84,7 +84,7 @@ class GoingBack(Feature):
             steps = [each.step for each in store.entries() if each.step <= step]
             return self._read(steps[-1]) if steps else None
 
-        head = choose_checkpoint(store, self._mode, self._worker.registry, self._state.description)
+        head = choose_checkpoint(store, self._mode, self._worker.registry, self._state)
         return self._driver.choose(head, at_or_before)
 
     def _read(self, place: int | str | None, before_commands: bool = False) -> Checkpoint:
@@ -145,7 +145,7 @@ class GoingBack(Feature):
         return Deferred()
 
     def _checked(self, checkpoint: Checkpoint) -> Checkpoint:
-        problems = [self._state.obstacle_to(checkpoint), *self._worker.registry.misfits(checkpoint.content["state"])]
+        problems = [self._state.obstacle_to(checkpoint), *self._state.misfits(checkpoint)]
         if problem := next(filter(None, problems), None):
             raise BusrunError(f"it cannot go back to step {checkpoint.step}: {problem}")
         return checkpoint

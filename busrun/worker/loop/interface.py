@@ -20,7 +20,7 @@ class Loop:
         self.point, self.control, self.state, self.going_back = point, control, state, going_back
         self._worker, self._progress, self._features = point.worker, point.worker.progress, features
 
-    def begin(self, unit: Unit, limit: int | None) -> bool:
+    def begin(self, unit: Unit, limit: int | None, loader: object = None) -> bool:
         """False if an earlier process has done this loop's work. With no `limit`, that is a single epoch."""
         state, progress, ended_before = self.state, self._progress, self.going_back.ended_before
         checkpoint = state.returning_to
@@ -29,13 +29,14 @@ class Loop:
             is_that_loop = checkpoint and stopped_in == state.loop.number + 1
             limit = checkpoint.position["limit"] if checkpoint and is_that_loop else progress.epoch + 1
             assert limit is not None
-        state.begin_loop(limit)
+        state.begin_loop(limit, loader)
         if checkpoint and ended_before and ended_before[0] == "terminated":
             state.restore()
             say_terminated(progress.step, ended_before[1])
             self.stay_ended()
             raise Leave
         if stopped_in is not None and state.loop.number < stopped_in:
+            state.skip_loop()
             return False
         check_is_ahead(progress, unit, limit)
         if checkpoint and state.loop.number == stopped_in:
@@ -48,7 +49,7 @@ class Loop:
     def begin_epoch(self) -> None:
         """Before its opening code. On the way back that runs again, and must draw what it drew the first time."""
         if self.state.returning_to:
-            self.state.restore(as_at_epoch_start=True)
+            self.state.restore("epoch")
         else:
             self.state.begin_epoch()
 
@@ -65,7 +66,7 @@ class Loop:
         self._progress.step += ends_step
 
     def end_epoch(self, next_epoch: int) -> None:
-        self.state.data.close_feed()
+        self.state.close_feed()
         self._progress.epoch, self._progress.batch = next_epoch, 0
         for feature in self._features:
             feature.note_epoch_end()

@@ -11,7 +11,6 @@ from busrun.gate import NEVER
 from busrun.notices import warn
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.worker.features.verify import Verify
-from busrun.worker.loop.counting import is_counted
 from busrun.worker.loop.driver import Leave
 from busrun.worker.loop.interface import Loop
 from busrun.worker.loop.limits import Unit
@@ -23,9 +22,9 @@ _SECOND_CALL = (
     "`for epoch in run.epochs(n)`. Iterate validation loaders directly: `for batch in validation_loader`."
 )
 _NO_PASS = (
-    "busrun: the run came back to a checkpoint without going through this epoch's batches, so variables that the "
-    "loop's body sets have no values yet. Give them starting values, or keep them in a dict in state=. Nothing is "
-    "lost: start the mended script again."
+    "busrun: the run came back to a checkpoint without going through this epoch's batches, so a variable that the "
+    "loop's body sets, and that is not saved, has no value yet. Give it a starting value. Nothing is lost: start the "
+    "mended script again."
 )
 
 
@@ -80,7 +79,7 @@ class Training:
             raise
         finally:
             self._state.loop.kind, self._has_had_batches = None, False
-            state.end_loop()
+            self._end_loop()
 
     def batches(self, loader: Any, accumulate: int, until_step: int | None) -> Batches:
         def start() -> Iterator[Any]:
@@ -159,13 +158,12 @@ class Training:
             position = state.returning_to.position
             # An abort stays inside this loop where it can, since leaving it runs the epoch's closing code.
             untouched = not stepper.has_made_a_pass and position["step"] == step
-            inner = self._inner and self._inner()
-            can_rewind = untouched or not (isinstance(loader, Iterator) or (inner and is_counted(inner)))
+            can_rewind = untouched or (not isinstance(loader, Iterator) and state.can_rewind())
             if not (position["mid_epoch"] and position["epoch"] == epoch and can_rewind):
                 return
 
     def _on_their_own(self, loader: Any, accumulate: int, until_step: int | None) -> Generator[Any, None, None]:
-        if not (self.begin_loop("epochs", None) if until_step is None else self.begin_loop("steps", until_step)):
+        if not (self.begin_loop("epochs" if until_step is None else "steps", until_step, loader)):
             return
         state, progress = self._state, self._progress
         self._state.loop.kind = "batches"
@@ -194,14 +192,16 @@ class Training:
             raise
         finally:
             self._state.loop.kind, self._stepper.until = None, NEVER
-            state.end_loop()
+            self._end_loop()
+
+    def _end_loop(self) -> None:
+        if self._control.ending is None or self._point.driver.makes_steps:
+            self._state.end_loop(self._left_epochs_early)
 
     def _open(self, loader: Any, set_epoch: bool) -> Feed:
         state, progress = self._state, self._progress
         self._signals.install()
-        if state.returning_to:
-            state.restore()
-        feed = state.data.open(loader, progress.epoch, progress.batch, set_epoch)
+        feed = state.open_feed(loader, set_epoch)
         progress.epoch_length = feed.notes.length
         self._loop.arrive(restore=False)
         return feed
@@ -266,7 +266,7 @@ class Training:
             self._end_epoch()
         self._left_epochs_early = False
 
-    def begin_loop(self, unit: Unit, limit: int | None) -> bool:
+    def begin_loop(self, unit: Unit, limit: int | None, loader: object = None) -> bool:
         if self._state.loop.kind:
             raise UsageError(
                 "this loop is inside another of the same run. Use epochs() once, with batches() inside it."
@@ -275,4 +275,4 @@ class Training:
             raise Leave
         self._settle()
         self._ranks_roll_alone = False
-        return self._loop.begin(unit, limit)
+        return self._loop.begin(unit, limit, loader)

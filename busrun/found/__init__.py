@@ -1,0 +1,1 @@
+"""Finding what a loop carries from one step to the next, saving it, and putting it back."""

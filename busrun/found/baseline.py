@@ -1,0 +1,214 @@
+"""What the script had made before its loop began, and which of that has changed since.
+
+A restarted script makes those things again. Each has an origin, the way to it at that time, by which a checkpoint
+names it wherever it has moved. Whatever has no origin was made by the loop, and is saved whole.
+"""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Container, Iterable, Mapping
+from typing import Any, Final
+
+import torch
+
+from busrun.data.fingerprint import fingerprint
+from busrun.found import arrays, bulk
+from busrun.found.fingerprints import of_items
+from busrun.found.kinds import ITERATORS, Kind
+from busrun.found.node import ABSENT, Context, Node
+from busrun.found.snapshot import Snapshot
+from busrun.found.values import is_same
+
+WHOLE: Final = b"whole"
+INSIDE: Final = b"inside"
+"""Marks besides those of slots: for items, an order or an array's values; and for the insides of many items."""
+SMALL_BYTES: Final = 2**20
+_SPARE_BYTES = 256 * 2**20
+_SAMPLE = 16
+_NO_MARKS: frozenset[Any] = frozenset()
+
+
+class Known:
+    """Its slots and items are as in a node, with a `Known` for each object."""
+
+    __slots__ = ("digest", "inside", "is_bulk", "items", "origin", "slots", "spare", "strong", "weak")
+
+    def __init__(self, origin: str) -> None:
+        self.origin = origin
+        self.strong: Any = None
+        self.weak: weakref.ref[Any] | None = None
+        self.slots: dict[Any, Any] = {}
+        self.items: list[Any] | None = None
+        self.is_bulk = False
+        self.digest: int | None = None
+        self.inside: int | None = None
+        self.spare: Any = None
+        """A copy of a large array, which no checkpoint has for as long as it stays the same."""
+
+    def get(self) -> Any:
+        return self.weak() if self.weak else self.strong
+
+
+class Baseline:
+    def __init__(self) -> None:
+        self.by_origin: dict[str, Known] = {}
+        self.marks: dict[str, set[Any]] = {}
+        """By origin, what has changed at some time, in this process or an earlier one."""
+        self.derived: set[tuple[str, str]] = set()
+        """Variables that were set in the block before the loop. They may stem from what was restored by then."""
+        self.digests: dict[int, int] = {}
+        """Of the arrays that the last look has read, by their ids."""
+        self._by_id: dict[int, Known] = {}
+        self._held: list[Known] = []
+        self._spare_bytes = 0
+
+    def of(self, node: Node) -> Known | None:
+        if node.kind is Kind.SCOPE:
+            return self.by_origin.get(node.key)
+        known = self._by_id.get(id(node.value))
+        return known if known and known.get() is node.value else None
+
+    def marks_of(self, origin: str | None) -> Container[Any]:
+        return self.marks.get(origin, _NO_MARKS) if origin else _NO_MARKS
+
+    def adopt(
+        self, snapshot: Snapshot, stage: str, weights: Container[int], is_first_loop: bool, skip: Container[int]
+    ) -> None:
+        """Take in what is new, but for the objects to `skip`. `weights` are always saved, and need no fingerprint."""
+        new: list[tuple[Node, Known]] = []
+        for node in (*snapshot.scopes.values(), *snapshot.nodes.values()):
+            if self.of(node) is None and id(node.value) not in skip:
+                parent = node.parent and self.of(node.parent)
+                origin = f"{parent.origin if parent else ''}/{stage}{node.key!r}" if node.parent else node.key
+                if parent or not node.parent:
+                    self.by_origin[origin] = known = Known(origin)
+                    self.attach(known, node.value) if node.parent else None
+                    new.append((node, known))
+        for node, known in new:
+            self._describe(node, known, snapshot, weights)
+        cells = [node for node in snapshot.nodes.values() if node.kind is Kind.CELL]
+        for holder in (*snapshot.scopes.values(), *cells):
+            if earlier := self.of(holder):
+                self._adopt_variables(holder, earlier, is_first_loop)
+
+    def _adopt_variables(self, holder: Node, known: Known, is_first_loop: bool) -> None:
+        for key, part in holder.slots.items():
+            is_new = key not in known.slots and key not in self.marks_of(known.origin)
+            if is_new or (is_first_loop and not self._is_as(known.slots.get(key), part)):
+                known.slots[key] = self._token(part)
+                self.derived |= {(known.origin, key)} if is_first_loop else set()
+
+    def attach(self, known: Known, value: object) -> None:
+        """It must not keep alive what the script has let go of. What cannot be held weakly is let go in `release`."""
+        self._by_id[id(value)] = known
+        if type(value).__weakrefoffset__ and not _is_swapped(value):
+            known.weak = weakref.ref(value)
+        else:
+            known.weak, known.strong = None, value
+            self._held.append(known)
+
+    def release(self) -> None:
+        for known in self._held:
+            if sys.getrefcount(known.strong) <= 2:
+                known.strong, known.items = None, None if known.is_bulk else known.items
+        self._held = [known for known in self._held if known.strong is not None]
+
+    def note_changes(self, snapshots: Iterable[Snapshot]) -> None:
+        self.digests = {}
+        for snapshot in snapshots:
+            for node in (*snapshot.scopes.values(), *snapshot.nodes.values()):
+                if (known := self.of(node)) and (changes := self._changes(node, known, snapshot)):
+                    self.marks.setdefault(known.origin, set()).update(changes)
+
+    def learn(self, marks: Mapping[str, Iterable[Any]]) -> None:
+        for origin, keys in marks.items():
+            self.marks.setdefault(origin, set()).update(keys)
+
+    def digest_of(self, node: Node) -> int:
+        """Of an array, as the snapshot has it."""
+        value = node.value if node.detail is None else node.detail
+        if id(value) not in self.digests:
+            self.digests[id(value)] = arrays.digest_of(value, may_sample=bool(node.context & Context.DATA))
+        return self.digests[id(value)]
+
+    def _describe(self, node: Node, known: Known, snapshot: Snapshot, weights: Container[int]) -> None:
+        value = node.value
+        known.slots, known.is_bulk = {key: self._token(part) for key, part in node.slots.items()}, node.is_bulk
+        known.items = node.items if node.is_bulk or node.items is None else [*map(self._token, node.items)]
+        if node.is_bulk:
+            assert node.items
+            # The order of a set is not the same in every process.
+            sample = [] if isinstance(value, set | frozenset) else bulk.spread(node.items[-1], _SAMPLE)
+            known.digest = of_items([len(value), *sample], snapshot.rules, snapshot.nodes)
+            known.inside = _inside(node.items[-1], node, snapshot)
+        elif node.kind is Kind.RANDOM:
+            known.digest = fingerprint(node.detail)
+        elif node.kind is Kind.SEALED and hasattr(type(value), "__len__"):
+            with contextlib.suppress(Exception):
+                known.digest = len(value)
+        elif node.kind is Kind.ARRAY and id(value) not in weights and _may_stay(value):
+            known.digest, size = arrays.digest_of(value, bool(node.context & Context.DATA)), arrays.size_of(value)
+            if SMALL_BYTES < size <= _SPARE_BYTES - self._spare_bytes and not node.context:
+                self._spare_bytes += size
+                known.spare = value.detach().to("cpu", copy=True) if torch.is_tensor(value) else arrays.copy_of(value)
+
+    def _changes(self, node: Node, known: Known, snapshot: Snapshot) -> list[Any]:
+        kind, marks = node.kind, self.marks_of(known.origin)
+        if kind is Kind.ARRAY:
+            if WHOLE in marks or known.digest is None:
+                return []
+            return [WHOLE] * (not _may_stay(node.value) or self.digest_of(node) != known.digest)
+        if kind is Kind.RANDOM:
+            return [WHOLE] * (fingerprint(node.detail) != known.digest)
+        if kind in ITERATORS or kind is Kind.PROCESS:
+            return [WHOLE] * (kind is not Kind.PROCESS)
+        then, now, is_as = known.slots, node.slots, self._is_as
+        changes = [
+            key for key, part in now.items() if (old := then.get(key, ABSENT)) is not part and not is_as(old, part)
+        ]
+        if kind is not Kind.SCOPE and (changes or len(then) != len(now)):
+            changes += [key for key in then if key not in now and key not in node.hidden]
+        elif kind is Kind.DICT and list(then) != list(now):
+            changes.append(WHOLE)
+        if WHOLE not in marks and not self._has_same_items(node, known):
+            changes.append(WHOLE)
+        if known.inside is not None and known.items and INSIDE not in marks:
+            changes += [INSIDE] * (_inside(known.items[-1], node, snapshot) != known.inside)
+        return changes
+
+    def _has_same_items(self, node: Node, known: Known) -> bool:
+        if node.items is None or known.items is None or node.is_bulk != known.is_bulk:
+            return node.items is known.items
+        if node.is_bulk:
+            return bulk.are_the_same(node.items, known.items)
+        return len(node.items) == len(known.items) and all(map(self._is_as, known.items, node.items))
+
+    def _token(self, part: Any) -> Any:
+        return self.of(part) or Known("") if type(part) is Node else part
+
+    def _is_as(self, token: Any, part: Any) -> bool:
+        if type(part) is Node:
+            return type(token) is Known and token.get() is part.value
+        return type(token) is not Known and is_same(token, part)
+
+
+def _inside(items: list[Any], node: Node, snapshot: Snapshot) -> int | None:
+    """Where going through all of them would take long, some stand for the rest."""
+    if not bulk.can_change_inside(items, snapshot.rules.sorter):
+        return None
+    if (content := bulk.plain_bytes(items)) is not None:
+        return hash(content)
+    return of_items(bulk.probes_in(items, node), snapshot.rules, snapshot.nodes)
+
+
+def _may_stay(value: Any) -> bool:
+    return arrays.is_readable(value) and not (isinstance(value, torch.Tensor) and value.requires_grad)
+
+
+def _is_swapped(value: object) -> bool:
+    """torch moves such a tensor by swapping it with another, which it refuses for one that has weak references."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return not is_plain or torch.__future__.get_swap_module_params_on_conversion()

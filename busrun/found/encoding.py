@@ -1,0 +1,280 @@
+"""Turning snapshots into the stored graph, and noticing what cannot go into it."""
+
+import collections
+import enum
+import types
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from busrun.found import arrays, bulk, iterators
+from busrun.found.baseline import INSIDE, SMALL_BYTES, WHOLE, Baseline, Known
+from busrun.found.definitions import Definitions
+from busrun.found.graph import AS_MADE, CLOCK, KEEP, NODE, UNBOUND, Graph, Saved
+from busrun.found.kinds import ITERATORS, Kind, name_of
+from busrun.found.moments import Moment
+from busrun.found.node import ABSENT, Context, Node
+from busrun.found.values import SCALARS, TEXTS, clock_of, write_value
+from busrun.state.plain import freeze
+from busrun.state.shards import is_sharded
+from busrun.state.staging import Staging
+from busrun.state.weights import bytes_of
+from busrun.torch_compat import loader_iterators
+
+_INLINE_BYTES = 4096
+# Of arrays that have not changed, which are saved only so that an abort can return to before they do.
+_ROOM_FOR_UNCHANGED, _ROOM_FOR_FROZEN_WEIGHTS = 16 * 2**20, 2**30
+
+
+@dataclass
+class Knowledge:
+    """What the encoder goes by."""
+
+    baseline: Baseline
+    definitions: Definitions
+    timed: set[str] = field(default_factory=set)
+    opened: set[str] = field(default_factory=set)
+    weights: Container[int] = ()
+    """The tensors of registered modules."""
+    expects_weights: bool = False
+    """Whether those are in this checkpoint."""
+    has_own_gradient: Callable[[torch.Tensor], bool] = lambda _: False
+    columns: dict[int, tuple[list[Any], Any]] = field(default_factory=dict)
+    """Large lists of numbers as they were last packed, by their container's id. Packing is slower than a look."""
+
+
+class Encoder:
+    """An object has the same number in each graph of one encoder."""
+
+    def __init__(self, knowledge: Knowledge, staging: Staging | None) -> None:
+        """With no `staging`, it leaves out weights, iterators and all that is large."""
+        self.tensors: list[Any] = []
+        self.unsaved: dict[Node, str] = {}
+        self._knowledge, self._baseline, self._staging = knowledge, knowledge.baseline, staging
+        self._owners: arrays.Owners | None = None
+        self._numbers: dict[int, int] = {}
+        self._arrays: dict[int, list[Any]] = {}
+        self._room = {0: _ROOM_FOR_UNCHANGED, Context.WEIGHTS: _ROOM_FOR_FROZEN_WEIGHTS}
+        self._earlier_columns, knowledge.columns = knowledge.columns, {}
+
+    def graph(self, moment: Moment, base: Graph | None = None) -> Graph:
+        """Less the objects that are the same in `base`."""
+        self._moment, self._owners = moment, None
+        self._unwritten: collections.deque[Node] = collections.deque()
+        self._queued: set[int] = set()
+        scopes: dict[str, dict[Any, Any]] = {}
+        nodes: dict[int, Any] = {}
+        # Going into many items may lead to further scopes.
+        while self._unwritten or len(scopes) < len(moment.snapshot.scopes):
+            for name, scope in list(moment.snapshot.scopes.items()):
+                scopes[name] = scopes.get(name) or self._slots(scope, self._baseline.of(scope))
+            while self._unwritten:
+                node = self._unwritten.popleft()
+                number, saved = self._numbers[id(node.value)], self._saved(node)
+                if base is None or base.nodes.get(number) != saved:
+                    nodes[number] = saved
+        return Graph(scopes, nodes)
+
+    def _part(self, part: Any, is_as_made: bool = False) -> Any:
+        if type(part) is not Node:
+            if is_as_made and isinstance(part, TEXTS):
+                return [AS_MADE]
+            return [UNBOUND] if part is ABSENT else write_value(part)
+        if self._moment.replays(part) or (self._staging is None and _is_heavy(part)):
+            return [KEEP]
+        key = id(part.value)
+        if key not in self._queued:
+            self._queued.add(key)
+            self._unwritten.append(part)
+        return [NODE, self._numbers.setdefault(key, len(self._numbers))]
+
+    def _slots(self, node: Node, known: Known | None) -> dict[Any, Any]:
+        marks, timed, saved = self._baseline.marks_of(known.origin if known else None), self._knowledge.timed, {}
+        for key, part in node.slots.items():
+            name = node.key if node.kind is Kind.CELL else key
+            if type(part) is bool and name in self._knowledge.opened:
+                saved[key] = [KEEP]
+            elif type(part) is Node or type(part) is bool or part is None:
+                saved[key] = self._part(part)
+            elif clock := clock_of(name, part, timed):
+                saved[key] = [CLOCK, clock, write_value(part)]
+            else:
+                saved[key] = self._part(part, known is not None and key not in marks)
+        return saved | {key: [KEEP] for key in node.hidden} if node.hidden else saved
+
+    def _saved(self, node: Node) -> Saved:
+        known, kind, value = self._baseline.of(node), node.kind, node.value
+        origin, items, detail = known.origin if known else None, None, None
+        if kind is Kind.ARRAY:
+            return Saved(kind, origin, name_of(type(value)), {}, None, self._array(node, known))
+        if node.is_bulk:
+            detail = self._bulk(node, known)
+        elif node.items is not None:
+            is_as_made = known is not None and WHOLE not in self._baseline.marks_of(origin)
+            items = [self._part(each, is_as_made) for each in node.items]
+        if not node.is_bulk:
+            detail = self._detail(node, known)
+        if kind is Kind.LIST:
+            detail = {**(detail or {}), "most": getattr(value, "maxlen", None)}
+        self._check(node, known)
+        return Saved(kind, origin, name_of(type(value)), self._slots(node, known), items, detail)
+
+    def _detail(self, node: Node, known: Known | None) -> Any:
+        value, definitions = node.value, self._knowledge.definitions
+        match node.kind:
+            case Kind.OBJECT if node.detail and self._staging:
+                return self._keep(node.detail[0])
+            case Kind.RANDOM:
+                device = str(value.device) if isinstance(value, torch.Generator) else None
+                state = self._keep(freeze(node.detail, node.path, lambda tensor, _: tensor)) if self._staging else None
+                return [device, state]
+            case Kind.FUNCTION:
+                return definitions.name_of_code(value.__code__, None)
+            case Kind.NAMED if isinstance(value, enum.Enum):
+                return value.name
+            case Kind.NAMED if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+                return name_of(value)
+            case Kind.GENERATOR if node.detail:
+                offset, module = node.detail
+                return [definitions.name_of_code(value.gi_code, module), iterators.stop_of(value.gi_code, offset)]
+            case Kind.LOADER:
+                return {**node.detail, "settings": loader_iterators.settings_of(value)}
+            case Kind.ITERATOR | Kind.FILE:
+                return node.detail
+            case Kind.SEALED:
+                return known and known.digest
+        return None
+
+    def _bulk(self, node: Node, known: Known | None) -> dict[str, Any]:
+        assert node.items
+        marks = self._baseline.marks_of(known.origin if known else None)
+        if known and WHOLE not in marks and INSIDE not in marks:
+            return {"digest": known.digest}
+        earlier = known.items if known and known.is_bulk and INSIDE not in marks else None
+        columns = zip(node.items, earlier or (None, None), strict=False)
+        return {"columns": [self._column(node, items, before) for items, before in columns]}
+
+    def _column(self, node: Node, items: list[Any], earlier: list[Any] | None) -> dict[str, Any]:
+        assert node.items and self._staging
+        key = id(node.value) + (items is node.items[0])
+        cached = self._knowledge.columns.get(key) or self._earlier_columns.get(key)
+        numbers = cached[1] if cached and bulk.are_the_same([cached[0]], [items]) else bulk.packed(items)
+        if numbers is not None:
+            self._knowledge.columns[key] = items, numbers
+            return {"numbers": self._keep(torch.from_numpy(numbers))}
+        column: dict[str, Any] = {}
+        if earlier:
+            places = bulk.places_in(earlier, items)
+            column["places"] = self._keep(torch.from_numpy(places))
+            items = [items[place] for place in np.flatnonzero(places < 0)]
+        if not SCALARS.issuperset(map(type, items)):
+            snapshot = self._moment.snapshot
+            seen = [snapshot.see(each, node, place) for place, each in enumerate(items)]
+            snapshot.walk()
+            items = [self._part(each) for each in seen]
+        return {**column, "items": items}
+
+    def _array(self, node: Node, known: Known | None) -> list[Any]:
+        """Its description, whether it trains, its content, its fingerprint if it has not changed, and its gradient."""
+        value, trainable = node.value, self._moment.trainable
+        trains = getattr(value, "requires_grad", False) if trainable is None else id(value) in trainable
+        is_as_ever = node.detail is None or (
+            known and known.digest and WHOLE not in self._baseline.marks_of(known.origin)
+        )
+        if not is_as_ever or (saved := self._arrays.get(id(value))) is None:
+            saved = self._read_array(node, known)
+            if is_as_ever:
+                self._arrays[id(value)] = saved
+        return [saved[0], trains and value.is_leaf, *saved[1:]]
+
+    def _read_array(self, node: Node, known: Known | None) -> list[Any]:
+        value, staging = node.value if node.detail is None else node.detail, self._staging
+        gradient: int | None = None
+        is_weight = id(node.value) in self._knowledge.weights
+        if isinstance(value, torch.Tensor) and nn.parameter.is_lazy(value):
+            return [None, None, None, None]
+        if not arrays.is_readable(value):
+            if not is_weight and (known is None or is_sharded(value)):
+                self.unsaved[node] = "a sharded tensor" if is_sharded(value) else "an array whose values cannot be read"
+            return [None, None, None, None]
+        if staging and isinstance(node.value, torch.Tensor) and node.value.requires_grad and node.value.is_leaf:
+            if (grad := node.value.grad) is None or not self._knowledge.has_own_gradient(node.value):
+                gradient = grad is not None
+            else:
+                gradient = self._keep(staging.copy(grad, f"found/{len(self.tensors)}"))
+        description = arrays.describe(value)
+        # A `state_dict` of the script's own may leave out what trains.
+        is_left_out = is_weight and staging and self._knowledge.expects_weights and not staging.has(value)
+        if is_weight and not (is_left_out and value.requires_grad):
+            return [description, None, None, gradient]
+        is_unchanged = known and known.digest is not None and WHOLE not in self._baseline.marks_of(known.origin)
+        may_be_view = not isinstance(node.value, nn.Parameter) and not (known and node.context)
+        if may_be_view and (found := self._find_owner(node.value)):
+            owner = self._part(self._moment.snapshot.nodes[id(found[0])])
+            return [description, ["view", owner, found[1]], None, gradient]
+        if known and is_unchanged:
+            return [description, self._unchanged(node, value), known.digest, gradient]
+        return [description, self._content(value), None, gradient]
+
+    def _unchanged(self, node: Node, value: Any) -> list[Any] | None:
+        size, pool = arrays.size_of(value), node.context & Context.WEIGHTS
+        if size > _INLINE_BYTES and (constant := arrays.constant_in(value)) is not None:
+            return ["constant", constant]
+        if size > self._room[pool] or (size > SMALL_BYTES and not pool):
+            return None
+        self._room[pool] -= size
+        return self._content(value)
+
+    def _content(self, value: Any) -> list[Any]:
+        is_on_cpu = not isinstance(value, torch.Tensor) or value.is_cpu
+        if self._staging is None or (arrays.size_of(value) <= _INLINE_BYTES and is_on_cpu and arrays.is_plain(value)):
+            return ["bytes", bytes(bytes_of(arrays.as_tensor(value)))]
+        tensor = value if isinstance(value, torch.Tensor) else arrays.as_tensor(value)
+        return ["tensor", self._keep(self._staging.copy(tensor, f"found/{len(self.tensors)}"))]
+
+    def _find_owner(self, value: Any) -> tuple[Any, list[Any]] | None:
+        if self._owners is None:
+            nodes = [each for each in self._moment.snapshot.nodes.values() if each.kind is Kind.ARRAY]
+            nodes = [each for each in nodes if arrays.is_readable(each.value)]
+            nodes.sort(
+                key=lambda each: (
+                    not self._baseline.of(each),
+                    not isinstance(each.value, nn.Parameter),
+                    -arrays.size_of(each.value),
+                )
+            )
+            self._owners = arrays.Owners(each.value for each in nodes)
+        found = self._owners.find(value)
+        return (
+            None if found and self._staging is None and _is_heavy(self._moment.snapshot.nodes[id(found[0])]) else found
+        )
+
+    def _keep(self, frozen: Any) -> int:
+        self.tensors.append(frozen)
+        return len(self.tensors) - 1
+
+    def _check(self, node: Node, known: Known | None) -> None:
+        value, definitions, moment = node.value, self._knowledge.definitions, self._moment
+        if id(value) in moment.fed or id(value) in moment.covered or (known and node.context & Context.DATA):
+            return
+        match node.kind:
+            case Kind.OPAQUE:
+                self.unsaved[node] = f"a {type(value).__qualname__}"
+            case Kind.GENERATOR if node.detail:
+                if not definitions.find_code(definitions.name_of_code(value.gi_code, node.detail[1])):
+                    self.unsaved[node] = f"a running {value.__qualname__}"
+            case Kind.SEALED if known is None:
+                self.unsaved[node] = f"a {type(value).__qualname__} that the loop has made"
+            case Kind.OBJECT | Kind.DICT | Kind.LIST | Kind.TUPLE if known is None:
+                if not definitions.can_make(type(value)):
+                    self.unsaved[node] = f"a {type(value).__qualname__} that the loop has made"
+
+
+def _is_heavy(node: Node) -> bool:
+    if node.kind is Kind.ARRAY:
+        return not arrays.is_readable(node.value) or arrays.size_of(node.value) > _INLINE_BYTES
+    return bool(node.context & Context.WEIGHTS) or node.is_bulk or node.kind in (*ITERATORS, Kind.RANDOM)

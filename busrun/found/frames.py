@@ -1,0 +1,98 @@
+"""The script's running functions, from the loop out to the block that it runs in."""
+
+import collections
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+from busrun.found.bytecode import flow_of, live_names
+from busrun.found.interpreter import asked_iterator, cells_of, read_variables
+from busrun.found.iterators import parameters_of
+from busrun.found.kinds import WRAPPERS, Sorter, is_busruns
+from busrun.found.node import ABSENT
+from busrun.found.snapshot import Snapshot
+from busrun.found.values import TEXTS
+
+LOOPS = "for"
+"""The scope of what stands around busrun's iterators in `for` lines, such as an `enumerate`."""
+
+
+class Frames:
+    """Made as the block is entered. Functions further out cannot change, since they wait for it."""
+
+    def __init__(self, sorter: Sorter) -> None:
+        self._sorter = sorter
+        frames = [each for each in _stack() if not is_busruns(each.f_code.co_filename)]
+        if caller := next((each for each in frames if _package_of(each) not in sys.stdlib_module_names), None):
+            sorter.adopt(_package_of(caller))
+        # Not the frames themselves, which would keep their variables alive.
+        self._outer: set[tuple[int, CodeType]] = {(id(each), each.f_code) for each in frames if self._is_own(each)}
+
+    def now(self) -> dict[str, FrameType]:
+        """Outermost first, under names that are the same in every process."""
+        frames = []
+        for frame in _stack():
+            if not is_busruns(frame.f_code.co_filename):
+                frames.append(frame)
+                if (id(frame), frame.f_code) in self._outer:
+                    break
+        counts: collections.Counter[str] = collections.Counter()
+        named = {}
+        for frame in reversed(frames):
+            name = f"function {frame.f_code.co_qualname}"
+            named[name + "'" * counts[name]] = frame
+            counts[name] += 1
+        return named
+
+    def add_to(self, snapshot: Snapshot, also: Mapping[str, Iterable[str]], are_waiting: bool) -> None:
+        """The variables that each may yet read, and by scope those that are `also` wanted.
+
+        Only frames that `are_waiting` have their iterators: one that is leaving a loop may have freed it.
+        """
+        frames = self.now()
+        for name, frame in frames.items():
+            if self._is_own(frame):
+                variables, used = live_names(frame.f_code, frame.f_lasti)
+                snapshot.codes[frame.f_code] = frame.f_globals
+                if frame.f_code.co_name != "<module>":
+                    snapshot.add_scope(name, _values(frame, sorted({*variables, *also.get(name, ())})))
+                elif frame.f_locals is not frame.f_globals:
+                    snapshot.add_scope(name, _values(frame, sorted({*used, *also.get(name, ())})))
+                scope = snapshot.add_globals(frame.f_globals, used)
+                snapshot.add_globals(frame.f_globals, also.get(scope.key, ()))
+        frames = frames if are_waiting else {}
+        asked = {
+            f"the `for` in {name.removeprefix('function ')}": asked_iterator(each) for name, each in frames.items()
+        }
+        snapshot.add_scope(LOOPS, {name: each for name, each in asked.items() if type(each) in WRAPPERS.values()})
+
+    def values_now(self) -> set[int]:
+        """The ids of what the innermost variables hold."""
+        frames = [each for each in self.now().values() if self._is_own(each)]
+        return {id(value) for each in frames for value in read_variables(each).values()}
+
+    def _is_own(self, frame: FrameType) -> bool:
+        return self._sorter.is_own_file(frame.f_code.co_filename)
+
+
+def _values(frame: FrameType, names: list[str]) -> dict[str, Any]:
+    """A variable that an inner function shares is given as its cell."""
+    code = frame.f_code
+    values = dict.fromkeys(names, ABSENT) | read_variables(frame, names)
+    # The caller passes a path or a device's name again, and may be right to pass another.
+    for name in set(parameters_of(code)) - flow_of(code).assigned - set(code.co_cellvars):
+        if isinstance(values.get(name), TEXTS):
+            del values[name]
+    return values | {name: cell for name, cell in cells_of(frame).items() if name in values}
+
+
+def _stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

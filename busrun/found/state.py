@@ -1,0 +1,362 @@
+"""A loop's found state over the life of a run: when it is looked at, what a checkpoint has of it, and the way back."""
+
+import collections
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, Literal
+
+import torch
+
+from busrun.found.baseline import INSIDE, WHOLE, Baseline
+from busrun.found.bytecode import mentions
+from busrun.found.definitions import Definitions
+from busrun.found.encoding import Encoder, Knowledge
+from busrun.found.filling import Report
+from busrun.found.fingerprints import fingerprints_in
+from busrun.found.frames import Frames
+from busrun.found.graph import FORMAT, Graph, Saved, pack, unpack
+from busrun.found.kinds import Kind, Sorter
+from busrun.found.moments import Moment, hold
+from busrun.found.node import ABSENT, Node
+from busrun.found.principals import Route, find_principals, follow, route_to
+from busrun.found.restoring import Restoration
+from busrun.found.snapshot import Rules, Snapshot, matcher
+from busrun.notices import say, warn
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.names import listing
+from busrun.state.randomness import GLOBAL_GENERATORS, randomness_kept
+from busrun.state.registry import Registry
+from busrun.state.staging import Staging
+from busrun.torch_compat.objects import saved_tensors
+
+When = Literal["epoch", "feed", "checkpoint"]
+"""The start of the checkpoint's epoch, the start of that epoch's batches, or the checkpoint itself."""
+
+_LOADER, _GIVEN = "batches", "given"
+_THE_LOADER = "the loader"
+_ENDED_LOOPS = 32
+
+
+class FoundState:
+    def __init__(
+        self,
+        ignore: Collection[str],
+        roots: Callable[[], Mapping[str, Any]] | None = None,
+        opened_up: Mapping[int, Any] | None = None,
+    ) -> None:
+        """With no `roots`, it begins at the variables of the functions that are running."""
+        self.unsaved: dict[str, str] = {}
+        self._rules = Rules(Sorter(), matcher(list(ignore)), opened_up=opened_up or {})
+        self._roots, self._frames = roots, None if roots else Frames(self._rules.sorter)
+        self._baseline = Baseline()
+        self._knowledge = Knowledge(self._baseline, Definitions(self._rules.sorter))
+        self._registry: Registry | None = None
+        self._routes: dict[str, Route] = {}
+        self._loops = 0
+        self._at_loop_head: dict[str, Any] = {}
+        self._loader: Any = ABSENT
+        self._epoch: Moment | None = None
+        self._feed: Moment | None = None
+        self._loop_end: Moment | None = None
+        self._made_for_epoch: set[int] = set()
+        self._ended: collections.deque[tuple[int, torch.Tensor]] = collections.deque(maxlen=_ENDED_LOOPS)
+        self._at_last_end: Snapshot | None = None
+        self._layouts: dict[str, str] = {}
+        self._has_doubted = False
+        self._reported = Report()
+
+    def find_principals(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return find_principals(self._look())
+
+    # The run's course
+
+    def open(self, registry: Registry, params: object) -> None:
+        """Before anything is restored."""
+        self._registry = registry
+        registry.note_layouts()
+        registry.first_layouts = self._layouts = self._layouts or registry.first_layouts
+        self._rules.apart = {id(each) for each in (params, *GLOBAL_GENERATORS.values())}
+        for each in self._roots().values() if self._roots else ():
+            self._rules.sorter.adopt(type(each).__module__) if id(each) in self._rules.opened_up else None
+        snapshot = self._look()
+        followed = {key: registry.pieces[key].value for key in (*registry.modules, *registry.optimizers)}
+        self._routes = {key: route for key, each in followed.items() if (route := route_to(each, key, snapshot))}
+        if not self._loops:
+            self._adopt(snapshot, "", is_first_loop=False)
+
+    def begin_loop(self, loader: Any = None) -> None:
+        """With the loader, if that is given before the first epoch."""
+        self._at_loop_head = {}
+        snapshot = self._look(loader=loader)
+        self._at_loop_head = {name: tuple(each.slots) for name, each in snapshot.scopes.items()}
+        if self._loops:
+            self._baseline.note_changes([snapshot])
+        self._adopt(snapshot, f"{self._loops}:", is_first_loop=not self._loops)
+        self._loops, self._loop_end, self._at_last_end = self._loops + 1, None, None
+
+    def begin_epoch(self) -> None:
+        self._epoch = self._feed = None
+        self._baseline.release()
+        self._epoch = self._hold(self._look(loader=ABSENT), is_for_later=True)
+
+    def begin_feed(self, loader: Any, has_opening_code: bool) -> None:
+        """Before the loader is asked for anything. Opening code makes its iterators again by itself."""
+        self._loader, self._feed = loader, None
+        self._epoch = self._epoch if has_opening_code else None
+        self._made_for_epoch = self._frames.values_now() if self._frames and has_opening_code else set()
+        snapshot = Snapshot(self._rules)
+        snapshot.add_scope(_LOADER, {_THE_LOADER: loader})
+        snapshot.walk()
+        self._feed = self._hold(snapshot, is_for_later=True, is_replayed=has_opening_code)
+        unseeded = [
+            each.co_qualname for each in snapshot.codes if each.co_name != "__init__" and mentions(each).draws_entropy
+        ]
+        if unseeded and not self._has_doubted:
+            self._has_doubted = True
+            warn(
+                f"a resume will not be exact, and nor will two runs be alike: {listing(unseeded)} draws from the "
+                "operating system's entropy or from a clock. Give it a seed."
+            )
+
+    def end_feed(self) -> None:
+        self._loader, self._epoch, self._feed = ABSENT, None, None
+
+    @property
+    def can_rewind(self) -> bool:
+        """Whether this epoch's batches can be begun again with no opening code."""
+        return not (self._feed and any(map(self._feed.replays, self._feed.snapshot.nodes.values())))
+
+    def end_loop(self, number: int, is_left_early: bool) -> None:
+        """The code after it runs again at a restart, and must find things as they are now."""
+        self._loop_end = moment = self._hold(self._look(are_waiting=not is_left_early), is_for_later=True)
+        self._at_last_end = moment.snapshot
+        self._baseline.note_changes([moment.snapshot])
+        if self._frames:
+            self._note_weights()
+            columns = self._knowledge.columns
+            self._ended.append((number, pack({"graph": Encoder(self._knowledge, None).graph(moment)})))
+            self._knowledge.columns = columns
+
+    def let_go(self) -> None:
+        """Of the script's objects."""
+        self.end_feed()
+        self._loop_end, self._registry, self._at_last_end = None, None, None
+        self._knowledge.columns = {}
+        self._baseline.release()
+
+    def follow(self, snapshot: Snapshot | None = None) -> None:
+        """A registered module or optimizer is whichever its variable holds."""
+        if self._registry and self._routes:
+            snapshot = snapshot or (self._loop_end.snapshot if self._loop_end else self._look())
+            for key, route in self._routes.items():
+                self._registry.replace(key, follow(route, snapshot))
+
+    # Checkpoints
+
+    def capture(
+        self, staging: Staging, capture_registry: Callable[[], bool], has_used_gradient: Callable[[torch.Tensor], bool]
+    ) -> dict[str, Any]:
+        """`capture_registry` is called once that is up to date, and says whether it has taken the modules."""
+        registry, knowledge = self._registry, self._knowledge
+        assert registry
+        snapshot = self._loop_end.snapshot if self._loop_end else self._look()
+        if self._follows_another(snapshot) and not self._loop_end:
+            snapshot = self._look()
+        knowledge.expects_weights = capture_registry()
+        now = self._loop_end or self._hold(snapshot, is_for_later=False)
+        earlier = {name: each for name, each in (("epoch", self._epoch), ("feed", self._feed)) if each}
+        self._baseline.note_changes(each.snapshot for each in (now, *earlier.values()))
+        optimized = self._note_weights()
+        knowledge.has_own_gradient = lambda tensor: id(tensor) not in optimized and not has_used_gradient(tensor)
+        encoder = Encoder(knowledge, staging)
+        graphs = {"checkpoint": (graph := encoder.graph(now))}
+        self._name(encoder.unsaved)
+        graphs |= {name: encoder.graph(each, graph) for name, each in earlier.items()}
+        marks = {origin: list(keys) for origin, keys in self._baseline.marks.items()}
+        return {
+            "format": FORMAT,
+            "graphs": pack({**graphs, "marks": marks}),
+            "stored": encoder.tensors,
+            "ended": [list(each) for each in self._ended],
+            "layouts": registry.first_layouts,
+        }
+
+    def capture_between_runs(self, registry: Registry) -> dict[str, Any]:
+        """Of a Trainer, whose script may have changed it since its loop ended."""
+        self._registry, self._loop_end = registry, None
+        return self.capture(Staging(), lambda: False, lambda _: True)
+
+    def obstacle_to(self, section: Mapping[str, Any]) -> str | None:
+        """Why going back there would not be exact."""
+        snapshot = self._look()
+        self._baseline.note_changes([snapshot])
+        for saved in (Saved(*each) for each in _read(section)["checkpoint"][1].values()):
+            known, marks = self._baseline.by_origin.get(saved.origin or ""), self._baseline.marks_of(saved.origin)
+            if known is None or (node := snapshot.nodes.get(id(known.get()))) is None:
+                continue
+            is_bare = saved.kind == Kind.ARRAY and saved.detail[2] is None and saved.detail[3] is not None
+            if (
+                is_bare and WHOLE in marks and known.spare is None and self._baseline.digest_of(node) != saved.detail[3]
+            ) or (INSIDE in marks and "digest" in (saved.detail or ())):
+                return f"{node.path} has changed since, and was too large to be saved before it first did."
+        return None
+
+    def restore(
+        self,
+        section: Mapping[str, Any],
+        when: When,
+        trusts_script: bool,
+        restore_registry: Callable[[], None],
+        loader: Any,
+    ) -> Any:
+        """Returns the loader to use."""
+        content = _read(section)
+        graph = Graph(*content["checkpoint"])
+        if when == "epoch" and when in content:
+            graph = Graph(content[when][0], graph.nodes | content[when][1])
+        elif when in content:
+            graph = graph.under(Graph(*content[when]))
+        self._baseline.learn(content["marks"])
+        self._ended = collections.deque(((number, each.clone()) for number, each in section["ended"]), _ENDED_LOOPS)
+        report, loader = Report(), ABSENT if loader is None else loader
+        restoration = Restoration(
+            graph, section["stored"], self._baseline, self._knowledge.definitions, report, trusts_script
+        )
+        with randomness_kept():
+            loader = self._run(restoration, loader)
+            self.follow(self._look())
+            restore_registry()
+            loader = self._run(restoration, loader)
+        self._tell(report, trusts_script)
+        return loader
+
+    def skip_loop(self, section: Mapping[str, Any], number: int) -> None:
+        """An earlier process has been through it. The code after it reads what it left, as far as that is small."""
+        for packed in (each for ended, each in section["ended"] if ended == number):
+            self._baseline.learn(_read(section)["marks"])
+            graph = Graph(*unpack(packed)["graph"])
+            self._run(Restoration(graph, (), self._baseline, self._knowledge.definitions, Report(), False), ABSENT)
+
+    @property
+    def is_data_as_before(self) -> bool:
+        """Whether the script has made all that the loop had not changed as it did the first time."""
+        return not self._reported.differing
+
+    # For `busrun verify`
+
+    def fingerprints(self) -> dict[str, int]:
+        rules, self._rules = self._rules, Rules(self._rules.sorter, None, self._rules.apart, self._rules.opened_up)
+        try:
+            snapshot = self._look()
+        finally:
+            self._rules = rules
+        return dict(fingerprints_in(snapshot, self._knowledge.timed, ()))
+
+    def is_ignored(self, path: str) -> bool:
+        prefixes = (path[:end] for end, each in enumerate(f"{path}.") if each in ".[")
+        return path.rpartition(".")[2] in self._knowledge.opened or bool(
+            self._rules.ignored and any(map(self._rules.ignored, prefixes))
+        )
+
+    # Looking
+
+    def _look(
+        self, loader: Any = None, also: Mapping[str, Iterable[str]] | None = None, are_waiting: bool = True
+    ) -> Snapshot:
+        """By default with the loader that is in use."""
+        registry, snapshot = self._registry, Snapshot(self._rules)
+        self._rules.saved_elsewhere = {id(each.value) for each in registry.optimizers.values()} if registry else ()
+        if self._frames:
+            self._frames.add_to(snapshot, also or self._at_loop_head, are_waiting)
+        elif self._roots:
+            snapshot.add_scope("roots", self._roots())
+        snapshot.walk()
+        # Last, so that what has a name of the script's goes by that.
+        pieces = registry.pieces.items() if registry else ()
+        snapshot.add_scope(_GIVEN, {piece.path: piece.value for key, piece in pieces if key not in self._routes})
+        if (loader := self._loader if loader is None else loader) is not ABSENT:
+            snapshot.add_scope(_LOADER, {_THE_LOADER: loader})
+        snapshot.walk()
+        self._knowledge.definitions.meet(snapshot, is_start=False)
+        for code in snapshot.codes:
+            self._knowledge.timed |= mentions(code).timed
+            self._knowledge.opened |= mentions(code).opened
+        return snapshot
+
+    def _hold(self, snapshot: Snapshot, is_for_later: bool, is_replayed: bool = True) -> Moment:
+        registered = {id(piece.value) for piece in self._registry.pieces.values()} if self._registry else ()
+        scope = snapshot.scopes.get(_LOADER)
+        return hold(snapshot, scope and scope.slots.get(_THE_LOADER), registered, is_for_later, is_replayed)
+
+    def _adopt(self, snapshot: Snapshot, stage: str, is_first_loop: bool) -> None:
+        self._note_weights()
+        self._knowledge.definitions.meet(snapshot, is_start=True)
+        made_by_loop = self._at_last_end.nodes if self._at_last_end else ()
+        self._baseline.adopt(snapshot, stage, self._knowledge.weights, is_first_loop, made_by_loop)
+
+    def _note_weights(self) -> set[int]:
+        """Returns the parameters whose gradients a registered optimizer looks after."""
+        assert self._registry
+        modules, optimizers = self._registry.modules.values(), self._registry.optimizers.values()
+        self._knowledge.weights = {id(each) for module in modules for each in saved_tensors(module)}
+        return {id(each) for piece in optimizers for each in piece.parameters()}
+
+    def _follows_another(self, snapshot: Snapshot) -> bool:
+        assert self._registry
+        before = [id(piece.value) for piece in self._registry.pieces.values()]
+        self.follow(snapshot)
+        return before != [id(piece.value) for piece in self._registry.pieces.values()]
+
+    def _run(self, restoration: Restoration, loader: Any) -> Any:
+        present = self._look(loader, also=restoration.graph.scopes)
+        for name, names in restoration.graph.scopes.items():
+            if name in present.scopes and type(namespace := present.scopes[name].value) is dict:
+                present.add_globals(namespace, names)
+        present.walk()
+        self._baseline.note_changes([present])
+        restoration.optimized = self._note_weights()
+        values = restoration.run(present, self._frames.now() if self._frames else {})
+        restored = values.get(_LOADER, {}).get(_THE_LOADER, loader)
+        return restored if isinstance(restored, tuple | torch.Tensor) else loader
+
+    # Telling
+
+    def _name(self, unsaved: Mapping[Node, str]) -> None:
+        news = {}
+        for node, what in unsaved.items():
+            chain = [node]
+            while chain[-1].parent and chain[-1].parent.kind is not Kind.SCOPE:
+                chain.append(chain[-1].parent)
+            is_new = self._epoch and id(node.value) not in self._epoch.snapshot.nodes
+            is_remade = is_new and node.kind is not Kind.OPAQUE and id(chain[-1].value) in self._made_for_epoch
+            if not (is_remade or node.path in self.unsaved or any(each in unsaved for each in chain[1:])):
+                news[node.path] = what
+        if news:
+            self.unsaved |= news
+            first = next(iter(news)).split("[")[0]
+            warn(
+                f"a resume may not be exact: busrun cannot save {listing([f'{path} ({what})' for path, what in news.items()], most=5)}. "
+                "If training depends on it, keep it in a class of your own that has state_dict() and load_state_dict(). "
+                f"If it does not, say so: ignore=[{first!r}]."
+            )
+
+    def _tell(self, report: Report, trusts_script: bool) -> None:
+        told = self._reported
+        if lost := report.lost - told.lost:
+            warn(f"this resume may not be exact: {listing(lost, most=5)} could not be restored.")
+        if put_back := report.put_back - told.put_back:
+            say(
+                f"the script has made {listing(put_back, most=5)} otherwise this time. The run goes on with what it had."
+            )
+        if trusts_script and (differing := report.differing - told.differing):
+            say(f"the script has made {listing(differing, most=5)} otherwise this time, and the run goes on with that.")
+        self._reported = Report(
+            told.lost | report.lost, told.differing | report.differing, told.put_back | report.put_back
+        )
+
+
+def _read(section: Mapping[str, Any]) -> dict[str, Any]:
+    if section["format"] != FORMAT:
+        raise BusrunError(
+            f"its found state has format version {section['format']}, and this busrun reads version {FORMAT}. Upgrade busrun."
+        )
+    return unpack(section["graphs"])  # type: ignore[no-any-return]

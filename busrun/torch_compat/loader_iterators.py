@@ -1,0 +1,176 @@
+"""Reading where a DataLoader's iterator stands, and putting it there. Its workers need no preparation for that."""
+
+import collections
+import copy
+import itertools
+import queue
+import sys
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, dataloader
+from torch.utils.data._utils.pin_memory import pin_memory
+
+LOADER_ITERATORS = (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter)
+ANY_LOADER_ITERATOR = dataloader._BaseDataLoaderIter
+MADE_FROM = ("_dataset", "_index_sampler", "_collate_fn", "_worker_init_fn")
+_SETTINGS = ("_num_workers", "_auto_collation", "_drop_last", "_persistent_workers", "_pin_memory", "_timeout")
+_SAMPLER, _STREAM = "_sampler_iter", "dataset_iter"
+_ANSWER = -1
+
+
+def reads_stream(iterator: Any) -> bool:
+    return isinstance(iterator._dataset, IterableDataset)
+
+
+def has_workers(iterator: Any) -> bool:
+    return bool(iterator._num_workers) and not iterator._shutdown
+
+
+def parts_of(iterator: Any) -> dict[str, Any]:
+    parts = {name: vars(iterator).get(name) for name in (*MADE_FROM, _SAMPLER)}
+    if reads_stream(iterator) and not iterator._num_workers:
+        parts[_STREAM] = iterator._dataset_fetcher.dataset_iter
+    return parts
+
+
+def stream_of(parts: Mapping[str, Any]) -> Any:
+    return parts.get(_STREAM)
+
+
+def without_stream(parts: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: each for name, each in parts.items() if name != _STREAM}
+
+
+def set_parts(iterator: Any, parts: Mapping[str, Any]) -> None:
+    if _SAMPLER in parts:
+        iterator._sampler_iter = parts[_SAMPLER]
+    if _STREAM in parts:
+        iterator._dataset_fetcher.dataset_iter, iterator._dataset_fetcher.ended = parts[_STREAM], False
+
+
+def settings_of(iterator: Any) -> list[Any]:
+    return [*(vars(iterator)[name] for name in _SETTINGS), vars(iterator).get("_prefetch_factor")]
+
+
+def place_of(iterator: Any) -> dict[str, Any]:
+    return {
+        "given": iterator._num_yielded,
+        "seed": iterator._base_seed,
+        "is_over": bool(iterator._num_workers and iterator._shutdown),
+        "is_idle": has_workers(iterator) and not any(iterator._workers_status),
+    }
+
+
+def is_stream(parts: Mapping[str, Any]) -> bool:
+    return isinstance(parts["_dataset"], IterableDataset)
+
+
+def is_made_from(iterator: Any, parts: Mapping[str, Any], settings: Sequence[Any]) -> bool:
+    """And can still load."""
+    own = vars(iterator)
+    is_alike = all(own.get(name) is parts[name] for name in MADE_FROM) and settings_of(iterator) == list(settings)
+    return is_alike and not own.get("_shutdown")
+
+
+def empty(settings: Sequence[Any]) -> Any:
+    """One that is of no use until it is remade."""
+    iterator = object.__new__(LOADER_ITERATORS[bool(settings[0])])
+    vars(iterator).update(_num_workers=0, _shutdown=True)
+    return iterator
+
+
+def remake(iterator: Any, parts: Mapping[str, Any], settings: Sequence[Any], seed: int, is_empty: bool) -> None:
+    """In place, as if a loader with these had just made it. One that `is_empty` asks its workers for nothing."""
+    dataset, sampler, collate, start = (parts[name] for name in MADE_FROM)
+    workers, is_batched, drop_last, is_persistent, pins, timeout, ahead = settings
+    loader = DataLoader(
+        dataset,
+        batch_size=1 if is_batched else None,
+        num_workers=workers,
+        collate_fn=collate,
+        pin_memory=pins,
+        timeout=timeout,
+        worker_init_fn=start,
+        generator=torch.Generator(),
+        prefetch_factor=ahead,
+        persistent_workers=is_persistent,
+    )
+    vars(loader).update({"batch_sampler" if is_batched else "sampler": () if is_empty else sampler})
+    vars(loader)["drop_last"] = drop_last
+    if iterator._num_workers:
+        iterator._shutdown_workers()
+    kind = LOADER_ITERATORS[bool(workers)]
+    vars(iterator).clear()
+    # torch draws the workers' seed and starts them in one call.
+    iterator.__class__ = type(kind.__name__, (kind,), {"_base_seed": property(lambda _: seed, lambda _, __: None)})
+    iterator.__init__(loader)
+    iterator.__class__ = kind
+    iterator._base_seed, iterator._index_sampler = seed, sampler
+
+
+def waiting_batches(iterator: Any) -> list[Any]:
+    """A copy of what its workers have been asked for, in order. It waits until they have loaded that."""
+    _collect(iterator)
+    return copy.deepcopy([batch for _, (_, batch) in sorted(iterator._task_info.items())])
+
+
+def set_waiting_batches(iterator: Any, batches: Sequence[Any], given: int) -> None:
+    iterator._num_yielded = given
+    if not iterator._num_workers:
+        return
+    _collect(iterator)
+    count, sent = iterator._num_workers, given + len(batches)
+    if iterator._pin_memory:
+        batches = [pin_memory(each, iterator._pin_memory_device) for each in batches]
+    iterator._task_info = {number: (number % count, batch) for number, batch in enumerate(batches, given)}
+    loads = collections.Counter(number % count for number in range(given, sent))
+    iterator._rcvd_idx, iterator._send_idx, iterator._workers_num_tasks = given, sent, [loads[n] for n in range(count)]
+    iterator._worker_queue_idx_cycle = itertools.islice(itertools.cycle(range(count)), sent % count, None)
+
+
+def ask_workers(iterator: Any, function: Callable[[Any, Any], bytes], arguments: Sequence[Any] | None) -> list[bytes]:
+    """Each worker calls `function` with what it loads from and its own argument, after the tasks that it has."""
+    arguments = arguments or [None] * iterator._num_workers
+    if not reads_stream(iterator):
+        _collect(iterator)
+    for number, (tasks, argument) in enumerate(zip(iterator._index_queues, arguments, strict=True)):
+        tasks.put(_Question(number, function, argument))
+    answers: dict[int, bytes] = {}
+    while len(answers) < len(arguments):
+        number, answer = iterator._get_data()
+        if number < 0:
+            answers[_ANSWER - number] = answer
+        else:
+            # The end of a stream, for a task that was sent before that was known.
+            iterator._tasks_outstanding -= 1
+    return [answer for _, answer in sorted(answers.items())]
+
+
+def _collect(iterator: Any) -> None:
+    """As torch keeps a batch that comes out of turn."""
+    while iterator._tasks_outstanding:
+        number, batch = iterator._get_data()
+        iterator._tasks_outstanding -= 1
+        iterator._task_info[number] += (batch,)
+
+
+class _Question:
+    """A worker's loop has no place for code of ours, but it runs this when it takes it from its queue."""
+
+    def __init__(self, *arguments: object) -> None:
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _answer, self._arguments
+
+
+def _answer(number: int, function: Callable[[Any, Any], bytes], argument: object) -> None:
+    loop = next(
+        frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "_worker_loop"
+    ).f_locals
+    loop["data_queue"].put((_ANSWER - number, function((loop["dataset"], loop["collate_fn"]), argument)))
+    # On which the loop waits for its next task.
+    raise queue.Empty

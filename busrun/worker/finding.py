@@ -1,0 +1,38 @@
+"""Beginning to look for a script's state."""
+
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+from busrun.found.interpreter import is_supported
+from busrun.found.state import FoundState
+from busrun.notices import warn
+from busrun.protocol.errors import UsageError
+from busrun.state.registry import Registry
+from busrun.worker.options import Options
+
+_NOT_HERE = "busrun cannot find a loop's state under this Python: it takes CPython 3.11 to 3.14, with the GIL"
+
+
+def find_state(
+    options: Options,
+    is_needed: bool,
+    roots: Callable[[], Mapping[str, Any]] | None = None,
+    opened_up: Mapping[int, Container[str]] | None = None,
+) -> FoundState | None:
+    """It `is_needed` if the script names no state. By default it begins at the caller's variables."""
+    if is_supported():
+        return FoundState(options.settings.ignore, roots, opened_up)
+    if is_needed:
+        raise UsageError(f"{_NOT_HERE}. Use one of those, or name all that the loop carries in state=.")
+    if options.checkpoint_directory():
+        warn(f"a resume may not be exact: {_NOT_HERE}. Only what is in state= is saved.")
+    return None
+
+
+def found_registry(found: FoundState | None) -> Registry:
+    assert found
+    state, schedulers = found.find_principals()
+    registry = Registry(state, is_found=True)
+    # Found state saves them. The registry tells by their settings whether the run was edited.
+    registry.schedulers |= schedulers
+    return registry

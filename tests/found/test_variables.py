@@ -1,0 +1,180 @@
+"""Whatever a loop carries comes back, with no `state=`."""
+
+import pytest
+
+from tests.found.harness import assert_goes_back, assert_resumes
+
+pytestmark = pytest.mark.filterwarnings("error::busrun.notices.BusrunWarning")
+
+SCRIPTS = {
+    "globals and closing code": """
+        best, rate, history, seen = math.inf, 1.0, [], 0
+        with busrun.attach() as run:
+            for epoch in run.epochs(3):
+                total = 0.0
+                for x, y in run.batches(loader):
+                    loss = step(x, y, rate)
+                    total, seen = total + loss, seen + 1
+                history.append((epoch, total / len(loader), loss))
+                best, rate = (total, rate) if total < best - 1 else (best, rate / 2)
+        history.append("done")
+        result = best, rate, history, seen, loss
+    """,
+    "functions, closures and classes": """
+        class Meter:
+            __slots__ = ("sum", "count")
+            made = 0
+            def __init__(self):
+                self.sum, self.count = 0.0, 0
+                Meter.made += 1
+        calls = 0
+        def counter(cache={}):
+            global calls
+            calls += 1
+            cache[calls % 3] = cache.get(calls % 3, 0) + calls
+            return cache[calls % 3]
+        def train(run, note, name):
+            meter = Meter()
+            for i, (x, y) in enumerate(run.batches(loader), 1):
+                meter.sum += step(x, y, i / counter())
+                meter.count += 1
+                note(meter.sum)
+            return meter.sum / meter.count
+        def main():
+            last, means = 0.0, collections.deque(maxlen=2)
+            def note(value):
+                nonlocal last
+                last = 0.5 * last + value
+            with busrun.attach() as run:
+                for number, epoch in enumerate(run.epochs(3), 10):
+                    means.append(train(run, note, "train") + last + number)
+            return means, last
+        result = main(), calls, Meter.made
+    """,
+    "arrays, views and aliases": """
+        center, table = torch.zeros(3), np.zeros((4, 3), order="F")
+        bank, raw = torch.randn(300_000), bytearray(3)
+        row, both = table[0], [center, center]
+        x = X[:4]
+        with busrun.attach() as run:
+            for n in run.batches(range(3), until_step=7):
+                step(x - center + bank[:3], Y[:4], 1 + row.sum())
+                center = center * 0.9 + x.mean(0) * 0.1
+                both = [center, center]
+                both[0] += 1
+                bank.numpy()[n] += 0.5
+                row = table[run.step % 4]
+                row += n
+                raw[n] += 1
+                x = X[n * 4 : n * 4 + 4]
+                if run.step == 1:
+                    alias, copied = model.state_dict(), copy.deepcopy(model.state_dict())
+        result = center, both, table, X, bank[:4], raw, alias, copied
+    """,
+    "generators of random numbers": """
+        class Phase(enum.Enum):
+            WARM, COLD = 1, 2
+        @dataclasses.dataclass
+        class World:
+            rng: object
+            phase: Phase = Phase.WARM
+        Pair = collections.namedtuple("Pair", "a b")
+        world, mine = World(np.random.default_rng(1)), random.Random(2)
+        visits, pairs = collections.defaultdict(lambda: [0]), set()
+        with busrun.attach() as run:
+            for epoch in run.epochs(2):
+                for x, y in run.batches(loader):
+                    if run.step == 2:
+                        late, world = torch.Generator().manual_seed(3), World(np.random.RandomState(4), Phase.COLD)
+                    noise = torch.rand((), generator=late).item() if world.phase is Phase.COLD else 0
+                    step(x, y, world.rng.random() + mine.random() + noise)
+                    visits[epoch, world.phase][0] += 2**70
+                    pairs.add(Pair(epoch, np.float32(run.step)))
+        result = dict(visits), sorted(pairs)
+    """,
+    "a second model and what state dicts leave out": """
+        class Scale(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("mean", torch.ones(3), persistent=False)
+                self.calls = 0
+            def forward(self, x):
+                self.calls += 1
+                self.mean = self.mean.lerp(x.mean(0), 1 / self.calls)
+                return x - self.mean
+        model.insert(0, Scale())
+        average = torch.optim.swa_utils.AveragedModel(model)
+        critic, alpha = nn.LazyLinear(1), torch.zeros(1, requires_grad=True)
+        critic(X)
+        other = torch.optim.Adam([*critic.parameters(), alpha], lr=0.1)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(other, 0.1, total_steps=20)
+        scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+        with busrun.attach(state={"model": model, "optimizer": optimizer}) as run:
+            for epoch in run.epochs(2):
+                for i, (x, y) in enumerate(run.batches(loader)):
+                    step(x, y)
+                    average.update_parameters(model)
+                    scaler.scale((critic(x) * alpha.exp()).square().mean()).backward()
+                    if i % 2:
+                        scaler.step(other), scaler.update(), other.zero_grad(), scheduler.step()
+        result = average, critic, alpha, scaler.get_scale()
+    """,
+    "layers, groups and optimizers that change": """
+        from torch.nn.utils import prune
+        head = model[2]
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+        with busrun.attach() as run:
+            for epoch in run.epochs(4):
+                if epoch == 1:
+                    model.insert(2, nn.Linear(4, 4))
+                    optimizer = torch.optim.Adam([{"params": each.parameters()} for each in model[::2]], lr=0.1)
+                    optimizer.add_param_group({"params": head.parameters()})
+                    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1 / (n + epoch))
+                if epoch == 2:
+                    prune.l1_unstructured(model[0], "weight", 0.5)
+                for x, y in run.batches(loader):
+                    step(x, y)
+                    scheduler.step()
+                if epoch == 2:
+                    del model[2], optimizer.param_groups[1]
+                    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        result = head
+    """,
+    "several loops": """
+        steps, scores = 0, []
+        with busrun.attach() as run:
+            start = model[0].weight.sum().item()
+            while steps < 6:
+                for x, y in run.batches(loader, until_step=steps + 2):
+                    loss, steps = step(x, y, start), steps + 1
+                scores.append(loss)
+        result = scores
+    """,
+    "many items": """
+        samples = [(torch.tensor([float(i)]), i) for i in range(400)]
+        order, memory, counts = list(range(1000)), collections.deque(maxlen=500), [[0, 0] for _ in range(3000)]
+        with busrun.attach() as run:
+            for epoch in run.epochs(2):
+                random.shuffle(order), random.shuffle(samples)
+                for place in run.batches(order[:3]):
+                    memory.extend((np.float32(place), np.ones(2) * i) for i in range(150))
+                    counts[place][0] += 1
+                    step(scale=samples[place % 400][0] / 400 + random.choice(memory)[1].sum() / 100)
+                samples.append((torch.ones(1), -1))
+        result = order, [label for _, label in samples], [place for place, each in enumerate(counts) if each[0]]
+    """,
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_restart_from_any_checkpoint_is_exact(name):
+    assert_resumes(SCRIPTS[name])
+
+
+@pytest.mark.parametrize("name", [name for name in SCRIPTS if name not in ("several loops", "many items")])
+def test_an_abort_leaves_no_trace(live, name):
+    assert_goes_back(live, SCRIPTS[name], [(2, 0), (5, 4), (1, 1), (4, 3)])
+
+
+def test_an_abort_undoes_changes_of_structure(live):
+    assert_goes_back(live, SCRIPTS["layers, groups and optimizers that change"], [(11, 8), (3, 5), (6, 1)])
