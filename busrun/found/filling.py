@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from busrun.found import arrays
-from busrun.found.baseline import Baseline, Known
+from busrun.found.baseline import WHOLE, Baseline, Known
 from busrun.found.definitions import Definitions
 from busrun.found.graph import Saved
 from busrun.found.making import MISSING
