@@ -27,7 +27,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--seeds", type=int, help="how many runs tests/chaos makes, in place of its two")
+    parser.addoption("--seeds", type=int, help="how many runs tests/chaos makes, and how many random loops tests/found")
     parser.addoption("--gpu", action="store_true", help="run the tests that need a CUDA device, and only those")
     parser.addoption("--isolated", action="store_true", help="also run the tests that need root, iproute2 and Slurm")
 

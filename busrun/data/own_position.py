@@ -1,7 +1,7 @@
 """A loader or a data set in `state=` that can go to its own position, which spares a replay of the whole epoch.
 
-Its state may leave something out, such as a shuffle buffer. So a state is used only once the batches that followed it are
-known, by which a restart can tell whether it has come to the right place.
+Its state may leave something out, such as a shuffle buffer. So a state is used only once the batches that followed it
+are known, by which a restart can tell whether it has come to the right place.
 """
 
 from collections.abc import Mapping

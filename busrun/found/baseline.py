@@ -19,6 +19,7 @@ from busrun.found.kinds import ITERATORS, Kind
 from busrun.found.node import ABSENT, Context, Node
 from busrun.found.snapshot import Snapshot
 from busrun.found.values import is_same
+from busrun.torch_compat.objects import MODULE_TABLES, wraps
 
 WHOLE: Final = b"whole"
 INSIDE: Final = b"inside"
@@ -80,10 +81,10 @@ class Baseline:
         for node in (*snapshot.scopes.values(), *snapshot.nodes.values()):
             if self.of(node) is None and id(node.value) not in skip:
                 parent = node.parent and self.of(node.parent)
-                origin = f"{parent.origin if parent else ''}/{stage}{node.key!r}" if node.parent else node.key
                 if parent or not node.parent:
-                    self.by_origin[origin] = known = Known(origin)
-                    self.attach(known, node.value) if node.parent else None
+                    known = Known(self._origin_of(node, parent.origin, stage) if parent else node.key)
+                    self.by_origin[known.origin] = known
+                    self.attach(known, node.value) if parent else None
                     new.append((node, known))
         for node, known in new:
             self._describe(node, known, snapshot, weights)
@@ -91,6 +92,14 @@ class Baseline:
         for holder in (*snapshot.scopes.values(), *cells):
             if earlier := self.of(holder):
                 self._adopt_variables(holder, earlier, is_first_loop)
+
+    def _origin_of(self, node: Node, parent: str, stage: str) -> str:
+        """A model has the same one whether it is plain, compiled or wrapped for data parallelism."""
+        table = node.parent
+        owner = table.parent if table and table.key == MODULE_TABLES[0] else None
+        is_wrapped = owner is not None and wraps(owner.value) == node.key
+        origin = parent.rpartition("~")[0] if is_wrapped else f"{parent}/{stage}{node.key!r}"
+        return f"{origin}~{type(node.value).__name__}" if wraps(node.value) else origin
 
     def _adopt_variables(self, holder: Node, known: Known, is_first_loop: bool) -> None:
         for key, part in holder.slots.items():

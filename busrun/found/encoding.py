@@ -14,12 +14,11 @@ from torch import nn
 from busrun.found import arrays, bulk, iterators
 from busrun.found.baseline import INSIDE, SMALL_BYTES, WHOLE, Baseline, Known
 from busrun.found.definitions import Definitions
-from busrun.found.graph import AS_MADE, CLOCK, KEEP, NODE, UNBOUND, Graph, Saved
+from busrun.found.graph import AS_MADE, CLOCK, KEEP, NODE, UNBOUND, Graph, Saved, write_state
 from busrun.found.kinds import ITERATORS, Kind, name_of
 from busrun.found.moments import Moment
 from busrun.found.node import ABSENT, Context, Node
 from busrun.found.values import SCALARS, TEXTS, clock_of, write_value
-from busrun.state.plain import freeze
 from busrun.state.shards import is_sharded
 from busrun.state.staging import Staging
 from busrun.state.weights import bytes_of
@@ -130,8 +129,7 @@ class Encoder:
                 return self._keep(node.detail[0])
             case Kind.RANDOM:
                 device = str(value.device) if isinstance(value, torch.Generator) else None
-                state = self._keep(freeze(node.detail, node.path, lambda tensor, _: tensor)) if self._staging else None
-                return [device, state]
+                return [device, write_state(node.detail)]
             case Kind.FUNCTION:
                 return definitions.name_of_code(value.__code__, None)
             case Kind.NAMED if isinstance(value, enum.Enum):
@@ -277,4 +275,4 @@ class Encoder:
 def _is_heavy(node: Node) -> bool:
     if node.kind is Kind.ARRAY:
         return not arrays.is_readable(node.value) or arrays.size_of(node.value) > _INLINE_BYTES
-    return bool(node.context & Context.WEIGHTS) or node.is_bulk or node.kind in (*ITERATORS, Kind.RANDOM)
+    return bool(node.context & Context.WEIGHTS) or node.is_bulk or node.kind in ITERATORS

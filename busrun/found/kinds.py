@@ -96,6 +96,10 @@ _SEALED = (
     *("tokenizers", "tiktoken", "sentencepiece", "transformers.tokenization_utils_base", "spacy", "regex"),
 )
 _PLAIN_STANDARD = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
+_STANDARD_WITH_STATE = (
+    *("sqlite3", "shelve", "dbm", "gdbm", "mmap", "ctypes", "http", "ssl", "pickle", "zlib", "bz2", "lzma"),
+    *("hashlib", "hmac", "md5", "sha1", "sha2", "sha256", "sha512", "sha3", "blake2"),
+)
 _HEAP_TYPE = 1 << 9
 _LIBRARY_FOLDERS = tuple(
     f"{each}/" for each in (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
@@ -187,10 +191,9 @@ class Sorter:
         if issubclass(kind, _PLAIN_STANDARD):
             return Kind.OBJECT
         if package in sys.stdlib_module_names:
-            # Compiled patterns, descriptors and the like. A database is not.
-            return (
-                Kind.OPAQUE if issubclass(kind, Iterator) or package in ("sqlite3", "mmap", "ctypes") else Kind.SEALED
-            )
+            # Most are compiled patterns, descriptors and the like.
+            has_state = issubclass(kind, Iterator) or package.lstrip("_") in _STANDARD_WITH_STATE
+            return Kind.OPAQUE if has_state else Kind.SEALED
         if all(map(is_python_class, kind.__mro__)):
             return Kind.OBJECT
         return Kind.SEALED if package in ("torch", "numpy") else Kind.OPAQUE

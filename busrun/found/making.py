@@ -19,7 +19,6 @@ from busrun.found.kinds import Kind, name_of
 from busrun.found.node import ABSENT, FACTORY, VARS, Node
 from busrun.found.snapshot import base_of, members_of
 from busrun.found.values import is_same
-from busrun.torch_compat import loader_iterators
 from busrun.torch_compat.objects import HOOK_TABLES, prepare_empty
 
 MISSING: Final[Any] = object()
@@ -50,11 +49,6 @@ def empty(saved: Saved, definitions: Definitions) -> Any:
     if base is collections.deque:
         base.__init__(value, (), saved.detail["most"])
     return value
-
-
-def empty_loader(saved: Saved, parts: Mapping[Any, Any]) -> Any:
-    is_whole = all(each is not MISSING for each in parts.values())
-    return loader_iterators.empty(saved.detail["settings"]) if is_whole else MISSING
 
 
 def composed(saved: Saved, items: list[Any], definitions: Definitions) -> Any:
@@ -131,16 +125,16 @@ def write_cell(cell: types.CellType, slots: Mapping[str, Any]) -> None:
 
 
 def write_dict(
-    value: Any, slots: dict[Any, Any], gone: Sequence[Any], items: list[Any] | None, order: list[Any], is_emptied: bool
+    value: Any, slots: dict[Any, Any], gone: Sequence[Any], items: list[Any] | None, order: list[Any]
 ) -> None:
     """Entry by entry, since another thread may be reading an optimizer's group."""
     base = base_of(type(value))
     if FACTORY in slots:
         value.default_factory = slots.pop(FACTORY)
-    if items is not None or is_emptied:
+    if items is not None:
         base.clear(value)
-        half = len(items or ()) // 2
-        pairs = zip(items[:half], items[half:], strict=True) if items else ()
+        half = len(items) // 2
+        pairs = zip(items[:half], items[half:], strict=True)
         for key, each in pairs:
             # A key of the script's may have no hash until it is filled. The second round has it.
             with contextlib.suppress(AttributeError):

@@ -1,7 +1,7 @@
 """A loop's found state over the life of a run: when it is looked at, what a checkpoint has of it, and the way back."""
 
 import collections
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -10,19 +10,18 @@ from busrun.found.baseline import INSIDE, WHOLE, Baseline
 from busrun.found.bytecode import mentions
 from busrun.found.definitions import Definitions
 from busrun.found.encoding import Encoder, Knowledge
-from busrun.found.filling import Report
 from busrun.found.fingerprints import fingerprints_in
 from busrun.found.frames import Frames
 from busrun.found.graph import FORMAT, Graph, Saved, pack, unpack
 from busrun.found.kinds import Kind, Sorter
+from busrun.found.matching import Restoration
 from busrun.found.moments import Moment, hold
 from busrun.found.node import ABSENT, Node
 from busrun.found.principals import Route, find_principals, follow, route_to
-from busrun.found.restoring import Restoration
+from busrun.found.restoring import restore_graph
 from busrun.found.snapshot import Rules, Snapshot, matcher
-from busrun.notices import say, warn
+from busrun.found.telling import Teller
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.names import listing
 from busrun.state.randomness import GLOBAL_GENERATORS, randomness_kept
 from busrun.state.registry import Registry
 from busrun.state.staging import Staging
@@ -44,7 +43,7 @@ class FoundState:
         opened_up: Mapping[int, Any] | None = None,
     ) -> None:
         """With no `roots`, it begins at the variables of the functions that are running."""
-        self.unsaved: dict[str, str] = {}
+        self._teller = Teller()
         self._rules = Rules(Sorter(), matcher(list(ignore)), opened_up=opened_up or {})
         self._roots, self._frames = roots, None if roots else Frames(self._rules.sorter)
         self._baseline = Baseline()
@@ -61,8 +60,6 @@ class FoundState:
         self._ended: collections.deque[tuple[int, torch.Tensor]] = collections.deque(maxlen=_ENDED_LOOPS)
         self._at_last_end: Snapshot | None = None
         self._layouts: dict[str, str] = {}
-        self._has_doubted = False
-        self._reported = Report()
 
     def find_principals(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return find_principals(self._look())
@@ -76,7 +73,8 @@ class FoundState:
         registry.first_layouts = self._layouts = self._layouts or registry.first_layouts
         self._rules.apart = {id(each) for each in (params, *GLOBAL_GENERATORS.values())}
         for each in self._roots().values() if self._roots else ():
-            self._rules.sorter.adopt(type(each).__module__) if id(each) in self._rules.opened_up else None
+            if id(each) in self._rules.opened_up:
+                self._rules.sorter.adopt(type(each).__module__)
         snapshot = self._look()
         followed = {key: registry.pieces[key].value for key in (*registry.modules, *registry.optimizers)}
         self._routes = {key: route for key, each in followed.items() if (route := route_to(each, key, snapshot))}
@@ -107,15 +105,7 @@ class FoundState:
         snapshot.add_scope(_LOADER, {_THE_LOADER: loader})
         snapshot.walk()
         self._feed = self._hold(snapshot, is_for_later=True, is_replayed=has_opening_code)
-        unseeded = [
-            each.co_qualname for each in snapshot.codes if each.co_name != "__init__" and mentions(each).draws_entropy
-        ]
-        if unseeded and not self._has_doubted:
-            self._has_doubted = True
-            warn(
-                f"a resume will not be exact, and nor will two runs be alike: {listing(unseeded)} draws from the "
-                "operating system's entropy or from a clock. Give it a seed."
-            )
+        self._teller.doubt_data(snapshot.codes)
 
     def end_feed(self) -> None:
         self._loader, self._epoch, self._feed = ABSENT, None, None
@@ -169,7 +159,7 @@ class FoundState:
         knowledge.has_own_gradient = lambda tensor: id(tensor) not in optimized and not has_used_gradient(tensor)
         encoder = Encoder(knowledge, staging)
         graphs = {"checkpoint": (graph := encoder.graph(now))}
-        self._name(encoder.unsaved)
+        self._teller.name_unsaved(encoder.unsaved, self._is_made_again)
         graphs |= {name: encoder.graph(each, graph) for name, each in earlier.items()}
         marks = {origin: list(keys) for origin, keys in self._baseline.marks.items()}
         return {
@@ -184,6 +174,16 @@ class FoundState:
         """Of a Trainer, whose script may have changed it since its loop ended."""
         self._registry, self._loop_end = registry, None
         return self.capture(Staging(), lambda: False, lambda _: True)
+
+    def copy(self, staging: Staging) -> dict[str, Any]:
+        """Of how things stand now, less what is registered: to compare with, and to restore in this process."""
+        now = self._loop_end or self._hold(self._look(), is_for_later=False)
+        self._baseline.note_changes([now.snapshot])
+        optimized, self._knowledge.expects_weights = self._note_weights(), False
+        self._knowledge.has_own_gradient = lambda tensor: id(tensor) not in optimized
+        encoder = Encoder(self._knowledge, staging)
+        graphs = pack({"checkpoint": encoder.graph(now), "marks": {}})
+        return {"format": FORMAT, "graphs": graphs, "stored": encoder.tensors, "ended": list(self._ended)}
 
     def obstacle_to(self, section: Mapping[str, Any]) -> str | None:
         """Why going back there would not be exact."""
@@ -217,16 +217,14 @@ class FoundState:
             graph = graph.under(Graph(*content[when]))
         self._baseline.learn(content["marks"])
         self._ended = collections.deque(((number, each.clone()) for number, each in section["ended"]), _ENDED_LOOPS)
-        report, loader = Report(), ABSENT if loader is None else loader
-        restoration = Restoration(
-            graph, section["stored"], self._baseline, self._knowledge.definitions, report, trusts_script
-        )
+        loader = ABSENT if loader is None else loader
+        restoration = self._restoration(graph, section["stored"], trusts_script)
         with randomness_kept():
             loader = self._run(restoration, loader)
             self.follow(self._look())
             restore_registry()
             loader = self._run(restoration, loader)
-        self._tell(report, trusts_script)
+        self._teller.report(restoration.report, trusts_script)
         return loader
 
     def skip_loop(self, section: Mapping[str, Any], number: int) -> None:
@@ -234,14 +232,19 @@ class FoundState:
         for packed in (each for ended, each in section["ended"] if ended == number):
             self._baseline.learn(_read(section)["marks"])
             graph = Graph(*unpack(packed)["graph"])
-            self._run(Restoration(graph, (), self._baseline, self._knowledge.definitions, Report(), False), ABSENT)
+            self._run(self._restoration(graph, (), False), ABSENT)
 
     @property
     def is_data_as_before(self) -> bool:
         """Whether the script has made all that the loop had not changed as it did the first time."""
-        return not self._reported.differing
+        return not self._teller.told.differing
 
     # For `busrun verify`
+
+    @property
+    def unsaved(self) -> dict[str, str]:
+        """What the checkpoints so far lack, by its path."""
+        return self._teller.unsaved
 
     def fingerprints(self) -> dict[str, int]:
         rules, self._rules = self._rules, Rules(self._rules.sorter, None, self._rules.apart, self._rules.opened_up)
@@ -313,50 +316,23 @@ class FoundState:
                 present.add_globals(namespace, names)
         present.walk()
         self._baseline.note_changes([present])
-        restoration.optimized = self._note_weights()
-        values = restoration.run(present, self._frames.now() if self._frames else {})
+        values = restore_graph(restoration, present, self._frames.now() if self._frames else {}, self._note_weights())
         restored = values.get(_LOADER, {}).get(_THE_LOADER, loader)
         return restored if isinstance(restored, tuple | torch.Tensor) else loader
 
-    # Telling
+    def _restoration(self, graph: Graph, stored: Sequence[Any], trusts_script: bool) -> Restoration:
+        return Restoration(graph, stored, self._baseline, self._knowledge.definitions, trusts_script)
 
-    def _name(self, unsaved: Mapping[Node, str]) -> None:
-        news = {}
-        for node, what in unsaved.items():
-            chain = [node]
-            while chain[-1].parent and chain[-1].parent.kind is not Kind.SCOPE:
-                chain.append(chain[-1].parent)
-            is_new = self._epoch and id(node.value) not in self._epoch.snapshot.nodes
-            is_remade = is_new and node.kind is not Kind.OPAQUE and id(chain[-1].value) in self._made_for_epoch
-            if not (is_remade or node.path in self.unsaved or any(each in unsaved for each in chain[1:])):
-                news[node.path] = what
-        if news:
-            self.unsaved |= news
-            first = next(iter(news)).split("[")[0]
-            warn(
-                f"a resume may not be exact: busrun cannot save {listing([f'{path} ({what})' for path, what in news.items()], most=5)}. "
-                "If training depends on it, keep it in a class of your own that has state_dict() and load_state_dict(). "
-                f"If it does not, say so: ignore=[{first!r}]."
-            )
-
-    def _tell(self, report: Report, trusts_script: bool) -> None:
-        told = self._reported
-        if lost := report.lost - told.lost:
-            warn(f"this resume may not be exact: {listing(lost, most=5)} could not be restored.")
-        if put_back := report.put_back - told.put_back:
-            say(
-                f"the script has made {listing(put_back, most=5)} otherwise this time. The run goes on with what it had."
-            )
-        if trusts_script and (differing := report.differing - told.differing):
-            say(f"the script has made {listing(differing, most=5)} otherwise this time, and the run goes on with that.")
-        self._reported = Report(
-            told.lost | report.lost, told.differing | report.differing, told.put_back | report.put_back
-        )
+    def _is_made_again(self, node: Node, variable: Node) -> bool:
+        """By the epoch's opening code."""
+        is_new = self._epoch is not None and id(node.value) not in self._epoch.snapshot.nodes
+        return is_new and node.kind is not Kind.OPAQUE and id(variable.value) in self._made_for_epoch
 
 
 def _read(section: Mapping[str, Any]) -> dict[str, Any]:
     if section["format"] != FORMAT:
         raise BusrunError(
-            f"its found state has format version {section['format']}, and this busrun reads version {FORMAT}. Upgrade busrun."
+            f"the checkpoint's found state has format version {section['format']}, and this busrun reads version "
+            f"{FORMAT}. Upgrade busrun."
         )
     return unpack(section["graphs"])  # type: ignore[no-any-return]

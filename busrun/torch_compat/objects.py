@@ -54,8 +54,15 @@ def own_attributes(value: object, attributes: dict[str, Any]) -> dict[str, Any]:
     if isinstance(value, torch.jit.ScriptModule):
         return {**dict(value.named_parameters()), **dict(value.named_buffers())}
     if is_wrapper and not manages_parameters(value):
-        return {name: attributes[name] for name in ("_modules", "training")}
+        return {name: attributes[name] for name in ("_modules", "training") if name in attributes}
     return {name: each for name, each in attributes.items() if name not in HOOK_TABLES or each}
+
+
+def wraps(value: object) -> str | None:
+    """For a wrapper that a script may add or leave off from one start to the next: its name for what it wraps."""
+    if issubclass(type(value), nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return "module"
+    return COMPILED_CHILD if issubclass(type(value), nn.Module) and type(value).__name__ == "OptimizedModule" else None
 
 
 def manages_parameters(module: object) -> bool:

@@ -23,7 +23,7 @@ def train(epochs=2, lr=0.1, gamma=0.5, width=2, data=None, stop_at=None, leave_a
     optimizer = torch.optim.SGD(model.parameters(), lr=lr)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma)
     state, made = {"model": model, "optimizer": optimizer, "scheduler": scheduler}, []
-    with busrun.attach(state=state, params=params, checkpoint_dir=SHELF, **attach) as run:
+    with busrun.attach(state=state, params=params, ignore=["made"], checkpoint_dir=SHELF, **attach) as run:
         for epoch in run.epochs(epochs):
             for _ in run.batches(range(3) if data is None else data):
                 optimizer.step()
@@ -164,8 +164,6 @@ class AsksItsWorker(loaders.Augmented):
     [
         (lambda: DataLoader(LateGenerator(), 4), "creates the random generator dataset.generator"),
         (lambda: DataLoader(AsksItsWorker(), 4, num_workers=1), "which loader worker"),
-        (lambda: (each for each in range(3)), "one iterator serves several epochs"),
-        (lambda: loaders.Prefetcher(loaders.INDEXED["persistent"](1)), "persistent workers"),
     ],
 )
 def test_it_says_beforehand_why_a_resume_may_not_be_exact(build, cause):
@@ -231,7 +229,7 @@ def test_a_long_epoch_is_entered_anywhere(stop_at, drop_last):
     def order(stop=None, **attach):
         torch.manual_seed(0)
         seen = []
-        with warnings.catch_warnings(action="error"), busrun.attach(state={}, resume="always", **attach) as run:
+        with warnings.catch_warnings(action="error"), busrun.attach(ignore="seen", resume="always", **attach) as run:
             for batch in run.batches(DataLoader(range(1401), 2, shuffle=True, drop_last=drop_last)):
                 seen += batch.tolist()
                 if run.step + 1 == stop:

@@ -195,9 +195,9 @@ def test_closing_code_that_needs_a_pass_is_explained(tmp_path):
         def closing(self):
             print(1 / self.passes)
 
-    Prints().run(4, checkpoint_dir=tmp_path)
+    Prints().run(4, ignore="self.passes", checkpoint_dir=tmp_path)
     with pytest.raises(ZeroDivisionError, match="without going through this epoch's batches"):
-        Prints().run(checkpoint_dir=tmp_path)
+        Prints().run(ignore="self.passes", checkpoint_dir=tmp_path)
 
 
 class Items(torch.utils.data.Dataset):
@@ -257,9 +257,7 @@ class LoadsTheBest(Script):
 @pytest.mark.parametrize(
     ("script", "first", "warning"),
     [
-        (ShufflesInPlace, {}, "'items' is reordered in place"),
         (ChangesUnderPersistentWorkers, {}, "'scale' has changed"),
-        (SlicesOneStream, {}, "one iterator serves several epochs"),
         (AccumulatesElsewhere, {}, "Pass accumulate=2"),
         (SplitsAtRandom, {"stop_at": 2}, "another subset"),
         (SplitsAtRandom, {"epochs": 1}, "another subset"),
@@ -270,6 +268,12 @@ def test_it_says_why_it_may_not(script, first, warning, tmp_path):
     with pytest.warns(UserWarning, match=warning):
         script().run(**first, checkpoint_dir=tmp_path)
         script().run(checkpoint_dir=tmp_path)
+
+
+@pytest.mark.parametrize("script", [ShufflesInPlace, SlicesOneStream])
+def test_data_that_carries_over_from_one_epoch_to_the_next_resumes(script, tmp_path):
+    script().run(7, checkpoint_dir=tmp_path)
+    assert_identical(script().run(checkpoint_dir=tmp_path), script().run())
 
 
 def test_an_end_that_is_worked_out_from_the_present_step_is_doubted(tmp_path):

@@ -166,7 +166,7 @@ def test_ctrl_c_leaves_a_run_that_the_next_call_continues():
 @pytest.mark.parametrize("stop", [3, 12, 18])
 def test_a_script_with_several_runs_starts_again_where_it_stopped(stop):
     def script(directory, stop=None):
-        trainer, made = make(checkpoint_dir=directory), itertools.count(1)
+        trainer, made = make(checkpoint_dir=directory, ignore="made"), itertools.count(1)
         trainer.add_hook("batch_end", lambda _: next(made) == stop and signal.raise_signal(signal.SIGINT))
         trainer.run(2)
         trainer.run(3)

@@ -65,7 +65,7 @@ class Changes(Feature):
 
     def _change(self, command: QueuedCommand, work: Callable[[], JsonValue]) -> Applied | Changed | Deferred:
         worker, keeper = self._worker, self._keeper
-        before = Undo(worker.registry, worker.tuning.params, self._driver, keeper.lend_buffers())
+        before = Undo(worker, self._driver, keeper.lend_buffers())
         try:
             result, failure = work(), None
         except BusrunError as error:

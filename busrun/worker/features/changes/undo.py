@@ -12,31 +12,35 @@ from numpy.typing import NDArray
 from busrun.protocol.errors import BusrunError
 from busrun.state.modules import is_unbuilt
 from busrun.state.plain import freeze, thaw
-from busrun.state.registry import Registry
 from busrun.state.shards import Shard
 from busrun.state.staging import Staging, Views
 from busrun.state.weights import bytes_of
 from busrun.worker.loop.driver import FRAMEWORK, LoopDriver
+from busrun.worker.worker import Worker
 
 _UNREADABLE = object()
+_VARIABLES = "the loop's variables"
 
 
 class Undo:
     """What cannot be read, and so could not be saved either, is passed over."""
 
-    def __init__(self, registry: Registry, params: dict[str, Any], driver: LoopDriver, buffers: Staging) -> None:
+    def __init__(self, worker: Worker, driver: LoopDriver, buffers: Staging) -> None:
         self.buffers = buffers
-        self._registry, self._params, self._driver = registry, params, driver
+        self._registry, self._params, self._driver = worker.registry, worker.tuning.params, driver
+        self._found = worker.found
         self._pieces, self._saved_params = self._capture_pieces(buffers), self._capture_params(buffers)
+        self._variables = self._capture_variables(buffers)
         self._native: Any = _UNREADABLE
         with contextlib.suppress(Exception):
             self._native = copy.deepcopy(driver.native_state())
         self._native_bytes = self._pickle_native()
 
     def changed_state(self) -> list[str]:
-        """Keys of `state`, and FRAMEWORK for what only a framework saves."""
+        """Keys of `state`, _VARIABLES for found state, and FRAMEWORK for what only a framework saves."""
         now = self._capture_pieces(Views())
         changed = [key for key, each in now.items() if not are_equal(each, self._pieces[key])]
+        changed += [_VARIABLES] * (not are_equal(self._capture_variables(Views()), self._variables))
         return changed + [FRAMEWORK] * (self._pickle_native() != self._native_bytes)
 
     def changed_params(self) -> list[str]:
@@ -46,11 +50,13 @@ class Undo:
     def restore(self) -> bool:
         """False if something stays changed, as a module does that has got another shape."""
         changed = self.changed_state()
-        # Modules first, as in any restore.
-        for key in sorted(changed, key=lambda key: key not in self._registry.modules):
+        # In the order of any restore.
+        for key in sorted(changed, key=lambda key: (key != _VARIABLES, key not in self._registry.modules)):
             with contextlib.suppress(Exception):
                 if key == FRAMEWORK:
                     self._driver.restore_native(self._native)
+                elif key == _VARIABLES and self._found:
+                    self._found.restore(self._variables, "checkpoint", False, lambda: None, None)
                 else:
                     self._registry.pieces[key].restore(self._pieces[key])
         for key in self.changed_params():
@@ -58,8 +64,8 @@ class Undo:
                 del self._params[key]
             elif self._saved_params[key] is not _UNREADABLE:
                 self._params[key] = thaw(self._saved_params[key])
-        # Equal objects need not have equal pickles.
-        return not (changed and set(self.changed_state()) - {FRAMEWORK})
+        # Equal objects need not have equal pickles, nor equal graphs.
+        return not (changed and set(self.changed_state()) - {FRAMEWORK, _VARIABLES})
 
     def _capture_pieces(self, staging: Staging) -> dict[str, Any]:
         captured = dict.fromkeys(self._registry.pieces, _UNREADABLE)
@@ -68,6 +74,11 @@ class Undo:
                 if not (key in self._registry.modules and is_unbuilt(piece.value)):
                     captured[key] = piece.capture(staging)
         return captured
+
+    def _capture_variables(self, staging: Staging) -> Any:
+        with contextlib.suppress(Exception):
+            return self._found and self._found.copy(staging)
+        return None
 
     def _capture_params(self, staging: Staging) -> dict[str, Any]:
         captured = dict.fromkeys(self._params, _UNREADABLE)

@@ -1,0 +1,70 @@
+"""What the user has to hear of found state. Each thing is said once."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from types import CodeType
+
+from busrun.found.bytecode import mentions
+from busrun.found.kinds import Kind
+from busrun.found.node import Node
+from busrun.notices import say, warn
+from busrun.protocol.names import listing
+
+
+@dataclass
+class Report:
+    """Of a restoration. These are paths, as the script spells them."""
+
+    lost: set[str] = field(default_factory=set)
+    differing: set[str] = field(default_factory=set)
+    """What the loop had not changed, and this process has made otherwise."""
+    put_back: set[str] = field(default_factory=set)
+    """The same, but restored all the same."""
+
+
+class Teller:
+    def __init__(self) -> None:
+        self.unsaved: dict[str, str] = {}
+        self.told = Report()
+        self._has_doubted = False
+
+    def name_unsaved(self, unsaved: Mapping[Node, str], is_made_again: Callable[[Node, Node], bool]) -> None:
+        """`is_made_again` gets a node, and that of the variable which it was found under."""
+        news = {}
+        for node, what in unsaved.items():
+            chain = [node]
+            while chain[-1].parent and chain[-1].parent.kind is not Kind.SCOPE:
+                chain.append(chain[-1].parent)
+            is_told = node.path in self.unsaved or any(each in unsaved for each in chain[1:])
+            if not (is_told or is_made_again(node, chain[-1])):
+                news[node.path] = what
+        if news:
+            self.unsaved |= news
+            things = listing([f"{path} ({what})" for path, what in news.items()], most=5)
+            warn(
+                f"a resume may not be exact: busrun cannot save {things}. If training depends on it, keep it in a "
+                "class of your own that has state_dict() and load_state_dict(). If it does not, say so: "
+                f"ignore=[{min(news)!r}]."
+            )
+
+    def doubt_data(self, codes: Iterable[CodeType]) -> None:
+        """A generator that a constructor has made is found, and saved, whatever its seed."""
+        unseeded = [each.co_qualname for each in codes if each.co_name != "__init__" and mentions(each).draws_entropy]
+        if unseeded and not self._has_doubted:
+            self._has_doubted = True
+            warn(
+                f"a resume may not be exact, nor two runs alike: {listing(unseeded)} draws from the operating system's "
+                "entropy or from a clock. Give it a seed."
+            )
+
+    def report(self, report: Report, trusts_script: bool) -> None:
+        told = self.told
+        if lost := report.lost - told.lost:
+            warn(f"this resume may not be exact: {listing(lost, most=5)} could not be restored.")
+        if put_back := report.put_back - told.put_back:
+            say(f"{listing(put_back, most=5)} came out otherwise in this start. The run goes on with what it had.")
+        if trusts_script and (differing := report.differing - told.differing):
+            say(f"{listing(differing, most=5)} came out otherwise in this start, and the run goes on with that.")
+        told.lost |= report.lost
+        told.put_back |= report.put_back
+        told.differing |= report.differing
