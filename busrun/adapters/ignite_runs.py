@@ -21,7 +21,7 @@ _MONAIS_OUTPUT = _MONAIS_DATA | {"loss"}
 
 class _EngineDriver(LoopDriver):
     # The engine counts an epoch's iterations in a variable of its own, which nothing can set back.
-    lacks = frozenset({"abort", "verify"})
+    lacks = frozenset({"abort"})
 
 
 class _Run:
@@ -137,6 +137,8 @@ class TrainerRun(_Run):
             hosted.log_numbers(_named(output))
         if state.metrics:
             hosted.log_news(state.metrics)
+        if verify := hosted.session.verify:
+            verify.note_batch(state.batch)
         self._is_between_steps = self._run_state.updated_in(progress.step + 1)
         self._loop.end_batch(self._is_between_steps)
         if not self._is_between_steps:
@@ -145,6 +147,8 @@ class TrainerRun(_Run):
             self._plan()
         # An epoch's last step has its safe point after the closing handlers, which a restart would not make up for.
         is_last = progress.batch == state.epoch_length or state.iteration == state.max_iters
+        if verify and verify.epoch_steps and progress.batch >= verify.epoch_steps and not is_last:
+            engine.terminate_epoch()
         if not (is_last or engine.should_terminate or engine.should_terminate_single_epoch):
             if not hosted.pass_safe_point():
                 self._stop(skip_completed=False)

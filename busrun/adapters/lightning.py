@@ -52,7 +52,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
             files.unfreeze_as_saved()
             if not given:
                 restore_natively(trainer, module, files.load(checkpoint))
-        if verify := hosted.session.verify:
+        if (verify := hosted.session.verify) and verify.epoch_steps:
             _cut_epochs(trainer, verify.epoch_steps * trainer.accumulate_grad_batches)
         epochs = NEVER if trainer.max_epochs in (None, -1) else trainer.max_epochs
         hosted.begin(*(("steps", trainer.max_steps) if trainer.max_steps >= 0 else ("epochs", epochs)))

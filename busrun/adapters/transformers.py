@@ -8,7 +8,7 @@ from busrun.adapters.extras import needs_extra
 from busrun.adapters.hosted import Hosted
 from busrun.adapters.native import NativeCallback
 from busrun.adapters.transformers_checkpoints import TransformersFiles, newest_checkpoint
-from busrun.data.feed import length_of
+from busrun.adapters.transformers_verify import cut_length, prepare_trainers
 from busrun.data.fingerprint import fingerprint
 from busrun.protocol.errors import BusrunError
 from busrun.state.randomness import global_states
@@ -34,6 +34,12 @@ class Callback(NativeCallback, TrainerCallback):
     The safe point is a step's end, or its epoch's. The Trainer saves after that hook has returned, so whatever needs
     a checkpoint asks for one and goes on in `on_save`.
     """
+
+    def __init__(self, **keywords: Any) -> None:
+        """It takes the keywords of `busrun.attach`. `state` is for what the Trainer does not save by itself."""
+        super().__init__(**keywords)
+        if probe := self._options().launch.probe:
+            prepare_trainers(probe.epoch_steps)
 
     @property
     def checkpoint(self) -> str | None:
@@ -61,7 +67,9 @@ class Callback(NativeCallback, TrainerCallback):
         files.note_start(hosted.loop.state.returning_to)
         is_continued = hosted.loop.state.returning_to is not None
         if hosted.begin("steps", state.max_steps):
-            self._plan(hosted, args, state, length_of(parts["train_dataloader"]))
+            verify = hosted.session.verify
+            length = cut_length(parts["train_dataloader"], args, verify.epoch_steps if verify else None)
+            self._plan(hosted, args, state, length)
             hosted.loop.arrive(restore=False)
             self._pass_safe_point(args, control, is_sync=True)
             # The Trainer now goes through the epoch's earlier batches.

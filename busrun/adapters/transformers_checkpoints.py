@@ -43,7 +43,7 @@ class TransformersFiles(Framework):
     """Also a piece of state, by which busrun's checkpoint names the Trainer's."""
 
     # The Trainer prunes its own checkpoints, by a rule that a callback has no say in.
-    lacks = Framework.lacks | {"pin", "unpin", "verify"}
+    lacks = Framework.lacks | {"pin", "unpin"}
     registry: Registry
 
     def __init__(self, args: Any, state: Any, options: Options, model: nn.Module, scheduler: Any) -> None:
@@ -112,6 +112,9 @@ class TransformersFiles(Framework):
 
     def native_state(self) -> Any:
         return self._scheduler and self._scheduler.state_dict()
+
+    def verified_state(self) -> dict[str, Any]:
+        return {"trainer.lr_scheduler": self.native_state(), "trainer.state.best_metric": self._state.best_metric}
 
     def restore_native(self, state: Any) -> None:
         self._scheduler.load_state_dict(dict(state))

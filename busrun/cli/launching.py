@@ -136,26 +136,70 @@ def worker(config: Path, name: str, assignments: Words, resume: bool, fresh: boo
 
 
 @click.command()
-@click.argument("script", type=click.Path(path_type=Path))
+@click.argument("file", type=click.Path(path_type=Path))
 @click.argument("arguments", metavar="[-- ARGS]", nargs=-1)
+@click.option("--ranks", type=click.IntRange(1, 1024), help="Start the script as this many ranks, through torchrun.")
+@click.option("--worker", "only", metavar="NAME", help="Check only this trainer of the config.")
+@set_option
+@click.option("--epochs", type=click.IntRange(min=4), default=4, show_default=True, help="Run this many epochs.")
 @click.option(
     "--epoch-steps", type=click.IntRange(min=2), default=5, show_default=True, help="Cut epochs to this length."
 )
+@click.option("--whole-epochs", is_flag=True, help="Do not cut epochs.")
+@click.option("--to-the-end", is_flag=True, help="Also run the code after the block, and compare what it prints.")
+@click.option("--unguarded", is_flag=True, help="Run even where the system cannot keep the script from your files.")
 @click.option("--bus", hidden=True, expose_value=False)
 @json_option
-def verify(script: Path, arguments: Words, epoch_steps: int, as_json: bool) -> None:
-    """Check that a script resumes exactly.
+def verify(
+    file: Path,
+    arguments: Words,
+    ranks: int | None,
+    only: str | None,
+    assignments: Words,
+    epochs: int,
+    epoch_steps: int,
+    whole_epochs: bool,
+    to_the_end: bool,
+    unguarded: bool,
+    as_json: bool,
+) -> None:
+    """Check that a script, or each trainer of a config, resumes exactly.
 
-    Runs it for a little over three short epochs in a scratch directory, starts it again from two points on the
-    way, and compares all state after every step. Exits with 0 if the two runs match, and 1 if not.
+    Runs it for four short epochs, starts it again from three points on the way, and compares all that the loop
+    carries after every step. Your files stay as they are. Exits with 0 if the runs match, and 1 if not.
 
-    Example: busrun verify train.py -- --batch-size 32
+    \b
+    Examples:
+      busrun verify train.py --ranks 2 -- --batch-size 32
+      busrun verify config.toml --set settings.width=16
     """
-    from busrun.launch.verify import verify as verify_script
+    from busrun.launch.verify import Extent
+    from busrun.launch.verify import verify as verify_worker
 
-    verdict = verify_script(script, arguments, epoch_steps)
-    click.echo(json_line(dataclasses.asdict(verdict)) if as_json else verdict.text)
-    sys.exit(0 if verdict.matches else 1)
+    all_match = True
+    for plan in (plans := _trainers(file, _plan(file, arguments, assignments), ranks, only)):
+        verdict = verify_worker(plan, Extent(epochs, epoch_steps, whole_epochs, to_the_end), not unguarded)
+        text = f"{plan.name}: {verdict.report()}" if len(plans) > 1 else verdict.report()
+        click.echo(json_line({"worker": plan.name, **dataclasses.asdict(verdict)}) if as_json else text)
+        all_match &= verdict.matches
+    sys.exit(0 if all_match else 1)
+
+
+def _trainers(file: Path, plans: "list[WorkerPlan]", ranks: int | None, only: str | None) -> "list[WorkerPlan]":
+    if plans[0].script:
+        if only:
+            raise UsageError("--worker is for a config.")
+        return [dataclasses.replace(plans[0], ranks=ranks)]
+    # A federation has no job or script, and no loop of the user's.
+    trainers = {plan.name: plan for plan in plans if plan.role == "trainer" and plan.note.config}
+    if not trainers:
+        raise UsageError(f"{file} has no trainer, so there is nothing to verify.")
+    if only is not None and only not in trainers:
+        raise UsageError(f"{file}: {unknown('trainer', only, trainers)}")
+    if ranks:
+        name = only or next(iter(trainers))
+        raise UsageError(f"--ranks is for a script. For a config, write --set workers.{name}.ranks={ranks}.")
+    return [trainers[only]] if only else list(trainers.values())
 
 
 def resume_mode(resume: bool, fresh: bool) -> Resume | None:

@@ -1,141 +1,183 @@
-"""`busrun verify`: run a script briefly, start it again from a checkpoint on the way, and compare step by step."""
+"""`busrun verify`: run a worker briefly, start it again from stops on the way, and compare step by step."""
 
-import json
-import os
-import shutil
-import subprocess
+import contextlib
+import dataclasses
+import signal
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from busrun.checkpoint.manifest import entries_in
-from busrun.launch.mirror import mirror
-from busrun.launch.processes import describe_exit
-from busrun.notices import WARNINGS_VARIABLE, say
-from busrun.protocol.errors import BusrunError, UsageError
-from busrun.protocol.names import listing
-from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Probe
+from busrun.launch.plan import WorkerPlan
+from busrun.launch.processes import adopt_orphans
+from busrun.launch.trials import Trial, Trials, choose_guard, remove
+from busrun.launch.verdict import Controls, Trace, Verdict, differences, judge, judge_saving, matching
+from busrun.notices import say
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.probing import Stop
+from busrun.protocol.settings import Probe
 
-
-class Fingerprints(NamedTuple):
-    pieces: Mapping[str, int]
-    unregistered: Sequence[str]
-
-
-Trace = Mapping[int, Fingerprints]
-"""By step."""
-
-BATCH = "the batch"
+_WHOLE_EPOCHS_SECONDS = 30.0
+_WHERE: dict[Stop, str] = {
+    "kill": "as after a kill at step {}",
+    "middle": "from step {}",
+    "edge": "from step {}, before its epoch's closing code",
+    "between": "from step {}, between two epochs",
+}
+_ONLY_CUT = (
+    "Epochs were cut short, since whole ones would take long. If the script counts on whole ones, as a sampler's "
+    "cursor may, check it with --whole-epochs, on less data if need be."
+)
 
 
 @dataclass(frozen=True)
-class Verdict:
-    matches: bool
-    text: str
-    restart_step: int
-    step: int
-    """The last step compared, or the first that differs."""
-    differing: list[str]
+class Extent:
+    epochs: int
+    epoch_steps: int
+    whole_epochs: bool
+    to_the_end: bool
 
 
-def verify(script: Path, arguments: Sequence[str], epoch_steps: int) -> Verdict:
-    if not script.is_file():
-        raise UsageError(f"there is no script {script}.")
-    command = [sys.executable, str(script.absolute()), *arguments]
-    # After the first epoch's last batch, and in the middle of the second, when closing code has run once.
-    save_at = [1, epoch_steps, epoch_steps + (epoch_steps + 1) // 2]
-    with tempfile.TemporaryDirectory(prefix="busrun-verify-") as name:
-        first = Path(name, "unbroken")
-        say(f"running {script} unbroken, with each epoch cut to {epoch_steps} steps ...")
-        unbroken = _run(command, first, epoch_steps, save_at)
-        steps = [each for each in save_at if each < max(unbroken, default=0)]
-        usable = [entry for entry in entries_in(first / "checkpoints") if entry.step in steps]
-        if not usable:
-            raise BusrunError(
-                f"{script} made fewer than 2 training steps inside `with busrun.attach(...)`, "
-                "so there is nothing to compare."
-            )
-        verdicts = []
-        for restart in reversed(usable[-2:]):
-            say(f"starting it again from step {restart.step} ...")
-            second = Path(name, str(restart.step), "restarted")
-            shutil.copytree(restart.path, second / "checkpoints" / restart.path.name)
-            verdicts.append(compare(unbroken, _run(command, second, epoch_steps, []), restart.step))
-            shutil.rmtree(second)
-            if not verdicts[-1].matches:
-                return verdicts[-1]
-        return verdicts[0]
+class _TooSlow(Exception):
+    pass
 
 
-def compare(unbroken: Trace, restarted: Trace, restart_step: int) -> Verdict:
-    last = max([*unbroken, *restarted])
-    for step in range(restart_step, last + 1):
-        one, other = unbroken.get(step), restarted.get(step)
-        if one is None or other is None:
-            differing, is_unregistered = ["the number of steps"], False
-        else:
-            # The batch of the step before the restart was not loaded again.
-            names = [name for name in {**one.pieces, **other.pieces} if (name, step) != (BATCH, restart_step)]
-            differing = [name for name in names if one.pieces.get(name) != other.pieces.get(name)]
-            is_unregistered = bool(differing) and differing[0] in (*one.unregistered, *other.unregistered)
-        if differing:
-            others = f" Also different there: {', '.join(differing[1:])}." if differing[1:] else ""
-            text = (
-                f"The runs differ. After a restart from step {restart_step}, "
-                f"the first difference is at step {step}, in {differing[0]}."
-            )
-            advice = _advice(differing[0], is_unregistered)
-            return Verdict(False, f"{text}{others}\n{advice}", restart_step, step, differing)
-    text = (
-        f"The runs match: after a restart from step {restart_step}, "
-        f"every piece of state is bit-identical through step {last}."
-    )
-    return Verdict(True, text, restart_step, last, [])
+def verify(plan: WorkerPlan, extent: Extent, is_guarded: bool) -> Verdict:
+    with _scratch_directory() as scratch:
+        trials = Trials(plan, scratch, choose_guard(scratch, is_guarded))
+        cut = Probe(
+            directory=str(scratch),
+            epochs=extent.epochs,
+            epoch_steps=extent.epoch_steps,
+            steps=extent.epochs * extent.epoch_steps,
+            to_the_end=extent.to_the_end,
+        )
+        whole, name = cut.model_copy(update={"epoch_steps": None}), str(plan.script or plan.name)
+        if extent.whole_epochs:
+            say(f"running {name} unbroken ...")
+            return _check(trials, whole, _unbroken(trials, whole), name)
+        say(f"running {name} unbroken, with each epoch cut to {extent.epoch_steps} steps ...")
+        unbroken, outcome = _unbroken(trials, cut), None
+        try:
+            outcome = _check(trials, cut, unbroken, name)
+            if outcome.matches or outcome.cause == "not saved":
+                return outcome
+        except BusrunError as error:
+            if not unbroken.trace:
+                raise
+            refusal = error
+        # The cut may be what has broken it.
+        say("that has failed, so running it with whole epochs, if those are brief ...")
+        with contextlib.suppress(_TooSlow):
+            return _check(trials, whole, _unbroken(trials, whole, _WHOLE_EPOCHS_SECONDS), name)
+        if outcome is None:
+            raise BusrunError(f"{refusal}\n{_ONLY_CUT}")
+        return dataclasses.replace(outcome, notes=[*outcome.notes, _ONLY_CUT])
 
 
-def _advice(piece: str, is_unregistered: bool) -> str:
-    if is_unregistered:
-        return "Add it to state= in busrun.attach."
-    if piece == BATCH:
-        return "The data depends on something that a restart does not repeat. Seed whatever builds or splits it."
-    return (
-        "The step depends on something that a restart does not restore. Look for a counter, a module or a random "
-        "generator that is missing from state=, or for an operation that is not deterministic."
-    )
+def _unbroken(trials: Trials, probe: Probe, seconds: float | None = None) -> Trial:
+    trial = trials.run(probe.model_copy(update={"makes_stops": True, "seconds": seconds}), None, seed=0)
+    if trial.has_given_up:
+        raise _TooSlow
+    return trial
 
 
-def _run(command: list[str], scratch: Path, epoch_steps: int, save_at: list[int]) -> Trace:
-    trace, warnings, workplace = scratch / "trace.jsonl", scratch / "warnings.jsonl", scratch / "work"
-    linked = mirror(Path.cwd(), workplace)
-    if linked and save_at:
-        say(f"these are too large to copy, so what the script writes there is real: {listing(linked, most=5)}")
-    # The script's own checkpoints would push out those that are to be restarted from.
-    only_ours = {"checkpoint_dir": str(scratch / "checkpoints"), "checkpoint_every": None, "keep": 1000}
-    note = LaunchNote(
-        settings={**only_ours, "start_interrupted": False},
-        probe=Probe(trace=str(trace), epoch_steps=epoch_steps, steps=3 * epoch_steps + 2, save_at=save_at),
-    )
-    environment = {**os.environ, LAUNCH_VARIABLE: note.model_dump_json(), WARNINGS_VARIABLE: str(warnings)}
-    environment.pop("BUSRUN_BUS", None)
-    done = subprocess.run(
-        command,
-        cwd=workplace,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        check=False,
-    )
-    if done.returncode:
-        lines = done.stdout.decode(errors="replace").splitlines()
-        raise BusrunError("\n".join([f"the {scratch.name} run {describe_exit(done.returncode)}:", *lines[-30:]]))
-    for text in _json_lines(warnings):
-        say(text)
-    return {each["step"]: Fingerprints(each["pieces"], each["unregistered"]) for each in _json_lines(trace)}
+def _check(trials: Trials, probe: Probe, unbroken: Trial, name: str) -> Verdict:
+    # The code after the loops may need what only a later epoch makes, which says nothing about a restart.
+    if unbroken.failure and not unbroken.has_ended_early:
+        raise BusrunError(f"the unbroken run {unbroken.failure}")
+    restarts = _Restarts(trials, probe, unbroken)
+    last = max((look.place.step for look in unbroken.trace), default=0)
+    if last < 2 or not restarts.stops.keys() - {"kill"}:
+        raise BusrunError(
+            f"{name} made fewer than 2 training steps from step 0 with busrun attached, so there is nothing to compare."
+        )
+    if verdict := judge_saving(unbroken.trace):
+        return verdict
+    verdicts = []
+    for stop in restarts.to_try():
+        if not (verdict := restarts.judge(stop)).matches:
+            return restarts.blame_files(verdict) if stop == "kill" else verdict
+        verdicts.append(verdict)
+    notes = list(dict.fromkeys(note for each in verdicts for note in each.notes))
+    if unbroken.failure:
+        notes.append(f"Not all the code after the loops was compared: without the later epochs it {unbroken.failure}")
+    text = matching((each.restart_step for each in verdicts), last, bool(restarts.harmless))
+    return dataclasses.replace(verdicts[0], text=text, harmless=restarts.harmless, notes=notes)
 
 
-def _json_lines(path: Path) -> list[Any]:
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+class _Restarts:
+    def __init__(self, trials: Trials, probe: Probe, unbroken: Trial) -> None:
+        self._trials, self._probe, self._unbroken = trials, probe, unbroken
+        self.stops = {look.stop: look.place.step for look in unbroken.trace if look.stop}
+        self.harmless: dict[str, str] = {}
+
+    def to_try(self) -> list[Stop]:
+        kill, middle = self.stops.get("kill", 0), self.stops.get("middle", 0)
+        # A kill asks more of the script than the stop whose checkpoint it goes back to.
+        is_covered = not any(middle < step < kill for step in self.stops.values())
+        left_out = "kill" if kill <= middle else "middle" if is_covered else None
+        return [stop for stop in _WHERE if stop in self.stops and stop != left_out]
+
+    def judge(self, stop: Stop) -> Verdict:
+        restarted, step = self._start(stop), self.stops[stop]
+        if self._has_failed(restarted):
+            how = restarted.failure or "ended with no step."
+            text = f"The script does not resume. Started again {_WHERE[stop].format(step)}, it {how}"
+            return Verdict(False, text, step, restarted.trace[-1].place.step if restarted.trace else step, [], "fails")
+        controls = Controls(
+            restarted=lambda: self._control(stop, seed=1),
+            reseeded=lambda: self._control(stop, seed=2),
+            hurried=lambda: self._control(stop, seed=1, hurries=True),
+            unbroken=lambda: self._control(None, seed=0),
+        )
+        verdict = judge(self._unbroken.trace, restarted.trace, controls, self.harmless)
+        self.harmless |= verdict.harmless
+        return verdict
+
+    def blame_files(self, killed: Verdict) -> Verdict:
+        """The stop that wrote the kill's checkpoint differs from it only in the files."""
+        kill_step = self.stops["kill"]
+        if killed.cause == "differs from itself":
+            return killed
+        _, stop = max((step, stop) for stop, step in self.stops.items() if step < kill_step)
+        if self._has_failed(stopped := self._start(stop)):
+            return killed
+        found = differences(self._unbroken.trace, stopped.trace)
+        if any(each.name in killed.differing[-1:] for each in found):
+            return killed
+        finding = killed.text if killed.cause == "fails" else killed.text.partition("\n")[0]
+        text = (
+            f"{finding}\nThat is after a kill at step {kill_step}, and not after a stop that writes a checkpoint. "
+            "So the loop depends on files that it has changed since its checkpoint. Keep such state in a variable."
+        )
+        return dataclasses.replace(killed, text=text, cause="reads its files")
+
+    def _start(self, stop: Stop) -> Trial:
+        say(f"starting it again {_WHERE[stop].format(self.stops[stop])} ...")
+        return self._trials.run(self._probe, stop, seed=1)
+
+    def _has_failed(self, restarted: Trial) -> bool:
+        fails_alike = self._unbroken.failure and restarted.has_ended_early
+        return not restarted.trace or bool(restarted.failure and not fails_alike)
+
+    def _control(self, stop: Stop | None, seed: int, hurries: bool = False) -> Trace:
+        say("running it once more, to see what differs by itself ...")
+        trial = self._trials.run(self._probe, stop, seed, hurries)
+        if not (trial.trace or hurries):
+            raise BusrunError(f"a run that had worked before {trial.failure or 'made no step.'}")
+        return trial.trace
+
+
+@contextlib.contextmanager
+def _scratch_directory() -> Iterator[Path]:
+    adopt_orphans()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    scratch = Path(tempfile.mkdtemp(prefix="busrun-verify-")).resolve()
+    try:
+        yield scratch
+    finally:
+        remove(scratch)

@@ -93,10 +93,16 @@ class Settings(Model):
 class Probe(Model):
     """What `busrun verify` asks of the script that it runs."""
 
-    trace: str
-    epoch_steps: int
+    directory: str
+    epoch_steps: int | None
+    """None for whole epochs."""
+    epochs: int
     steps: int
-    save_at: list[int]
+    """A loop is ended once it has made both these epochs and these steps."""
+    to_the_end: bool = False
+    makes_stops: bool = False
+    seconds: float | None = None
+    """It gives up if it would take longer."""
 
 
 class LaunchNote(Model):

@@ -18,6 +18,7 @@ from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settin
 from busrun.transport.credentials import find_connection, invited_worker
 from busrun.transport.directory import RUNS, BusLocation, locate
 from busrun.worker.features.changes.calls import Functions
+from busrun.worker.features.verify_places import stand_in
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,8 @@ def resolve_options(
     name = check_name(
         os.environ.get("BUSRUN_NAME") or (location and invited_worker(location)) or role if name is None else name
     )
+    if launch.probe:
+        checked = checked.model_copy(update={"checkpoint_dir": stand_in(launch.probe, name, checked.checkpoint_dir)})
     if checked.follows == name:
         raise UsageError(f"{name!r} cannot follow itself: follows= takes the trainer's name.")
     all_params = {**(params or {}), **launch.params}

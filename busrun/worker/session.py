@@ -67,10 +67,6 @@ class Session:
         found: FoundState | None = None,
     ) -> None:
         _check_process(options)
-        if options.launch.probe and driver and "verify" in driver.lacks:
-            raise BusrunError(
-                "busrun verify takes a loop of your own, a busrun.Trainer or Lightning, and not this job."
-            )
         is_resumable = options.checkpoint_directory() or (driver and driver.makes_steps)
         self.worker = worker = Worker(options, registry, found if options.role == "trainer" and is_resumable else None)
         self.recorder = worker.recorder
@@ -122,15 +118,14 @@ class Session:
         pacing = Pacing(control, worker.progress, offloading, checkpoints.save_now)
         # They act in this order: those that may want a checkpoint, or change what goes into one, come before it.
         features += [pacing, Changes(worker, control, driver, offloading, checkpoints), WeightRequests(worker, control)]
-        if not options.launch.probe:
-            if driver.lacks.isdisjoint(FOR_SITES):
-                features.append(Site(worker, control, driver, state, checkpoints, pacing, offloading))
-            self.scoring = Scoring(worker, control, state, claim, checkpoints, commands, driver.waits_for_scores)
-            features.append(self.scoring)
+        if driver.lacks.isdisjoint(FOR_SITES) and not options.launch.probe:
+            features.append(Site(worker, control, driver, state, checkpoints, pacing, offloading))
+        self.scoring = Scoring(worker, control, state, claim, checkpoints, commands, driver.waits_for_scores)
+        features.append(self.scoring)
         features += [CommandReplay(worker, state, checkpoints, commands), checkpoints, going_back, offloading]
         features += [Pins(worker.ranks, checkpoints)] if claim else []
         if options.launch.probe:
-            self.verify = Verify(worker, checkpoints)
+            self.verify = Verify(state, control, driver, checkpoints)
             features.append(self.verify)
         self.point = SafePoint(worker, control, driver, self.signals, features)
         self.loop = Loop(self.point, control, state, going_back, features)

@@ -33,7 +33,6 @@ from transformers import GPT2LMHeadModel, Trainer
 import busrun.adapters.ignite
 import busrun.adapters.lightning
 import busrun.adapters.transformers
-from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Probe
 
 
 class Points(Dataset):
@@ -349,10 +348,9 @@ def train(framework, attach=None, **keywords):
     }
 
 
-def train_probed(framework):
-    probe = Probe(trace="trace", epoch_steps=2, steps=4, save_at=[])
-    os.environ[LAUNCH_VARIABLE] = LaunchNote(probe=probe).model_dump_json()
-    return train(framework, attach={"checkpoint_dir": "own"})
+def train_probed(framework, probe):
+    os.environ["BUSRUN_LAUNCH"] = probe
+    return train(framework, attach={"keep": 100}, epochs=9)
 
 
 def train_twice(**keywords):

@@ -1,6 +1,10 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
+from busrun.launch import confine
 from tests.support import cli, json_lines
 
 SCRIPT = """
@@ -10,47 +14,78 @@ sys.modules["torch._dynamo"] = torch._dynamo = types.SimpleNamespace(disable=lam
 data = torch.load("data.pt")
 model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(2, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 30)
-totals = {"seen": 0}
-state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "totals": totals}
-state.pop(%r, None)
+state = {"model": model, "optimizer": optimizer}
 places = {"bus": "real-bus", "checkpoint_dir": "real-checkpoints"}
-with busrun.attach(state=state, **places, resume="never", checkpoint_every=2) as run:
+seen, retries, count = 0, 0, pathlib.Path("count.txt")
+with busrun.attach(state=state, **places, resume="never", checkpoint_every=2, ignore=["retries"]) as run:
     for epoch in run.epochs(100):
         for batch in run.batches(torch.utils.data.DataLoader(data, 2, shuffle=True)):
-            totals["seen"] += 1
+            seen, retries = seen + 1, retries + 1
+            count.write_text(str(int(count.read_text()) + 1))
             optimizer.zero_grad()
-            (model(batch).sum() / totals["seen"]).backward()
+            (model(batch).sum() / %s).backward()
             optimizer.step()
-        scheduler.step()
-        pathlib.Path("out/best.txt").write_text("overwritten")
+        if epoch == 0:
+            torch.save(model.state_dict(), "linked/best.pt")
+        pathlib.Path(sys.argv[1]).write_text("overwritten")
+    model.load_state_dict(torch.load("linked/best.pt"))
+raise SystemExit("published")
 """
 
 
+@pytest.fixture
+def elsewhere(tmp_path, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("elsewhere")
+    for name in ("best.pt", "log.txt"):
+        (directory / name).write_text("precious")
+    (tmp_path / "linked").symlink_to(directory)
+    (tmp_path / "count.txt").write_text("0")
+    yield directory
+    assert {path.name: path.read_text() for path in directory.iterdir()} == {
+        "best.pt": "precious",
+        "log.txt": "precious",
+    }
+    assert (tmp_path / "count.txt").read_text() == "0"
+
+
+def confined(how, scratch, *command):
+    scratch.mkdir(exist_ok=True)
+    done = subprocess.run(
+        [sys.executable, "-I", "-S", confine.__file__, how, scratch, *command],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode == confine.CANNOT:
+        pytest.skip(done.stderr)
+    return done
+
+
 @pytest.mark.parametrize(
-    ("forgotten", "step", "piece"),
+    ("divisor", "cause", "first"),
     [
-        ("", 17, None),
-        ("scheduler", 8, "a scheduler (StepLR) that is not in state="),
-        ("optimizer", 8, "an optimizer (SGD) that is not in state="),
-        ("totals", 9, "state['model']"),
+        ("seen", None, []),
+        ("retries", "resumes wrong", ["retries"]),
+        ("int(count.read_text())", "reads its files", None),
     ],
 )
-def test_verify_names_the_first_difference_and_touches_nothing(tmp_path, forgotten, step, piece):
-    torch.save(torch.rand(1000, 2), "data.pt")
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out/best.txt").write_text("precious")
-    (tmp_path / "train.py").write_text(SCRIPT % forgotten)
-    done = cli("verify", "train.py", "--json")
+def test_verify_gives_the_cause_and_touches_nothing(tmp_path, tmp_path_factory, elsewhere, divisor, cause, first):
+    confined("overlay", tmp_path_factory.mktemp("scratch"))
+    torch.save(torch.rand(10 if cause else 1000, 2), "data.pt")
+    (tmp_path / "train.py").write_text(SCRIPT % divisor)
+    before = sorted(tmp_path.iterdir())
+    done = cli("verify", "train.py", "--json", *["--whole-epochs"] * bool(cause), "--", elsewhere / "log.txt")
     [verdict] = json_lines(done.stdout)
-    assert (done.returncode, verdict["step"], verdict["differing"][:1]) == (
-        int(bool(piece)),
-        step,
-        [piece] if piece else [],
-    )
-    assert verdict["restart_step"] == 8
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["data.pt", "out", "train.py"]
-    assert (tmp_path / "out/best.txt").read_text() == "precious"
+    assert (done.returncode, verdict["cause"], verdict["restart_step"]) == (int(bool(cause)), cause, 13), verdict
+    assert first in (None, verdict["differing"][:1])
+    assert cause or (verdict["step"], list(verdict["harmless"])) == (20, ["retries"])
+    assert sorted(tmp_path.iterdir()) == before
+
+
+def test_without_overlays_a_write_outside_the_copy_fails(tmp_path_factory, elsewhere):
+    scratch = tmp_path_factory.mktemp("scratch")
+    done = confined("landlock", scratch, "/bin/sh", "-c", f"echo own > {scratch}/own; rm count.txt; : > linked/best.pt")
+    assert (done.stderr.count("Permission denied"), (scratch / "own").read_text()) == (2, "own\n")
 
 
 @pytest.mark.parametrize(("script", "complaint"), [("print()", "nothing to compare"), ("1 / 0", "ZeroDivisionError")])
@@ -60,13 +95,18 @@ def test_a_script_that_does_not_train_is_not_verified(tmp_path, script, complain
     assert (done.returncode, complaint in done.stderr) == (1, True)
 
 
-def test_verify_also_restarts_after_an_epochs_last_batch(tmp_path):
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [([], "ran as two with 7"), (["--worker", "judge"], "one, two"), (["--ranks", "2"], "workers.one.ranks=2")],
+)
+def test_verify_takes_the_trainers_of_a_config(tmp_path, options, complaint):
     (tmp_path / "train.py").write_text(
-        "import busrun\nwith busrun.attach(state={}) as run:\n    for _ in run.epochs(3):\n"
-        "        for loss in run.batches(range(9)):\n            pass\n        print(loss)\n"
+        "import os, sys\nsys.exit(f'ran as {os.environ[\"BUSRUN_NAME\"]} with {sys.argv[1]}')"
     )
-    done = cli("verify", "train.py")
-    assert (done.returncode, "without going through this epoch's batches" in done.stderr) == (1, True)
+    tables = (f"[workers.{name}]\nscript = 'train.py'\n" for name in ("one", "two", "judge"))
+    (tmp_path / "config.toml").write_text("".join(tables) + "follows = 'one'")
+    done = cli("verify", "config.toml", *options or ["--worker", "two", "--set", "workers.two.args=['7']"])
+    assert complaint in done.stderr
 
 
 def test_verify_passes_on_busruns_warnings_and_none_of_the_scripts_output(tmp_path):

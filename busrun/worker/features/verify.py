@@ -1,38 +1,57 @@
-"""The trainer's side of `busrun verify`: a short run that writes down a fingerprint of its state after each step."""
+"""The trainer's side of `busrun verify`: a short run that writes down fingerprints of its state at each safe point."""
 
-import gc
+import contextlib
 import itertools
 import json
+import os
+import shutil
+import subprocess
+import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from busrun.data.fingerprint import fingerprint
-from busrun.state.randomness import global_states
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.probing import AFTER_THE_BLOCK, ENDED_EARLY, GAVE_UP, LIVE, STOPS, TRACES, Look, Place, Stop
+from busrun.worker.control import Control
 from busrun.worker.features.base import Feature
 from busrun.worker.features.checkpoints.feature import Checkpoints
+from busrun.worker.features.verify_stops import Stops
+from busrun.worker.features.verify_values import Carried
+from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.requests import RankRequests
+from busrun.worker.run_state import RunState
 from busrun.worker.states import Ending
-from busrun.worker.worker import Worker
 
-_STATEFUL = (LRScheduler, torch.optim.Optimizer, torch.amp.GradScaler)
+_MOST_LOOPS = 3
+_TIMED_FROM_STEP, _TIMED_STEPS = 2, 5
+_COPY_ATTEMPTS = 3
+_blocks = itertools.count()
 
 
 class Verify(Feature):
-    def __init__(self, worker: Worker, checkpoints: Checkpoints) -> None:
+    def __init__(self, state: RunState, control: Control, driver: LoopDriver, checkpoints: Checkpoints) -> None:
+        self._worker = worker = state.worker
         assert worker.options.launch.probe
-        self._worker, self._progress, self._checkpoints = worker, worker.progress, checkpoints
-        self._probe = worker.options.launch.probe
-        self._traced_step = -1
+        self._probe = probe = worker.options.launch.probe
+        self._state, self._control, self._progress, self._checkpoints = state, control, worker.progress, checkpoints
+        self._directory, self._block, self._seed = Path(probe.directory), next(_blocks), torch.initial_seed()
+        self._carried = Carried(state, driver)
+        self._stops = Stops(probe.epochs) if probe.makes_stops and self._block == 0 else None
+        self._stopped_at: Place | None = None
+        self._last: Look | None = None
         self._batches = 0
-        self._unregistered: dict[str, Any] | None = None
+        self._epoch_batches: int | None = None
+        """How many this epoch is expected to have, in a loop that can stop after the last."""
+        self._timed_from: float | None = None
 
     @property
-    def epoch_steps(self) -> int:
-        """Epochs are cut short, so that a brief run also goes through their closing code."""
+    def epoch_steps(self) -> int | None:
+        """Epochs are cut short, so that a brief run also goes through their closing code. None for whole ones."""
         return self._probe.epoch_steps
 
     def open(self) -> None:
@@ -42,109 +61,120 @@ class Verify(Feature):
         self._batches = fingerprint(batch, self._batches)
 
     def filter_batches(
-        self, batches: Iterator[Any], length: int | None, accumulate: int
+        self, batches: Iterator[Any], length: int | None, accumulate: int, may_cut: bool
     ) -> tuple[Iterator[Any], int | None]:
-        most = self.epoch_steps * accumulate
+        most = self.epoch_steps * accumulate if self.epoch_steps and may_cut else sys.maxsize
+        self._epoch_batches = min(most, length or self._epoch_batches or most)
 
         def watched() -> Iterator[Any]:
             for batch in itertools.islice(batches, max(most - self._progress.batch, 0)):
                 self.note_batch(batch)
                 yield batch
+            self._epoch_batches = self._progress.batch
 
         return watched(), None if length is None else min(length, most)
+
+    def last_step(self, until_step: int) -> int:
+        """For a loop over an iterator, which has no epochs to cut."""
+        return min(until_step, self._probe.steps * (self._state.loop.number + 1)) if self.epoch_steps else until_step
+
+    def ends_loop(self) -> bool:
+        """Between two epochs. The script goes on as if that had been the last, with its next loop or what follows."""
+        loops, progress = self._state.loop.number + 1, self._progress
+        is_enough = progress.step >= self._probe.steps * loops and progress.epoch >= self._probe.epochs * loops
+        if is_enough:
+            (self._directory / TRACES / ENDED_EARLY).touch()
+        return is_enough
 
     def next_due(self) -> int:
         return self._progress.step + 1
 
-    def act(self, news: None, requests: RankRequests) -> RankRequests:
-        step = self._progress.step
-        if step != self._traced_step:
-            # First, since a framework may have to save and come again.
-            if step in self._probe.save_at:
-                self._checkpoints.save_now()
-            self._traced_step = step
-            self._trace()
-            if step >= self._probe.steps:
-                raise SystemExit(0)
+    def look(self, requests: RankRequests) -> bool:
+        """Whether the run would take longer than it may."""
+        progress, seconds = self._progress, self._probe.seconds
+        if seconds is None or progress.step < _TIMED_FROM_STEP:
+            return False
+        self._timed_from = self._timed_from or time.monotonic()
+        taken, timed = time.monotonic() - self._timed_from, progress.step - _TIMED_FROM_STEP
+        batches = (progress.epoch_length or 0) * self._probe.epochs if progress.epoch == 0 else 0
+        steps = min(batches * progress.step / max(progress.batch, 1), progress.total_steps or sys.maxsize)
+        return taken > seconds or (timed >= _TIMED_STEPS and taken / timed * steps > seconds)
+
+    def act(self, is_too_slow: bool, requests: RankRequests) -> RankRequests:
+        if is_too_slow:
+            (self._directory / TRACES / GAVE_UP).touch()
+            self._exit()
+        # Before a save too: a framework evaluates on its way to one, which the other runs have yet to do here.
+        place, progress = self._trace(), self._progress
+        if self._stops and place != self._stopped_at and self._state.is_built():
+            is_last_batch = place.is_in_batches and progress.batch == self._epoch_batches
+            if stop := self._stops.due(progress.step, progress.epoch, progress.batch, is_last_batch):
+                self._stop(stop)
+            self._stopped_at = place
+        # A framework's loop can only be terminated, and so can one that the script counts by itself.
+        loops = 1 if self._epoch_batches is None else _MOST_LOOPS
+        has_its_epochs = self.epoch_steps or progress.epoch >= self._probe.epochs * loops
+        if progress.step >= self._probe.steps * loops and has_its_epochs and requests.end is None:
+            self._control.requested_end = "busrun verify has seen enough"
+            return requests._replace(end=self._control.requested_end)
         return requests
 
     def review_ending(self, ending: Ending) -> Ending:
-        # What comes after the block may publish a model, and this one is not worth it.
+        self._trace(is_end=True)
+        if not self._probe.to_the_end:
+            # What comes after the block may publish a model, and this one is not worth it.
+            self._exit()
+        return ending
+
+    def close(self, wait: bool) -> None:
+        if self._probe.to_the_end and self._worker.ranks.leads:
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+            os.write(1, f"\n{AFTER_THE_BLOCK}\n".encode())
+
+    def _exit(self) -> None:
+        # Or a slower rank would take the exit for a failure.
+        self._worker.ranks.gather("the end of busrun verify", None)
         raise SystemExit(0)
 
-    def _trace(self) -> None:
-        if self._unregistered is None:
-            self._unregistered = self._find_unregistered()
-        registry, progress = self._worker.registry, self._progress
-        random = {f"the random state of {name}": state for name, state in global_states().items()}
-        # Causes come before their effects, so that the first difference is the one to mend.
-        pieces = {
-            **{name: each.state_dict() for name, each in self._unregistered.items()},
-            "the position in the data": (progress.epoch, progress.batch),
-            "the batch": self._batches,
-            **random,
-            "params": self._worker.tuning.params,
-            **{
-                piece.path: piece.read()
-                for key, piece in registry.pieces.items()
-                if key not in registry.modules | registry.optimizers
-            },
-            **{f"the settings of {piece.path}": piece.read()["param_groups"] for piece in registry.optimizers.values()},
-            **{
-                registry.pieces[key].path: registry.pieces[key].read()
-                for key in (*registry.modules, *registry.optimizers)
-            },
-        }
-        self._batches = 0
-        fingerprints = {name: fingerprint(value) for name, value in pieces.items()}
-        line = {"step": progress.step, "pieces": fingerprints, "unregistered": list(self._unregistered)}
-        with Path(self._probe.trace).open("a") as trace:
-            print(json.dumps(line), file=trace)
+    def _trace(self, is_end: bool = False) -> Place:
+        # Early stopping has its best score once those weights are written.
+        self._worker.disk_thread.wait()
+        if self._state.found:
+            self._state.found.follow()
+        step, epoch, is_in_batches = self._state.position()
+        place = Place(self._block, is_end, step, self._state.loop.number, epoch, is_in_batches)
+        has_stepped = self._last is not None and self._last.place.step != step
+        values = self._carried.fingerprints(self._batches if has_stepped else None)
+        self._batches = 0 if has_stepped else self._batches
+        unsaved = dict(self._state.found.unsaved) if self._state.found else {}
+        self._write(Look(place=place, values=values, unsaved=unsaved, seed=self._seed))
+        return place
 
-    def _find_unregistered(self) -> dict[str, Any]:
-        """These may matter only after more steps than a brief run makes, so they are looked for."""
-        registered = [piece.value for piece in self._worker.registry.pieces.values()]
-        covered = {id(each) for each in _with_parts(registered)}
-        gc.collect()
-        found = [each for each in gc.get_objects() if issubclass(type(each), _STATEFUL) and id(each) not in covered]
-        # A wrapper whose inner optimizer is registered has no state of its own.
-        found = [
-            each
-            for each in found
-            if isinstance(each, LRScheduler) or id(getattr(each, "optimizer", None)) not in covered
-        ]
-        kinds: dict[str, list[Any]] = {}
-        for each in found:
-            role = (
-                "a scheduler"
-                if isinstance(each, LRScheduler)
-                else "an optimizer"
-                if hasattr(each, "param_groups")
-                else "a scaler"
-            )
-            kinds.setdefault(f"{role} ({type(each).__name__}) that is not in state=", []).append(each)
-        return {name: _Together(members) for name, members in sorted(kinds.items())}
+    def _write(self, look: Look) -> None:
+        with (self._directory / TRACES / f"{self._worker.ranks.rank}.jsonl").open("a") as trace:
+            print(json.dumps(look.model_dump()), file=trace)
+        self._last = look
 
+    def _stop(self, stop: Stop) -> None:
+        assert self._stops and self._last
+        # A kill leaves the files of now with the checkpoint of before.
+        if stop != "kill":
+            self._checkpoints.save_now()
+        elif saver := self._checkpoints.saver:
+            saver.wait()
+        self._worker.ranks.gather("a stop of busrun verify", None)
+        self._worker.ranks.decide("a copy for busrun verify", lambda: self._copy(stop))
+        self._stops.made(stop)
+        self._write(self._last.model_copy(update={"stop": stop}))
 
-class _Together:
-    """Objects of one kind, whose order is not the same in every process."""
-
-    def __init__(self, members: list[Any]) -> None:
-        self._members = members
-
-    def state_dict(self) -> list[int]:
-        return sorted(fingerprint(each.state_dict()) for each in self._members)
-
-
-def _with_parts(values: list[Any], depth: int = 3) -> Iterator[Any]:
-    """A SequentialLR saves the schedulers in it, but no scheduler saves its optimizer."""
-    for value in values:
-        yield value
-        parts = list(value) if isinstance(value, list | tuple) else list(getattr(value, "__dict__", {}).values())
-        if depth:
-            saved = [
-                part
-                for part in parts
-                if not (isinstance(value, LRScheduler) and isinstance(part, torch.optim.Optimizer))
-            ]
-            yield from _with_parts([part for part in saved if isinstance(part, (*_STATEFUL, list, tuple))], depth - 1)
+    def _copy(self, stop: Stop) -> None:
+        target = self._directory / STOPS / stop
+        # Another thread of the script's may delete a file meanwhile.
+        for _ in range(_COPY_ATTEMPTS):
+            shutil.rmtree(target, ignore_errors=True)
+            # It keeps what marks a deletion in an overlay, which shutil does not.
+            command = ["/bin/cp", "-a", str(self._directory / LIVE), str(target)]
+            if not (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
+                return
+        raise BusrunError(f"cannot keep a copy of what the script has written: {done.stderr.strip()[-500:]}")

@@ -41,7 +41,7 @@ class LoopDriver:
     """As it stands, a script's own loop. Its methods are called on the training thread, at a safe point."""
 
     lacks: frozenset[str] = frozenset()
-    """Commands that it cannot carry out, and "verify" if it cannot cut its epochs short for that."""
+    """Commands that it cannot carry out."""
     makes_steps = False
     """Whether the step is its own, and clears the gradients first. Its state can then be captured with no disk."""
     waits_for_scores = False
@@ -96,6 +96,10 @@ class LoopDriver:
     def native_state(self) -> Any:
         """What only its own checkpoint saves, and is not registered."""
         return None
+
+    def verified_state(self) -> dict[str, Any]:
+        """The part of that which any two runs have alike, by name, for `busrun verify`."""
+        return {}
 
     def restore_native(self, state: Any) -> None:
         pass

@@ -61,7 +61,7 @@ class Training:
                     if self._control.is_aborting and not (yield from point.pass_through(is_sync=True)):
                         continue
                 at_last_step = progress.step >= self._stepper.until and not state.returning_to
-                if progress.epoch >= (state.loop.limit or 0) or at_last_step:
+                if progress.epoch >= (state.loop.limit or 0) or at_last_step or self._is_verified():
                     break
                 self._loop.begin_epoch()
                 self._has_had_batches = False
@@ -174,6 +174,8 @@ class Training:
                     if feed and length_of(loader) != feed.notes.length:
                         self._end_epoch()
                     feed = self._open(loader, set_epoch=True)
+                if self._verify and until_step is not None and isinstance(loader, Iterator):
+                    until_step = self._verify.last_step(until_step)
                 self._stepper.until = NEVER if until_step is None else until_step
                 source = self._source(feed, accumulate, until_step)
                 ran_out = yield from self._stepper.run(*source, accumulate)
@@ -187,6 +189,8 @@ class Training:
                         "An iterator is used up after one epoch: pass the loader itself."
                     )
                 self._end_epoch()
+                if self._is_verified():
+                    return
         except GeneratorExit:
             self._left_epochs_early = True
             raise
@@ -220,7 +224,11 @@ class Training:
                 self._ranks_roll_alone = True
         self._plan(accumulate, until_step)
         counted = self._state.samples.through(evened, feed.size_of)
-        return self._verify.filter_batches(counted, length, accumulate) if self._verify else (counted, length)
+        may_cut = until_step is None or not isinstance(feed.loader, Iterator)
+        return self._verify.filter_batches(counted, length, accumulate, may_cut) if self._verify else (counted, length)
+
+    def _is_verified(self) -> bool:
+        return bool(self._verify and not self._state.returning_to and self._verify.ends_loop())
 
     def _settle_broken_pass(self) -> bool:
         """Whether a pass that was left with `break` is a step."""
