@@ -4,6 +4,7 @@ import array
 import collections
 import itertools
 import marshal
+import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -22,6 +23,23 @@ _MOST_DEPTH = 6
 _PLAIN = (list, tuple, dict, set, collections.deque)
 _MOST_MARSHALLED = 50_000
 _MOST_PROBED = 256
+
+
+class Column(list[Any]):
+    """A copy of a container's items. Unlike a list, it can be referred to weakly."""
+
+
+class Columns:
+    """Copying a million items takes ten times as long as seeing that they are still the same."""
+
+    def __init__(self) -> None:
+        self._last: weakref.WeakValueDictionary[int, Column] = weakref.WeakValueDictionary()
+
+    def copy(self, container: object, items: Collection[Any]) -> Column:
+        last = self._last.get(id(container))
+        if last is None or type(items) is not list or not are_the_same([last], [items]):
+            self._last[id(container)] = last = Column(items)
+        return last
 
 
 def is_bulk(items: Collection[Any], node: Node, sorter: Sorter) -> bool:
@@ -87,7 +105,7 @@ def plain_bytes(items: list[Any]) -> bytes | None:
         return None
     try:
         # Later versions write an object that comes twice as a reference, and go by reference counts for that.
-        return marshal.dumps(items, 2)
+        return marshal.dumps(list(items), 2)
     except ValueError:
         return None
 

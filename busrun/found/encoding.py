@@ -3,7 +3,7 @@
 import collections
 import enum
 import types
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,7 @@ from busrun.state.staging import Staging
 from busrun.state.weights import bytes_of
 from busrun.torch_compat import loader_iterators
 
+_PARAMETER = name_of(nn.Parameter)
 _INLINE_BYTES = 4096
 # Of arrays that have not changed, which are saved only so that an abort can return to before they do.
 _ROOM_FOR_UNCHANGED, _ROOM_FOR_FROZEN_WEIGHTS = 16 * 2**20, 2**30
@@ -37,10 +38,10 @@ class Knowledge:
     definitions: Definitions
     timed: set[str] = field(default_factory=set)
     opened: set[str] = field(default_factory=set)
-    weights: Container[int] = ()
+    weights: Collection[int] = ()
     """The tensors of registered modules."""
-    expects_weights: bool = False
-    """Whether those are in this checkpoint."""
+    may_lack_weights: bool = False
+    """Whether their state dicts have fewer entries than that."""
     has_own_gradient: Callable[[torch.Tensor], bool] = lambda _: False
     columns: dict[int, tuple[list[Any], Any]] = field(default_factory=dict)
     """Large lists of numbers as they were last packed, by their container's id. Packing is slower than a look."""
@@ -109,6 +110,8 @@ class Encoder:
         known, kind, value = self._baseline.of(node), node.kind, node.value
         origin, items, detail = known.origin if known else None, None, None
         if kind is Kind.ARRAY:
+            if type(value) is nn.Parameter and (brief := self._brief(value)):
+                return Saved(kind, origin, _PARAMETER, {}, None, brief)
             return Saved(kind, origin, name_of(type(value)), {}, None, self._array(node, known))
         if node.is_bulk:
             detail = self._bulk(node, known)
@@ -176,6 +179,16 @@ class Encoder:
             items = [self._part(each) for each in seen]
         return {**column, "items": items}
 
+    def _brief(self, parameter: nn.Parameter) -> list[Any] | None:
+        """For one whose values and gradient are saved elsewhere, as nearly all are. A model may have thousands."""
+        knowledge, trainable, has_gradient = self._knowledge, self._moment.trainable, parameter.grad is not None
+        if id(parameter) not in knowledge.weights or knowledge.may_lack_weights or parameter.is_meta:
+            return None
+        if has_gradient and knowledge.has_own_gradient(parameter):
+            return None
+        trains = parameter.requires_grad if trainable is None else id(parameter) in trainable
+        return [arrays.describe(parameter), trains, None, None, has_gradient]
+
     def _array(self, node: Node, known: Known | None) -> list[Any]:
         """Its description, whether it trains, its content, its fingerprint if it has not changed, and its gradient."""
         value, trainable = node.value, self._moment.trainable
@@ -206,7 +219,7 @@ class Encoder:
                 gradient = self._keep(staging.copy(grad, f"found/{len(self.tensors)}"))
         description = arrays.describe(value)
         # A `state_dict` of the script's own may leave out what trains.
-        is_left_out = is_weight and staging and self._knowledge.expects_weights and not staging.has(value)
+        is_left_out = is_weight and staging and self._knowledge.may_lack_weights and not staging.has(value)
         if is_weight and not (is_left_out and value.requires_grad):
             return [description, None, None, gradient]
         is_unchanged = known and known.digest is not None and WHOLE not in self._baseline.marks_of(known.origin)

@@ -47,7 +47,7 @@ def _view(round: Round, match: Match) -> Any:
     if owner is MISSING or not arrays.fits_in(owner, place):
         return present
     view = arrays.view_of(owner, description, place)
-    if match.saved.origin is None or present is MISSING:
+    if match.marks is ALL:
         return view
     # It is the same view, unless the loop has given it other memory.
     return present if WHOLE not in match.marks or arrays.fill(present, description, view) else view
@@ -71,7 +71,7 @@ def _for_unchanged(round: Round, match: Match, source: Any) -> Any:
 def _fill_or_make(round: Round, match: Match, source: Any) -> Any:
     present, description = match.present, match.saved.detail[0]
     # A new one that merely stands in its place may be a view of something else, such as the data.
-    if present is not MISSING and (match.saved.origin or source is None or isinstance(present, nn.Parameter)):
+    if present is not MISSING and (match.marks is not ALL or source is None or isinstance(present, nn.Parameter)):
         if (source is None and not isinstance(present, torch.Tensor)) or arrays.fill(present, description, source):
             return present
     elif present is not MISSING and arrays.digest_of(present) == arrays.digest_of(source):

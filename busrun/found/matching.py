@@ -153,7 +153,8 @@ class Round:
         self.done.add(number)
         if node and saved.origin and known is None and (known := baseline.of(node)):
             baseline.learn({known.origin: baseline.marks.get(saved.origin, ())})
-        marks = baseline.marks_of(known.origin if known else saved.origin) if node and saved.origin else ALL
+        is_itself = node is not None and known is not None and known.get() is node.value
+        marks = baseline.marks_of(known.origin) if known and is_itself else ALL
         objects[number] = value = self._restore(self, Match(number, saved, node, known, marks, path))
         if value is MISSING:
             if saved.kind != Kind.PROCESS and not (saved.kind == Kind.NAMED and candidate):

@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from busrun.found import iterators
-from busrun.found.bulk import is_bulk
+from busrun.found.bulk import Columns, is_bulk
 from busrun.found.bytecode import live_names, mentions
 from busrun.found.interpreter import read_variables
 from busrun.found.kinds import ITERATORS, Kind, Sorter, is_busruns, name_of
@@ -43,6 +43,7 @@ class Rules:
     """Objects of busrun's that a script extends, each with the attributes that are not the script's."""
     saved_elsewhere: Container[int] = ()
     """Optimizers whose `state` is."""
+    columns: Columns = field(default_factory=Columns)
 
 
 def matcher(patterns: Sequence[str]) -> Callable[[str], object] | None:
@@ -186,11 +187,12 @@ class Snapshot:
         node.slots = self._slots(node, entries | extras if extras else entries)
 
     def _read_list(self, node: Node) -> None:
-        items = list(base_of(type(node.value)).__iter__(node.value))
+        value = node.value
+        items = value if type(value) is list else list(base_of(type(value)).__iter__(value))
         if len(items) > 8 and is_bulk(items, node, self.rules.sorter):
-            self._take_whole(node, [items])
+            self._take_whole(node, [self.rules.columns.copy(value, items)])
         else:
-            node.items = self._items(node, items)
+            node.items = self._items(node, list(items))
         node.slots = self._slots(node, self._extras(node))
 
     def _take_whole(self, node: Node, columns: list[list[Any]]) -> None:

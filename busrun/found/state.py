@@ -143,19 +143,23 @@ class FoundState:
     # Checkpoints
 
     def capture(
-        self, staging: Staging, capture_registry: Callable[[], bool], has_used_gradient: Callable[[torch.Tensor], bool]
+        self,
+        staging: Staging,
+        capture_registry: Callable[[], int | None],
+        has_used_gradient: Callable[[torch.Tensor], bool],
     ) -> dict[str, Any]:
-        """`capture_registry` is called once that is up to date, and says whether it has taken the modules."""
+        """`capture_registry` is called once that is up to date, and gives the number of weights that it took."""
         registry, knowledge = self._registry, self._knowledge
         assert registry
         snapshot = self._loop_end.snapshot if self._loop_end else self._look()
         if self._follows_another(snapshot) and not self._loop_end:
             snapshot = self._look()
-        knowledge.expects_weights = capture_registry()
+        entries = capture_registry()
         now = self._loop_end or self._hold(snapshot, is_for_later=False)
         earlier = {name: each for name, each in (("epoch", self._epoch), ("feed", self._feed)) if each}
         self._baseline.note_changes(each.snapshot for each in (now, *earlier.values()))
         optimized = self._note_weights()
+        knowledge.may_lack_weights = entries is not None and entries < len(knowledge.weights)
         knowledge.has_own_gradient = lambda tensor: id(tensor) not in optimized and not has_used_gradient(tensor)
         encoder = Encoder(knowledge, staging)
         graphs = {"checkpoint": (graph := encoder.graph(now))}
@@ -173,13 +177,13 @@ class FoundState:
     def capture_between_runs(self, registry: Registry) -> dict[str, Any]:
         """Of a Trainer, whose script may have changed it since its loop ended."""
         self._registry, self._loop_end = registry, None
-        return self.capture(Staging(), lambda: False, lambda _: True)
+        return self.capture(Staging(), lambda: None, lambda _: True)
 
     def copy(self, staging: Staging) -> dict[str, Any]:
         """Of how things stand now, less what is registered: to compare with, and to restore in this process."""
         now = self._loop_end or self._hold(self._look(), is_for_later=False)
         self._baseline.note_changes([now.snapshot])
-        optimized, self._knowledge.expects_weights = self._note_weights(), False
+        optimized, self._knowledge.may_lack_weights = self._note_weights(), False
         self._knowledge.has_own_gradient = lambda tensor: id(tensor) not in optimized
         encoder = Encoder(self._knowledge, staging)
         graphs = pack({"checkpoint": encoder.graph(now), "marks": {}})
@@ -274,8 +278,8 @@ class FoundState:
             snapshot.add_scope("roots", self._roots())
         snapshot.walk()
         # Last, so that what has a name of the script's goes by that.
-        pieces = registry.pieces.items() if registry else ()
-        snapshot.add_scope(_GIVEN, {piece.path: piece.value for key, piece in pieces if key not in self._routes})
+        pieces = registry.pieces.values() if registry else ()
+        snapshot.add_scope(_GIVEN, {piece.path: piece.value for piece in pieces})
         if (loader := self._loader if loader is None else loader) is not ABSENT:
             snapshot.add_scope(_LOADER, {_THE_LOADER: loader})
         snapshot.walk()

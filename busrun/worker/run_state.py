@@ -301,11 +301,12 @@ class RunState:
         """What is registered, and what is found."""
         registry, pieces = self.worker.registry, {}
 
-        def capture_registry() -> bool:
+        def capture_registry() -> int | None:
             self.note_waiting_gradients(step)
             idle = [key for key, piece in registry.pieces.items() if self.found and would_begin_if_asked(piece.value)]
             pieces.update(registry.capture(staging, leaving_out=idle) if with_pieces else {})
-            return with_pieces
+            modules = [each["saved"] for each in pieces.values() if each["kind"] == ModuleAdapter.kind]
+            return sum(len(each["weights"]) for each in modules) if with_pieces else None
 
         if self.found is None:
             capture_registry()

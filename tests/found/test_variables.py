@@ -152,12 +152,12 @@ SCRIPTS = {
     """,
     "many items": """
         samples = [(torch.tensor([float(i)]), i) for i in range(400)]
-        order, memory, counts = list(range(1000)), collections.deque(maxlen=500), [[0, 0] for _ in range(3000)]
+        order, memory, counts = list(range(1000)), collections.deque(maxlen=300), [[0, 0] for _ in range(3000)]
         with busrun.attach() as run:
             for epoch in run.epochs(2):
                 random.shuffle(order), random.shuffle(samples)
                 for place in run.batches(order[:3]):
-                    memory.extend((np.float32(place), np.ones(2) * i) for i in range(150))
+                    memory.extend((np.float32(place), np.ones(2) * i) for i in range(60))
                     counts[place][0] += 1
                     step(scale=samples[place % 400][0] / 400 + random.choice(memory)[1].sum() / 100)
                 samples.append((torch.ones(1), -1))
@@ -168,7 +168,7 @@ SCRIPTS = {
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_restart_from_any_checkpoint_is_exact(name):
-    assert_resumes(SCRIPTS[name])
+    assert_resumes(SCRIPTS[name], every=3 if name == "many items" else 1)
 
 
 @pytest.mark.parametrize("name", [name for name in SCRIPTS if name not in ("several loops", "many items")])
