@@ -9,7 +9,19 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import adapters, checkpoints, console, control, federation, loop, ranks, resuming, scale, throughput
+from benchmarks import (
+    adapters,
+    checkpoints,
+    console,
+    control,
+    federation,
+    finding,
+    loop,
+    ranks,
+    resuming,
+    scale,
+    throughput,
+)
 
 BENCHMARKS = (
     loop.empty_step,
@@ -33,6 +45,7 @@ BENCHMARKS = (
     checkpoints.frozen_checkpoint,
     checkpoints.tiny_tensors_checkpoint,
     checkpoints.abort_memory,
+    finding.found_state,
     resuming.exact_loading,
     resuming.resume_position,
     federation.federated_round,

@@ -18,8 +18,8 @@ loader = DataLoader(make_data(25_600, seed=0), batch_size=128, shuffle=True)
 model = make_model()
 optimizer = torch.optim.Adam(model.parameters(), lr=5e-4)
 
-# Whatever has to survive a restart goes into `state`. `busrun set trainer noise=0.1` changes a param as it runs.
-with busrun.attach(state={"model": model, "optimizer": optimizer}, params={"noise": 0.0}) as run:
+# busrun finds what has to survive a restart. `busrun set trainer noise=0.1` changes a param as it runs.
+with busrun.attach(params={"noise": 0.0}) as run:
     for _epoch in run.epochs(epochs):
         for inputs, targets in run.batches(loader):
             loss = cross_entropy(model(inputs + run.params["noise"] * torch.randn_like(inputs)), targets)
