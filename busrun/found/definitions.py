@@ -25,11 +25,11 @@ _PLAIN = (
 _TORCHS = tuple(
     f"torch.{each}."
     for each in (
-        *("nn.modules", "nn.functional", "nn.utils", "optim", "amp.grad_scaler", "distributions", "ao", "return_types"),
+        *("nn.modules", "nn.utils", "optim", "amp.grad_scaler", "distributions", "ao", "return_types"),
         *("utils.hooks", "utils.data.dataloader", "utils.data.dataset", "utils.data.sampler", "utils.data.distributed"),
-        *("utils.data._utils.collate", "_C._nn"),
     )
 )
+_COMPUTING = ("torch.nn.functional.", "torch._C._nn.", "torch.utils.data._utils.collate.")
 _PARTS_OF_TRAINING = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 
 Code = tuple[types.CodeType, dict[str, Any]]
@@ -73,7 +73,9 @@ class Definitions:
         )
         if not isinstance(found, type | types.FunctionType | types.BuiltinFunctionType) or name_of(found) != name:
             return None
-        if self._sorter.is_own_module(module) or f"{module}.".startswith(_TORCHS):
+        if self._sorter.is_own_module(module) or f"{module}.".startswith(
+            _TORCHS if isinstance(found, type) else _COMPUTING
+        ):
             return found
         is_of_training = isinstance(found, type) and issubclass(found, (*_PARTS_OF_TRAINING, enum.Enum))
         return found if is_of_training and _package(module) in self._packages - {"torch"} else None

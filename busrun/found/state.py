@@ -136,7 +136,7 @@ class FoundState:
     def follow(self, snapshot: Snapshot | None = None) -> None:
         """A registered module or optimizer is whichever its variable holds."""
         if self._registry and self._routes:
-            snapshot = snapshot or (self._loop_end.snapshot if self._loop_end else self._look())
+            snapshot = snapshot or (self._loop_end.snapshot if self._loop_end else self._look(are_waiting=False))
             for key, route in self._routes.items():
                 self._registry.replace(key, follow(route, snapshot))
 

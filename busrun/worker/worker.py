@@ -65,7 +65,7 @@ class Worker:
             self.link.outbox.add if self.link else None,
             branches=options.role == "trainer" and ranks.leads,
         )
-        self.tuning = Tuning(options.params, registry, self.recorder.log, found.follow if found else lambda: None)
+        self.tuning = Tuning(options.params, registry, self.recorder.log, self.follow_variables)
         self.standing: tuple[State, str | None] = "starting", None
         """The state and its reason. Always a live one: the end is told by `leave` alone."""
         self.checkpoint: str | None = None
@@ -125,8 +125,14 @@ class Worker:
                 fields[key] = clip(fields[key], most)
         return Snapshot(**fields)
 
+    def follow_variables(self) -> None:
+        """The script may have put another module or optimizer in the place of a registered one."""
+        if self.found:
+            self.found.follow()
+
     def whole_weights(self, keys: list[str]) -> dict[str, dict[str, Any]]:
         """For rank 0, inside a decision. The others help if the weights are sharded."""
+        self.follow_variables()
         weights = {key: weights_of(self.registry.modules[key]) for key in keys}
         if not any(is_sharded(value) for each in weights.values() for value in each.values()):
             return weights

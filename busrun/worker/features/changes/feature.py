@@ -65,6 +65,7 @@ class Changes(Feature):
 
     def _change(self, command: QueuedCommand, work: Callable[[], JsonValue]) -> Applied | Changed | Deferred:
         worker, keeper = self._worker, self._keeper
+        worker.follow_variables()
         before = Undo(worker, self._driver, keeper.lend_buffers())
         try:
             result, failure = work(), None
