@@ -99,7 +99,9 @@ def set_counters(iterator: object, counters: Sequence[int]) -> None:
     kind = type(iterator)
     least, most = -_MOST_COUNT, _MOST_COUNT
     if kind is itertools.cycle:
-        least, most = 0, max(len(parts_in_c(iterator)[-1]), 1)
+        *source, saved = parts_in_c(iterator)
+        # From 3.14, -1 stands for the first pass.
+        least, most = -bool(source) if sys.version_info >= (3, 14) else 0, max(len(saved), 1)
     if not all(type(each) is int and least <= each < most for each in counters):
         raise ValueError(f"{counters} is no position of a {kind.__name__}")
     for place, value in zip(_COUNTERS.get(kind, ()), counters, strict=True):

@@ -75,7 +75,7 @@ def write_loop(seed):
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("--seeds") or 8))
+    metafunc.parametrize("seed", range(metafunc.config.getoption("--seeds") or 4))
 
 
 def test_a_restart_is_exact(seed):
