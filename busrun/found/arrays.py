@@ -14,21 +14,48 @@ from busrun.found.values import numpy_dtype
 from busrun.state.plain import dtype_named
 from busrun.state.shards import is_sharded
 from busrun.state.weights import bytes_of
+from busrun.torch_compat.objects import version_of
 
-_CHUNK_BYTES = 64 * 2**20
+_CHUNK_BYTES, _MOST_HASHED_BYTES = 64 * 2**20, 256 * 2**20
 _SAMPLED_ROWS = 1024
 
 
 def is_readable(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return not (value.is_meta or value.is_nested or nn.parameter.is_lazy(value) or is_sharded(value))
-    return not (isinstance(value, np.ndarray) and value.dtype.hasobject)
+    return True
 
 
 def size_of(value: Any) -> int:
     if isinstance(value, torch.Tensor):
         return value.numel() * value.element_size()
     return int(value.nbytes if isinstance(value, np.ndarray) else memoryview(value).nbytes)
+
+
+def writes_to(value: Any) -> int:
+    """Those that torch counts."""
+    return version_of(value) if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+
+
+def is_sampled(value: Any) -> bool:
+    return size_of(value) > _MOST_HASHED_BYTES
+
+
+def owns_memory(value: Any) -> bool:
+    """Not if it is a mapped file, for example."""
+    if isinstance(value, torch.Tensor):
+        return (
+            value.layout == torch.strided
+            and value.untyped_storage().resizable()
+            and not (value.is_cpu and value.is_shared())
+        )
+    while isinstance(value, np.ndarray) and value.base is not None:
+        value = value.base
+    return (
+        owns_memory(value)
+        if isinstance(value, torch.Tensor)
+        else isinstance(value, np.ndarray | bytearray | array.array)
+    )
 
 
 def holds_indices(value: Any) -> bool:
@@ -72,7 +99,7 @@ def _in_chunks(value: Any, may_sample: bool) -> Iterator[Any]:
     size = size_of(value)
     if size <= _CHUNK_BYTES or getattr(value, "layout", torch.strided) != torch.strided:
         yield value
-    elif may_sample:
+    elif may_sample and is_sampled(value):
         yield value[:: max(size // _CHUNK_BYTES * 16, len(value) // _SAMPLED_ROWS, 1)]
     else:
         rows = max(len(value) * _CHUNK_BYTES // size, 1)

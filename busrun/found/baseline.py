@@ -4,7 +4,6 @@ A restarted script makes those things again. Each has an origin, the way to it a
 names it wherever it has moved. Whatever has no origin was made by the loop, and is saved whole.
 """
 
-import contextlib
 import sys
 import weakref
 from collections.abc import Container, Iterable, Mapping
@@ -14,7 +13,7 @@ import torch
 
 from busrun.data.fingerprint import fingerprint
 from busrun.found import arrays, bulk
-from busrun.found.fingerprints import of_items
+from busrun.found.fingerprints import of_items, of_sealed
 from busrun.found.kinds import ITERATORS, Kind
 from busrun.found.node import ABSENT, Context, Node
 from busrun.found.snapshot import Snapshot
@@ -153,21 +152,25 @@ class Baseline:
             known.inside = _inside(node.items[-1], node, snapshot)
         elif node.kind is Kind.RANDOM:
             known.digest = fingerprint(node.detail)
-        elif node.kind is Kind.SEALED and hasattr(type(value), "__len__"):
-            with contextlib.suppress(Exception):
-                known.digest = len(value)
+        elif node.kind is Kind.SEALED:
+            known.digest = of_sealed(value)
         elif node.kind is Kind.ARRAY and id(value) not in weights and _may_stay(value):
             known.digest, size = arrays.digest_of(value, bool(node.context & Context.DATA)), arrays.size_of(value)
+            known.inside = arrays.writes_to(value) if node.context & Context.DATA and arrays.is_sampled(value) else None
             if SMALL_BYTES < size <= _SPARE_BYTES - self._spare_bytes and not node.context:
                 self._spare_bytes += size
                 known.spare = value.detach().to("cpu", copy=True) if torch.is_tensor(value) else arrays.copy_of(value)
 
     def _changes(self, node: Node, known: Known, snapshot: Snapshot) -> list[Any]:
         kind, marks = node.kind, self.marks_of(known.origin)
-        if kind is Kind.ARRAY:
-            if WHOLE in marks or known.digest is None:
-                return []
-            return [WHOLE] * (not _may_stay(node.value) or self.digest_of(node) != known.digest)
+        if kind is Kind.ARRAY and WHOLE not in marks and known.digest is not None:
+            is_written = known.inside is not None and known.inside != arrays.writes_to(node.value)
+            if is_written or not _may_stay(node.value) or self.digest_of(node) != known.digest:
+                return [WHOLE]
+        if kind is Kind.ARRAY and not (node.slots or known.slots):
+            return []
+        if kind is Kind.SEALED:
+            return [WHOLE] * (of_sealed(node.value) != known.digest)
         if kind is Kind.RANDOM:
             return [WHOLE] * (fingerprint(node.detail) != known.digest)
         if kind in ITERATORS or kind is Kind.PROCESS:
@@ -208,7 +211,7 @@ def _inside(items: list[Any], node: Node, snapshot: Snapshot) -> int | None:
         return None
     if (content := bulk.plain_bytes(items)) is not None:
         return hash(content)
-    return of_items(bulk.probes_in(items, node), snapshot.rules, snapshot.nodes)
+    return hash((bulk.glance_at(items), of_items(bulk.probes_in(items, node), snapshot.rules, snapshot.nodes)))
 
 
 def _may_stay(value: Any) -> bool:

@@ -5,7 +5,7 @@ import collections
 import itertools
 import marshal
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,17 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from busrun.found.arrays import writes_to
 from busrun.found.kinds import Kind, Sorter
 from busrun.found.node import Context, Node
+from busrun.found.values import SCALARS
 
 # The most objects that a walk takes from one container. Lists, dicts and objects change inside more often than samples.
 _MOST_SAMPLES, _MOST_CONTAINED, _MOST_OBJECTS = 256, 2048, 20_000
 _MOST_IN_DATA_SET = 32
 _MOST_DEPTH = 6
 _PLAIN = (list, tuple, dict, set, collections.deque)
-_MOST_MARSHALLED = 50_000
+_MOST_MARSHALLED, _MOST_GLANCED = 200_000, 20_000
 _MOST_PROBED = 256
 
 
@@ -89,6 +91,23 @@ def can_change_inside(items: list[Any], sorter: Sorter) -> bool:
 def probes_in(items: list[Any], node: Node) -> list[Any]:
     most = _MOST_IN_DATA_SET if node.context & Context.DATA else _MOST_PROBED
     return spread(items, max(most // _weight(items[0], _MOST_DEPTH), 4))
+
+
+def glance_at(items: list[Any]) -> int | None:
+    """It shows, in this process, that an item's part was set or that torch has written to it. None for too many."""
+
+    def mark(part: Any) -> Any:
+        if type(part) in SCALARS:
+            return part
+        return id(part), writes_to(part) if type(part) is torch.Tensor else len(part) if type(part) in _PLAIN else None
+
+    def parts_of(item: Any) -> Iterable[Any]:
+        holder = vars(item) if type(item).__dictoffset__ and not isinstance(item, torch.Tensor | dict) else item
+        return holder.values() if isinstance(holder, dict) else holder if type(holder) in _PLAIN else (holder,)
+
+    if len(items) * len(list(parts_of(items[0]))) > 5 * _MOST_GLANCED or len(items) > _MOST_GLANCED:
+        return None
+    return hash(tuple(mark(part) for item in items for part in parts_of(item)))
 
 
 def spread(items: list[Any], count: int) -> list[Any]:

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
+from typing import NamedTuple
 
 Name = tuple[bool, str]
 """Whether it is a function's own variable, and its spelling."""
@@ -17,10 +18,12 @@ _LAST_OF_A_PATH = frozenset(
     | {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 )
 _READS_ANY_NAME = frozenset({"locals", "globals", "eval", "exec"})
-_CLOCKS = frozenset(
-    {"time", "perf_counter", "monotonic", "default_timer", "time_ns", "perf_counter_ns", "monotonic_ns"}
-)
-_OPENERS = frozenset({"open", "init", "start_run", "SummaryWriter", "FileHandler", "basicConfig", "tqdm", "watch"})
+_CLOCKS = {
+    **dict.fromkeys(("time", "time_ns"), "wall"),
+    **dict.fromkeys(("perf_counter", "monotonic", "default_timer", "perf_counter_ns", "monotonic_ns"), "uptime"),
+}
+_OPENERS = frozenset({"open", "SummaryWriter"})
+_TRACKERS = frozenset({("wandb", "init"), ("mlflow", "start_run"), ("logging", "basicConfig")})
 _ENTROPY = frozenset({"urandom", "getrandom", "SystemRandom", "secrets"})
 _SEEDED = frozenset({"Random", "default_rng", "RandomState", "seed"})
 _CACHED = 4096
@@ -32,10 +35,10 @@ class Mentions:
 
     globals: tuple[str, ...]
     attributes: frozenset[str]
-    timed: frozenset[str]
-    """Variables and attributes that are worked out from a clock."""
+    timed: frozenset[tuple[str, str]]
+    """Spots that are given a clock's reading, each with the kind of clock."""
     opened: frozenset[str]
-    """Flags that are set where a file or a tracker is opened and stays open."""
+    """Spots of flags that are set where a file or a tracker is opened and stays open."""
     draws_entropy: bool
 
 
@@ -50,11 +53,12 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
 def mentions(code: CodeType) -> Mentions:
     bodies = [list(dis.get_instructions(each)) for each in codes_in(code)]
     instructions = list(itertools.chain.from_iterable(bodies))
+    statements = [each for inner, body in zip(codes_in(code), bodies, strict=True) for each in _statements(inner, body)]
     return Mentions(
         tuple(sorted({each.argval for each in instructions if _is_global(each)})),
         frozenset(each.argval for each in instructions if each.opname.endswith(("_ATTR", "_METHOD"))),
-        frozenset(_timed(instructions)),
-        frozenset(name for body in bodies for name in _opened(body)),
+        frozenset(_timed(statements)),
+        frozenset(_opened(statements)),
         any(map(_draws_entropy, bodies)),
     )
 
@@ -63,36 +67,78 @@ def _is_global(instruction: dis.Instruction) -> bool:
     return instruction.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS")) and instruction.opname != "IMPORT_NAME"
 
 
-def _timed(instructions: list[dis.Instruction]) -> set[str]:
-    lines: dict[int | None, tuple[set[str], set[str]]] = {}
-    for each in instructions:
-        read, written = lines.setdefault(each.positions and each.positions.lineno, (set(), set()))
+def spot(place: str, name: object) -> str:
+    """A variable as far as code can tell it. `place` is a function's name, or "global", "cell" or "part"."""
+    return f"{place}:{name}"
+
+
+class _Statement(NamedTuple):
+    instructions: list[dis.Instruction]
+    read: list[str]
+    written: str | None
+    """The spot, if it assigns to one alone."""
+    block: int
+    """The same for those that always run together."""
+
+
+def _statements(code: CodeType, body: list[dis.Instruction]) -> Iterator[_Statement]:
+    def spot_of(each: dis.Instruction) -> str | None:
         if each.opname.endswith(("_ATTR", "_METHOD")):
-            (written if each.opname.startswith("STORE") else read).add(each.argval)
-        elif each.opname == "LOAD_CONST" and isinstance(each.argval, str):
-            # The key of an entry that this line may set.
-            written.add(each.argval)
-        for is_store, (_, name) in _accesses(each):
-            (written if is_store else read).add(name)
-    timed: set[str] = set()
-    while more := {name for read, written in lines.values() if read & (_CLOCKS | timed) for name in written} - timed:
-        timed |= more
-    return timed
+            return spot("part", each.argval)
+        for _, (is_own, name) in _accesses(each)[:1]:
+            is_cell = name in code.co_cellvars or name in code.co_freevars
+            return spot("global" if not is_own else "cell" if is_cell else code.co_qualname, name)
+        return None
+
+    taken: list[dis.Instruction] = []
+    block = id(code)
+    for each, following in itertools.zip_longest(body, body[1:]):
+        taken.append(each)
+        is_branch = (
+            each.opcode in _JUMPS or each.opname in _LAST_OF_A_PATH or bool(following and following.is_jump_target)
+        )
+        if each.opname.startswith("STORE") or each.opname == "POP_TOP" or is_branch:
+            is_alone = len(taken) > 1 and not any(one.opname in ("SWAP", "UNPACK_SEQUENCE") for one in taken)
+            is_alone &= not each.opname.endswith("_STORE_FAST") and not (
+                following and following.opname.startswith("STORE")
+            )
+            written = spot("part", taken[-2].argval) if each.opname == "STORE_SUBSCR" and is_alone else spot_of(each)
+            read = [*filter(None, map(spot_of, taken[:-1]))]
+            yield _Statement(taken, read, written if is_alone and each.opname.startswith("STORE") else None, block)
+            taken, block = [], block + is_branch
 
 
-def _opened(body: list[dis.Instruction]) -> Iterator[str]:
-    block: list[dis.Instruction] = []
-    for each in body:
-        block.append(each)
-        if each.opcode not in _JUMPS and each.opname not in _LAST_OF_A_PATH and not each.is_jump_target:
+def _timed(statements: list[_Statement]) -> set[tuple[str, str]]:
+    """A difference of readings is a duration, which is saved like any number."""
+    timed, copies = set(), []
+    for instructions, read, written, _ in statements:
+        if written is None or any(each.argrepr in ("-", "-=") for each in instructions):
             continue
-        is_with = any(one.opname in ("BEFORE_WITH", "LOAD_SPECIAL") for one in block)
-        if not is_with and any(isinstance(one.argval, str) and one.argval in _OPENERS for one in block):
-            for place, one in enumerate(block):
-                if one.opname == "LOAD_CONST" and one.argval is True:
-                    stores = (later for later in block[place + 1 : place + 3] if later.opname.startswith("STORE"))
-                    yield from (later.argval for later in stores if isinstance(later.argval, str))
-        block = [each] if each.is_jump_target else []
+        clock = next((_CLOCKS[name] for each in reversed(read) if (name := each.rpartition(":")[2]) in _CLOCKS), None)
+        if clock and any(each.opname.startswith("CALL") for each in instructions):
+            timed.add((written, clock))
+        elif not any(each.opname.startswith(("CALL", "BINARY")) for each in instructions):
+            copies += [(each, written) for each in read]
+    return timed | {(target, clock) for source, target in copies for each, clock in timed if each == source}
+
+
+def _opened(statements: list[_Statement]) -> Iterator[str]:
+    def opens(statement: _Statement) -> bool:
+        names, operations = (
+            [each.rpartition(":")[2] for each in statement.read],
+            [each.opname for each in statement.instructions],
+        )
+        is_kept = statement.written and not {"BEFORE_WITH", "LOAD_SPECIAL"} & set(operations)
+        is_used_up = any(
+            one.startswith("CALL") and other.endswith(("_ATTR", "_METHOD")) and other.startswith("LOAD")
+            for one, other in itertools.pairwise(operations)
+        )
+        return tuple(names[:2]) in _TRACKERS or bool(is_kept and not is_used_up and _OPENERS.intersection(names[:1]))
+
+    blocks = {each.block for each in statements if opens(each)}
+    for each in statements:
+        if each.block in blocks and each.written and each.instructions[0].argval is True:
+            yield each.written
 
 
 def _draws_entropy(body: list[dis.Instruction]) -> bool:
@@ -104,7 +150,7 @@ def _draws_entropy(body: list[dis.Instruction]) -> bool:
         words = [each for each in words if each not in ("PRECALL", "PUSH_NULL")]
         names = set(words)
         is_unseeded = any(one in _SEEDED - {"seed"} and other == "CALL" for one, other in itertools.pairwise(words))
-        if names & _ENTROPY or is_unseeded or (names & _SEEDED and names & _CLOCKS):
+        if names & _ENTROPY or is_unseeded or (names & _SEEDED and names & _CLOCKS.keys()):
             return True
     return False
 

@@ -57,7 +57,9 @@ def _fill(round: Round, match: Match, node: Node) -> None:
         # First, since it may give its owner other containers than those that others refer to.
         value.load_state_dict(thaw(round.whole.stored[saved.detail]))
     slots = round.slots(node, saved.slots, match.known, ALL if is_whole else marks)
-    if type(attributes := slots.pop(VARS, None)) is dict and attributes is not vars(value):
+    if (attributes := slots.pop(VARS, None)) is value:
+        value.__dict__ = value
+    elif type(attributes) is dict and attributes is not vars(value):
         round.to_advance.append(functools.partial(vars(value).update, attributes))
     kept = {key for key, each in node.slots.items() if type(each) is Node and each.kind is Kind.PROCESS}
     gone = [key for key in node.slots if key not in saved.slots and key not in kept and (is_whole or key in marks)]

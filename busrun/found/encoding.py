@@ -36,7 +36,7 @@ class Knowledge:
 
     baseline: Baseline
     definitions: Definitions
-    timed: set[str] = field(default_factory=set)
+    timed: set[tuple[str, str]] = field(default_factory=set)
     opened: set[str] = field(default_factory=set)
     weights: Collection[int] = ()
     """The tensors of registered modules."""
@@ -95,12 +95,11 @@ class Encoder:
     def _slots(self, node: Node, known: Known | None) -> dict[Any, Any]:
         marks, timed, saved = self._baseline.marks_of(known.origin if known else None), self._knowledge.timed, {}
         for key, part in node.slots.items():
-            name = node.key if node.kind is Kind.CELL else key
-            if type(part) is bool and name in self._knowledge.opened:
+            if type(part) is bool and node.spot_of(key) in self._knowledge.opened:
                 saved[key] = [KEEP]
             elif type(part) is Node or type(part) is bool or part is None:
                 saved[key] = self._part(part)
-            elif clock := clock_of(name, part, timed):
+            elif clock := clock_of(node.spot_of(key), part, timed):
                 saved[key] = [CLOCK, clock, write_value(part)]
             else:
                 saved[key] = self._part(part, known is not None and key not in marks)
@@ -110,9 +109,10 @@ class Encoder:
         known, kind, value = self._baseline.of(node), node.kind, node.value
         origin, items, detail = known.origin if known else None, None, None
         if kind is Kind.ARRAY:
+            slots = self._slots(node, known) if node.slots else {}
             if type(value) is nn.Parameter and (brief := self._brief(value)):
-                return Saved(kind, origin, _PARAMETER, {}, None, brief)
-            return Saved(kind, origin, name_of(type(value)), {}, None, self._array(node, known))
+                return Saved(kind, origin, _PARAMETER, slots, None, brief)
+            return Saved(kind, origin, name_of(type(value)), slots, None, self._array(node, known))
         if node.is_bulk:
             detail = self._bulk(node, known)
         elif node.items is not None:
@@ -270,7 +270,11 @@ class Encoder:
 
     def _check(self, node: Node, known: Known | None) -> None:
         value, definitions, moment = node.value, self._knowledge.definitions, self._moment
-        if id(value) in moment.fed or id(value) in moment.covered or (known and node.context & Context.DATA):
+        if (
+            id(value) in moment.fed
+            or id(value) in moment.covered
+            or (known and node.context & Context.DATA and node.kind is not Kind.SEALED)
+        ):
             return
         match node.kind:
             case Kind.OPAQUE:
@@ -278,6 +282,12 @@ class Encoder:
             case Kind.GENERATOR if node.detail:
                 if not definitions.find_code(definitions.name_of_code(value.gi_code, node.detail[1])):
                     self.unsaved[node] = f"a running {value.__qualname__}"
+            case Kind.SEALED if known and WHOLE in self._baseline.marks_of(known.origin):
+                self.unsaved[node] = f"a {type(value).__qualname__} that the loop has changed"
+            case Kind.NAMED if (
+                known is None and isinstance(value, types.FunctionType) and "<locals>" in value.__code__.co_qualname
+            ):
+                self.unsaved[node] = "a library's function that the loop has made"
             case Kind.SEALED if known is None:
                 self.unsaved[node] = f"a {type(value).__qualname__} that the loop has made"
             case Kind.OBJECT | Kind.DICT | Kind.LIST | Kind.TUPLE if known is None:

@@ -1,5 +1,6 @@
 """Restoring what has no parts but its values: arrays and random generators."""
 
+import functools
 import random
 from typing import Any
 
@@ -7,21 +8,35 @@ import numpy as np
 import torch
 from torch import nn
 
-from busrun.found import arrays
+from busrun.found import arrays, making
 from busrun.found.baseline import WHOLE
 from busrun.found.graph import read_state
 from busrun.found.making import MISSING
 from busrun.found.matching import ALL, Match, Round
-from busrun.found.node import ABSENT
+from busrun.found.node import ABSENT, Node
 from busrun.state.randomness import kind_of
+from busrun.state.shards import is_sharded
 
 _BIT_GENERATORS = {each.__name__: each for each in np.random.BitGenerator.__subclasses__()}
 
 
 def restore_array(round: Round, match: Match) -> Any:
+    value = _restore_values(round, match)
+    if value is not MISSING and (match.saved.slots or (match.node and match.node.slots)):
+        round.to_fill.append(functools.partial(_set_attributes, round, match, round.read(value, match.path())))
+    return value
+
+
+def _set_attributes(round: Round, match: Match, node: Node) -> None:
+    saved, marks = match.saved.slots, ALL if WHOLE in match.marks else match.marks
+    gone = [key for key in node.slots if key not in saved and key in marks]
+    making.write_attributes(node.value, round.slots(node, saved, match.known, marks), gone)
+
+
+def _restore_values(round: Round, match: Match) -> Any:
     description, trains, content, digest, gradient = match.saved.detail
     present, source = match.present, None
-    if description is None or (not round.is_first and match.node and match.marks is ALL):
+    if description is None or is_sharded(present) or (not round.is_first and match.node and match.marks is ALL):
         return present
     if content and content[0] == "view":
         return _view(round, match)
@@ -64,6 +79,7 @@ def _for_unchanged(round: Round, match: Match, source: Any) -> Any:
         report.lost |= {match.path()} if source is None else set()
         return MISSING if source is None else source
     can_put_back = round.whole.trusts_script and source is not None and arrays.fits(node.value, description)
+    can_put_back = can_put_back and arrays.owns_memory(node.value)
     (report.put_back if can_put_back else report.differing).add(match.path())
     return source if can_put_back else MISSING
 

@@ -1,5 +1,7 @@
 """A number for each thing in a snapshot, which is the same in another process if the thing is."""
 
+import contextlib
+import re
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -13,14 +15,16 @@ from busrun.found.node import ABSENT, Node
 from busrun.found.snapshot import Rules, Snapshot
 from busrun.found.values import clock_of
 
-_UNSEEN = (Kind.PROCESS, Kind.SEALED, Kind.OPAQUE, Kind.SCOPE)
+_MOST_CELLS = 10_000
 
 
 def digest(value: object) -> int:
     return xxhash.xxh3_64_intdigest(ascii(value).encode())
 
 
-def fingerprints_in(snapshot: Snapshot, timed: Container[object], skipped: Container[int]) -> Iterator[tuple[str, int]]:
+def fingerprints_in(
+    snapshot: Snapshot, timed: Container[tuple[str, str]], skipped: Container[int]
+) -> Iterator[tuple[str, int]]:
     """By path, nearest first. Clocks are left out, as is what is `skipped`."""
     pending = list(snapshot.scopes.values())
     seen = set(map(id, pending))
@@ -34,7 +38,7 @@ def fingerprints_in(snapshot: Snapshot, timed: Container[object], skipped: Conta
         items = () if node.is_bulk or is_set else enumerate(node.items or ())
         for key, part in (*node.slots.items(), *items):
             if type(part) is not Node:
-                if part is not ABSENT and not clock_of(key, part, timed):
+                if part is not ABSENT and not clock_of(node.spot_of(key), part, timed):
                     yield node.path_of(key), digest(part)
             elif id(part) not in seen and id(part.value) not in skipped:
                 seen.add(id(part))
@@ -62,6 +66,25 @@ def of_items(items: list[Any], rules: Rules, apart: Container[int]) -> int:
     return total.intdigest()
 
 
+def of_sealed(value: Any) -> int | None:
+    """Enough to notice that a table or an array of objects has changed, or that anything else has another length."""
+    with contextlib.suppress(Exception):
+        if isinstance(value, np.random.SeedSequence):
+            return int(value.n_children_spawned)
+        if hasattr(type(value), "to_numpy") or isinstance(value, np.ndarray):
+            rows = (
+                value
+                if isinstance(value, np.ndarray)
+                else value.to_numpy()
+                if np.prod(value.shape) <= _MOST_CELLS
+                else None
+            )
+            if rows is not None and rows.size <= _MOST_CELLS:
+                return digest(re.sub(r" at 0x\w+", "", ascii(rows.tolist())))
+        return len(value)
+    return None
+
+
 def _is_in_code(node: Node) -> bool:
     """Whether it was reached through the class of an item, and so is no part of that."""
     while node.parent:
@@ -87,6 +110,6 @@ def _own(node: Node) -> int | None:
             return digest(sorted(ascii(each) for each in node.items or () if type(each) is not Node))
         case Kind.LIST | Kind.DICT:
             return len(node.items or ()) + len(node.slots)
-        case Kind.SEALED if issubclass(type(value), np.ndarray):
-            return fingerprint(np.asarray(value))
+        case Kind.SEALED:
+            return of_sealed(value)
     return None

@@ -164,11 +164,14 @@ def advance(generator: Any, stop: int, tables: list[int]) -> bool:
     return False
 
 
-def place_in_file(file: Any) -> tuple[Kind, int | None]:
+def place_in_file(file: Any) -> tuple[Kind, list[Any] | None]:
+    """With the content, for one that is in memory."""
     try:
+        if type(file) is io.BytesIO and not file.closed:
+            return Kind.FILE, [file.tell(), file.getvalue()]
         if file is sys.stdin or file.closed or file.writable():
             return Kind.PROCESS, None
-        return Kind.FILE, file.tell()
+        return Kind.FILE, [file.tell(), None]
     except (OSError, ValueError):
         # A pipe, or a text file in the middle of a `for`.
         return Kind.OPAQUE, None

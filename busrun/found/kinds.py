@@ -7,6 +7,7 @@ import enum
 import functools
 import io
 import itertools
+import queue
 import random
 import site
 import socket
@@ -16,6 +17,8 @@ import types
 import typing
 import weakref
 from collections.abc import Iterator
+from concurrent.futures import Future
+from multiprocessing.sharedctypes import SynchronizedBase
 from pathlib import Path
 
 import numpy as np
@@ -73,7 +76,7 @@ WRAPPERS: dict[str, type] = {
 COMPOSED = (types.MethodType, functools.partial, weakref.ref, slice, staticmethod, classmethod, property)
 
 _OF_THE_PROCESS = (
-    *("logging", "threading", "_thread", "multiprocessing", "concurrent", "asyncio", "queue", "_queue", "subprocess"),
+    *("logging", "threading", "_thread", "multiprocessing", "concurrent", "asyncio", "subprocess"),
     *("contextlib", "tempfile", "os", "signal", "warnings", "csv", "_csv", "cProfile", "_lsprof", "typing", "weakref"),
     *("tqdm", "rich", "loguru", "matplotlib", "IPython", "_pytest", "psutil", "zmq", "busrun", "pygame", "filelock"),
     *("wandb", "mlflow", "tensorboard", "tensorboardX", "comet_ml", "neptune", "clearml", "aim", "optuna", "visdom"),
@@ -115,7 +118,7 @@ _BY_BASE: tuple[tuple[typing.Any, Kind], ...] = (
     (types.CellType, Kind.CELL),
     (types.GeneratorType, Kind.GENERATOR),
     (io.IOBase, Kind.FILE),
-    (socket.socket, Kind.OPAQUE),
+    ((socket.socket, queue.Queue, queue.SimpleQueue, Future, SynchronizedBase), Kind.OPAQUE),
     ((nn.Module, torch.optim.Optimizer), Kind.OBJECT),
 )
 _CONTAINERS = ((dict, Kind.DICT), ((list, collections.deque, set), Kind.LIST), ((tuple, frozenset), Kind.TUPLE))

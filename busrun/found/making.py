@@ -11,13 +11,14 @@ from typing import Any, Final
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from busrun.found.definitions import Definitions
 from busrun.found.graph import Saved
 from busrun.found.interpreter import write_variables
 from busrun.found.kinds import Kind, name_of
 from busrun.found.node import ABSENT, FACTORY, VARS, Node
-from busrun.found.snapshot import base_of, members_of
+from busrun.found.reading import base_of, members_of
 from busrun.found.values import is_same
 from busrun.torch_compat.objects import HOOK_TABLES, prepare_empty
 
@@ -31,8 +32,11 @@ def becomes(value: object, saved: Saved, definitions: Definitions) -> bool:
         return True
     if issubclass(type(value), nn.Module):
         kind = definitions.find(saved.type)
-        if isinstance(kind, type) and (issubclass(type(value), kind) or issubclass(kind, type(value))):
-            value.__class__ = kind
+        is_related = isinstance(kind, type) and (issubclass(type(value), kind) or issubclass(kind, type(value)))
+        # Sharding gives a module a subclass of its own, which it keeps.
+        if is_related:
+            if issubclass(kind, LazyModuleMixin) or issubclass(type(value), LazyModuleMixin):
+                value.__class__ = kind
             return True
     return False
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Final
 
+from busrun.found.bytecode import spot
 from busrun.found.kinds import Kind
 
 ABSENT: Final = object()
@@ -73,6 +74,14 @@ class Node:
     def spellings_of(self, key: Any) -> list[str]:
         is_global = self.kind is Kind.SCOPE and type(self.value) is dict
         return [self.path_of(key), *[f"{self.value.get('__name__')}.{key}" for _ in range(is_global)]]
+
+    def spot_of(self, key: Any) -> str:
+        """A slot, as the script's code names it."""
+        if self.kind is Kind.CELL:
+            return spot("cell", self.key)
+        if self.kind is Kind.SCOPE and not isinstance(self.value, type):
+            return spot("global" if self.value is not None else self.key.partition(" ")[2].rstrip("'"), key)
+        return spot("part", key)
 
     def parts(self) -> Iterable[Any]:
         return (*self.slots.values(), *(() if self.is_bulk else self.items or ()))

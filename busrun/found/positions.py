@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import io
 import itertools
 import types
 from collections.abc import Mapping
@@ -26,9 +27,14 @@ def restore_iterator(round: Round, match: Match) -> Any:
 
 
 def restore_file(_round: Round, match: Match) -> Any:
-    if match.node:
-        match.present.seek(match.saved.detail)
-    return match.present
+    place, content = match.saved.detail
+    file = io.BytesIO() if match.node is None and content is not None else match.present
+    if content is not None:
+        file.seek(0)
+        file.truncate(file.write(content))
+    if file is not MISSING:
+        file.seek(place)
+    return file
 
 
 def restore_generator(round: Round, match: Match) -> Any:

@@ -3,15 +3,14 @@
 import collections
 import enum
 import fnmatch
-import functools
 import gc
 import re
 import types
-import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -22,10 +21,11 @@ from busrun.found.bytecode import live_names, mentions
 from busrun.found.interpreter import read_variables
 from busrun.found.kinds import ITERATORS, Kind, Sorter, is_busruns, name_of
 from busrun.found.node import ABSENT, FACTORY, VARS, Context, Node
+from busrun.found.reading import attributes_of, base_of, isinstance_of, parts_of_tuple
 from busrun.state.optimizers import state_of_removed
 from busrun.state.randomness import kind_of
 from busrun.torch_compat import loader_iterators
-from busrun.torch_compat.objects import MODULE_TABLES, manages_parameters, own_attributes
+from busrun.torch_compat.objects import HOOK_TABLES, MODULE_TABLES, manages_parameters, own_attributes
 
 _MOST_NODES = 500_000
 _SLOT_KEYS: Final = frozenset({str, int})
@@ -100,7 +100,9 @@ class Snapshot:
             elif len(self.nodes) > _MOST_NODES and not parent.is_bulk:
                 kind = Kind.OPAQUE
             node = self.nodes[id(value)] = Node(value, kind, None, parent, key, parent.context)
-            if kind in _READERS:
+            if kind in _READERS and (
+                kind is not Kind.ARRAY or type(value) is np.ndarray or getattr(value, "__dict__", None)
+            ):
                 self._unread.append(node)
         return node
 
@@ -213,11 +215,19 @@ class Snapshot:
         return extras
 
     def _read_tuple(self, node: Node) -> None:
-        items = _parts_of_tuple(node.value)
+        items = parts_of_tuple(node.value)
         if len(items) > 8 and is_bulk(items, node, self.rules.sorter):
             node.is_bulk, node.items = True, [items]
         else:
             node.items = self._items(node, items)
+
+    def _read_array(self, node: Node) -> None:
+        if type(node.value) is np.ndarray:
+            node.kind = Kind.SEALED if node.value.dtype.hasobject else Kind.ARRAY
+        elif type(node.value) in (torch.Tensor, nn.Parameter):
+            # Libraries put their private notes there too.
+            node.prefix = f"{node.path}."
+            node.slots = self._slots(node, {key: each for key, each in vars(node.value).items() if key[:1] != "_"})
 
     def _read_random(self, node: Node) -> None:
         access = kind_of(node.value)
@@ -291,6 +301,7 @@ _READERS: dict[Kind, Callable[[Snapshot, Node], None]] = {
     Kind.DICT: Snapshot._read_dict,
     Kind.LIST: Snapshot._read_list,
     Kind.TUPLE: Snapshot._read_tuple,
+    Kind.ARRAY: Snapshot._read_array,
     Kind.RANDOM: Snapshot._read_random,
     Kind.FUNCTION: Snapshot._read_function,
     Kind.CELL: Snapshot._read_cell,
@@ -308,63 +319,12 @@ _IGNORED_WHOLE = frozenset(Kind) - {Kind.NAMED, Kind.FUNCTION, Kind.TUPLE}
 def _own_state(node: Node, rules: Rules) -> frozenset[Any]:
     if id(node.value) in rules.saved_elsewhere and not state_of_removed(node.value):
         return frozenset({"state"})
-    return frozenset({"_parameters"} if node.context & Context.SHARDED else ())
-
-
-def isinstance_of(value: object, kinds: Any) -> bool:
-    """`isinstance` would ask a proxy for its `__class__`."""
-    return issubclass(type(value), kinds)
-
-
-def attributes_of(value: object) -> dict[str, Any]:
-    """A copy. Not through getattr: a proxy's `__getattr__` may load something."""
-    kind = type(value)
-    attributes = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
-    for name, member in members_of(kind).items():
-        try:
-            attributes[name] = member.__get__(value)
-        except AttributeError:
-            continue
-    return attributes
-
-
-@functools.lru_cache(4096)
-def _members_of(kind: Any) -> dict[str, Any]:
-    bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
-    return {
-        name: each for base in bases for name, each in vars(base).items() if type(each) is types.MemberDescriptorType
-    }
-
-
-members_of: Callable[[type], dict[str, Any]] = _members_of
-"""A class's `__slots__`."""
-
-
-def base_of(kind: type) -> Any:
-    bases = (collections.OrderedDict, dict, list, collections.deque, set, frozenset, tuple)
-    return next(base for base in bases if issubclass(kind, base))
+    return frozenset({"_parameters", *HOOK_TABLES} if node.context & Context.SHARDED else ())
 
 
 def _is_written_in_class(name: str, value: object) -> bool:
     is_pythons = name.startswith("__") and name.endswith("__") and not isinstance(value, types.FunctionType)
     return not (is_pythons or name == "_abc_impl" or type(value) is types.MemberDescriptorType)
-
-
-def _parts_of_tuple(value: Any) -> list[Any]:
-    match value:
-        case types.MethodType():
-            return [value.__func__, value.__self__]
-        case functools.partial():
-            return [value.func, value.args, value.keywords]
-        case weakref.ref():
-            return [value()]
-        case slice():
-            return [value.start, value.stop, value.step]
-        case staticmethod() | classmethod():
-            return [value.__func__]
-        case property():
-            return [value.fget, value.fset, value.fdel]
-    return list(base_of(type(value)).__iter__(value))
 
 
 def reachable_from(start: Any, is_entered: Callable[[Node], bool]) -> Iterator[Node]:

@@ -43,6 +43,8 @@ class FoundState:
         opened_up: Mapping[int, Any] | None = None,
     ) -> None:
         """With no `roots`, it begins at the variables of the functions that are running."""
+        self.reads_gradients = False
+        """Whether the script may look at gradients that an optimizer has used, as in an epoch's closing code."""
         self._teller = Teller()
         self._rules = Rules(Sorter(), matcher(list(ignore)), opened_up=opened_up or {})
         self._roots, self._frames = roots, None if roots else Frames(self._rules.sorter)
@@ -127,9 +129,9 @@ class FoundState:
             self._knowledge.columns = columns
 
     def let_go(self) -> None:
-        """Of the script's objects."""
+        """Of the script's data."""
         self.end_feed()
-        self._loop_end, self._registry, self._at_last_end = None, None, None
+        self._loop_end = self._at_last_end = None
         self._knowledge.columns = {}
         self._baseline.release()
 
@@ -160,7 +162,9 @@ class FoundState:
         self._baseline.note_changes(each.snapshot for each in (now, *earlier.values()))
         optimized = self._note_weights()
         knowledge.may_lack_weights = entries is not None and entries < len(knowledge.weights)
-        knowledge.has_own_gradient = lambda tensor: id(tensor) not in optimized and not has_used_gradient(tensor)
+        knowledge.has_own_gradient = lambda tensor: (
+            id(tensor) not in optimized and (self.reads_gradients or not has_used_gradient(tensor))
+        )
         encoder = Encoder(knowledge, staging)
         graphs = {"checkpoint": (graph := encoder.graph(now))}
         self._teller.name_unsaved(encoder.unsaved, self._is_made_again)
@@ -259,10 +263,9 @@ class FoundState:
         return dict(fingerprints_in(snapshot, self._knowledge.timed, ()))
 
     def is_ignored(self, path: str) -> bool:
+        is_flag = any(each.rpartition(":")[2] == path.rpartition(".")[2] for each in self._knowledge.opened)
         prefixes = (path[:end] for end, each in enumerate(f"{path}.") if each in ".[")
-        return path.rpartition(".")[2] in self._knowledge.opened or bool(
-            self._rules.ignored and any(map(self._rules.ignored, prefixes))
-        )
+        return is_flag or bool(self._rules.ignored and any(map(self._rules.ignored, prefixes)))
 
     # Looking
 
@@ -287,6 +290,7 @@ class FoundState:
         for code in snapshot.codes:
             self._knowledge.timed |= mentions(code).timed
             self._knowledge.opened |= mentions(code).opened
+            self.reads_gradients |= "grad" in mentions(code).attributes
         return snapshot
 
     def _hold(self, snapshot: Snapshot, is_for_later: bool, is_replayed: bool = True) -> Moment:

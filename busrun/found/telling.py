@@ -1,5 +1,6 @@
 """What the user has to hear of found state. Each thing is said once."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
@@ -22,6 +23,11 @@ class Report:
     """The same, but restored all the same."""
 
 
+def _family(path: str) -> str:
+    """The items of a list that grows are named once."""
+    return re.sub(r"\[\d+\]", "[*]", path)
+
+
 class Teller:
     def __init__(self) -> None:
         self.unsaved: dict[str, str] = {}
@@ -30,21 +36,22 @@ class Teller:
 
     def name_unsaved(self, unsaved: Mapping[Node, str], is_made_again: Callable[[Node, Node], bool]) -> None:
         """`is_made_again` gets a node, and that of the variable which it was found under."""
-        news = {}
+        news, families = {}, set(map(_family, self.unsaved))
         for node, what in unsaved.items():
             chain = [node]
             while chain[-1].parent and chain[-1].parent.kind is not Kind.SCOPE:
                 chain.append(chain[-1].parent)
-            is_told = node.path in self.unsaved or any(each in unsaved for each in chain[1:])
+            is_told = _family(node.path) in families or any(each in unsaved for each in chain[1:])
             if not (is_told or is_made_again(node, chain[-1])):
                 news[node.path] = what
+                families.add(_family(node.path))
         if news:
             self.unsaved |= news
             things = listing([f"{path} ({what})" for path, what in news.items()], most=5)
             warn(
                 f"a resume may not be exact: busrun cannot save {things}. If training depends on it, keep it in a "
                 "class of your own that has state_dict() and load_state_dict(). If it does not, say so: "
-                f"ignore=[{min(news)!r}]."
+                f"ignore=[{_family(min(news))!r}]."
             )
 
     def doubt_data(self, codes: Iterable[CodeType]) -> None:

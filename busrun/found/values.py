@@ -98,19 +98,20 @@ def is_same(one: Any, other: Any) -> bool:
     return repr(one) == repr(other) if isinstance(one, float | complex | np.generic) else bool(one == other)
 
 
-def clock_of(key: object, value: object, timed: Container[object]) -> str | None:
+def clock_of(spot: str, value: object, timed: Container[tuple[str, str]]) -> str | None:
     """The clock that this is a reading of. Only the wall clock's can be told from other numbers by their size."""
     if type(value) is datetime.datetime:
         return "datetime" if abs(value.year - time.gmtime().tm_year) < 2 and value.timestamp() > _STARTED else None
-    if not (type(value) is float or (type(value) is int and key in timed)):
+    if type(value) is not float and type(value) is not int:
         return None
-    if key not in timed:
-        return "time" if _STARTED < value < time.time() + _SLACK_SECONDS else None
-    age = time.time() - _STARTED
+    if type(value) is float and _STARTED < value < time.time() + _SLACK_SECONDS:
+        return "time"
     for name, read in _CLOCKS.items():
-        second = 1e9 if name.endswith("_ns") else 1
-        if max(read() / second - age, 0) < value / second < read() / second + _FURTHEST_DEADLINE_SECONDS:
-            return name
+        if (spot, "wall" if name.startswith("time") else "uptime") in timed:
+            second = 1e9 if name.endswith("_ns") else 1
+            began = read() / second - (time.time() - _STARTED)
+            if max(began, 0) < value / second < read() / second + _FURTHEST_DEADLINE_SECONDS:
+                return name
     return None
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgpack
+import numpy as np
 import torch
 
 from busrun.memory import reserve
@@ -148,7 +149,8 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
         return memoryview(b"")
     if not (dense.is_cpu and dense.is_contiguous()) or dense.is_conj() or dense.is_neg():
         dense = torch.empty(dense.shape, dtype=dense.dtype, device="cpu").copy_(dense)
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+    # Not through `numpy()`, after which the user's tensor could never be resized.
+    return np.from_dlpack(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)).data
 
 
 def _place_of(entry: Mapping[str, Any], offset: int) -> Place:

@@ -66,7 +66,7 @@ def wraps(value: object) -> str | None:
 
 
 def manages_parameters(module: object) -> bool:
-    """FSDP swaps them between whole and sharded by itself."""
+    """FSDP swaps them between whole and sharded by itself, and adds hooks when it is first used."""
     return type(module).__module__.startswith("torch.distributed.fsdp.")
 
 

@@ -210,7 +210,8 @@ class RunState:
     def note_waiting_gradients(self, step: int) -> None:
         for piece in self.worker.registry.optimizers.values():
             # The backward pass for a later optimizer may have left gradients in an earlier one's parameters.
-            piece.has_used_gradients = self._makes_steps or self._last_update == (id(piece.value), step)
+            is_used = self._makes_steps or self._last_update == (id(piece.value), step)
+            piece.has_used_gradients = is_used and not (self.found and self.found.reads_gradients)
 
     def return_to(self, checkpoint: Checkpoint) -> None:
         """Restore, and drop what is logged until `arrive`."""

@@ -66,7 +66,9 @@ def train(steps=1000, events=None, source=None, is_lazy=False, wide=0, **attach)
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "notes": notes, "fickle": Fickle()}
     functions = {"note": note, "grow": grow, "look": lambda: [notes, model.bias.item()]}
-    with busrun.attach(state=state, params={"a": 0, "b": 0}, functions=functions, **attach) as run:
+    with busrun.attach(
+        state=state, params={"a": 0, "b": 0}, functions=functions, ignore="model.extra", **attach
+    ) as run:
         for _ in run.batches(source or range(1000), until_step=steps):
             if event := (events or {}).get(run.step + 1):
                 globals()[event[0]](*event[1:])

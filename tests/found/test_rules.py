@@ -75,6 +75,17 @@ def test_what_an_unseeded_script_made_before_its_loop_is_put_back(capsys):
     assert "projection" in capsys.readouterr().err
 
 
+def test_a_mapped_file_that_has_been_corrected_is_not_written_to():
+    before = "Path = __import__('pathlib').Path\nPath('w').write_bytes(b'b' if 'AGAIN' in os.environ else b'a')\n"
+    stop_and_restart(before + "mapped = torch.from_numpy(np.memmap('w'))", "mapped.sum()")
+    assert Path("w").read_bytes() == b"b"
+
+
+def test_a_table_that_the_loop_changes_is_named():
+    with pytest.warns(UserWarning, match=r"table \(a MaskedArray that the loop has changed"):
+        stop_and_restart("table = np.ma.zeros(2)", "table[0] += 1")
+
+
 @pytest.mark.parametrize(
     ("making", "named"),
     [

@@ -1,5 +1,7 @@
 """Whatever a loop carries comes back, with no `state=`."""
 
+import time
+
 import pytest
 
 from tests.found.harness import assert_goes_back, assert_resumes
@@ -140,6 +142,31 @@ SCRIPTS = {
                     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         result = head
     """,
+    "what only looks like the process's": """
+        import io
+        def timed():
+            t = start = time.perf_counter()
+            return t - start
+        is_reset, norms, buffer = False, [], io.BytesIO()
+        t = UPTIME
+        class Options(dict):
+            def __init__(self):
+                self.__dict__ = self
+        with busrun.attach() as run:
+            for epoch in run.epochs(2):
+                total, began = UPTIME, time.perf_counter()
+                for x, y in run.batches(loader):
+                    if not is_reset:
+                        nn.init.zeros_(model[0].bias)
+                        options = Options()
+                        is_reset = True
+                    t, total, options.n = t + 1, total + 1, timed() + run.step
+                    step(x, y)
+                    model[0].bias.mean_so_far = getattr(model[0].bias, "mean_so_far", 0) + model[0].bias.detach()
+                    buffer.write(b"x")
+                norms.append((model[0].weight.grad.norm(), total - UPTIME, began > 0))
+        result = t - UPTIME, norms, options["n"], options.n, model[0].bias.mean_so_far, buffer.getvalue()
+    """.replace("UPTIME", f"{time.monotonic() // 1 + 30.5}"),
     "several loops": """
         steps, scores = 0, []
         with busrun.attach() as run:
@@ -152,6 +179,7 @@ SCRIPTS = {
     """,
     "many items": """
         samples = [(torch.tensor([float(i)]), i) for i in range(400)]
+        rows = [{"x": torch.zeros(1), "id": torch.ones(1)} for _ in range(800)]
         order, memory, counts = list(range(1000)), collections.deque(maxlen=300), [[0, 0] for _ in range(3000)]
         with busrun.attach() as run:
             for epoch in run.epochs(2):
@@ -159,9 +187,10 @@ SCRIPTS = {
                 for place in run.batches(order[:3]):
                     memory.extend((np.float32(place), np.ones(2) * i) for i in range(60))
                     counts[place][0] += 1
+                    rows[place % 300]["x"] += 1
                     step(scale=samples[place % 400][0] / 400 + random.choice(memory)[1].sum() / 100)
                 samples.append((torch.ones(1), -1))
-        result = order, [label for _, label in samples], [place for place, each in enumerate(counts) if each[0]]
+        result = rows, order, [label for _, label in samples], [place for place, each in enumerate(counts) if each[0]]
     """,
 }
 

@@ -30,7 +30,9 @@ def new_state(seed=0, frozen=True):
 def train(state, epochs, each_step=lambda run: None, **attach):
     """One step in each epoch. Returns the model's weights by step."""
     model, optimizer, history = state["model"], state["optimizer"], {}
-    with busrun.attach(state=state, checkpoint_dir=SHELF, checkpoint_every=1, **{"keep": 100} | attach) as run:
+    with busrun.attach(
+        state=state, checkpoint_dir=SHELF, checkpoint_every=1, **{"keep": 100, "ignore": ["history", "spoilt"]} | attach
+    ) as run:
         for _ in run.epochs(epochs):
             for _ in run.batches(range(1)):
                 wait_for_writer()

@@ -109,7 +109,7 @@ def test_an_abort_lets_its_buffers_go_before_it_restores(live, monkeypatch):
     gc.disable()
     try:
         with aborted(live, 2, to=0) as attach:
-            save({"watcher": Watcher()}, 3, **attach)
+            save({"watcher": Watcher()}, 3, ignore=["alive", "buffers"], **attach)
     finally:
         gc.enable()
     assert buffers and alive[0] == 0
