@@ -33,7 +33,8 @@ class _Reversing:
 
     def __iter__(self) -> Iterator[int]:
         self.indices[:] = self.indices[::-1].copy()
-        return iter(self.indices)
+        order: Iterator[int] = iter(self.indices)
+        return order
 
 
 def found_state() -> Iterator[Row]:

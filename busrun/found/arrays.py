@@ -12,18 +12,20 @@ from torch import nn
 
 from busrun.found.values import numpy_dtype
 from busrun.state.plain import dtype_named
-from busrun.state.shards import is_sharded
 from busrun.state.weights import bytes_of
-from busrun.torch_compat.objects import version_of
+from busrun.torch_compat.objects import has_own_dispatch, version_of
 
 _CHUNK_BYTES, _MOST_HASHED_BYTES = 64 * 2**20, 256 * 2**20
 _SAMPLED_ROWS = 1024
 
 
 def is_readable(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        return not (value.is_meta or value.is_nested or nn.parameter.is_lazy(value) or is_sharded(value))
-    return True
+    if not isinstance(value, torch.Tensor):
+        return True
+    if nn.parameter.is_lazy(value) or has_own_dispatch(value) or value.is_meta or value.is_nested or value.is_mkldnn:
+        return False
+    # Libraries that shard a model free the memory under its tensors.
+    return value.layout != torch.strided or not value.numel() or value.untyped_storage().nbytes() > 0
 
 
 def size_of(value: Any) -> int:
@@ -97,7 +99,10 @@ def digest_of(value: Any, may_sample: bool = False) -> int:
 def _in_chunks(value: Any, may_sample: bool) -> Iterator[Any]:
     """What is on a GPU or not contiguous is copied to be read, and there may be no room for all of it."""
     size = size_of(value)
-    if size <= _CHUNK_BYTES or getattr(value, "layout", torch.strided) != torch.strided:
+    if getattr(value, "layout", torch.strided) != torch.strided:
+        sparse = value.detach().to_sparse_coo().coalesce()
+        yield from (sparse.indices(), sparse.values())
+    elif size <= _CHUNK_BYTES:
         yield value
     elif may_sample and is_sampled(value):
         yield value[:: max(size // _CHUNK_BYTES * 16, len(value) // _SAMPLED_ROWS, 1)]

@@ -111,7 +111,11 @@ class Snapshot:
         while unread:
             while unread:
                 node = unread.popleft()
-                _READERS[node.kind](self, node)
+                try:
+                    _READERS[node.kind](self, node)
+                except Exception:
+                    # No object of the script's may keep it from training. This one is named as unsaved.
+                    node.kind, node.slots, node.items, node.is_bulk = Kind.OPAQUE, {}, None, False
             if self._modules:
                 # Of a module of the script's, only what some code spells as an attribute.
                 used = frozenset().union(*(mentions(code).attributes for code in self.codes))

@@ -20,6 +20,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """It keeps its values in a way of its own, as a sharded or a packed tensor does."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     """Also of one that is not coalesced."""
     return tensor._values() if tensor.is_sparse else tensor.values()

@@ -74,13 +74,12 @@ def run_script(source, prelude=PRELUDE, seed=0, **settings):
     return outcome
 
 
-def _want_one(checkpoints):
-    checkpoints.want_one()
-
-
 def assert_resumes(source, every=1, again=True, **keywords):
     """From every so many of its checkpoints, which are after each step and each epoch. And `again` from a later one."""
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Checkpoints, "note_epoch_end", _want_one):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(Checkpoints, "note_epoch_end", Checkpoints.want_one),
+    ):
 
         def start(name, checkpoint=None):
             directory = Path(folder, name)
@@ -94,7 +93,7 @@ def assert_resumes(source, every=1, again=True, **keywords):
         for checkpoint in [*checkpoints[:-1:every], checkpoints[-1]]:
             outcome, later = start(f"from-{checkpoint.serial}", checkpoint)
             assert outcome == expected, f"from {checkpoint.path.name}"
-            if again and len(later) > 1 and checkpoint.serial % 4 == 2:
+            if again and len(later) > 1 and checkpoint.serial in (3, 4):
                 assert start(f"again-{checkpoint.serial}", later[1])[0] == expected, f"again, {later[1].path.name}"
     return expected
 

@@ -69,6 +69,18 @@ def test_large_data_and_temporaries_are_not_stored():
     assert max(each.stat().st_size for each in FOLDER.rglob("*.pt")) < 2**18
 
 
+def test_a_sparse_matrix_is_never_made_dense():
+    before = "graph = torch.sparse_coo_tensor([[0], [1]], [1.0], (10**6, 10**6), check_invariants=True).coalesce()"
+    assert stop_and_restart(before, "graph = graph * 2", "result = graph.values()") == "[64.0]"
+
+
+def test_a_tensor_that_was_looked_at_can_still_be_resized():
+    assert (
+        stop_and_restart("grown = torch.zeros(1)", "grown.resize_(99 * run.step + 1).zero_()", "result = len(grown)")
+        == "496"
+    )
+
+
 def test_what_an_unseeded_script_made_before_its_loop_is_put_back(capsys):
     before, body = "projection = torch.rand(3)\nseen = []", "seen.append(projection.sum().item())"
     assert stop_and_restart(before, body, "result = len(set(seen))", seed=1) == "1"

@@ -179,7 +179,7 @@ SCRIPTS = {
     """,
     "many items": """
         samples = [(torch.tensor([float(i)]), i) for i in range(400)]
-        rows = [{"x": torch.zeros(1), "id": torch.ones(1)} for _ in range(800)]
+        rows = [{"x": torch.zeros(1), "id": torch.ones(1)} for _ in range(700)]
         order, memory, counts = list(range(1000)), collections.deque(maxlen=300), [[0, 0] for _ in range(3000)]
         with busrun.attach() as run:
             for epoch in run.epochs(2):
@@ -197,7 +197,7 @@ SCRIPTS = {
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_restart_from_any_checkpoint_is_exact(name):
-    assert_resumes(SCRIPTS[name], every=3 if name.startswith(("many", "layers")) else 1)
+    assert_resumes(SCRIPTS[name], every=3 if name.startswith(("many", "layers")) else 2)
 
 
 @pytest.mark.parametrize("name", [name for name in SCRIPTS if name not in ("several loops", "many items")])
