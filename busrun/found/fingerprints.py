@@ -22,10 +22,8 @@ def digest(value: object) -> int:
     return xxhash.xxh3_64_intdigest(ascii(value).encode())
 
 
-def fingerprints_in(
-    snapshot: Snapshot, timed: Container[tuple[str, str]], skipped: Container[int]
-) -> Iterator[tuple[str, int]]:
-    """By path, nearest first. Clocks are left out, as is what is `skipped`."""
+def fingerprints_in(snapshot: Snapshot, timed: Container[tuple[str, str]]) -> Iterator[tuple[str, int]]:
+    """By path, nearest first. Clocks are left out."""
     pending = list(snapshot.scopes.values())
     seen = set(map(id, pending))
     for node in pending:
@@ -40,7 +38,7 @@ def fingerprints_in(
             if type(part) is not Node:
                 if part is not ABSENT and not clock_of(node.spot_of(key), part, timed):
                     yield node.path_of(key), digest(part)
-            elif id(part) not in seen and id(part.value) not in skipped:
+            elif id(part) not in seen:
                 seen.add(id(part))
                 pending.append(part)
 

@@ -260,7 +260,7 @@ class FoundState:
             snapshot = self._look()
         finally:
             self._rules = rules
-        return dict(fingerprints_in(snapshot, self._knowledge.timed, ()))
+        return dict(fingerprints_in(snapshot, self._knowledge.timed))
 
     def is_ignored(self, path: str) -> bool:
         is_flag = any(each.rpartition(":")[2] == path.rpartition(".")[2] for each in self._knowledge.opened)
