@@ -115,7 +115,8 @@ def test_it_begins_with_the_journal_says_that_it_is_cut_off_and_reconnects(live)
         (live.path / "bus.json").write_text(
             json.dumps(json.loads((live.path / "bus.json").read_text()) | {"protocol": 9})
         )
-        await screen.shows("bus.json", "sides.")
+        # Single words, since the lines break wherever the length of the path has them.
+            await screen.shows("speaks", "sides.")
 
     pilot(live, steps)
 

@@ -68,9 +68,10 @@ def test_each_epoch_has_another_order_and_other_augmentations_of_every_sample():
 
 def test_consumed_samples_are_not_loaded_again(tmp_path):
     experiment = Experiment()
-    experiment.start(stop=("signal", 4, False), epochs=1, checkpoint_dir=tmp_path)
+    attach = {"epochs": 1, "checkpoint_dir": tmp_path, "ignore": "*.loaded"}
+    experiment.start(stop=("signal", 4, False), **attach)
     first = experiment.built.dataset.loaded
-    experiment.start(epochs=1, checkpoint_dir=tmp_path)
+    experiment.start(**attach)
     assert len(first) == 16
     assert sorted(first + experiment.built.dataset.loaded) == list(range(SIZE))
 
