@@ -1,6 +1,7 @@
 """A worker's machine at work: it takes events, keeps the state, and gives the answers that follow at once."""
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from busrun.protocol.messages import Outcome
 from busrun.protocol.snapshot import Snapshot
 from busrun.worker import machine
 from busrun.worker import states as s
-from busrun.worker.features.base import Feature
+from busrun.worker.features.base import Feature, overriding
 from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.trace import Trace
 from busrun.worker.worker import Worker
@@ -99,7 +100,11 @@ class Control:
         self._worker.answer(command, "refused", reason)
 
     def find_obstacle(self) -> str | None:
-        return next(filter(None, (feature.obstacle() for feature in self._features)), None)
+        return next(filter(None, (feature.obstacle() for feature in self._obstructing)), None)
+
+    @functools.cached_property
+    def _obstructing(self) -> list[Feature]:
+        return overriding(self._features, "obstacle")
 
     def standing(self) -> tuple[Standing, str | None]:
         obstacle = self.find_obstacle() if self._worker.ranks.leads else self.obstacle

@@ -111,12 +111,18 @@ TABLE: dict[str, tuple[Row, ...]] = {
 }
 # fmt: on
 
+_ROWS_FOR = {
+    kind: [(name, rows) for name, table in TABLE.items() if (rows := [row for row in table if row.event is kind])]
+    for kind in s.Event.__subclasses__()
+}
+
 
 def advance(state: s.State, event: s.Event) -> tuple[s.State, list[s.Effect]]:
     moved, caused = {}, list[s.Effect | s.Event]()
-    for name, part in zip(s.State._fields, state, strict=True):
-        for row in TABLE[name]:
-            if type(event) is row.event and isinstance(part, row.source) and row.when(part, event):
+    for name, rows in _ROWS_FOR[type(event)]:
+        part = getattr(state, name)
+        for row in rows:
+            if isinstance(part, row.source) and row.when(part, event):
                 moved[name] = row.target(*row.build(part, event))
                 caused += row.effects(part, event)
                 break

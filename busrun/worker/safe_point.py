@@ -16,7 +16,7 @@ from busrun.worker import machine
 from busrun.worker import states as s
 from busrun.worker.commands import QueuedCommand
 from busrun.worker.control import Control
-from busrun.worker.features.base import Feature
+from busrun.worker.features.base import Feature, overriding
 from busrun.worker.loop.driver import PARKED, Answer, Leave, LoopDriver, SaveFirst
 from busrun.worker.requests import RankRequests, agree
 from busrun.worker.signals import Signals
@@ -33,6 +33,9 @@ class SafePoint:
         self.worker, self.driver = worker, driver
         self.handlers = {kind: handler for feature in features for kind, handler in feature.handlers().items()}
         self._ranks, self._control, self._signals, self._features = worker.ranks, control, signals, features
+        self._preparing, self._acting = overriding(features, "prepare"), overriding(features, "look", "act")
+        self._settling, self._with_due_step = overriding(features, "settle"), overriding(features, "next_due")
+        self._gating = overriding(features, "can_begin")
         self._agreed = RankRequests()
         self._command: QueuedCommand | None = None
         self._cut_short_by: str | None = None
@@ -58,7 +61,8 @@ class SafePoint:
                 # Work that it came from stays first in line.
                 answer = self._come_again(Answer.SAVE_FIRST)
                 worker.gate.attention = True
-            if answer is Answer.GO_ON and worker.link:
+            # Also between two rounds, so that an acknowledgement need not wait for the next.
+            if answer in (None, Answer.GO_ON) and worker.link:
                 worker.link.give_turn()
             if answer:
                 return answer
@@ -149,13 +153,13 @@ class SafePoint:
         return self._wait_or_go_on(next_due)
 
     def _do_what_is_due(self) -> None:
-        features, requests = self._features, self._agreed
-        for feature in features:
+        features, requests = self._acting, self._agreed
+        for feature in self._preparing:
             feature.prepare()
         news = self._ranks.decide("what is due", lambda: [feature.look(requests) for feature in features])
         for feature, own in zip(features, news, strict=True):
             self._agreed = feature.act(own, self._agreed)
-        for feature in features:
+        for feature in self._settling:
             feature.settle(self._agreed)
         if isinstance(self._control.state.way, s.Back):
             self._control.send(s.Settled())
@@ -207,14 +211,14 @@ class SafePoint:
         return self._agreed.end if self._ranks.size > 1 else self._control.requested_end
 
     def _ask_leader(self) -> tuple[QueuedCommand | None, str | None, int]:
-        ranks, features, command = self._ranks, self._features, None
+        ranks, command = self._ranks, None
 
         def look() -> tuple[Any, str | None, int]:
             nonlocal command
             command = self.worker.queue.begin_next(
-                lambda arguments: all(each.can_begin(arguments) for each in features)
+                lambda arguments: all(each.can_begin(arguments) for each in self._gating)
             )
-            next_due = min(feature.next_due() for feature in features)
+            next_due = min(feature.next_due() for feature in self._with_due_step)
             return command and ranks.size > 1 and command.describe(), self._control.find_obstacle(), next_due
 
         description, obstacle, next_due = ranks.decide("a command", look)

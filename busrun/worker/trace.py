@@ -19,25 +19,30 @@ logger = logging.getLogger("busrun")
 class Trace:
     def __init__(self, name: str, rank: int) -> None:
         self._who = f"{name} rank {rank}"
-        self._last: collections.deque[tuple[float, int, str, str]] = collections.deque(maxlen=_KEPT)
+        self._last: collections.deque[tuple[float, int, object, str]] = collections.deque(maxlen=_KEPT)
         self._level = os.environ.get("BUSRUN_LOG")
         _configure(self._level)
 
     def note(self, step: int, event: states.Event, state: states.State, label: str | None = None) -> None:
         # A result or a change may be large, and must not be kept alive.
         is_heavy = isinstance(event, states.Applied | states.Changed)
-        text = label or (type(event).__name__ if is_heavy else repr(event)[:_MOST_EVENT_LENGTH])
-        self._last.append((time.time(), step, text, after := describe(state)))
+        shown = label or (type(event).__name__ if is_heavy else event)
+        self._last.append((time.time(), step, shown, after := describe(state)))
         # `dictConfig` disables every logger that it does not name.
         logger.disabled &= not self._level
-        logger.debug("%s, step %d: %s -> %s", self._who, step, printable(text), after)
+        if logger.isEnabledFor(logging.DEBUG):
+            logger.debug("%s, step %d: %s -> %s", self._who, step, printable(_spelled(shown)), after)
 
     def report(self) -> str:
         lines = [
-            f"  {time.strftime('%H:%M:%S', time.localtime(when))} step {step}: {event} -> {state}\n"
+            f"  {time.strftime('%H:%M:%S', time.localtime(when))} step {step}: {_spelled(event)} -> {state}\n"
             for when, step, event, state in list(self._last)
         ]
         return f"The last transitions:\n{''.join(lines)}" if lines else ""
+
+
+def _spelled(event: object) -> str:
+    return event if isinstance(event, str) else repr(event)[:_MOST_EVENT_LENGTH]
 
 
 def _configure(level: str | None) -> None:

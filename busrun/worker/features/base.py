@@ -1,6 +1,6 @@
 """What a feature can have a say in. It overrides the few that concern it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from busrun.checkpoint.files import Checkpoint
@@ -105,3 +105,8 @@ class Feature:
 
     def note_forced_end(self, reason: str) -> None:
         """On another thread, and with no sync of the ranks."""
+
+
+def overriding(features: Iterable[Feature], *methods: str) -> list[Feature]:
+    """For the calls of each safe point, where those that do nothing would add a tenth to a command's round trip."""
+    return [each for each in features if any(getattr(type(each), m) is not getattr(Feature, m) for m in methods)]
