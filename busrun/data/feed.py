@@ -18,7 +18,7 @@ from busrun.data.fingerprint import fingerprint
 from busrun.data.own_position import OwnPosition
 from busrun.data.sampler_state import SamplerState
 from busrun.data.samples import IndexSizes, SizeOf, collated_size
-from busrun.data.survey import private_generators
+from busrun.data.survey import private_generators, scripts_generators
 from busrun.notices import warn
 from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.state.randomness import Generators, derive_seed
@@ -177,7 +177,7 @@ class DataOrder:
         elif indexed.is_indexed(loader):
             source = indexed.index_source(loader)
             owners = {"source": source, "sampler": getattr(source, "sampler", loader.sampler)}
-            self._prepare(owners, epoch if set_epoch else None, indexed.sampler_generators(loader))
+            self._prepare(owners, epoch if set_epoch else None, {"sampler": source}, dataset)
             stayed = self._persistent is not None
             self._doubt(self._changes.in_data_set(dataset, notes.samples, stayed, self._has_found_state))
             sizes = IndexSizes(loader)
@@ -190,7 +190,7 @@ class DataOrder:
             owners = {"loader": loader, "dataset": dataset}
             # Accelerate's loader counts epochs by itself, and would start again from 0.
             counts_epochs = set_epoch or not indexed.is_stock(loader)
-            self._prepare(owners, epoch if counts_epochs else None, Generators(private))
+            self._prepare(owners, epoch if counts_epochs else None, {"loader": loader}, None)
             begin = functools.partial(
                 replayed.seeded_batches, loader, private, derive_seed(seed, self._salt), doubt=self._doubt
             )
@@ -219,14 +219,14 @@ class DataOrder:
         self._last_loader = self._persistent = None
         self._sampler_state, self._changes = SamplerState(), Changes()
 
-    def _prepare(self, owners: dict[str, Any], epoch: int | None, private: Generators) -> None:
+    def _prepare(self, owners: dict[str, Any], epoch: int | None, roots: dict[str, Any], skip: object) -> None:
         for owner in owners.values():
             if epoch is not None and hasattr(owner, "set_epoch"):
                 owner.set_epoch(epoch)
         is_tracked = not self._has_found_state or self._sampler_state.has_something_saved
         self._sampler_state.begin_epoch(owners if is_tracked else {})
         if self._salt is None:
-            self._salt = fingerprint(private.states())
+            self._salt = fingerprint(Generators(scripts_generators(roots, skip)).states())
 
     def _from_sequence(
         self, loader: Any, start: int, notes: Notes, earlier: Notes | None

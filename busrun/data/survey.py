@@ -5,7 +5,7 @@ import functools
 import gc
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,9 @@ _LEAVES = (type(None), bool, int, float, str, bytes, torch.Tensor, np.ndarray, n
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "busrun"} - {"__main__"}
 
 
-def reachable(roots: Mapping[str, object], skip: object = None) -> Iterator[tuple[str, object]]:
+def reachable(
+    roots: Mapping[str, object], skip: object = None, enters: Callable[[object], bool] = lambda _: True
+) -> Iterator[tuple[str, object]]:
     """Objects with their paths, nearest first, in an order that is the same in every process."""
     queue = collections.deque((path, value, 0) for path, value in roots.items())
     seen = {id(skip): skip}
@@ -31,12 +33,23 @@ def reachable(roots: Mapping[str, object], skip: object = None) -> Iterator[tupl
             continue
         seen[id(value)] = value
         yield path, value
-        if depth < _MOST_DEPTH and not kind_of(value):
+        if depth < _MOST_DEPTH and not kind_of(value) and enters(value):
             queue.extend((f"{path}.{name}", part, depth + 1) for name, part in _parts(value))
 
 
 def private_generators(roots: Mapping[str, object], skip: object = None) -> dict[str, Any]:
     return {path: value for path, value in reachable(roots, skip) if kind_of(value)}
+
+
+def scripts_generators(roots: Mapping[str, object], skip: object = None) -> dict[str, Any]:
+    """Less those in the globals of installed packages, which nobody seeds."""
+
+    def enters(value: object) -> bool:
+        is_code = issubclass(type(value), type | types.FunctionType)
+        file = is_code and getattr(sys.modules.get(value.__module__), "__file__", None)
+        return not (isinstance(file, str) and ("/site-packages/" in file or "/dist-packages/" in file))
+
+    return {path: value for path, value in reachable(roots, skip, enters) if kind_of(value)}
 
 
 def _parts(value: Any) -> Iterable[tuple[object, object]]:

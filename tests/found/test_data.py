@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.found.harness import assert_goes_back, assert_resumes
+from tests.found.harness import assert_goes_back, assert_resumes, run_script
 
 pytestmark = pytest.mark.filterwarnings("error::busrun.notices.BusrunWarning")
 
@@ -164,3 +164,18 @@ def test_a_registered_stream_that_knows_its_place_is_not_read_from_its_start():
     assert_resumes(
         source + end.replace("read[0] > 1 or started < 3", "not read or read[0] > 1 or started < 5"), every=3
     )
+
+
+def test_the_order_does_not_depend_on_a_librarys_unseeded_generator(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "streaming.py").write_text(
+        "import random\nnames = random.Random()\n"
+        "class Shuffled:\n"
+        "    def __init__(self, items): self.items, self.rng = items, random.Random(0)\n"
+        "    def __iter__(self): return iter(self.rng.sample(self.items, len(self.items)))\n"
+        "    def name(self): return names.random()\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    setup = "import streaming\nstreaming.names.seed()\nloader = streaming.Shuffled(list(zip(X, Y)))"
+    source = script(setup, "x, y in run.batches(loader)")
+    assert run_script(source) == run_script(source)
