@@ -14,8 +14,9 @@ from busrun.found.graph import read_state
 from busrun.found.making import MISSING
 from busrun.found.matching import ALL, Match, Round
 from busrun.found.node import ABSENT, Node
-from busrun.state.randomness import kind_of
+from busrun.state.randomness import SEEDS, kind_of, set_seed_sequence
 from busrun.state.shards import is_sharded
+from busrun.torch_compat.objects import TENSOR_HOOKS, set_hook_table
 
 _BIT_GENERATORS = {each.__name__: each for each in np.random.BitGenerator.__subclasses__()}
 
@@ -30,7 +31,12 @@ def restore_array(round: Round, match: Match) -> Any:
 def _set_attributes(round: Round, match: Match, node: Node) -> None:
     saved, marks = match.saved.slots, ALL if WHOLE in match.marks else match.marks
     gone = [key for key in node.slots if key not in saved and key in marks]
-    making.write_attributes(node.value, round.slots(node, saved, match.known, marks), gone)
+    slots = round.slots(node, saved, match.known, marks)
+    for name in TENSOR_HOOKS:
+        if name in gone or (name in slots and slots[name] is not getattr(node.value, name)):
+            round.to_place.append(functools.partial(set_hook_table, node.value, name, slots.get(name)))
+        slots.pop(name, None)
+    making.write_attributes(node.value, slots, gone)
 
 
 def _restore_values(round: Round, match: Match) -> Any:
@@ -100,6 +106,7 @@ def _fill_or_make(round: Round, match: Match, source: Any) -> Any:
 
 def restore_random(round: Round, match: Match) -> Any:
     generator, device, state = match.present, match.saved.detail[0], read_state(match.saved.detail[1])
+    seeds = state.pop(SEEDS, None) if isinstance(state, dict) else None
     if generator is MISSING:
         if device:
             generator = torch.Generator(device)
@@ -112,5 +119,7 @@ def restore_random(round: Round, match: Match) -> Any:
         return generator
     access = kind_of(generator)
     assert access
+    if seeds:
+        set_seed_sequence(generator, seeds)
     access.set(generator, state)
     return generator

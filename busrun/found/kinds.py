@@ -13,6 +13,7 @@ import site
 import socket
 import sys
 import sysconfig
+import threading
 import types
 import typing
 import weakref
@@ -119,7 +120,7 @@ _BY_BASE: tuple[tuple[typing.Any, Kind], ...] = (
     (types.GeneratorType, Kind.GENERATOR),
     (io.IOBase, Kind.FILE),
     ((socket.socket, queue.Queue, queue.SimpleQueue, Future, SynchronizedBase), Kind.OPAQUE),
-    ((nn.Module, torch.optim.Optimizer), Kind.OBJECT),
+    ((nn.Module, torch.optim.Optimizer, threading.local), Kind.OBJECT),
 )
 _CONTAINERS = ((dict, Kind.DICT), ((list, collections.deque, set), Kind.LIST), ((tuple, frozenset), Kind.TUPLE))
 

@@ -18,7 +18,7 @@ from busrun.found.graph import Saved
 from busrun.found.interpreter import write_variables
 from busrun.found.kinds import Kind, name_of
 from busrun.found.node import ABSENT, FACTORY, VARS, Node
-from busrun.found.reading import base_of, members_of
+from busrun.found.reading import base_of, members_of, namespace_of
 from busrun.found.values import is_same
 from busrun.torch_compat.objects import HOOK_TABLES, prepare_empty
 
@@ -111,7 +111,7 @@ def write_scope(holder: Any, values: Mapping[str, Any]) -> None:
 
 def write_attributes(value: Any, slots: Mapping[str, Any], gone: Sequence[str]) -> None:
     members, is_module = members_of(type(value)), issubclass(type(value), nn.Module)
-    attributes = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
+    attributes = namespace_of(value)
     for name, each in slots.items():
         members[name].__set__(value, each) if name in members else attributes.__setitem__(name, each)
     for name in gone:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import threading
 import types
 import weakref
 from collections.abc import Callable
@@ -13,10 +14,16 @@ def isinstance_of(value: object, kinds: Any) -> bool:
     return issubclass(type(value), kinds)
 
 
+def namespace_of(value: Any) -> dict[str, Any]:
+    """Its `__dict__`, which for a thread-local is this thread's."""
+    base: Any = threading.local if isinstance_of(value, threading.local) else object
+    return base.__getattribute__(value, "__dict__") if base is not object or type(value).__dictoffset__ else {}
+
+
 def attributes_of(value: object) -> dict[str, Any]:
     """A copy. Not through getattr: a proxy's `__getattr__` may load something."""
     kind = type(value)
-    attributes = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
+    attributes = dict(namespace_of(value))
     for name, member in members_of(kind).items():
         try:
             attributes[name] = member.__get__(value)

@@ -3,6 +3,7 @@
 import collections
 import enum
 import fnmatch
+import functools
 import gc
 import re
 import types
@@ -23,9 +24,9 @@ from busrun.found.kinds import ITERATORS, Kind, Sorter, is_busruns, name_of
 from busrun.found.node import ABSENT, FACTORY, VARS, Context, Node
 from busrun.found.reading import attributes_of, base_of, isinstance_of, parts_of_tuple
 from busrun.state.optimizers import state_of_removed
-from busrun.state.randomness import kind_of
+from busrun.state.randomness import SEEDS, kind_of, seed_sequence_of
 from busrun.torch_compat import loader_iterators
-from busrun.torch_compat.objects import HOOK_TABLES, MODULE_TABLES, manages_parameters, own_attributes
+from busrun.torch_compat.objects import HOOK_TABLES, MODULE_TABLES, hook_tables, manages_parameters, own_attributes
 
 _MOST_NODES = 500_000
 _SLOT_KEYS: Final = frozenset({str, int})
@@ -100,9 +101,7 @@ class Snapshot:
             elif len(self.nodes) > _MOST_NODES and not parent.is_bulk:
                 kind = Kind.OPAQUE
             node = self.nodes[id(value)] = Node(value, kind, None, parent, key, parent.context)
-            if kind in _READERS and (
-                kind is not Kind.ARRAY or type(value) is np.ndarray or getattr(value, "__dict__", None)
-            ):
+            if kind in _READERS and (kind is not Kind.ARRAY or _has_parts(value)):
                 self._unread.append(node)
         return node
 
@@ -231,12 +230,22 @@ class Snapshot:
         elif type(node.value) in (torch.Tensor, nn.Parameter):
             # Libraries put their private notes there too.
             node.prefix = f"{node.path}."
-            node.slots = self._slots(node, {key: each for key, each in vars(node.value).items() if key[:1] != "_"})
+            attributes = {key: each for key, each in vars(node.value).items() if key[:1] != "_"}
+            tables = hook_tables(node.value).items()
+            node.slots = self._slots(node, attributes | {key: each for key, each in tables if self._are_own(each)})
+
+    def _are_own(self, hooks: Mapping[int, Any]) -> bool:
+        """A library puts its hooks back by itself."""
+        functions = (each.func if type(each) is functools.partial else each for each in hooks.values())
+        codes = [getattr(each, "__code__", None) for each in functions]
+        return all(each and self.rules.sorter.is_own_file(each.co_filename) for each in codes)
 
     def _read_random(self, node: Node) -> None:
         access = kind_of(node.value)
         assert access
         node.detail = access.get(node.value)
+        if seeds := seed_sequence_of(node.value):
+            node.detail[SEEDS] = seeds
 
     def _read_function(self, node: Node) -> None:
         function = node.value
@@ -318,6 +327,11 @@ _READERS: dict[Kind, Callable[[Snapshot, Node], None]] = {
     Kind.PROCESS: lambda _, __: None,
 }
 _IGNORED_WHOLE = frozenset(Kind) - {Kind.NAMED, Kind.FUNCTION, Kind.TUPLE}
+
+
+def _has_parts(array: Any) -> bool:
+    is_plain_tensor = type(array) is nn.Parameter or type(array) is torch.Tensor
+    return bool(vars(array) or hook_tables(array)) if is_plain_tensor else type(array) is np.ndarray
 
 
 def _own_state(node: Node, rules: Rules) -> frozenset[Any]:

@@ -44,6 +44,7 @@ _KINDS = {
     np.random.Generator: _NUMPY,
 }
 
+SEEDS = "seed_sequence"
 GLOBAL_GENERATORS: dict[str, Any] = {"torch": torch.default_generator, "numpy": np.random, "python": random}
 
 
@@ -54,6 +55,17 @@ def kind_of(value: object) -> Kind | None:
     if issubclass(type(value), random.SystemRandom):
         return None
     return next((kind for base, kind in _KINDS.items() if issubclass(type(value), base)), None)
+
+
+def seed_sequence_of(generator: object) -> dict[str, Any] | None:
+    """What a NumPy generator's `spawn` goes by, which is no part of its state."""
+    sequence = generator.bit_generator.seed_seq if isinstance(generator, np.random.Generator) else None
+    return dict(sequence.state) if isinstance(sequence, np.random.SeedSequence) else None
+
+
+def set_seed_sequence(generator: np.random.Generator, saved: Mapping[str, Any]) -> None:
+    if isinstance(sequence := generator.bit_generator.seed_seq, np.random.SeedSequence):
+        sequence.__init__(**saved)  # type: ignore[misc]
 
 
 def derive_seed(*parts: object) -> int:

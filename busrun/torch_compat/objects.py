@@ -1,7 +1,7 @@
 """Tensors, modules, optimizers and schedulers."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ COMPILED_CHILD = "_orig_mod"
 EXTRA_STATE = "_extra_state"
 HAS_STEPPED = "_opt_called"
 """torch's note on an optimizer. Without it, a scheduler that steps first after a restart warns of a wrong order."""
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 SCHEDULER_COUNTERS = ("_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial")
 
 
@@ -31,8 +32,23 @@ def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def has_gradient_hooks(parameter: nn.Parameter) -> bool:
-    hooks = ("_post_accumulate_grad_hooks", "_backward_hooks", "_in_backward_optimizers")
-    return any(getattr(parameter, name, None) for name in hooks)
+    return any(getattr(parameter, name, None) for name in (*TENSOR_HOOKS, "_in_backward_optimizers"))
+
+
+def hook_tables(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those that it has. They lie outside its `__dict__`."""
+    if tensor._backward_hooks is None and tensor._post_accumulate_grad_hooks is None:
+        return {}
+    return {name: table for name in TENSOR_HOOKS if (table := getattr(tensor, name)) is not None}
+
+
+def set_hook_table(tensor: torch.Tensor, name: str, table: Any) -> None:
+    if table is None:
+        # torch keeps calling a table that was taken off.
+        getattr(tensor, name).clear()
+    else:
+        setattr(tensor, name, table)
+        _skip_numbers(table)
 
 
 def has_own_loading(module: nn.Module) -> bool:
@@ -92,6 +108,9 @@ def prepare_empty(value: object) -> None:
 
 
 def note_hooks(module: nn.Module) -> None:
+    _skip_numbers([key for name in HOOK_TABLES for key in vars(module).get(name, ())])
+
+
+def _skip_numbers(keys: Iterable[object]) -> None:
     """A hook that is added later must not take the number of one that was restored."""
-    numbers = [key for name in HOOK_TABLES for key in vars(module).get(name, ()) if type(key) is int]
-    RemovableHandle.next_id = max([RemovableHandle.next_id, *(each + 1 for each in numbers)])
+    RemovableHandle.next_id = max([RemovableHandle.next_id, *(each + 1 for each in keys if type(each) is int)])

@@ -177,6 +177,21 @@ SCRIPTS = {
                 scores.append(loss)
         result = scores
     """,
+    "hooks on tensors, thread-locals and spawned generators": """
+        import threading
+        local, rng, handles = threading.local(), np.random.default_rng(0), []
+        local.steps = 0
+        with busrun.attach() as run:
+            for epoch in run.epochs(2):
+                for x, y in run.batches(loader):
+                    local.steps += 1
+                    step(x, y, local.steps + rng.spawn(1)[0].random())
+                    if local.steps in (1, 3):
+                        mask = torch.rand(4, 3) < 0.5
+                        handles.append(model[0].weight.register_hook(lambda grad, mask=mask: grad * mask))
+                    if local.steps == 4:
+                        handles.pop(0).remove()
+    """,
     "many items": """
         samples = [(torch.tensor([float(i)]), i) for i in range(400)]
         rows = [{"x": torch.zeros(1), "id": torch.ones(1)} for _ in range(700)]
