@@ -116,7 +116,7 @@ def test_it_begins_with_the_journal_says_that_it_is_cut_off_and_reconnects(live)
             json.dumps(json.loads((live.path / "bus.json").read_text()) | {"protocol": 9})
         )
         # Single words, since the lines break wherever the length of the path has them.
-            await screen.shows("speaks", "sides.")
+        await screen.shows("speaks", "sides.")
 
     pilot(live, steps)
 
