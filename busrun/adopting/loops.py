@@ -1,0 +1,186 @@
+"""Which of a script's loops train, and which of busrun's functions each gets. Pure."""
+
+import ast
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from busrun.adopting.outline import Loop, Outline, Site, Way, last_name
+
+Wrapper = Literal["epochs", "batches", "steps"]
+
+_OPTIMIZER = re.compile(r"opt(?!ion)|scaler", re.IGNORECASE)
+_OPTIMIZER_CLASS = re.compile(
+    r"SGD|Adam\w*|N?R?Adam|Ada(grad|delta|factor)|RMSprop|LBFGS|Lion|Muon|\w*_?optimizers?", re.IGNORECASE
+)
+_TRAINS = re.compile(r"train|update|learn|fit|optimi[sz]e|step", re.IGNORECASE)
+_EPOCH = re.compile(r"epoch", re.IGNORECASE)
+_COUNTERS = frozenset({"range", "count", "trange"})
+
+
+@dataclass
+class Candidate:
+    """A loop whose passes would be the steps."""
+
+    loop: Loop
+    epoch_loops: list[Loop] = field(default_factory=list)
+
+    def wrappers(self) -> dict[Loop, Wrapper]:
+        is_counted = isinstance(self.loop.node, ast.While) or (not self.epoch_loops and _counts(self.loop))
+        return {**dict.fromkeys(self.epoch_loops, "epochs"), self.loop: "steps" if is_counted else "batches"}
+
+
+def find_candidates(outline: Outline) -> tuple[list[Candidate], bool]:
+    """And whether they are known to train, and do not merely look so."""
+    optimizers = _optimizer_names(outline)
+    kinds = (
+        [each for each in outline.calls if _is_update(each, optimizers)],
+        [each for each in outline.calls if last_name(each.node) in ("backward", "manual_backward", "grad")],
+        [each for each in outline.calls if _looks_like_training(each)],
+    )
+    for sites in kinds:
+        ways = [way for each in sites for way in outline.ways_to(each) if way]
+        # A module that another script imports has no top from which its functions are called.
+        ways = ways or [each.loops for each in sites if each.loops and each.source is outline.script]
+        if candidates := _merged([_choose(way, outline) for way in dict.fromkeys(ways)]):
+            return candidates, sites is not kinds[-1]
+    return _merged([Candidate(loop) for loop, _ in outline.loops if loop.source is outline.script]), False
+
+
+def candidate_at(loop: Loop, site: Site, outline: Outline, found: Sequence[Candidate]) -> list[Candidate]:
+    """For a loop that the user has named."""
+    if named := [each for each in found if loop == each.loop or loop in each.epoch_loops]:
+        return named[:1] if loop != named[0].loop else [each for each in named if each.loop == loop]
+    around = [way[-1] for way in outline.ways_to(site) or [site.loops] if way]
+    return [Candidate(loop, [] if _is_epochs(loop) else list(dict.fromkeys(around)))]
+
+
+def _choose(way: Way, outline: Outline) -> Candidate:
+    # A loop that makes its own optimizer each time round is one of folds, seeds or stages.
+    while len(way) > 1 and _makes_optimizer(way[0], way[1], outline) and not _is_epochs(way[0]):
+        way = way[1:]
+    place = next((place for place, each in enumerate(way[:-1]) if _is_epochs(each)), None)
+    if place is None and _is_epochs(way[-1]) and len(way) > 1 and not _counts(way[0]):
+        return Candidate(way[-1])
+    if len(way) == 1 or (place and (_counts(way[0]) or isinstance(way[0].node, ast.While))):
+        # Such as the iterations of reinforcement learning, each of which has epochs over its own samples.
+        return Candidate(way[0])
+    outer, inner = way[place or 0], way[(place or 0) + 1 :]
+    # As in `for phase in ("train", "val")`.
+    loops = [each for each in inner if not isinstance(getattr(each.node, "iter", None), ast.List | ast.Tuple)]
+    is_data = place is not None or (loops and not _counts(loops[0]) and isinstance(loops[0].node, ast.For))
+    return Candidate(loops[0], [outer]) if loops and is_data else Candidate(outer)
+
+
+def _merged(candidates: list[Candidate]) -> list[Candidate]:
+    merged: dict[Loop, Candidate] = {}
+    for each in candidates:
+        known = merged.setdefault(each.loop, Candidate(each.loop)).epoch_loops
+        known += [loop for loop in each.epoch_loops if loop not in known]
+    # An update once an epoch, beside those of its batches, does not make the epochs steps.
+    outer = {loop for each in merged.values() for loop in each.epoch_loops}
+    return sorted((each for each in merged.values() if each.loop not in outer), key=lambda each: each.loop.node.lineno)
+
+
+def _is_epochs(loop: Loop) -> bool:
+    """Not `steps_per_epoch`, nor the loader of an epoch."""
+    node = loop.node
+    if isinstance(node, ast.While):
+        return bool(_EPOCH.search(ast.unparse(node.test)))
+    is_counted = re.search(r"(?<!per_)epochs\b", ast.unparse(node.iter), re.IGNORECASE)
+    return bool(_EPOCH.search(ast.unparse(node.target)) or is_counted)
+
+
+def _counts(loop: Loop) -> bool:
+    iterable = getattr(loop.node, "iter", None)
+    while isinstance(iterable, ast.Call) and last_name(iterable) in ("tqdm", "track") and iterable.args:
+        iterable = iterable.args[0]
+    return isinstance(iterable, ast.Call) and last_name(iterable) in _COUNTERS
+
+
+def _makes_optimizer(outer: Loop, inner: Loop, outline: Outline) -> bool:
+    made = (each for each in outline.calls if _OPTIMIZER_CLASS.fullmatch(last_name(each.node)))
+    return any(outer in way and inner not in way for each in made for way in outline.ways_to(each))
+
+
+def _optimizer_names(outline: Outline) -> set[str]:
+    made = (each for each in outline.calls if _OPTIMIZER_CLASS.fullmatch(last_name(each.node)))
+    statements = (each.statement for each in made if getattr(each.statement, "value", None) is each.node)
+    return {last_name(target) for each in statements if isinstance(each, ast.Assign) for target in each.targets}
+
+
+def _is_update(site: Site, optimizers: set[str]) -> bool:
+    assert isinstance(site.node, ast.Call)
+    function = site.node.func
+    if not (isinstance(function, ast.Attribute) and function.attr in ("step", "optimizer_step")):
+        return False
+    owner = last_name(function.value.value if isinstance(function.value, ast.Subscript) else function.value)
+    is_named_so = bool(_OPTIMIZER.search(owner)) and "sched" not in owner.lower()
+    return is_named_so or owner in optimizers or function.attr == "optimizer_step"
+
+
+def _looks_like_training(site: Site) -> bool:
+    assert isinstance(site.node, ast.Call)
+    return bool(_TRAINS.search(last_name(site.node)) and site.node.args and "env" not in ast.unparse(site.node.func))
+
+
+def losses_in(candidate: Candidate, outline: Outline) -> tuple[Site, list[str]] | None:
+    """The statement after which they can be logged, and their variables."""
+    backwards = [
+        (each, name)
+        for each in outline.calls
+        if (name := _loss_of(each)) and any(candidate.loop in way for way in outline.ways_to(each) or [each.loops])
+    ]
+    if not backwards:
+        return None
+    # With two ways to make a step, as with and without a scaler, the statement that has both.
+    last, block = backwards[-1][0], backwards[-1][0].block
+    if len({name for _, name in backwards}) == 1 and len(backwards) > 1 and (shared := _around(backwards, candidate)):
+        last, block = shared, shared.block
+    names = [name for each, name in backwards if each.block is block] or [backwards[-1][1]]
+    updates = [each for each in outline.calls if each.block is block and _is_update(each, _optimizer_names(outline))]
+    place = last.statement
+    for statement in block[block.index(place) + 1 :]:
+        written = {
+            each.id for each in ast.walk(statement) if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Load)
+        }
+        is_step = any(each.statement is statement for each in updates) or _is_part_of_update(statement)
+        if written & set(names) or not isinstance(statement, ast.Expr):
+            break
+        place = statement if is_step else place
+    return Site(last.source, last.node, place, block, last.loops, last.function), list(dict.fromkeys(names))
+
+
+def _around(backwards: list[tuple[Site, str]], candidate: Candidate) -> Site | None:
+    sites, body = [each for each, _ in backwards], candidate.loop.node.body
+    for statement in (each for each in body if isinstance(each, ast.If) and each.orelse):
+        if all(any(site.statement in branch for site in sites) for branch in (statement.body, statement.orelse)):
+            return Site(sites[-1].source, sites[-1].node, statement, body, sites[-1].loops, sites[-1].function)
+    return None
+
+
+def _is_part_of_update(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and last_name(statement.value) in ("step", "update", "zero_grad")
+
+
+def _loss_of(site: Site) -> str | None:
+    call, decorators = site.node, getattr(site.function, "decorator_list", ())
+    assert isinstance(call, ast.Call)
+    is_compiled = any(re.search("compile|jit|script", ast.unparse(each)) for each in decorators)
+    if last_name(call) != "backward" or is_compiled or not isinstance(call.func, ast.Attribute):
+        return None
+    # With an argument, either the owner is Accelerate's or the like, or the tensor is no single number.
+    is_owner = re.search("accelerator|fabric|engine|self", ast.unparse(call.func.value)) and call.args
+    if (call.args and not is_owner) or not isinstance(site.statement, ast.Expr):
+        return None
+    loss = call.args[0] if is_owner else call.func.value
+    while not isinstance(loss, ast.Name | ast.Attribute):
+        if isinstance(loss, ast.Call) and last_name(loss) == "scale" and loss.args:
+            loss = loss.args[0]
+        elif isinstance(loss, ast.BinOp) and isinstance(loss.op, ast.Div):
+            loss = loss.left
+        else:
+            return None
+    is_plain = all(isinstance(each, ast.Name | ast.Attribute | ast.Load) for each in ast.walk(loss))
+    return ast.unparse(loss) if is_plain else None

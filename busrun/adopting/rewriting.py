@@ -1,0 +1,221 @@
+"""Making the edits with LibCST, which keeps every other byte of a file."""
+
+import ast
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import libcst as cst
+from libcst.metadata import MetadataWrapper, PositionProvider
+
+from busrun.adopting.loops import Wrapper
+from busrun.adopting.sources import Source
+from busrun.protocol.errors import UsageError
+
+Statements = list[cst.BaseStatement]
+CallEdit = Callable[[cst.Call], cst.Call]
+
+
+@dataclass
+class Edits:
+    """Of one file. Places are nodes of its tree."""
+
+    imports: list[str] = field(default_factory=list)
+    loops: dict[ast.AST, Wrapper] = field(default_factory=dict)
+    before: dict[ast.AST, str] = field(default_factory=dict)
+    after: dict[ast.AST, str] = field(default_factory=dict)
+    """A line of code for a statement."""
+    calls: list[tuple[ast.AST, CallEdit]] = field(default_factory=list)
+
+
+def rewrite(source: Source, edits: Edits) -> bytes:
+    try:
+        module = cst.parse_module(source.content)
+    except (cst.ParserSyntaxError, RecursionError) as error:
+        raise UsageError(f"LibCST cannot rewrite {source.path}: {error}. Make the edits by hand.") from None
+    changed = MetadataWrapper(module).visit(_Rewriter(source, edits, module))
+    needs_count = any(isinstance(node, ast.While) and each == "epochs" for node, each in edits.loops.items())
+    return _with_imports(changed, source, [*["itertools"] * needs_count, *edits.imports]).bytes
+
+
+class _Rewriter(cst.CSTTransformer):
+    METADATA_DEPENDENCIES = (PositionProvider,)
+
+    def __init__(self, source: Source, edits: Edits, module: cst.Module) -> None:
+        self._edits, self._module, self._lines = edits, module, module.code.encode().splitlines()
+        is_read = any(
+            isinstance(each, ast.Name) and each.id == "_" and isinstance(each.ctx, ast.Load)
+            for each in ast.walk(source.tree)
+        )
+        self._unused = "_pass" if is_read else "_"
+
+    def leave_For(self, original_node: cst.For, updated_node: cst.For) -> cst.For:
+        if (wrapper := self._wrapper_of(original_node)) is None:
+            return updated_node
+        iterable = updated_node.iter
+        if isinstance(iterable, cst.Tuple) and not iterable.lpar:
+            iterable = iterable.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
+        call = cst.Call(cst.parse_expression(f"busrun.{wrapper}"), [cst.Arg(iterable)])
+        # As in `for x in(items)`.
+        space = (
+            updated_node.whitespace_after_in
+            if not updated_node.whitespace_after_in.empty
+            else cst.SimpleWhitespace(" ")
+        )
+        return updated_node.with_changes(iter=call, whitespace_after_in=space)
+
+    def leave_While(self, original_node: cst.While, updated_node: cst.While) -> cst.BaseStatement:
+        if (wrapper := self._wrapper_of(original_node)) is None:
+            return updated_node
+        test, body = updated_node.test, updated_node.body
+        if self._module.code_for_node(test).strip("() ") not in ("True", "1"):
+            body = body if isinstance(body, cst.IndentedBlock) else _as_block(body)
+            stop = cst.If(_negated(test), cst.IndentedBlock([cst.SimpleStatementLine([cst.Break()])]))
+            body = body.with_changes(body=[stop, *body.body])
+        iterable = cst.parse_expression("busrun.steps()" if wrapper == "steps" else "busrun.epochs(itertools.count())")
+        return cst.For(cst.Name(self._unused), iterable, body, leading_lines=updated_node.leading_lines)
+
+    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
+        for place, edit in self._edits.calls:
+            updated_node = edit(updated_node) if self._is_at(original_node, place, to_its_end=True) else updated_node
+        return updated_node
+
+    def leave_IndentedBlock(
+        self, original_node: cst.IndentedBlock, updated_node: cst.IndentedBlock
+    ) -> cst.IndentedBlock:
+        return updated_node.with_changes(body=self._with_lines(original_node.body, updated_node.body))
+
+    def leave_Module(self, original_node: cst.Module, updated_node: cst.Module) -> cst.Module:
+        return updated_node.with_changes(body=self._with_lines(original_node.body, updated_node.body))
+
+    def leave_SimpleStatementSuite(
+        self, original_node: cst.SimpleStatementSuite, updated_node: cst.SimpleStatementSuite
+    ) -> cst.BaseSuite:
+        """A body on the line of its `for` or `if`."""
+        before, after = (self._added(original_node.body, each) for each in (self._edits.before, self._edits.after))
+        first, last = ([small for line in lines for small in line.body] for lines in (before, after))
+        return updated_node.with_changes(body=[*first, *updated_node.body, *last])
+
+    def _with_lines(self, originals: Sequence[cst.CSTNode], statements: Sequence[cst.BaseStatement]) -> Statements:
+        lines: Statements = []
+        for original, statement in zip(originals, statements, strict=True):
+            parts = original.body if isinstance(original, cst.SimpleStatementLine) else [original]
+            if before := self._added(parts, self._edits.before):
+                # It goes under the comment that the statement has.
+                before[0] = before[0].with_changes(leading_lines=getattr(statement, "leading_lines", ()))
+                statement = statement.with_changes(leading_lines=())
+            lines += [*before, statement, *self._added(parts, self._edits.after)]
+        return lines
+
+    def _added(self, parts: Sequence[cst.CSTNode], lines: dict[ast.AST, str]) -> list[cst.SimpleStatementLine]:
+        codes = [code for place, code in lines.items() if any(self._is_at(each, place) for each in parts)]
+        return [cst.ensure_type(cst.parse_statement(each), cst.SimpleStatementLine) for each in codes]
+
+    def _wrapper_of(self, loop: cst.CSTNode) -> Wrapper | None:
+        return next((each for place, each in self._edits.loops.items() if self._is_at(loop, place)), None)
+
+    def _is_at(self, node: cst.CSTNode, place: ast.AST, to_its_end: bool = False) -> bool:
+        where = self.get_metadata(PositionProvider, node)
+        line, offset = (getattr(place, f"{'end_' * to_its_end}{each}") for each in ("lineno", "col_offset"))
+        own = where.end if to_its_end else where.start
+        # Python counts a line's bytes, and LibCST its characters.
+        return bool(own.line == line and own.column == len(self._lines[line - 1][:offset].decode()))
+
+
+def _as_block(suite: cst.BaseSuite) -> cst.IndentedBlock:
+    suite = cst.ensure_type(suite, cst.SimpleStatementSuite)
+    return cst.IndentedBlock([cst.SimpleStatementLine(suite.body, trailing_whitespace=suite.trailing_whitespace)])
+
+
+def _negated(test: cst.BaseExpression) -> cst.BaseExpression:
+    if isinstance(test, cst.UnaryOperation) and isinstance(test.operator, cst.Not) and not test.lpar:
+        return test.expression
+    needs_brackets = isinstance(test, cst.BooleanOperation | cst.IfExp | cst.NamedExpr | cst.Lambda) and not test.lpar
+    test = test.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()]) if needs_brackets else test
+    return cst.UnaryOperation(cst.Not(cst.SimpleWhitespace(" ")), test)
+
+
+def _with_imports(module: cst.Module, source: Source, names: list[str]) -> cst.Module:
+    imports = [each for node in source.tree.body if isinstance(node, ast.Import) for each in node.names]
+    missing = [each for each in names if not any(one.name == each and one.asname is None for one in imports)]
+
+    def is_import(statement: cst.CSTNode) -> bool:
+        is_line = isinstance(statement, cst.SimpleStatementLine)
+        return is_line and all(isinstance(each, cst.Import | cst.ImportFrom) for each in statement.body)  # type: ignore[attr-defined]
+
+    # After the first run of them. What comes before that may set the path or the environment.
+    body, place = list(module.body), int(module.get_docstring() is not None)
+    first = next((index for index, each in enumerate(body) if is_import(each)), None)
+    if first is not None and not any("busrun" in module.code_for_node(each) for each in body[:first]):
+        place = next((index for index in range(first, len(body)) if not is_import(body[index])), len(body))
+    body[place:place] = [cst.parse_statement(f"import {each}") for each in missing]
+    return module.with_changes(body=body)
+
+
+def with_argument(keyword: str, code: str) -> CallEdit:
+    """For a call that does not have it."""
+
+    def edit(call: cst.Call) -> cst.Call:
+        equal = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
+        added = cst.Arg(cst.parse_expression(code), cst.Name(keyword), equal)
+        return call.with_changes(args=_appended(call.args, added, call.whitespace_before_args))
+
+    return edit
+
+
+def with_callback(code: str) -> CallEdit:
+    def edit(call: cst.Call) -> cst.Call:
+        given = next((each for each in call.args if each.keyword and each.keyword.value == "callbacks"), None)
+        if given is None:
+            return with_argument("callbacks", f"[{code}]")(call)
+        value, added = given.value, cst.Element(cst.parse_expression(code))
+        if isinstance(value, cst.List | cst.Tuple):
+            opening = value.lbracket if isinstance(value, cst.List) else value.lpar[-1]
+            more = value.with_changes(elements=_appended(value.elements, added, opening.whitespace_after))
+        elif isinstance(value, cst.Name) and value.value == "None":
+            more = cst.List([added])
+        elif isinstance(value, cst.Call) and cst.Module([]).code_for_node(value.func).rpartition(".")[2][:1].isupper():
+            more = cst.List([cst.Element(value), added])
+        else:
+            # It may be a list, one callback, or None.
+            text = cst.Module([]).code_for_node(value)
+            is_one = isinstance(value, cst.Name) and not text.endswith(("s", "list"))
+            text = text if isinstance(value, cst.Name | cst.Attribute | cst.Call) or value.lpar else f"({text})"
+            more = cst.ensure_type(
+                cst.parse_expression(f"[{text if is_one else f'*({text} or [])'}, {code}]"), cst.List
+            )
+        return call.with_changes(args=[each.with_changes(value=more) if each is given else each for each in call.args])
+
+    return edit
+
+
+def _appended(items: Sequence[cst.CSTNode], added: cst.CSTNode, opening: cst.CSTNode) -> list[cst.CSTNode]:
+    """On a line of its own, if each has one."""
+    if not items:
+        return [added]
+    *others, last = items
+    comma, closing = getattr(last, "comma", None), getattr(last, "whitespace_after_arg", None)
+    if not isinstance(comma, cst.Comma):
+        # What follows the last argument then follows the new one.
+        if isinstance(last, cst.Arg):
+            last, added = (
+                last.with_changes(whitespace_after_arg=cst.SimpleWhitespace("")),
+                added.with_changes(whitespace_after_arg=closing),
+            )
+        return [*others, last, added]
+    after = comma.whitespace_after
+    if not isinstance(opening, cst.ParenthesizedWhitespace):
+        return [*others, last.with_changes(comma=cst.MaybeSentinel.DEFAULT), added.with_changes(comma=comma)]
+    own_line = dataclasses.replace(
+        opening, first_line=getattr(after, "first_line", cst.TrailingWhitespace()), empty_lines=()
+    )
+    tail = (
+        dataclasses.replace(after, first_line=cst.TrailingWhitespace())
+        if isinstance(after, cst.ParenthesizedWhitespace)
+        else after
+    )
+    return [
+        *others,
+        last.with_changes(comma=cst.Comma(whitespace_after=own_line)),
+        added.with_changes(comma=cst.Comma(whitespace_after=tail)),
+    ]
