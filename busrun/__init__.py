@@ -8,6 +8,7 @@ from busrun import loader_shield  # noqa: F401
 
 if TYPE_CHECKING:
     from busrun.bus import Bus, connect
+    from busrun.loops import batches, configure, current, epochs, log, steps
     from busrun.protocol.errors import BusrunError
     from busrun.protocol.records import Record
     from busrun.protocol.snapshot import Snapshot
@@ -17,7 +18,24 @@ if TYPE_CHECKING:
     from busrun.worker.attach import attach
     from busrun.worker.run import Run
 
-__all__ = ["Bus", "BusrunError", "Evaluator", "Record", "Run", "Snapshot", "Trainer", "attach", "connect", "expose"]
+__all__ = [
+    "Bus",
+    "BusrunError",
+    "Evaluator",
+    "Record",
+    "Run",
+    "Snapshot",
+    "Trainer",
+    "attach",
+    "batches",
+    "configure",
+    "connect",
+    "current",
+    "epochs",
+    "expose",
+    "log",
+    "steps",
+]
 
 # Loaded on first use, so that a control script never pays for importing torch.
 _HOMES = {
@@ -31,6 +49,7 @@ _HOMES = {
     "attach": "busrun.worker.attach",
     "connect": "busrun.bus",
     "expose": "busrun.trainer.hooks",
+    **dict.fromkeys(("batches", "configure", "current", "epochs", "log", "steps"), "busrun.loops"),
 }
 
 
@@ -39,7 +58,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"busrun.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'busrun' has no attribute {name!r}; it has {', '.join(__all__)}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    # Kept, since `busrun.log` is looked up at every step.
+    globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
+    return value
 
 
 def __dir__() -> list[str]:

@@ -1,11 +1,13 @@
 import gc
 import os
 import signal
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from busrun.worker import own_bus
 from tests.disks import Disk
 from tests.ranks.harness import Launcher
 from tests.support import LiveBus, Processes
@@ -57,6 +59,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _in_scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _with_no_own_bus(monkeypatch):
+    """In this process. A coordinator takes a second to start, and most tests are over long before."""
+    monkeypatch.setattr(own_bus, "take_folder", mock.Mock(side_effect=PermissionError))
+    monkeypatch.setattr(own_bus, "say", lambda _: None)
 
 
 @pytest.fixture

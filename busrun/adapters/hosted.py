@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from busrun.notices import warn
+from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Finish, Role
 from busrun.state.registry import Registry
 from busrun.worker.attach import options_from
@@ -16,6 +17,7 @@ from busrun.worker.loop.driver import Answer, Leave, LoopDriver
 from busrun.worker.loop.interface import Loop
 from busrun.worker.loop.limits import Unit
 from busrun.worker.options import Options
+from busrun.worker.own_bus import with_own_bus
 from busrun.worker.session import Session
 from busrun.worker.signals import is_worker_running
 
@@ -24,7 +26,7 @@ _used_directories: set[Path] = set()
 
 class Hosted:
     def __init__(self, options: Options, registry: Registry, driver: LoopDriver) -> None:
-        self.session = Session(options, registry, driver)
+        self.session = Session(with_own_bus(options, registry, None), registry, driver)
         self.worker = self.session.worker
         self.progress = self.worker.progress
         self.has_left = False
@@ -116,6 +118,8 @@ class Adapter:
     """What the script holds, before, during and after the framework's run."""
 
     def __init__(self, role: Role, keywords: Mapping[str, Any]) -> None:
+        if keywords.get("order", "seeded") != "seeded":
+            raise UsageError("order= is for a loop of your own or a Trainer. A framework's job loads in its own order.")
         self._role, self._keywords = role, keywords
         self._hosted: Hosted | None = None
         self._params = dict(self._options().params)

@@ -12,6 +12,8 @@ from busrun.adapters.lightning_checkpoints import LightningFiles, restore_native
 from busrun.adapters.loader import ResumableLoader
 from busrun.adapters.native import NativeCallback
 from busrun.gate import NEVER
+from busrun.state.registry import Registry
+from busrun.worker.own_bus import with_own_bus
 
 with needs_extra("lightning", "lightning", "pytorch_lightning"):
     import lightning.pytorch
@@ -38,9 +40,10 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         options, optimizers, configs = self._options(), trainer.optimizers, trainer.lr_scheduler_configs
         given = (Path(trainer.ckpt_path), self._given_step) if trainer.ckpt_path else None
-        self._files = files = LightningFiles(trainer, options.checkpoint_directory(), given)
         native = {"model": module, **_numbered("optimizer", optimizers)}
         native |= _numbered("scheduler", [each.scheduler for each in configs])
+        options = with_own_bus(options, Registry(native), None)
+        self._files = files = LightningFiles(trainer, options.checkpoint_directory(), given)
         self._sigterm_handler = signal.getsignal(signal.SIGTERM)
         hosted = self._host(Hosted(options, self._registry(native, {"lightning": files}), files))
         self._is_between_steps, self._has_arrived, self._has_begun_epoch = True, False, False

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from busrun.data.feed import DataOrder, Front
+from busrun.data.feed import Front
 from busrun.data.indexed import is_stock
+from busrun.data.seeded_order import SeededOrder
 from busrun.protocol.errors import UsageError
 from busrun.state.plain import freeze, thaw
 
@@ -82,8 +83,8 @@ class ResumableLoader(Front):
         self.epoch, self.batch, self.is_placed = state["epoch"], state["batch"], True
 
     @functools.cached_property
-    def _order(self) -> DataOrder:
-        return DataOrder(lambda _: False, resumable=True, lenient=True, rank=_rank())
+    def _order(self) -> SeededOrder:
+        return SeededOrder(lambda _: False, resumable=True, lenient=True, rank=_rank())
 
     @functools.cached_property
     def plain(self) -> DataLoader[Any]:

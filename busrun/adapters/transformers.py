@@ -1,7 +1,9 @@
 """`Callback`, for a Transformers Trainer."""
 
 import atexit
+import dataclasses
 import sys
+from pathlib import Path
 from typing import Any
 
 from busrun.adapters.extras import needs_extra
@@ -12,8 +14,11 @@ from busrun.adapters.transformers_verify import cut_length, prepare_trainers
 from busrun.data.fingerprint import fingerprint
 from busrun.protocol.errors import BusrunError
 from busrun.state.randomness import global_states
+from busrun.state.registry import Registry
 from busrun.state.staging import Staging
 from busrun.worker.identity import describe_run
+from busrun.worker.options import Options
+from busrun.worker.own_bus import with_own_bus
 
 with needs_extra("transformers", "transformers"):
     from transformers import TrainerCallback
@@ -38,19 +43,29 @@ class Callback(NativeCallback, TrainerCallback):
     def __init__(self, **keywords: Any) -> None:
         """It takes the keywords of `busrun.attach`. `state` is for what the Trainer does not save by itself."""
         super().__init__(**keywords)
+        self._chosen: Options | None = None
+        """For the next `train`, by reading `checkpoint`."""
+        self._last_directory: Path | None = None
         if probe := self._options().launch.probe:
             prepare_trainers(probe.epoch_steps)
 
     @property
     def checkpoint(self) -> str | None:
         """For `trainer.train(resume_from_checkpoint=...)`: where this run continues, or None if it begins."""
-        options = self._options()
-        directory = options.checkpoint_directory()
+        if not (self._chosen or self._last_directory):
+            self._chosen = with_own_bus(self._options(), Registry({}), None)
+        options = self._chosen or self._options()
+        directory = options.checkpoint_directory() or self._last_directory
         return newest_checkpoint(directory) if directory and options.resume != "never" else None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         _fail_what_is_running()
-        options = self._options()
+        options, self._chosen = self._chosen or self._options(), None
+        if options.wants_own_bus and not (options.own_bus or options.settings.checkpoint_dir or state.global_step):
+            # The Trainer begins at step 0, and no callback can have it continue a run.
+            options = dataclasses.replace(options, resume="never", run_to_resume=None)
+        options = with_own_bus(options, Registry({}), None)
+        self._last_directory = options.checkpoint_directory()
         self._files = files = TransformersFiles(args, state, options, parts["model"], parts["lr_scheduler"])
         native = {"model": parts["model"], "optimizer": parts["optimizer"]}
         files.registry = registry = self._registry(native, {"transformers": files})

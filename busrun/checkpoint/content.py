@@ -1,6 +1,6 @@
 """What is in `state.pt`. These keys are a stored format. Each feature adds one more, for its own section."""
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 FOUND = "found"
 """The section of found state. A framework's job has none, and nor have the first release's checkpoints."""
@@ -15,6 +15,8 @@ class SavedPosition(TypedDict):
     loop: int
     """Which of the script's loops it was in."""
     limit: int | None
+    loop_start: NotRequired[list[int]]
+    """The step and the epoch at which that loop had begun."""
     changes: int
     """How many times `set` had been applied."""
     changed_after_loop: bool

@@ -24,10 +24,11 @@ class OtherLoaders:
         self._lent_to: list[DataLoader[Any]] = []
         self._shielded: list[tuple[DataLoader[Any], Any]] = []
 
-    def lend_generators(self) -> None:
+    def prepare(self, lends_generators: bool) -> None:
+        """In the loader's own order nothing is lent, and found state puts persistent workers back."""
         for each in instances_of(DataLoader):
             attributes = vars(each)
-            if attributes.get("persistent_workers") and attributes.get("generator") is None:
+            if lends_generators and attributes.get("persistent_workers") and attributes.get("generator") is None:
                 attributes["generator"] = torch.Generator().manual_seed(torch.initial_seed())
                 self._lent_to.append(each)
             if attributes.get("num_workers") and not _forks(each):

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, default_collate
 
+from busrun.torch_compat.loader_iterators import LOADER_ITERATORS, collation_of
+
 SizeOf = Callable[[Any], int | None]
 
 
@@ -29,6 +31,8 @@ class IndexSizes:
 
 def collated_size(loader: object) -> SizeOf | None:
     """For a loader whose indices cannot be seen."""
+    if type(loader) is enumerate and type(source := loader.__reduce__()[1][0]) in LOADER_ITERATORS:
+        return (lambda pair: _stacked_length(pair[1])) if collation_of(source) is default_collate else None
     if not isinstance(loader, DataLoader):
         return None
     if loader.collate_fn is default_collate:

@@ -1,42 +1,25 @@
-"""The batches of one epoch, from any batch on, by whichever way the user's loader allows."""
+"""`order="seeded"`: each batch has a seed, and an epoch is entered at any batch by whichever way its loader allows."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
 from busrun.data import indexed, replayed
 from busrun.data.changes import Changes, split_of
+from busrun.data.feed import SEQUENCES, EpochNotes, Feed, Front, Notes, check_first, length_of
 from busrun.data.fingerprint import fingerprint
 from busrun.data.own_position import OwnPosition
 from busrun.data.sampler_state import SamplerState
 from busrun.data.samples import IndexSizes, SizeOf, collated_size
 from busrun.data.survey import private_generators, scripts_generators
 from busrun.notices import warn
-from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.state.randomness import Generators, derive_seed
 
-_SEQUENCES = (range, list, tuple, torch.Tensor, np.ndarray)
 _COUNTERS = (itertools.count, itertools.repeat)
-
-
-@dataclass
-class Notes:
-    """What a later process needs to repeat an epoch's order, and to notice that it cannot."""
-
-    samples: int | None
-    length: int | None
-    split: int = 0
-    workers: int = 0
-    first: int | None = None
-    """The fingerprint of the first batch, or of its indices."""
 
 
 class _Start(NamedTuple):
@@ -51,40 +34,7 @@ Begin = Callable[[int], Generator[Any, None, None]]
 """From a batch's number to the batches, each under its seed from that one on."""
 
 
-def length_of(value: Any) -> int | None:
-    try:
-        return len(value)
-    except (TypeError, NotImplementedError, OverflowError):
-        return None
-
-
-@dataclass
-class Feed:
-    loader: Any
-    notes: Notes
-    batches: Generator[Any, None, None]
-    """Loads nothing until it is first asked."""
-    size_of: SizeOf | None
-    """The samples in the batch that it has just given. None if the loader does not tell."""
-
-    @property
-    def exact_length(self) -> int | None:
-        """An iterable data set's length is an estimate: each loader worker ends on a short batch of its own."""
-        estimated = isinstance(self.loader, DataLoader) and isinstance(
-            self.loader.dataset, torch.utils.data.IterableDataset
-        )
-        return None if estimated else self.notes.length
-
-
-class Front(DataLoader[Any]):
-    """A loader with a DataOrder of its own, for a loop that has none. A loop that has one reads `plain` instead."""
-
-    @property
-    def plain(self) -> DataLoader[Any]:
-        raise NotImplementedError
-
-
-class DataOrder:
+class SeededOrder:
     """Opens one feed after another, and knows what must be saved to open the same ones again."""
 
     def __init__(
@@ -109,18 +59,14 @@ class DataOrder:
         self.feed: Feed | None = None
         self._is_registered = is_registered
         self._resumable = resumable
-        self._lenient = lenient
+        self.epochs = EpochNotes(lenient)
         self._rank = rank
         self._seed: int | None = None
         self._salt: int | None = None
         """Stands for the user's seeding of the loader's own generators. Taken once: other code may draw from them."""
         self._sampler_state = SamplerState()
         self._changes = Changes()
-        self._last: Notes | None = None
         self._last_loader: object = None
-        self._restored: Literal["mid-epoch", "between epochs"] | None = None
-        self._varies = False
-        """Whether the script has been seen to change its data between epochs."""
         self._persistent: Callable[[Iterator[indexed.Task], int], Iterator[Any]] | None = None
         self._doubts: set[str] = set()
 
@@ -129,9 +75,7 @@ class DataOrder:
         return {
             "seed": self._seed,
             "salt": self._salt,
-            "mid_epoch": mid_epoch,
-            "notes": self._last and dataclasses.asdict(self._last),
-            "varies": self._varies,
+            **self.epochs.capture(mid_epoch),
             "habits": self._sampler_state.capture(mid_epoch),
             "place": self._place(),
         }
@@ -139,17 +83,11 @@ class DataOrder:
     def restore(self, saved: Mapping[str, Any]) -> None:
         self.close_feed()
         self._seed, self._salt = saved["seed"], saved["salt"]
-        self._varies = saved["varies"] or self._varies
+        self.epochs.restore(saved)
         self._changes = Changes()
-        self._last = saved["notes"] and Notes(**saved["notes"])
         self._last_loader = self._persistent = None
-        self._restored = "mid-epoch" if saved["mid_epoch"] else "between epochs"
         self._sampler_state.restore(saved["habits"])
         self._saved_place = saved.get("place") or {}
-
-    def allow_change(self) -> None:
-        """Between epochs, for data that the loop itself is known to have changed."""
-        self._varies |= self._restored == "between epochs"
 
     def open(
         self, given: Any, epoch: int, start: int, set_epoch: bool, reset: Callable[[], object] | None = None
@@ -161,17 +99,14 @@ class DataOrder:
             self._seed = torch.initial_seed()
         dataset = getattr(loader, "dataset", None)
         notes = Notes(length_of(dataset), length_of(loader), split_of(dataset))
-        if self._last:
-            self._compare(self._last, notes)
-        earlier = self._last if self._restored == "mid-epoch" else None
-        notes.first = earlier.first if earlier else None
-        self._restored, place, self._saved_place = None, self._saved_place if earlier else {}, {}
+        earlier = self.epochs.begin(notes)
+        place, self._saved_place = self._saved_place if earlier else {}, {}
         seed = derive_seed(self._seed, epoch)
         if loader is not self._last_loader:
             self._persistent = None
 
         size_of: SizeOf | None = None
-        if type(loader) in _SEQUENCES:
+        if type(loader) in SEQUENCES:
             self._sampler_state.begin_epoch({})
             batches = self._from_sequence(loader, start, notes, earlier)
         elif indexed.is_indexed(loader):
@@ -196,9 +131,9 @@ class DataOrder:
             )
             batches = self._from_iterable(loader, begin, _Start(start, notes, earlier, place), reset)
             size_of = collated_size(loader)
-        if start and type(loader) not in _SEQUENCES:
+        if start and type(loader) not in SEQUENCES:
             next(batches)
-        self._last, self._last_loader = notes, loader
+        self._last_loader = loader
         self.feed = Feed(given, notes, batches, size_of)
         return self.feed
 
@@ -211,7 +146,7 @@ class DataOrder:
     def forget_loader(self) -> None:
         """The next one is meant to be another."""
         self.close_feed()
-        self._last = None
+        self.epochs.last = None
 
     def close(self) -> None:
         """Let go of the user's data, and with it of every loader worker."""
@@ -232,7 +167,7 @@ class DataOrder:
         self, loader: Any, start: int, notes: Notes, earlier: Notes | None
     ) -> Generator[Any, None, None]:
         if len(loader):
-            self._check_first(fingerprint(loader[0]), notes, earlier)
+            check_first(fingerprint(loader[0]), notes, earlier)
         return _yield_from(loader[start:] if start else loader)
 
     def _place(self) -> dict[str, Any]:
@@ -247,7 +182,7 @@ class DataOrder:
         code = getattr(getattr(type(loader.dataset), "__getitem__", None), "__code__", None)
         if code and "get_worker_info" in code.co_names and loader.num_workers:
             self._doubt("the data set asks which loader worker it is in, and a resume deals batches out to other ones.")
-        self._check_first(fingerprint(draws.go_to(at.batch, at.place.get("draws"))), at.notes, at.earlier)
+        check_first(fingerprint(draws.go_to(at.batch, at.place.get("draws"))), at.notes, at.earlier)
         if at.batch:
             yield None
         # The order is seeded alike on all ranks, since a sampler may deal out one shared shuffle. Augmentation is not.
@@ -282,7 +217,7 @@ class DataOrder:
                 yield None
             for batch in batches:
                 if not self._given:
-                    self._check_first(fingerprint([batch]), at.notes, at.earlier)
+                    check_first(fingerprint([batch]), at.notes, at.earlier)
                 if own:
                     own.note_batch(batch)
                 self._given += 1
@@ -310,42 +245,9 @@ class DataOrder:
             own.load(own.latest)
             return begin(at.batch)
         if first:
-            self._check_first(fingerprint(first), at.notes, at.earlier)
+            check_first(fingerprint(first), at.notes, at.earlier)
         replayed.replay(batches, at.batch, done=len(first))
         return batches
-
-    def _check_first(self, first: int, notes: Notes, earlier: Notes | None) -> None:
-        notes.first = first
-        if earlier and earlier.first not in (None, first):
-            warn(
-                "this resume is not exact: the epoch begins with another batch than it did before the stop, so some "
-                "samples will be repeated and others missed. The order of the data depends on something that busrun "
-                "cannot save; `busrun verify` helps to find it."
-            )
-
-    def _compare(self, last: Notes, present: Notes) -> None:
-        sizes = (("samples", last.samples, present.samples), ("batches an epoch", last.length, present.length))
-        for what, before, now in sizes:
-            if before == now or None in (before, now):
-                continue
-            between = self._restored == "between epochs"
-            if self._restored == "mid-epoch" or (between and not self._varies and not self._lenient):
-                meant = (
-                    'If this epoch is meant to differ, continue with --resume (resume="always"). ' if between else ""
-                )
-                raise BusrunError(
-                    f"the checkpoint was made with data of {before} {what}, and this loader has {now}. {meant}"
-                    f"Restore the data set and batch size, or {START_OVER}."
-                )
-            self._varies = True
-        if last.split != present.split:
-            if self._restored == "mid-epoch" or (self._restored and not self._varies):
-                warn(
-                    "this resume is not exact: the data set is another subset than before the stop, "
-                    "so held-out samples "
-                    "may now be trained on. Give random_split a generator with a fixed seed."
-                )
-            self._varies = True
 
     def _doubt(self, cause: str | None) -> None:
         if self._resumable and cause and cause not in self._doubts:

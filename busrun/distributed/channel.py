@@ -16,18 +16,14 @@ import msgpack
 import torch
 import torch.distributed as dist
 
-from busrun.notices import say
+from busrun.distributed.roll_call import roll_call
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.names import listing
-from busrun.torch_compat.distributed import default_store
 
 _FRAME_BYTES = 512
 _SIZES = struct.Struct("<QQ")
 _ROOM = _FRAME_BYTES - _SIZES.size
 # A hold can last for any time, with a receive pending.
 _FOR_EVER = datetime.timedelta(days=3650)
-_NOTICE_SECONDS = 30.0
-_ROLL_CALL_SECONDS = 1800.0
 LAST = "last"
 
 
@@ -110,20 +106,7 @@ class RankChannel:
 
 
 def _form_group(rank: int, size: int) -> Any:
-    # A process may attach again and again, with one store.
-    default = default_store()
-    number = default.add(f"busrun/attached/{rank}", 1)
-    store = dist.PrefixStore(f"busrun/{number}", default)
-    store.set(f"here/{rank}", "")
-    began = next_notice = time.monotonic()
-    while absent := [str(other) for other in range(size) if not store.check([f"here/{other}"])]:
-        now = time.monotonic()
-        if now - began > _ROLL_CALL_SECONDS:
-            raise BusrunError(f"rank {listing(absent)} did not attach. Every rank of the process group has to.")
-        if now - next_notice > _NOTICE_SECONDS:
-            next_notice = now
-            say(f"waiting for rank {listing(absent)} to attach. Every rank of the process group has to.")
-        time.sleep(min(0.001 + (now - began) / 10, 1.0))
+    store, _ = roll_call("attached")
     try:
         return dist.ProcessGroupGloo(store, rank, size, _FOR_EVER)
     except RuntimeError as error:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from busrun.checkpoint.files import CannotCapture, CannotWrite
 from busrun.distributed.channel import LAST, RankChannel
 from busrun.distributed.fence import CLOSE, POSITION, TARGET, Fence
-from busrun.distributed.ranks import Ranks
+from busrun.distributed.ranks import Ranks, is_in_group
 from busrun.gate import Gate
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.state.exchange import Exchange
@@ -306,5 +306,4 @@ class RankGroup(Ranks):
 
 
 def form_ranks(gate: Gate, progress: Progress, is_guest: bool, gather_weights: GatherWeights) -> Ranks:
-    has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    return RankGroup(gate, progress, gather_weights) if has_ranks and not is_guest else Ranks(gate)
+    return RankGroup(gate, progress, gather_weights) if is_in_group() and not is_guest else Ranks(gate)

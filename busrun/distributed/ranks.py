@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
+
 from busrun.gate import Gate
 from busrun.state.exchange import Exchange
 
@@ -11,6 +13,10 @@ from busrun.state.exchange import Exchange
 def launched_ranks() -> int:
     """By what torchrun and its like have put in the environment."""
     return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
+
+
+def is_in_group() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 class Ranks(Exchange):

@@ -26,15 +26,14 @@ def train(
         optimizer, lambda step: min((step + 1) / 50, 1 / (1 + (step / 600) ** 3))
     )
 
-    with busrun.attach(state={"model": model, "optimizer": optimizer, "scheduler": scheduler}) as run:
-        for _epoch in run.epochs(epochs):
-            for inputs, targets in run.batches(loader):
-                loss = cross_entropy(model(inputs.to(device)).flatten(0, 1), targets.to(device).flatten())
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-                scheduler.step()
-                run.log(loss=loss)
+    for _epoch in busrun.epochs(range(epochs)):
+        for inputs, targets in busrun.batches(loader):
+            loss = cross_entropy(model(inputs.to(device)).flatten(0, 1), targets.to(device).flatten())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            scheduler.step()
+            busrun.log(loss=loss)
 
 
 @torch.no_grad()

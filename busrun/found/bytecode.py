@@ -186,6 +186,9 @@ class Flow:
         found = frozenset(name for name, bit in names.items() if bits & bit)
         return None if any((False, name) in found for name in _READS_ANY_NAME) else found
 
+    def operation_at(self, offset: int) -> str:
+        return self._instructions[self._at(offset)].opname
+
     def iterator_slot(self, offset: int) -> int | None:
         """If that instruction asks a `for` loop's iterator for its next item: where that is on the frame's stack."""
         place = self._at(offset)

@@ -97,7 +97,9 @@ class Definitions:
             return self._codes[name]
         # A sampler's or a data set's generator, of a library's.
         owner, _, method = name.rpartition(".")
-        function = inspect.getattr_static(self.find(owner), method, None) if method == "__iter__" else None
+        function = (
+            inspect.getattr_static(self.find(owner), method, None) if method.lstrip("_").startswith("iter") else None
+        )
         return (function.__code__, function.__globals__) if isinstance(function, types.FunctionType) else None
 
     def _note(self, outer: types.CodeType, namespace: dict[str, Any]) -> None:

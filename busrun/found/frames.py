@@ -3,10 +3,10 @@
 import collections
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
-from busrun.found.bytecode import flow_of, live_names
+from busrun.found.bytecode import flow_of, live_names, mentions
 from busrun.found.interpreter import asked_iterator, cells_of, read_variables
 from busrun.found.iterators import parameters_of
 from busrun.found.kinds import WRAPPERS, Sorter, is_busruns
@@ -21,13 +21,15 @@ LOOPS = "for"
 class Frames:
     """Made as the block is entered. Functions further out cannot change, since they wait for it."""
 
-    def __init__(self, sorter: Sorter) -> None:
+    def __init__(self, sorter: Sorter, blockless_caller: str | None) -> None:
+        """With no block, the module that has asked for the loop. The search then goes out to the script's top."""
         self._sorter = sorter
         frames = [each for each in _stack() if not is_busruns(each.f_code.co_filename)]
-        if caller := next((each for each in frames if _package_of(each) not in sys.stdlib_module_names), None):
-            sorter.adopt(_package_of(caller))
+        packages = (_package_of(each) for each in frames if _package_of(each) not in sys.stdlib_module_names)
+        if caller := blockless_caller or next(packages, None):
+            sorter.adopt(caller)
         # Not the frames themselves, which would keep their variables alive.
-        self._outer: set[tuple[int, CodeType]] = {(id(each), each.f_code) for each in frames if self._is_own(each)}
+        self._outer = None if blockless_caller else {(id(each), each.f_code) for each in frames if self._is_own(each)}
 
     def now(self) -> dict[str, FrameType]:
         """Outermost first, under names that are the same in every process."""
@@ -35,7 +37,7 @@ class Frames:
         for frame in _stack():
             if not is_busruns(frame.f_code.co_filename):
                 frames.append(frame)
-                if (id(frame), frame.f_code) in self._outer:
+                if _is_top(frame) if self._outer is None else (id(frame), frame.f_code) in self._outer:
                     break
         counts: collections.Counter[str] = collections.Counter()
         named = {}
@@ -55,6 +57,9 @@ class Frames:
             if self._is_own(frame):
                 variables, used = live_names(frame.f_code, frame.f_lasti)
                 snapshot.codes[frame.f_code] = frame.f_globals
+                if _is_top(frame) and "get_ipython" in frame.f_globals:
+                    # A notebook compiles each statement by itself, and a later one may read anything.
+                    used = mentions(frame.f_code).globals
                 if frame.f_code.co_name != "<module>":
                     snapshot.add_scope(name, _values(frame, sorted({*variables, *also.get(name, ())})))
                 elif frame.f_locals is not frame.f_globals:
@@ -85,6 +90,10 @@ def _values(frame: FrameType, names: list[str]) -> dict[str, Any]:
         if isinstance(values.get(name), TEXTS):
             del values[name]
     return values | {name: cell for name, cell in cells_of(frame).items() if name in values}
+
+
+def _is_top(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>"
 
 
 def _stack() -> Iterator[FrameType]:

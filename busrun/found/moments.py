@@ -1,25 +1,34 @@
 """Holding a snapshot still, so that it can be saved later as it was then."""
 
-import io
-from collections.abc import Container
+import itertools
+import types
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import nn
 
-from busrun.data.survey import private_generators
+from busrun.data import worker_randomness
 from busrun.found import arrays
 from busrun.found.baseline import SMALL_BYTES
+from busrun.found.frames import LOOPS
 from busrun.found.kinds import ITERATORS, Kind
 from busrun.found.node import Context, Node
 from busrun.found.snapshot import Snapshot, reachable_from
-from busrun.state.plain import freeze, thaw
-from busrun.state.randomness import GLOBAL_GENERATORS, Generators
+from busrun.state.plain import freeze
 from busrun.state.staging import Staging
 from busrun.torch_compat import loader_iterators
 
 WAITING = b"waiting"
+_STAND_INS: dict[type, Callable[[], object]] = {
+    types.GeneratorType: lambda: (each for each in range(0)),
+    enumerate: lambda: enumerate(()),
+    zip: zip,
+    map: lambda: map(str, ()),
+    filter: lambda: filter(None, ()),
+    itertools.islice: lambda: itertools.islice((), 0),
+    itertools.chain: itertools.chain,
+}
 _MOST_COPIED_BYTES = 16 * 2**20
 _MOST_INDEX_BYTES = 64 * 2**20
 
@@ -39,21 +48,45 @@ class Moment:
         return self.is_replayed and node.kind in ITERATORS and id(node.value) in self.fed
 
 
-def hold(snapshot: Snapshot, loader: Any, registered: Container[int], is_for_later: bool, is_replayed: bool) -> Moment:
-    """`loader` is its node. For later, small arrays are copied. Weights and large ones are read when it is saved."""
-    moment = Moment(snapshot, is_replayed=is_replayed)
-    moment.fed = {id(each.value) for each in reachable_from(loader, lambda node: node.kind is not Kind.FUNCTION)}
+def fed_by(scope: Node | None) -> list[Node]:
+    """What the training batches come from."""
+    return [*reachable_from(scope, lambda node: node.kind is not Kind.FUNCTION)][1:]
+
+
+def hold(
+    snapshot: Snapshot, feed: Node | None, registered: Container[int], is_for_later: bool, is_replayed: bool
+) -> Moment:
+    """`feed` is the loader's scope. For later, small arrays are copied, and large ones are read when it is saved."""
+    moment = Moment(snapshot, {id(each.value) for each in fed_by(feed)}, is_replayed)
     nodes = list(snapshot.nodes.values())
     for node in nodes:
         if node.kind is Kind.LOADER and not moment.replays(node):
-            _hold_loader(node, snapshot)
+            if _hold_loader(node, snapshot):
+                continue
+            if id(node.value) in moment.fed:
+                moment.is_replayed = True
+            else:
+                node.kind, node.slots = Kind.OPAQUE, {}
         elif node.kind is Kind.OPAQUE and _hold_owner(node, snapshot, registered):
             moment.covered.add(id(node.value))
     if is_for_later:
+        _let_go_of_loops(snapshot)
         found = [node for node in nodes if node.kind is Kind.ARRAY]
         moment.trainable = {id(node.value) for node in found if getattr(node.value, "requires_grad", False)}
         _copy_small([node for node in found if not node.context & Context.WEIGHTS and arrays.is_readable(node.value)])
     return moment
+
+
+def _let_go_of_loops(snapshot: Snapshot) -> None:
+    """A `break` shows only when its loop's iterator is freed. What is saved of those has been read already."""
+    for node in reachable_from(snapshot.scopes.get(LOOPS), lambda each: each.kind in (Kind.SCOPE, Kind.ITERATOR)):
+        leads_on = node.kind in (Kind.ITERATOR, Kind.PROCESS) and type(node.value) in _STAND_INS
+        if leads_on and any(
+            each.kind is Kind.PROCESS for each in reachable_from(node, lambda each: each.kind is Kind.ITERATOR)
+        ):
+            del snapshot.nodes[id(node.value)]
+            node.value = _STAND_INS[type(node.value)]()
+            snapshot.nodes[id(node.value)] = node
 
 
 def _copy_small(nodes: list[Node]) -> None:
@@ -83,24 +116,24 @@ def _hold_owner(node: Node, snapshot: Snapshot, registered: Container[int]) -> b
     return False
 
 
-def _hold_loader(node: Node, snapshot: Snapshot) -> None:
+def _hold_loader(node: Node, snapshot: Snapshot) -> bool:
+    """False if its workers have died, or its batches cannot be copied."""
     iterator = node.value
-    if not loader_iterators.has_workers(iterator):
-        return
+    is_stream = loader_iterators.reads_stream(iterator)
+    if not loader_iterators.has_workers(iterator) or (is_stream and not node.detail["is_idle"]):
+        return True
+    ahead = loader_iterators.tasks_ahead(iterator)
+    none_ahead = [0] * len(ahead)
     try:
-        if not loader_iterators.reads_stream(iterator):
+        states = loader_iterators.ask_workers(
+            iterator, worker_randomness.state_before, none_ahead if is_stream else ahead
+        )
+        if not all(states):
+            # Those that it was asked for before it took notes are saved as they are.
             node.slots[WAITING] = snapshot.walk_from(loader_iterators.waiting_batches(iterator), node, WAITING)
-        if WAITING in node.slots or node.detail["is_idle"]:
-            node.detail["workers"] = loader_iterators.ask_workers(iterator, swap_random_state, None)
+            states = loader_iterators.ask_workers(iterator, worker_randomness.state_before, none_ahead)
+            worker_randomness.have_it_noted(iterator)
     except Exception:
-        # Its workers have died, or its batches cannot be copied.
-        node.kind, node.slots = Kind.OPAQUE, {}
-
-
-def swap_random_state(sources: Any, wanted: bytes | None) -> bytes:
-    """In a loader's worker: set its generators if that is `wanted`, and say how they stand."""
-    generators, file = Generators(GLOBAL_GENERATORS | private_generators({"sources": sources})), io.BytesIO()
-    if wanted:
-        generators.restore(thaw(torch.load(io.BytesIO(wanted), weights_only=True)))
-    torch.save(freeze(generators.states(), "", Staging().copy), file)
-    return file.getvalue()
+        return False
+    node.detail["workers"] = states
+    return all(states)

@@ -8,11 +8,12 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+from busrun.data import worker_randomness
 from busrun.found import iterators, making
 from busrun.found.kinds import ITERATORS, Kind, name_of
 from busrun.found.making import MISSING
 from busrun.found.matching import ALL, Match, Round, changed
-from busrun.found.moments import WAITING, swap_random_state
+from busrun.found.moments import WAITING
 from busrun.found.node import ABSENT, Node
 from busrun.torch_compat import loader_iterators
 
@@ -122,4 +123,4 @@ def _place_loader(iterator: Any, parts: Mapping[Any, Any], place: Mapping[str, A
     loader_iterators.set_waiting_batches(iterator, parts.get(WAITING, ()), place["given"])
     loader_iterators.set_parts(iterator, parts)
     if "workers" in place:
-        loader_iterators.ask_workers(iterator, swap_random_state, place["workers"])
+        worker_randomness.put_workers_back(iterator, place["workers"], may_load=not loader_iterators.is_stream(parts))

@@ -1,10 +1,12 @@
 """Putting a stored graph back into the script: in place where its objects are there, and else by making them."""
 
 import types
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 from busrun.found import containers, filling, making, positions
+from busrun.found.baseline import INSIDE, WHOLE, Baseline
+from busrun.found.graph import Saved
 from busrun.found.kinds import Kind
 from busrun.found.matching import ALL, Match, Restoration, Round, changed
 from busrun.found.node import Node
@@ -28,6 +30,19 @@ def restore_graph(
         making.write_scope(scope.value or frames.get(scope.key), changed(scope, results[scope.key]))
     round.finish()
     return results
+
+
+def obstacle_among(stored: Iterable[Any], present: Snapshot, baseline: Baseline) -> str | None:
+    """One that had not changed by then, and so was not saved, but has by now."""
+    for saved in (Saved(*each) for each in stored):
+        known, marks = baseline.by_origin.get(saved.origin or ""), baseline.marks_of(saved.origin)
+        if known is None or (node := present.nodes.get(id(known.get()))) is None:
+            continue
+        is_bare = saved.kind == Kind.ARRAY and saved.detail[2] is None and saved.detail[3] is not None
+        is_lost = is_bare and WHOLE in marks and known.spare is None and baseline.digest_of(node) != saved.detail[3]
+        if is_lost or (INSIDE in marks and "digest" in (saved.detail or ())):
+            return f"{node.path} has changed since, and was too large to be saved before it first did."
+    return None
 
 
 def _restore(round: Round, match: Match) -> Any:

@@ -29,6 +29,8 @@ from busrun.torch_compat import loader_iterators
 from busrun.torch_compat.objects import HOOK_TABLES, MODULE_TABLES, hook_tables, manages_parameters, own_attributes
 
 _MOST_NODES = 500_000
+_WRAPPER = "Batches"
+"""busrun's own, around a script's iterable, for which it stands in the script's variables."""
 _SLOT_KEYS: Final = frozenset({str, int})
 
 
@@ -92,6 +94,8 @@ class Snapshot:
         kind = self._kinds.get(type(value)) or self.rules.sorter.sort(type(value))
         if kind is Kind.VALUE or value is ABSENT:
             return value
+        if kind is Kind.PROCESS and type(value).__name__ == _WRAPPER and "_wrapped" in vars(value):
+            return self.see(vars(value)["_wrapped"], parent, key)
         if (node := self.nodes.get(id(value))) is None:
             if id(value) in self.rules.opened_up:
                 kind = Kind.OBJECT

@@ -6,19 +6,21 @@ from typing import Any, Literal
 
 import torch
 
-from busrun.found.baseline import INSIDE, WHOLE, Baseline
+from busrun.found.baseline import Baseline
 from busrun.found.bytecode import mentions
 from busrun.found.definitions import Definitions
 from busrun.found.encoding import Encoder, Knowledge
 from busrun.found.fingerprints import fingerprints_in
 from busrun.found.frames import Frames
-from busrun.found.graph import FORMAT, Graph, Saved, pack, unpack
+from busrun.found.graph import FORMAT, Graph, pack, unpack
+from busrun.found.iterators import is_iterator
 from busrun.found.kinds import Kind, Sorter
 from busrun.found.matching import Restoration
-from busrun.found.moments import Moment, hold
+from busrun.found.moments import Moment, fed_by, hold
 from busrun.found.node import ABSENT, Node
+from busrun.found.placing import can_be_placed
 from busrun.found.principals import Route, find_principals, follow, route_to
-from busrun.found.restoring import restore_graph
+from busrun.found.restoring import obstacle_among, restore_graph
 from busrun.found.snapshot import Rules, Snapshot, matcher
 from busrun.found.telling import Teller
 from busrun.protocol.errors import BusrunError
@@ -27,11 +29,15 @@ from busrun.state.registry import Registry
 from busrun.state.staging import Staging
 from busrun.torch_compat.objects import saved_tensors
 
+PLACED = "is_placed"
+"""Whether a checkpoint has the loader's iterator as it stood."""
+
 When = Literal["epoch", "feed", "checkpoint"]
 """The start of the checkpoint's epoch, the start of that epoch's batches, or the checkpoint itself."""
 
 _LOADER, _GIVEN = "batches", "given"
-_THE_LOADER = "the loader"
+_THE_LOADER, _SOURCE = "the loader", "the loader's iterator"
+_EPOCHS, _EPOCH_ITEMS = "epochs", "the epochs"
 _ENDED_LOOPS = 32
 
 
@@ -41,13 +47,14 @@ class FoundState:
         ignore: Collection[str],
         roots: Callable[[], Mapping[str, Any]] | None = None,
         opened_up: Mapping[int, Any] | None = None,
+        blockless_caller: str | None = None,
     ) -> None:
         """With no `roots`, it begins at the variables of the functions that are running."""
         self.reads_gradients = False
         """Whether the script may look at gradients that an optimizer has used, as in an epoch's closing code."""
         self._teller = Teller()
         self._rules = Rules(Sorter(), matcher(list(ignore)), opened_up=opened_up or {})
-        self._roots, self._frames = roots, None if roots else Frames(self._rules.sorter)
+        self._roots, self._frames = roots, None if roots else Frames(self._rules.sorter, blockless_caller)
         self._baseline = Baseline()
         self._knowledge = Knowledge(self._baseline, Definitions(self._rules.sorter))
         self._registry: Registry | None = None
@@ -55,6 +62,10 @@ class FoundState:
         self._loops = 0
         self._at_loop_head: dict[str, Any] = {}
         self._loader: Any = ABSENT
+        self.source: Any = ABSENT
+        """The loader's iterator, in the loader's own order."""
+        self.epoch_items: Any = ABSENT
+        """The outer loop's iterator, if that is the script's own."""
         self._epoch: Moment | None = None
         self._feed: Moment | None = None
         self._loop_end: Moment | None = None
@@ -65,6 +76,19 @@ class FoundState:
 
     def find_principals(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return find_principals(self._look())
+
+    def look(self) -> Snapshot:
+        return self._look()
+
+    def carry(self, epoch_items: object) -> bool:
+        """Before its loop begins. False if its place cannot be saved."""
+        self.epoch_items = epoch_items
+        snapshot = self._look()
+        if not can_be_placed(
+            fed_by(snapshot.scopes[_EPOCHS]), lambda _: True, self._rules.sorter, self._knowledge.definitions
+        ):
+            self.epoch_items = ABSENT
+        return self.epoch_items is not ABSENT
 
     # The run's course
 
@@ -77,7 +101,7 @@ class FoundState:
         for each in self._roots().values() if self._roots else ():
             if id(each) in self._rules.opened_up:
                 self._rules.sorter.adopt(type(each).__module__)
-        snapshot = self._look()
+        snapshot = self._look(are_waiting=False)
         followed = {key: registry.pieces[key].value for key in (*registry.modules, *registry.optimizers)}
         self._routes = {key: route for key, each in followed.items() if (route := route_to(each, key, snapshot))}
         if not self._loops:
@@ -86,10 +110,11 @@ class FoundState:
     def begin_loop(self, loader: Any = None) -> None:
         """With the loader, if that is given before the first epoch."""
         self._at_loop_head = {}
-        snapshot = self._look(loader=loader)
+        snapshot = self._look(loader=loader, are_waiting=False)
         self._at_loop_head = {name: tuple(each.slots) for name, each in snapshot.scopes.items()}
         if self._loops:
             self._baseline.note_changes([snapshot])
+            self._find_principals_again(snapshot)
         self._adopt(snapshot, f"{self._loops}:", is_first_loop=not self._loops)
         self._loops, self._loop_end, self._at_last_end = self._loops + 1, None, None
 
@@ -100,7 +125,7 @@ class FoundState:
 
     def begin_feed(self, loader: Any, has_opening_code: bool) -> None:
         """Before the loader is asked for anything. Opening code makes its iterators again by itself."""
-        self._loader, self._feed = loader, None
+        self._loader, self.source, self._feed = loader, ABSENT, None
         self._epoch = self._epoch if has_opening_code else None
         self._made_for_epoch = self._frames.values_now() if self._frames and has_opening_code else set()
         snapshot = Snapshot(self._rules)
@@ -110,7 +135,7 @@ class FoundState:
         self._teller.doubt_data(snapshot.codes)
 
     def end_feed(self) -> None:
-        self._loader, self._epoch, self._feed = ABSENT, None, None
+        self._loader, self.source, self._epoch, self._feed = ABSENT, ABSENT, None, None
 
     @property
     def can_rewind(self) -> bool:
@@ -120,7 +145,7 @@ class FoundState:
     def end_loop(self, number: int, is_left_early: bool) -> None:
         """The code after it runs again at a restart, and must find things as they are now."""
         self._loop_end = moment = self._hold(self._look(are_waiting=not is_left_early), is_for_later=True)
-        self._at_last_end = moment.snapshot
+        self._at_last_end, self.epoch_items = moment.snapshot, ABSENT
         self._baseline.note_changes([moment.snapshot])
         if self._frames:
             self._note_weights()
@@ -134,6 +159,12 @@ class FoundState:
         self._loop_end = self._at_last_end = None
         self._knowledge.columns = {}
         self._baseline.release()
+
+    def close(self) -> None:
+        """A loader's workers that were left to the garbage collector would take 5 s each to end."""
+        self.let_go()
+        self.epoch_items = ABSENT
+        self._baseline = self._knowledge.baseline = Baseline()
 
     def follow(self, snapshot: Snapshot | None = None) -> None:
         """A registered module or optimizer is whichever its variable holds."""
@@ -157,7 +188,7 @@ class FoundState:
         if self._follows_another(snapshot) and not self._loop_end:
             snapshot = self._look()
         entries = capture_registry()
-        now = self._loop_end or self._hold(snapshot, is_for_later=False)
+        now = self._loop_end or self._hold(snapshot, is_for_later=False, is_replayed=not self._can_place(snapshot))
         earlier = {name: each for name, each in (("epoch", self._epoch), ("feed", self._feed)) if each}
         self._baseline.note_changes(each.snapshot for each in (now, *earlier.values()))
         optimized = self._note_weights()
@@ -176,6 +207,7 @@ class FoundState:
             "stored": encoder.tensors,
             "ended": [list(each) for each in self._ended],
             "layouts": registry.first_layouts,
+            PLACED: not now.is_replayed,
         }
 
     def capture_between_runs(self, registry: Registry) -> dict[str, Any]:
@@ -197,16 +229,7 @@ class FoundState:
         """Why going back there would not be exact."""
         snapshot = self._look()
         self._baseline.note_changes([snapshot])
-        for saved in (Saved(*each) for each in _read(section)["checkpoint"][1].values()):
-            known, marks = self._baseline.by_origin.get(saved.origin or ""), self._baseline.marks_of(saved.origin)
-            if known is None or (node := snapshot.nodes.get(id(known.get()))) is None:
-                continue
-            is_bare = saved.kind == Kind.ARRAY and saved.detail[2] is None and saved.detail[3] is not None
-            if (
-                is_bare and WHOLE in marks and known.spare is None and self._baseline.digest_of(node) != saved.detail[3]
-            ) or (INSIDE in marks and "digest" in (saved.detail or ())):
-                return f"{node.path} has changed since, and was too large to be saved before it first did."
-        return None
+        return obstacle_among(_read(section)["checkpoint"][1].values(), snapshot, self._baseline)
 
     def restore(
         self,
@@ -215,14 +238,19 @@ class FoundState:
         trusts_script: bool,
         restore_registry: Callable[[], None],
         loader: Any,
+        places_source: bool = False,
     ) -> Any:
-        """Returns the loader to use."""
+        """Returns the loader to use. If it `places_source`, that is in `source` afterwards, unless it has failed."""
         content = _read(section)
         graph = Graph(*content["checkpoint"])
         if when == "epoch" and when in content:
             graph = Graph(content[when][0], graph.nodes | content[when][1])
         elif when in content:
             graph = graph.under(Graph(*content[when]))
+        if places_source:
+            self.source = loader if is_iterator(loader) else ABSENT
+        elif _LOADER in graph.scopes:
+            graph.scopes[_LOADER] = {key: each for key, each in graph.scopes[_LOADER].items() if key != _SOURCE}
         self._baseline.learn(content["marks"])
         self._ended = collections.deque(((number, each.clone()) for number, each in section["ended"]), _ENDED_LOOPS)
         loader = ABSENT if loader is None else loader
@@ -255,11 +283,12 @@ class FoundState:
         return self._teller.unsaved
 
     def fingerprints(self) -> dict[str, int]:
+        source, self.source = self.source, ABSENT
         rules, self._rules = self._rules, Rules(self._rules.sorter, None, self._rules.apart, self._rules.opened_up)
         try:
             snapshot = self._look()
         finally:
-            self._rules = rules
+            self._rules, self.source = rules, source
         return dict(fingerprints_in(snapshot, self._knowledge.timed))
 
     def is_ignored(self, path: str) -> bool:
@@ -284,7 +313,9 @@ class FoundState:
         pieces = registry.pieces.values() if registry else ()
         snapshot.add_scope(_GIVEN, {piece.path: piece.value for piece in pieces})
         if (loader := self._loader if loader is None else loader) is not ABSENT:
-            snapshot.add_scope(_LOADER, {_THE_LOADER: loader})
+            snapshot.add_scope(_LOADER, {_THE_LOADER: loader, _SOURCE: self.source})
+        if self.epoch_items is not ABSENT:
+            snapshot.add_scope(_EPOCHS, {_EPOCH_ITEMS: self.epoch_items})
         snapshot.walk()
         self._knowledge.definitions.meet(snapshot, is_start=False)
         for code in snapshot.codes:
@@ -295,8 +326,25 @@ class FoundState:
 
     def _hold(self, snapshot: Snapshot, is_for_later: bool, is_replayed: bool = True) -> Moment:
         registered = {id(piece.value) for piece in self._registry.pieces.values()} if self._registry else ()
-        scope = snapshot.scopes.get(_LOADER)
-        return hold(snapshot, scope and scope.slots.get(_THE_LOADER), registered, is_for_later, is_replayed)
+        return hold(snapshot, snapshot.scopes.get(_LOADER), registered, is_for_later, is_replayed)
+
+    def _can_place(self, snapshot: Snapshot) -> bool:
+        if self.source is ABSENT or self._feed is None:
+            return False
+        at_start = self._feed.snapshot.nodes
+
+        def is_made_again(node: Node) -> bool:
+            return id(node.value) in at_start or self._baseline.of(node) is not None
+
+        nodes = fed_by(snapshot.scopes[_LOADER])
+        return can_be_placed(nodes, is_made_again, self._rules.sorter, self._knowledge.definitions)
+
+    def _find_principals_again(self, snapshot: Snapshot) -> None:
+        """A later loop may be in another function, with a model of its own."""
+        lost = [key for key, route in self._routes.items() if follow(route, snapshot) is None]
+        principals = find_principals(snapshot)[0] if lost and self._registry and self._registry.is_found else {}
+        for key in principals.keys() & lost:
+            self._routes[key] = route_to(principals[key], key, snapshot) or self._routes[key]
 
     def _adopt(self, snapshot: Snapshot, stage: str, is_first_loop: bool) -> None:
         self._note_weights()
@@ -325,6 +373,8 @@ class FoundState:
         present.walk()
         self._baseline.note_changes([present])
         values = restore_graph(restoration, present, self._frames.now() if self._frames else {}, self._note_weights())
+        self.source = values.get(_LOADER, {}).get(_SOURCE, self.source)
+        self.epoch_items = values.get(_EPOCHS, {}).get(_EPOCH_ITEMS, self.epoch_items)
         restored = values.get(_LOADER, {}).get(_THE_LOADER, loader)
         return restored if isinstance(restored, tuple | torch.Tensor) else loader
 

@@ -167,11 +167,12 @@ def merge(ranks: list[list[Look]]) -> list[Look]:
     """Ranks look at the same safe points. The values of all but the first get their rank into their names."""
     merged = []
     for first, *others in zip(*ranks, strict=False):
-        values, unsaved = dict(first.values), dict(first.unsaved)
+        values, bare, unsaved = dict(first.values), dict(first.as_if_bare), dict(first.unsaved)
         for rank, look in enumerate(others, 1):
             values |= {f"{name} on rank {rank}": value for name, value in look.values.items()}
+            bare |= {f"{name} on rank {rank}": value for name, value in look.as_if_bare.items()}
             unsaved |= {f"{name} on rank {rank}": what for name, what in look.unsaved.items() if name not in unsaved}
-        merged.append(first.model_copy(update={"values": values, "unsaved": unsaved}))
+        merged.append(first.model_copy(update={"values": values, "as_if_bare": bare, "unsaved": unsaved}))
     return merged
 
 

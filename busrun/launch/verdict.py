@@ -8,7 +8,7 @@ from busrun.protocol.names import listing
 from busrun.protocol.probing import BATCH, Kind, Look, Place
 
 Trace = Sequence[Look]
-Cause = Literal["resumes wrong", "differs from itself", "not saved", "reads its files", "fails"]
+Cause = Literal["resumes wrong", "differs from itself", "not saved", "reads its files", "fails", "differs from bare"]
 
 STEPS = "the number of steps"
 _MOST_NAMED = 8
@@ -92,6 +92,29 @@ def judge_saving(unbroken: Trace) -> Verdict | None:
         [*unsaved],
         "not saved",
     )
+
+
+def bare_difference(one: Trace, other: Trace) -> tuple[int, str] | None:
+    """The first, as a step and a name."""
+    ones, others = ({look.place: look.as_if_bare for look in reversed(each)} for each in (one, other))
+    for place in sorted(ones.keys() & others.keys()):
+        if name := next((name for name, each in ones[place].items() if others[place].get(name) != each), None):
+            return place.step, name
+    ends = sorted(each[-1].place.step if each else 0 for each in (one, other))
+    return (ends[0], STEPS) if ends[0] != ends[1] else None
+
+
+def judge_bare(unbroken: Trace, bare: Trace, again: Callable[[], Trace]) -> Verdict | str:
+    """A note, unless busrun has changed what the script computes."""
+    if (found := bare_difference(unbroken, bare)) is None:
+        return "With no checkpoints and no search for state, the script computes the same."
+    if bare_difference(bare, again()):
+        return "It could not be compared with the script run bare, since two such runs differ."
+    text = (
+        f"The script resumes exactly, but computes something else if bare: at step {found[0]}, {found[1]} differs.\n"
+        "Look for a state_dict(), a __len__ or a hook that draws random numbers or changes something when it is called."
+    )
+    return Verdict(False, text, 0, found[0], [found[1]], "differs from bare")
 
 
 def judge(unbroken: Trace, restarted: Trace, controls: Controls, known: Mapping[str, str]) -> Verdict:

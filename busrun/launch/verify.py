@@ -12,7 +12,7 @@ from pathlib import Path
 from busrun.launch.plan import WorkerPlan
 from busrun.launch.processes import adopt_orphans
 from busrun.launch.trials import Trial, Trials, choose_guard, remove
-from busrun.launch.verdict import Controls, Trace, Verdict, differences, judge, judge_saving, matching
+from busrun.launch.verdict import Controls, Trace, Verdict, differences, judge, judge_bare, judge_saving, matching
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.probing import Stop
@@ -101,6 +101,10 @@ def _check(trials: Trials, probe: Probe, unbroken: Trial, name: str) -> Verdict:
             return restarts.blame_files(verdict) if stop == "kill" else verdict
         verdicts.append(verdict)
     notes = list(dict.fromkeys(note for each in verdicts for note in each.notes))
+    if unbroken.trace[0].as_if_bare:
+        if isinstance(outcome := judge_bare(unbroken.trace, restarts.bare(), restarts.bare), Verdict):
+            return outcome
+        notes.append(outcome)
     if unbroken.failure:
         notes.append(f"Not all the code after the loops was compared: without the later epochs it {unbroken.failure}")
     text = matching((each.restart_step for each in verdicts), last, bool(restarts.harmless))
@@ -135,6 +139,10 @@ class _Restarts:
         verdict = judge(self._unbroken.trace, restarted.trace, controls, self.harmless)
         self.harmless |= verdict.harmless
         return verdict
+
+    def bare(self) -> Trace:
+        say("running it bare ...")
+        return self._trials.run(self._probe.model_copy(update={"is_bare": True}), None, seed=0).trace
 
     def blame_files(self, killed: Verdict) -> Verdict:
         """The stop that wrote the kill's checkpoint differs from it only in the files."""

@@ -38,6 +38,8 @@ class Look(Model):
 
     place: Place
     values: dict[str, tuple[Kind, int]]
+    as_if_bare: dict[str, int] = {}
+    """In the loader's own order: what has to be as in the script run bare."""
     unsaved: dict[str, str] = {}
     seed: int = 0
     """torch's, as the block began."""

@@ -26,6 +26,7 @@ from busrun.protocol.names import check_name, unknown
 LAUNCH_VARIABLE = "BUSRUN_LAUNCH"
 GRACE_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 Resume = Literal["auto", "always", "never"]
+Order = Literal["seeded", "loader"]
 DEFAULT_SIGNALS = ("SIGTERM", "SIGHUP", "SIGINT", "SIGUSR1")
 PREEMPTING_SIGNALS = (*DEFAULT_SIGNALS, "SIGUSR2", "SIGQUIT", "SIGXCPU", "SIGALRM", "SIGURG")
 DUPLICATE_SECONDS = 0.4
@@ -82,6 +83,7 @@ class Settings(Model):
     checkpoint_every: Annotated[int | str, PlainValidator(_check_interval)] | None = "10m"
     keep: Positive = 3
     ignore: list[str] = []
+    order: Order = "seeded"
     follows: CheckedName | None = None
     every: Positive | None = None
     score: Literal["newest", "all"] = "newest"
@@ -101,6 +103,8 @@ class Probe(Model):
     """A loop is ended once it has made both these epochs and these steps."""
     to_the_end: bool = False
     makes_stops: bool = False
+    is_bare: bool = False
+    """It looks for no state, and writes no checkpoint."""
     seconds: float | None = None
     """It gives up if it would take longer."""
 

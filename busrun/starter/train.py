@@ -1,4 +1,4 @@
-"""A plain PyTorch loop. It also runs alone, as `python train.py`."""
+"""A plain PyTorch loop. After Ctrl-C or a kill, `python train.py` continues where it stopped."""
 
 import argparse
 
@@ -18,12 +18,14 @@ loader = DataLoader(make_data(25_600, seed=0), batch_size=128, shuffle=True)
 model = make_model()
 optimizer = torch.optim.Adam(model.parameters(), lr=5e-4)
 
-# busrun finds what has to survive a restart. `busrun set trainer noise=0.1` changes a param as it runs.
-with busrun.attach(params={"noise": 0.0}) as run:
-    for _epoch in run.epochs(epochs):
-        for inputs, targets in run.batches(loader):
-            loss = cross_entropy(model(inputs + run.params["noise"] * torch.randn_like(inputs)), targets)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            run.log(loss=loss)
+# Optional. `busrun set trainer noise=0.1` changes this as it runs.
+busrun.configure(params={"noise": 0.0})
+params = busrun.current().params
+
+for _epoch in busrun.epochs(range(epochs)):
+    for inputs, targets in busrun.batches(loader):
+        loss = cross_entropy(model(inputs + params["noise"] * torch.randn_like(inputs)), targets)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        busrun.log(loss=loss)

@@ -1,12 +1,14 @@
 """Reading where a DataLoader's iterator stands, and putting it there. Its workers need no preparation for that."""
 
 import collections
+import contextlib
 import copy
 import itertools
 import queue
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +21,10 @@ MADE_FROM = ("_dataset", "_index_sampler", "_collate_fn", "_worker_init_fn")
 _SETTINGS = ("_num_workers", "_auto_collation", "_drop_last", "_persistent_workers", "_pin_memory", "_timeout")
 _SAMPLER, _STREAM = "_sampler_iter", "dataset_iter"
 _ANSWER = -1
+_held_tasks: "weakref.WeakKeyDictionary[Any, list[tuple[Any, Any]]]" = weakref.WeakKeyDictionary()
+
+InWorker = Callable[[Any, Any], bytes | None]
+"""Gets the worker's fetcher, which has `dataset`, `collate_fn` and `fetch`, and an argument."""
 
 
 def reads_stream(iterator: Any) -> bool:
@@ -64,6 +70,21 @@ def place_of(iterator: Any) -> dict[str, Any]:
     }
 
 
+def collation_of(iterator: Any) -> Any:
+    return iterator._collate_fn
+
+
+def tasks_ahead(iterator: Any) -> list[int]:
+    """For each worker, how many batches it has been asked for that the script has yet to get."""
+    counts = collections.Counter(worker for worker, *_ in iterator._task_info.values())
+    return [counts[worker] for worker in range(iterator._num_workers)]
+
+
+def most_tasks_ahead(iterator: Any) -> int:
+    """Of one worker."""
+    return int(iterator._prefetch_factor)
+
+
 def is_stream(parts: Mapping[str, Any]) -> bool:
     return isinstance(parts["_dataset"], IterableDataset)
 
@@ -101,6 +122,7 @@ def remake(iterator: Any, parts: Mapping[str, Any], settings: Sequence[Any], see
     vars(loader).update({"batch_sampler" if is_batched else "sampler": () if is_empty else sampler})
     vars(loader)["drop_last"] = drop_last
     if iterator._num_workers:
+        _held_tasks.pop(iterator, None)
         iterator._shutdown_workers()
     kind = LOADER_ITERATORS[bool(workers)]
     vars(iterator).clear()
@@ -121,6 +143,7 @@ def set_waiting_batches(iterator: Any, batches: Sequence[Any], given: int) -> No
     iterator._num_yielded = given
     if not iterator._num_workers:
         return
+    _drop_held_tasks(iterator)
     _collect(iterator)
     count, sent = iterator._num_workers, given + len(batches)
     if iterator._pin_memory:
@@ -131,9 +154,77 @@ def set_waiting_batches(iterator: Any, batches: Sequence[Any], given: int) -> No
     iterator._worker_queue_idx_cycle = itertools.islice(itertools.cycle(range(count)), sent % count, None)
 
 
-def ask_workers(iterator: Any, function: Callable[[Any, Any], bytes], arguments: Sequence[Any] | None) -> list[bytes]:
-    """Each worker calls `function` with what it loads from and its own argument, after the tasks that it has."""
+def send_tasks(iterator: Any, by_worker: Sequence[Sequence[Any]]) -> None:
+    """Indices, as they were dealt out before, to one that has no batch waiting."""
+    left = [collections.deque(each) for each in by_worker]
+    while any(left):
+        worker, number = next(iterator._worker_queue_idx_cycle), iterator._send_idx
+        if not left[worker]:
+            continue
+        iterator._index_queues[worker].put((number, left[worker].popleft()))
+        iterator._task_info[number] = (worker,)
+        iterator._workers_num_tasks[worker] += 1
+        iterator._send_idx, iterator._tasks_outstanding = number + 1, iterator._tasks_outstanding + 1
+
+
+@contextlib.contextmanager
+def holding_first_tasks() -> Iterator[None]:
+    """An iterator that is made meanwhile draws its first indices, and has them loaded only once a batch is wanted.
+
+    So one that is then put at a later place has loaded nothing in vain.
+    """
+    kind = dataloader._MultiProcessingDataLoaderIter
+    put_index = kind._try_put_index
+    try_get_data: Any = kind._try_get_data
+
+    def hold(self: Any) -> None:
+        if self._num_yielded or self._rcvd_idx or (self._send_idx and self not in _held_tasks):
+            return put_index(self)
+        queues, held = self._index_queues, _held_tasks.setdefault(self, [])
+        self._index_queues = [_Holder(each, held) for each in queues]
+        try:
+            return put_index(self)
+        finally:
+            self._index_queues = queues
+
+    def get(self: Any, *arguments: Any) -> Any:
+        _send_held_tasks(self)
+        return try_get_data(self, *arguments)
+
+    kind._try_put_index, kind._try_get_data = hold, get  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        kind._try_put_index, kind._try_get_data = put_index, try_get_data  # type: ignore[method-assign]
+        for iterator in list(_held_tasks):
+            _send_held_tasks(iterator)
+
+
+class _Holder:
+    def __init__(self, tasks: Any, held: list[tuple[Any, Any]]) -> None:
+        self.put = lambda task: held.append((tasks, task))
+
+
+def _send_held_tasks(iterator: Any) -> None:
+    for tasks, task in _held_tasks.pop(iterator, ()):
+        if not iterator._shutdown:
+            tasks.put(task)
+
+
+def _drop_held_tasks(iterator: Any) -> None:
+    iterator._tasks_outstanding -= len(_held_tasks.pop(iterator, ()))
+
+
+def tell_workers(iterator: Any, function: InWorker, argument: object) -> None:
+    """As `ask_workers`, with no answer to wait for."""
+    for tasks in iterator._index_queues:
+        tasks.put(_Question(None, function, argument))
+
+
+def ask_workers(iterator: Any, function: InWorker, arguments: Sequence[Any] | None) -> list[bytes]:
+    """Each worker calls `function` with its own argument, after the tasks that it has."""
     arguments = arguments or [None] * iterator._num_workers
+    _send_held_tasks(iterator)
     if not reads_stream(iterator):
         _collect(iterator)
     for number, (tasks, argument) in enumerate(zip(iterator._index_queues, arguments, strict=True)):
@@ -167,10 +258,13 @@ class _Question:
         return _answer, self._arguments
 
 
-def _answer(number: int, function: Callable[[Any, Any], bytes], argument: object) -> None:
+def _answer(number: int | None, function: InWorker, argument: object) -> None:
     loop = next(
         frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "_worker_loop"
     ).f_locals
-    loop["data_queue"].put((_ANSWER - number, function((loop["dataset"], loop["collate_fn"]), argument)))
+    # With no fetcher, the script's `worker_init_fn` has failed, which the first batch is to tell.
+    answer = function(loop["fetcher"], argument) if "fetcher" in loop else None
+    if number is not None:
+        loop["data_queue"].put((_ANSWER - number, answer))
     # On which the loop waits for its next task.
     raise queue.Empty

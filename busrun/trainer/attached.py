@@ -17,6 +17,7 @@ from busrun.worker.loop.driver import Leave
 from busrun.worker.loop.evaluating import Evaluating
 from busrun.worker.loop.training import Training
 from busrun.worker.options import Options
+from busrun.worker.own_bus import with_own_bus
 from busrun.worker.session import Session
 from busrun.worker.states import Ending, Exit
 
@@ -30,6 +31,7 @@ class Lifecycle:
     release: Callable[[], None]
     """Lets go of the data and the GPU."""
     _is_terminating: bool = False
+    _before: Options | None = None
 
     @property
     def is_attached(self) -> bool:
@@ -43,6 +45,11 @@ class Lifecycle:
         self, options: Options, registry: Registry, loop: Loop, before_leaving: Callable[[], None] = lambda: None
     ) -> Loop:
         state, runner, driver = self.state, self.state.runner, self.driver
+        # The first run() chooses the folder. If it could have none, the later ones do not try.
+        if self._before is None or self._before.own_bus:
+            options = self._before = with_own_bus(options, registry, driver.found, self._before)
+        if options.own_bus:
+            options.own_bus.lingers = True
         driver.make_room(options)
         session = driver.session = Session(options, registry, driver, found=driver.found)
         state.progress, runner.params = session.worker.progress, session.worker.tuning.params

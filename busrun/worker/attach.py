@@ -10,8 +10,7 @@ from typing import Any, Literal
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import Role
-from busrun.protocol.settings import DEFAULT_SIGNALS, LAUNCH_VARIABLE, Resume
-from busrun.state.registry import Registry
+from busrun.protocol.settings import DEFAULT_SIGNALS, LAUNCH_VARIABLE, Order, Resume
 from busrun.worker.options import Options, resolve_options
 from busrun.worker.run import Run
 
@@ -20,9 +19,10 @@ def attach(
     *,
     state: Mapping[str, Any] | None = None,
     ignore: Iterable[str] = (),
+    order: Order = "seeded",
     name: str | None = None,
     role: Role = "trainer",
-    bus: str | os.PathLike[str] | None = None,
+    bus: str | os.PathLike[str] | Literal[False] | None = None,
     start_interrupted: bool = False,
     params: Mapping[str, Any] | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
@@ -42,12 +42,15 @@ def attach(
     Args:
         state: What busrun cannot find by itself, and which module is "the weights". Restored on entering the block.
         ignore: Variables that belong to the process and are not saved, as the script spells them. Globs work.
+        order: With "seeded", each batch has a seed, so `num_workers` may change. "loader" is the bare loader's order
+            and random numbers, and the default with no block. A continued run keeps its own.
         name: Unique among the bus's live workers. By default $BUSRUN_NAME, else the role.
         role: "trainer" or "evaluator".
-        bus: A bus directory or connection file. By default $BUSRUN_BUS; with neither, the loop runs alone.
-        start_interrupted: Hold at the first safe point.
+        bus: A bus directory or connection file. By default $BUSRUN_BUS, and with neither the script hosts its own in
+            runs/SCRIPT. With False the loop runs bare.
+        start_interrupted: Hold at the first safe point. It needs a bus that is given.
         params: Values that `busrun set` can change. The loop reads `run.params[key]`.
-        checkpoint_dir: By default checkpoints/NAME in the bus directory. Alone and with none, nothing is written.
+        checkpoint_dir: By default checkpoints/NAME in the bus directory.
         checkpoint_every: A number of steps, a duration such as "10m", or None for no periodic checkpoints.
         keep: How many checkpoints to keep.
         resume: "auto" continues an unedited run, "always" any run, and "never" starts over. By default $BUSRUN_RESUME.
@@ -63,6 +66,7 @@ def attach(
         role,
         name=name,
         ignore=ignore,
+        order=order,
         bus=bus,
         resume=resume,
         params=params,
@@ -78,7 +82,7 @@ def attach(
         early_stopping=early_stopping,
         signals=signals,
     )
-    return Run(options, None if state is None else Registry(state))
+    return Run(options, state)
 
 
 KEYWORDS = inspect.signature(attach).parameters.keys() - {"state", "role"}

@@ -34,10 +34,10 @@ class Control:
         self.hook_error: BusrunError | None = None
         """Raised by the script's own hook, and so no refusal of a command."""
         self._worker, self._driver, self._features = worker, driver, features
-        if worker.options.settings.start_interrupted and worker.link:
+        if worker.options.settings.start_interrupted and worker.can_be_resumed:
             self.state = s.State(pace=s.Held("it was started interrupted", is_initial=True))
         elif worker.options.settings.start_interrupted:
-            say("start_interrupted is ignored: with no bus, nobody could resume this worker.")
+            say("start_interrupted is ignored: it needs a bus that is given, as by `busrun run` or $BUSRUN_BUS.")
 
     @property
     def held(self) -> s.Held | None:

@@ -18,19 +18,21 @@ def find_state(
     is_needed: bool,
     roots: Callable[[], Mapping[str, Any]] | None = None,
     opened_up: Mapping[int, Container[str]] | None = None,
+    blockless_caller: str | None = None,
 ) -> FoundState | None:
     """It `is_needed` if the script names no state. By default it begins at the caller's variables."""
     if is_supported():
-        return FoundState(options.settings.ignore, roots, opened_up)
-    if is_needed:
+        return FoundState(options.settings.ignore, roots, opened_up, blockless_caller)
+    if is_needed and not options.is_bare:
         raise UsageError(f"{_NOT_HERE}. Use one of those, or name all that the loop carries in state=.")
-    if options.checkpoint_directory():
+    if options.checkpoint_directory() or options.wants_own_bus:
         warn(f"a resume may not be exact: {_NOT_HERE}. Only what is in state= is saved.")
     return None
 
 
 def found_registry(found: FoundState | None) -> Registry:
-    assert found
+    if found is None:
+        return Registry({})
     state, schedulers = found.find_principals()
     registry = Registry(state, is_found=True)
     # Found state saves them. The registry tells by their settings whether the run was edited.

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from pydantic import ValidationError
 
@@ -15,10 +15,14 @@ from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Role
 from busrun.protocol.names import check_name, unknown
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings, explain_settings
+from busrun.runs.record import read_record
 from busrun.transport.credentials import find_connection, invited_worker
 from busrun.transport.directory import RUNS, BusLocation, locate
 from busrun.worker.features.changes.calls import Functions
 from busrun.worker.features.verify_places import stand_in
+
+if TYPE_CHECKING:
+    from busrun.worker.own_bus import OwnBus
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,16 @@ class Options:
     functions: Functions = field(default_factory=dict)
     is_guest: bool = False
     """It runs inside another worker's script, and takes neither its bus, its ranks nor its launcher's settings."""
+    is_bare: bool = False
+    wants_own_bus: bool = False
+    own_bus: "OwnBus | None" = None
+    run_to_resume: Path | None = None
+    """The folder of one of the script's own runs that is to be continued as it is."""
+
+    @property
+    def is_hosting(self) -> bool:
+        """Nobody has asked for its bus, so nobody may be there to let it go on from a hold."""
+        return bool(self.own_bus and self.own_bus.is_hosted)
 
     def checkpoint_directory(self) -> Path | None:
         if self.settings.checkpoint_dir is not None:
@@ -65,7 +79,7 @@ def read_launch_note() -> LaunchNote:
 def resolve_options(
     role: Role,
     name: str | None = None,
-    bus: str | os.PathLike[str] | None = None,
+    bus: str | os.PathLike[str] | Literal[False] | None = None,
     resume: Resume | None = None,
     params: Mapping[str, Any] | None = None,
     functions: Functions | None = None,
@@ -76,8 +90,16 @@ def resolve_options(
     if role not in get_args(Role):
         raise UsageError(f"role= is 'trainer' or 'evaluator', not {role!r}.")
     mode: Any = os.environ.get("BUSRUN_RESUME") or "auto" if resume is None else resume
-    if mode not in get_args(Resume):
-        raise UsageError(f"resume= (or $BUSRUN_RESUME) is 'auto', 'always' or 'never', not {mode!r}.")
+    run_to_resume = Path(mode) if resume is None and mode not in get_args(Resume) and read_record(Path(mode)) else None
+    if (mode := "always" if run_to_resume else mode) not in get_args(Resume):
+        raise UsageError(
+            f"resume= (or $BUSRUN_RESUME) is 'auto', 'always' or 'never', not {mode!r}. "
+            "The variable also takes the folder of a run, such as runs/train."
+        )
+    if bus and isinstance(bus, bool):
+        raise UsageError("bus= takes a path, or False for none. With neither, a script hosts its own.")
+    if settings.get("order", "seeded") is None:
+        del settings["order"]
     if params is not None and not (isinstance(params, Mapping) and all(isinstance(key, str) for key in params)):
         raise UsageError(f"params= takes a dict with string keys, not {params!r}.")
     if functions is not None and not (
@@ -106,17 +128,28 @@ def resolve_options(
         raise UsageError("early_stopping= is for the trainer. Give it there, with this worker's name as its evaluator.")
     if checked.every and not checked.follows:
         raise UsageError("every= counts a trainer's steps, so it needs follows= with that trainer's name.")
-    place = bus or (None if is_guest else os.environ.get("BUSRUN_BUS"))
+    is_disabled = os.environ.get("BUSRUN_DISABLE", "").lower() not in ("", "0", "false", "no") and not launch.probe
+    is_off = is_disabled or bus is False
+    place = None if is_off else bus or (None if is_guest else os.environ.get("BUSRUN_BUS"))
     if launch.probe:
         # Whatever the script says, `busrun verify` must stay off its real bus.
         place, mode = None, "auto"
+    is_bare = launch.probe.is_bare if launch.probe else is_disabled or (is_off and checked.checkpoint_dir is None)
+    if is_bare:
+        checked = checked.model_copy(update={"checkpoint_dir": None, "signals": []})
     location = locate(place) if place else None
     name = check_name(
         os.environ.get("BUSRUN_NAME") or (location and invited_worker(location)) or role if name is None else name
     )
-    if launch.probe:
+    if launch.probe and not is_bare:
         checked = checked.model_copy(update={"checkpoint_dir": stand_in(launch.probe, name, checked.checkpoint_dir)})
     if checked.follows == name:
         raise UsageError(f"{name!r} cannot follow itself: follows= takes the trainer's name.")
     all_params = {**(params or {}), **launch.params}
-    return Options(name, role, location, mode, all_params, checked, launch, dict(functions or {}), is_guest)
+    wants_own_bus = role == "trainer" and not (location or is_off or is_guest or launch.probe)
+    return Options(
+        *(name, role, location, mode, all_params, checked, launch, dict(functions or {}), is_guest),
+        is_bare=is_bare,
+        wants_own_bus=wants_own_bus,
+        run_to_resume=run_to_resume,
+    )

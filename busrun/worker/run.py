@@ -1,51 +1,50 @@
 """`Run`: what a training script holds inside its `with` block."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Finish
 from busrun.protocol.snapshot import Best
 from busrun.state.progress import Progress
 from busrun.state.registry import Registry
+from busrun.worker import current
 from busrun.worker.features.scoring.stopping import BestSoFar
 from busrun.worker.finding import find_state, found_registry
-from busrun.worker.loop.driver import Leave
+from busrun.worker.loop.driver import Leave, LoopDriver
 from busrun.worker.loop.evaluating import Evaluating
 from busrun.worker.loop.stepper import Batches, check_count, check_iterable
+from busrun.worker.loop.training import Training
+from busrun.worker.loop.wrapping import epochs_of, steps_of
 from busrun.worker.options import Options
+from busrun.worker.own_bus import with_own_bus
 from busrun.worker.session import Session
+
+Item = TypeVar("Item")
 
 
 class Run:
     """A worker's side of the bus. Get one from `busrun.attach`, and use it in a `with` statement."""
 
-    def __init__(self, options: Options, registry: Registry | None) -> None:
-        self.params: dict[str, Any] = dict(options.params)
+    def __init__(self, options: Options, state: Mapping[str, Any] | None) -> None:
+        self.params: dict[str, Any] = {}
         """The live values of the script's own params."""
         self.outcome: Finish | None = None
-        """After the block: how the run ended."""
-        self._pending: tuple[Options, Registry | None] | None = options, registry
+        """Once the loops are over: how the run ended."""
+        self._pending: tuple[Options, Registry | None] | None = None
         self._session: Session | None = None
         self._progress = Progress()
         self._best = BestSoFar()
+        self._configure(options, state)
 
     def __enter__(self) -> Self:
-        if self._pending is None:
-            raise UsageError("this run has been used. Call busrun.attach again for another `with` block.")
-        (options, registry), self._pending = self._pending, None
-        found = find_state(options, is_needed=registry is None)
-        self._session = session = Session(options, registry or found_registry(found), found=found)
-        self._progress, self.params = session.worker.progress, session.worker.tuning.params
-        self._best = session.best
+        self._open(LoopDriver())
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: TracebackType | None) -> bool:
-        # Let go of, so that a `run` which outlives its block holds no tensor.
-        session, self._session = self._inside(), None
-        state = session.leave(error)
-        self.outcome = state if state == "completed" or state == "terminated" else None
+        self._close(error)
         return isinstance(error, Leave)
 
     @property
@@ -66,6 +65,8 @@ class Run:
     @property
     def ends_step(self) -> bool:
         """True on the last batch of an accumulation window, the short last window included."""
+        if self._session and isinstance(self._session.loops, Training):
+            self._session.loops.look_ahead()
         return self._progress.ends_step
 
     @property
@@ -82,7 +83,7 @@ class Run:
         check_count("epochs()", n, least=0)
         return self._inside().loops.epochs(int(n))
 
-    def batches(self, loader: Iterable[Any], accumulate: int = 1, until_step: int | None = None) -> Batches:
+    def batches(self, loader: Iterable[Item], accumulate: int = 1, until_step: int | None = None) -> Batches[Item]:
         """Yield the rest of this epoch's batches. A step is `accumulate` of them, and commands act between steps.
 
         With `until_step`, used without `epochs`, go through as many epochs as it takes to reach that step.
@@ -122,6 +123,39 @@ class Run:
     def terminate(self, reason: str = "the script asked for it") -> None:
         """Ask that the run end. This returns; the loop leaves the `with` block at its next safe point."""
         self._inside().control.request_end(str(reason))
+
+    def _configure(self, options: Options, state: Mapping[str, Any] | None) -> None:
+        self._pending = options, None if state is None else Registry(state)
+        self.params.update(copy.deepcopy(options.params))
+
+    def _open(self, driver: LoopDriver, blockless_caller: str | None = None) -> None:
+        if self._pending is None:
+            raise UsageError("this run has been used. Call busrun.attach again for another `with` block.")
+        (options, registry), self._pending = self._pending, None
+        found = find_state(options, is_needed=registry is None, blockless_caller=blockless_caller)
+        registry = registry or found_registry(found)
+        options = with_own_bus(options, registry, found)
+        self._session = session = Session(options, registry, driver, found=found, params=self.params)
+        self._progress, self._best = session.worker.progress, session.best
+        current.runs.append(self)
+
+    def _close(self, error: BaseException | None) -> None:
+        # Let go of, so that a `run` which outlives its block holds no tensor.
+        session, self._session, self.outcome = self._inside(), None, None
+        current.runs.remove(self)
+        state = session.leave(error)
+        self.outcome = state if state == "completed" or state == "terminated" else None
+
+    def _wrap_epochs(self, iterable: Any) -> Iterator[Any]:
+        return epochs_of(iterable, self._training(), self._inside().loop.state)
+
+    def _wrap_steps(self, given: Any, accumulate: int, _bare: Any) -> Iterator[Any]:
+        return steps_of(given, accumulate, self._training())
+
+    def _training(self) -> Training:
+        if not isinstance(loops := self._inside().loops, Training):
+            raise UsageError("epochs() and steps() are for trainers. An evaluator loops over run.evaluations().")
+        return loops
 
     def _inside(self) -> Session:
         if self._session is None:

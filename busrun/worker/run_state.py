@@ -1,23 +1,23 @@
 """A trainer's whole state as a checkpoint's content, and back."""
 
+import contextlib
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
-import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
 from busrun.checkpoint.content import FOUND, Content
 from busrun.checkpoint.files import Checkpoint
 from busrun.checkpoint.since import Position
-from busrun.data.feed import DataOrder, Feed
+from busrun.data.feed import Feed
+from busrun.data.loader_order import LoaderOrder
 from busrun.data.other_loaders import OtherLoaders
 from busrun.data.own_position import would_begin_if_asked
 from busrun.data.samples import SampleCount
-from busrun.found.state import When
+from busrun.data.seeded_order import SeededOrder
+from busrun.found.node import ABSENT
+from busrun.found.state import PLACED, When
 from busrun.protocol.messages import Records
 from busrun.protocol.records import Mark
 from busrun.state.modules import is_unbuilt
@@ -25,11 +25,13 @@ from busrun.state.plain import freeze, thaw
 from busrun.state.randomness import global_states, restore_global_states
 from busrun.state.staging import Staging
 from busrun.state.state_adapters import ModuleAdapter
+from busrun.torch_compat.loader_iterators import holding_first_tasks
 from busrun.torch_compat.objects import version_of
 from busrun.worker.features.base import Feature
 from busrun.worker.identity import describe_run, differences
 from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.signals import Signals
+from busrun.worker.updates import LastUpdate
 from busrun.worker.worker import Worker
 
 
@@ -42,6 +44,8 @@ class Loop:
     """Its epochs or its `until_step`."""
     kind: Literal["epochs", "batches"] | None = None
     """None while the script is outside it."""
+    start: tuple[int, int] = 0, 0
+    """The step and the epoch at which it began."""
 
 
 class RunState:
@@ -51,14 +55,17 @@ class RunState:
         makes_steps = driver.makes_steps
         self._features = features
         self.worker = worker
-        self.data = DataOrder(
-            worker.registry.holds,
-            resumable,
-            lenient=worker.options.resume == "always",
-            rank=worker.ranks.rank,
-            replaying=signals.leaving_at_once,
-            has_found_state=worker.found is not None,
+        lenient, replaying, is_found = (
+            worker.options.resume == "always",
+            signals.leaving_at_once,
+            worker.found is not None,
         )
+        self._orders: dict[str, SeededOrder | LoaderOrder] = {
+            "seeded": SeededOrder(worker.registry.holds, resumable, lenient, worker.ranks.rank, replaying, is_found),
+            "loader": LoaderOrder(resumable or makes_steps, lenient, replaying),
+        }
+        self.data = self._orders[worker.options.settings.order]
+        self._way_back = contextlib.ExitStack()
         self.found = worker.found
         if self.found:
             self.found.open(worker.registry, worker.tuning.params)
@@ -77,11 +84,7 @@ class RunState:
         self._loop_end_versions: list[int] | None = None
         self._other_loaders = OtherLoaders()
         self._is_closed = False
-        self._last_update: tuple[int | None, int] = None, 0
-        """The id of the optimizer that stepped last, and in which step."""
-        self._last_groups: list[dict[str, Any]] = []
-        self._thread = threading.get_ident()
-        self._hook = None if makes_steps else register_optimizer_step_post_hook(self._note_update)
+        self.last_update = LastUpdate(worker.progress, is_watched=not makes_steps)
 
     def position(self) -> Position:
         return self.worker.progress.step, self.worker.progress.epoch, self.data.feed is not None
@@ -93,15 +96,21 @@ class RunState:
         """Why the loop could not find its way back there."""
         if self.loop.kind is None or checkpoint.position["loop"] != self.loop.number:
             return "that checkpoint is from a loop that the script has left."
-        if self.loop.kind == "batches" and self.data.feed and isinstance(self.data.feed.loader, Iterator):
+        section, feed = self._found_in(checkpoint), self.data.feed
+        if (
+            self.loop.kind == "batches"
+            and feed
+            and isinstance(feed.loader, Iterator)
+            and not self._is_placed(checkpoint)
+        ):
             return "its batches come from an iterator, which cannot go back. Pass the loader itself to batches()."
-        section = self._found_in(checkpoint)
         return self.found.obstacle_to(section) if self.found and section else None
 
-    def can_rewind(self) -> bool:
+    def can_rewind(self, loader: object) -> bool:
         """Whether it can go back within this epoch without the script coming to its `for` line again."""
         assert self.returning_to
-        return bool(self.found and self._found_in(self.returning_to) and self.found.can_rewind)
+        can_begin_again = self.found and self._found_in(self.returning_to) and self.found.can_rewind
+        return self._is_placed(self.returning_to) or bool(can_begin_again and not isinstance(loader, Iterator))
 
     def share_mark(self) -> None:
         """Only rank 0 has a lineage. The others file their records under its first mark after a capture."""
@@ -111,7 +120,7 @@ class RunState:
 
     def updated_in(self, step: int) -> bool:
         """Whether an optimizer stepped, or there is none to go by."""
-        return not self.worker.registry.optimizers or self._last_update[1] == step
+        return not self.worker.registry.optimizers or self.last_update.step == step
 
     def begin_epoch(self) -> None:
         """The epoch's opening code may shuffle. It runs again after a restart, and must then draw the same."""
@@ -125,6 +134,9 @@ class RunState:
 
     def open_feed(self, loader: Any, set_epoch: bool) -> Feed:
         """At the batch that the loop has come to."""
+        if isinstance(self.data, LoaderOrder):
+            with self._way_back:
+                return self._open_in_loaders_order(self.data, loader)
         found, progress, has_opening_code = self.found, self.worker.progress, self.loop.kind == "epochs"
         is_found = self.returning_to is not None and self._found_in(self.returning_to) is not None
         if self.returning_to:
@@ -139,13 +151,42 @@ class RunState:
             self._restore_found("checkpoint", lambda: None, loader)
         return feed
 
+    def _open_in_loaders_order(self, data: LoaderOrder, loader: Any) -> Feed:
+        found, checkpoint, has_opening_code = self.found, self.returning_to, self.loop.kind == "epochs"
+        is_unrestored = checkpoint is not None and checkpoint.position["mid_epoch"]
+        if checkpoint:
+            restored = self.restore("feed" if is_unrestored else "checkpoint", loader)
+            loader = restored if has_opening_code and not isinstance(loader, Iterator) else loader
+        if found:
+            found.begin_feed(loader, has_opening_code)
+
+        def put_in_place() -> Iterator[Any] | None:
+            nonlocal is_unrestored
+            if not (found and checkpoint and self._is_placed(checkpoint)):
+                return None
+            self.restore("checkpoint", loader, places_source=True)
+            if is_unrestored := found.source is ABSENT:
+                self.restore("feed", loader)
+            return None if is_unrestored else found.source
+
+        feed, source = data.open(loader, self.worker.progress.batch, put_in_place)
+        if is_unrestored:
+            self.restore("checkpoint", loader)
+        if found and source is not None:
+            found.source = source
+        return feed
+
     def close_feed(self) -> None:
         self.data.close_feed()
         if self.found:
             self.found.end_feed()
 
-    def skip_loop(self) -> None:
-        if self.found and self.returning_to and (section := self._found_in(self.returning_to)):
+    def skip_loop(self, at_its_end: Checkpoint | None) -> None:
+        if at_its_end:
+            head, self.returning_to, self.loop.limit = self.returning_to, at_its_end, at_its_end.position["limit"]
+            self.restore()
+            self.returning_to = head
+        elif self.found and self.returning_to and (section := self._found_in(self.returning_to)):
             self.found.skip_loop(section, self.loop.number)
 
     def end_loop(self, is_left_early: bool = False) -> None:
@@ -156,12 +197,19 @@ class RunState:
         if self.found and not self._is_closed:
             self.found.end_loop(self.loop.number, is_left_early)
 
+    def next_loop_start(self) -> tuple[int, int]:
+        position = self.returning_to.position if self.returning_to else None
+        if position and position["loop"] == self.loop.number + 1:
+            step, epoch = position.get("loop_start", (0, 0))
+            return step, epoch
+        return self.worker.progress.step, self.worker.progress.epoch
+
     def begin_loop(self, limit: int | None, loader: Any = None) -> None:
-        self.loop = Loop(self.loop.number + 1, limit)
+        self.loop = Loop(self.loop.number + 1, limit, start=self.next_loop_start())
         self._loop_end_random = self._loop_end_versions = self._epoch_random = None
         self._pin_modes(False)
         if self.loop.number == 0:
-            self._other_loaders.lend_generators()
+            self._other_loaders.prepare(lends_generators=isinstance(self.data, SeededOrder))
         if self.found:
             self.found.begin_loop(loader)
 
@@ -189,6 +237,7 @@ class RunState:
                 "mid_epoch": self.data.feed is not None,
                 "loop": self.loop.number,
                 "limit": self.loop.limit,
+                "loop_start": list(self.loop.start),
                 "changes": self.changes,
                 "changed_after_loop": at_loop_end is not None and at_loop_end != self._parameter_versions(),
             },
@@ -210,7 +259,10 @@ class RunState:
     def note_waiting_gradients(self, step: int) -> None:
         for piece in self.worker.registry.optimizers.values():
             # The backward pass for a later optimizer may have left gradients in an earlier one's parameters.
-            is_used = self._makes_steps or self._last_update == (id(piece.value), step)
+            is_used = self._makes_steps or (self.last_update.optimizer, self.last_update.step) == (
+                id(piece.value),
+                step,
+            )
             piece.has_used_gradients = is_used and not (self.found and self.found.reads_gradients)
 
     def return_to(self, checkpoint: Checkpoint) -> None:
@@ -220,9 +272,13 @@ class RunState:
         self.returning_to = checkpoint
         self.restore(None)
         recorder.branch_from(thaw(checkpoint.content["records"]))
-        self.data.restore(thaw(checkpoint.content["data"]))
+        data = thaw(checkpoint.content["data"])
+        self.data = self._orders[data.get("order", "seeded")]
+        self.data.restore(data)
+        if self.found:
+            self.found.source = ABSENT
 
-    def restore(self, when: When | None = "checkpoint", loader: Any = None) -> Any:
+    def restore(self, when: When | None = "checkpoint", loader: Any = None, places_source: bool = False) -> Any:
         """Can be repeated: code of the user's that runs on the way back may have changed anything.
 
         With no `when`, the script is not yet where its variables belong, and only what is registered is restored.
@@ -236,19 +292,19 @@ class RunState:
             worker.registry.restore, content["state"], is_found and when in (None, "epoch")
         )
         if is_found and when:
-            loader = self._restore_found(when, restore_pieces, loader)
+            loader = self._restore_found(when, restore_pieces, loader, places_source)
             if self.found and self.found.is_data_as_before and self._is_unedited():
-                self.data.allow_change()
+                self.data.epochs.allow_change()
         else:
             restore_pieces()
         worker.tuning.restore(thaw(content["params"]), content["rates"])
         progress.step, progress.epoch, progress.batch = position["step"], position["epoch"], position["batch"]
         progress.filing_step, progress.epoch_length = progress.step, position["epoch_length"]
         self.changes = position["changes"]
-        self._epoch_groups, self._last_update = thaw(content["epoch_groups"]), (None, progress.step)
+        self._epoch_groups = thaw(content["epoch_groups"])
+        used = [each.value for each in worker.registry.optimizers.values() if each.has_used_gradients]
+        self.last_update.restore(used[-1] if used else None, progress.step)
         for key, piece in worker.registry.optimizers.items():
-            if piece.has_used_gradients:
-                self._last_update = id(piece.value), progress.step
             if when == "epoch" and not is_found and key in self._epoch_groups:
                 piece.keep_groups(self._epoch_groups[key])
         self._epoch_random = thaw(content["epoch_random"])
@@ -257,6 +313,9 @@ class RunState:
         worker.registry.generators.restore(random["registered"])
         if self.found and when == "epoch":
             self.found.begin_epoch()
+        if when == "epoch" and self._is_placed(self.returning_to):
+            # As in `batches(enumerate(loader))`, the opening code may start the loader before busrun sees it.
+            self._way_back.enter_context(holding_first_tasks())
         return loader
 
     def misfits(self, checkpoint: Checkpoint) -> list[str]:
@@ -264,6 +323,7 @@ class RunState:
         return self.worker.registry.misfits(checkpoint.content["state"], section and section["layouts"])
 
     def arrive(self) -> None:
+        self._way_back.close()
         self.announce_branch()
         self.returning_to = None
         self.worker.recorder.muted = False
@@ -278,9 +338,12 @@ class RunState:
 
     def close(self) -> None:
         self._is_closed = True
-        if self._hook:
-            self._hook.remove()
+        self._way_back.close()
+        self.last_update.close()
         self.data.close()
+        # A Trainer's goes on with its next run.
+        if self.found and not self._makes_steps:
+            self.found.close()
         self._other_loaders.close()
         self.returning_to = self._epoch_random = self._loop_end_random = None
 
@@ -292,11 +355,6 @@ class RunState:
     def _parameter_versions(self) -> list[int]:
         modules = [each for each in self.worker.registry.modules.values() if not is_unbuilt(each)]
         return [version_of(each) for module in modules for each in module.parameters() if not each.is_inference()]
-
-    def _note_update(self, optimizer: torch.optim.Optimizer, *_hook_arguments: object) -> None:
-        if threading.get_ident() == self._thread:
-            self._last_update = id(optimizer), self.worker.progress.filing_step
-            self._last_groups = optimizer.param_groups
 
     def _capture_pieces(self, staging: Staging, step: int, with_pieces: bool) -> tuple[dict[str, Any], Any]:
         """What is registered, and what is found."""
@@ -312,20 +370,22 @@ class RunState:
         if self.found is None:
             capture_registry()
             return pieces, None
-        used = (
-            {id(each) for group in self._last_groups for each in group["params"]}
-            if self._last_update[1] == step
-            else ()
-        )
+        used = set(map(id, self.last_update.parameters())) if self.last_update.step == step else ()
         return pieces, self.found.capture(staging, capture_registry, lambda each: self._makes_steps or id(each) in used)
 
     def _found_in(self, checkpoint: Checkpoint) -> Any:
         return checkpoint.section(FOUND) if self.found else None
 
-    def _restore_found(self, when: When, restore_pieces: Callable[[], None], loader: Any) -> Any:
+    def _is_placed(self, checkpoint: Checkpoint) -> bool:
+        section = self._found_in(checkpoint)
+        return bool(section and section.get(PLACED) and checkpoint.position["mid_epoch"])
+
+    def _restore_found(
+        self, when: When, restore_pieces: Callable[[], None], loader: Any, places_source: bool = False
+    ) -> Any:
         assert self.found and self.returning_to
-        self._last_groups = []
-        return self.found.restore(self._found_in(self.returning_to), when, self._is_unedited(), restore_pieces, loader)
+        section = self._found_in(self.returning_to)
+        return self.found.restore(section, when, self._is_unedited(), restore_pieces, loader, places_source)
 
     def _is_unedited(self) -> bool:
         checkpoint, worker = self.returning_to, self.worker

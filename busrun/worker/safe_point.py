@@ -290,7 +290,10 @@ class SafePoint:
             for feature in self._features:
                 feature.finish_saving_end(ending)
         except CannotWrite as error:
-            return s.EndFailed(str(error), error.remedy, self.worker.progress.step, self.worker.link is not None)
+            worker, options = self.worker, self.worker.options
+            is_wanted = not options.is_hosting or options.settings.checkpoint_dir is not None
+            can_hold = worker.can_be_resumed or ending.command is not None
+            return s.EndFailed(str(error), error.remedy, worker.progress.step, can_hold, is_wanted)
         except BusrunError as error:
             if not ending.command:
                 raise

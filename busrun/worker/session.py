@@ -1,9 +1,11 @@
 """Building a worker from its features, opening it and closing it. Nothing else knows all of its parts."""
 
+import copy
 import math
 import threading
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -13,8 +15,9 @@ from busrun.found.state import FoundState
 from busrun.notices import warn
 from busrun.protocol.arguments import BY_COMMAND, FOR_SITES, Stack
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.lifecycle import State
+from busrun.protocol.lifecycle import FINISHED, State
 from busrun.state.registry import Registry
+from busrun.worker import current
 from busrun.worker.command_log import CommandLog
 from busrun.worker.control import Control
 from busrun.worker.features.base import Feature
@@ -41,7 +44,7 @@ from busrun.worker.options import Options
 from busrun.worker.run_state import RunState
 from busrun.worker.safe_point import SafePoint
 from busrun.worker.signals import Signals
-from busrun.worker.states import Ending, Exit
+from busrun.worker.states import Ending, Exit, Reopen
 from busrun.worker.worker import Worker
 
 _BLAME_SECONDS = 0.5
@@ -57,6 +60,7 @@ class Session:
     checkpoints: Checkpoints
     scoring: Scoring | None = None
     verify: Verify | None = None
+    pins: Pins | None = None
 
     def __init__(
         self,
@@ -65,10 +69,19 @@ class Session:
         driver: LoopDriver | None = None,
         extras: Sequence[Feature] = (),
         found: FoundState | None = None,
+        params: dict[str, Any] | None = None,
     ) -> None:
-        _check_process(options)
-        is_resumable = options.checkpoint_directory() or (driver and driver.makes_steps)
-        self.worker = worker = Worker(options, registry, found if options.role == "trainer" and is_resumable else None)
+        """`params` becomes the worker's live ones."""
+        is_resumable = options.checkpoint_directory() or (driver and driver.makes_steps and not options.launch.probe)
+        found = found if options.role == "trainer" and is_resumable else None
+        try:
+            _check_process(options)
+            self.worker = worker = Worker(
+                options, registry, found, copy.deepcopy(options.params) if params is None else params
+            )
+        except BaseException:
+            _give_up_bus(options)
+            raise
         self.recorder = worker.recorder
         self.signals = Signals(options.settings.signals, worker.gate.knock)
         self._driver = driver = driver or LoopDriver()
@@ -91,7 +104,10 @@ class Session:
             worker.close()
             if hasattr(self, "loop"):
                 self.loop.state.close()
+            _give_up_bus(options)
             raise
+        if not options.is_guest:
+            current.logs.append(self.recorder.log)
         try:
             self.signals.install()
             if options.role == "trainer":
@@ -100,7 +116,10 @@ class Session:
                 feature.open()
         except BaseException as error:
             self.leave(error)
+            _give_up_bus(options)
             raise
+        if options.own_bus:
+            options.own_bus.note_start()
 
     def _build_trainer(self) -> Training:
         worker, control, driver, features, offloading = (
@@ -120,10 +139,11 @@ class Session:
         features += [pacing, Changes(worker, control, driver, offloading, checkpoints), WeightRequests(worker, control)]
         if driver.lacks.isdisjoint(FOR_SITES) and not options.launch.probe:
             features.append(Site(worker, control, driver, state, checkpoints, pacing, offloading))
-        self.scoring = Scoring(worker, control, state, claim, checkpoints, commands, driver.waits_for_scores)
+        self.scoring = Scoring(worker, control, state, claim, checkpoints, commands, driver)
         features.append(self.scoring)
         features += [CommandReplay(worker, state, checkpoints, commands), checkpoints, going_back, offloading]
-        features += [Pins(worker.ranks, checkpoints)] if claim else []
+        self.pins = Pins(worker.ranks, checkpoints) if claim else None
+        features += [self.pins] if self.pins else []
         if options.launch.probe:
             self.verify = Verify(state, control, driver, checkpoints)
             features.append(self.verify)
@@ -146,6 +166,14 @@ class Session:
     def declare_samples(self, count: int) -> None:
         if self.worker.options.role == "trainer":
             self.loop.state.samples.declare(count)
+
+    def reopen(self, pins: bool) -> None:
+        """For a run that has completed. If it `pins`, its last checkpoint is kept."""
+        self.control.send(Reopen())
+        if pins and self.pins:
+            self.pins.pin_end_of_loop(self.loop.state.loop.number)
+        for feature in self._features:
+            feature.reopen()
 
     def leave(self, error: BaseException | None) -> State:
         """Raises if the end is a signal's doing, or if ending fails."""
@@ -209,6 +237,12 @@ class Session:
         finally:
             worker.ranks.close()
             worker.close()
+            if worker.recorder.log in current.logs:
+                current.logs.remove(worker.recorder.log)
+            if own_bus := worker.options.own_bus:
+                is_as_meant = error is None or isinstance(error, Leave)
+                is_cut_off = ending.state == "completed" and self.signals.received and self._driver.may_reopen
+                own_bus.close(is_finished=ending.state in FINISHED and is_as_meant and not is_cut_off)
             self.signals.release()
         return ending
 
@@ -219,9 +253,14 @@ def _ending_for(error: BaseException, signals: Signals) -> tuple[Ending, str | N
     if isinstance(error, KeyboardInterrupt):
         return Ending("preempted", "it was stopped at once, with no new checkpoint"), None
     if isinstance(error, SystemExit) and not error.code:
-        return Ending("terminated", "the script exited inside the block, with no new checkpoint"), None
+        return Ending("terminated", "the script exited inside its loop or block, with no new checkpoint"), None
     reason = str(error) if isinstance(error, BusrunError) else "".join(traceback.format_exception_only(error)).strip()
     return Ending("failed", reason), "".join(traceback.format_exception(error))
+
+
+def _give_up_bus(options: Options) -> None:
+    if options.own_bus:
+        options.own_bus.give_up()
 
 
 def _check_alike(worker: Worker) -> None:
@@ -237,7 +276,8 @@ def _check_alike(worker: Worker) -> None:
 
 def _check_process(options: Options) -> None:
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if launched_ranks() > 1 and not is_distributed and (options.bus or options.settings.checkpoint_dir):
+    is_on_given_bus = options.bus and not options.is_hosting
+    if launched_ranks() > 1 and not is_distributed and (is_on_given_bus or options.settings.checkpoint_dir):
         raise BusrunError(
             f"this process is one of {launched_ranks()} ranks, and has no process group. "
             "Call torch.distributed.init_process_group() before attach."

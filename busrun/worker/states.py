@@ -246,6 +246,13 @@ class EndFailed(Event):
     step: int
     can_hold: bool
     """Whether anyone could resume it."""
+    is_wanted: bool = True
+    """Whether anyone has asked for checkpoints."""
+
+
+@dataclass(frozen=True)
+class Reopen(Event):
+    """A script with no block has begun another loop."""
 
 
 @dataclass(frozen=True)

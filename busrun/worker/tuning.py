@@ -28,16 +28,16 @@ Rate = tuple[float, float]
 class Tuning:
     def __init__(
         self,
-        params: Mapping[str, Any],
+        params: dict[str, Any],
         registry: Registry,
         log: Callable[[dict[str, Any]], None],
         follow: Callable[[], None],
     ) -> None:
-        """`follow` brings the registry up to date with an optimizer that the script has replaced."""
+        """It takes `params` over. `follow` notes an optimizer that the script has replaced."""
         self._log, self._follow, self._pieces = log, follow, registry.optimizers
         self._others: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._thread = threading.get_ident()
-        self.params = copy.deepcopy(dict(params))
+        self.params = params
         self._declared = copy.deepcopy(self.params)
         main = "optimizer" if registry.is_found and len(self._pieces) > 1 else None
         with_rates = [key for key, each in self._pieces.items() if "lr" in each.value.param_groups[0]]

@@ -50,7 +50,7 @@ _MEMORY_SECONDS = 1.0
 class Worker:
     """Alone, it has no link and no transfers, and nothing is sent."""
 
-    def __init__(self, options: Options, registry: Registry, found: FoundState | None) -> None:
+    def __init__(self, options: Options, registry: Registry, found: FoundState | None, params: dict[str, Any]) -> None:
         self.options = options
         self.registry, self.found = registry, found
         self.progress = Progress()
@@ -65,7 +65,7 @@ class Worker:
             self.link.outbox.add if self.link else None,
             branches=options.role == "trainer" and ranks.leads,
         )
-        self.tuning = Tuning(options.params, registry, self.recorder.log, self.follow_variables)
+        self.tuning = Tuning(params, registry, self.recorder.log, self.follow_variables)
         self.standing: tuple[State, str | None] = "starting", None
         """The state and its reason. Always a live one: the end is told by `leave` alone."""
         self.checkpoint: str | None = None
@@ -85,6 +85,11 @@ class Worker:
         self._memory_expires = 0.0
         self._process = psutil.Process()
         self._host = socket.gethostname()
+
+    @property
+    def can_be_resumed(self) -> bool:
+        """Whether someone can be counted on to end a hold that nobody has asked for."""
+        return self.link is not None and not self.options.is_hosting
 
     @property
     def is_inherited(self) -> bool:

@@ -16,8 +16,10 @@ from unittest import mock
 import numpy as np
 import torch
 
-from busrun.checkpoint.manifest import entries_in
+from busrun import loops
+from busrun.checkpoint.manifest import entries_in, labels_of
 from busrun.protocol.settings import LAUNCH_VARIABLE
+from busrun.worker import blockless
 from busrun.worker.features.checkpoints.feature import Checkpoints
 from tests.support import PATIENCE, in_background
 
@@ -67,11 +69,27 @@ def run_script(source, prelude=PRELUDE, seed=0, **settings):
     ):
         sys.modules["script"] = module
         stack.callback(sys.modules.pop, "script")
+        stack.enter_context(_as_a_script())
         exec(compile(source, "script.py", "exec"), vars(module))
     outcome = plain([vars(module).get("model"), vars(module).get("result")])
     # Its functions and its globals refer to each other, and would keep loader workers alive.
     vars(module).clear()
     return outcome
+
+
+@contextlib.contextmanager
+def _as_a_script():
+    """A run with no block ends with its script."""
+    ends, error = [], None
+    with mock.patch.object(blockless, "at_script_end", ends.append), mock.patch.dict(loops._keywords):
+        try:
+            yield
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            for end in ends:
+                end(error)
 
 
 def assert_resumes(source, every=1, again=True, **keywords):
@@ -83,8 +101,9 @@ def assert_resumes(source, every=1, again=True, **keywords):
 
         def start(name, checkpoint=None):
             directory = Path(folder, name)
-            if checkpoint:
-                shutil.copytree(checkpoint.path, directory / checkpoint.path.name)
+            earlier = entries_in(checkpoint.path.parent) if checkpoint else ()
+            for each in (each for each in earlier if each == checkpoint or (each < checkpoint and labels_of(each))):
+                shutil.copytree(each.path, directory / each.path.name)
             outcome = run_script(source, checkpoint_dir=str(directory), checkpoint_every=1, keep=1000, **keywords)
             return outcome, entries_in(directory)
 

@@ -103,6 +103,9 @@ class Feature:
     def finish_saving_end(self, ending: Ending) -> None:
         """It raises CannotWrite to keep the run from ending."""
 
+    def reopen(self) -> None:
+        """The run had completed, and goes on with another loop."""
+
     def note_forced_end(self, reason: str) -> None:
         """On another thread, and with no sync of the ranks."""
 

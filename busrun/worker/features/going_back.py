@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from busrun.checkpoint.files import Checkpoint
+from busrun.checkpoint.manifest import pins_in
 from busrun.checkpoint.store import CheckpointStore
 from busrun.distributed.replicas import settle_buckets
 from busrun.protocol import arguments as commands
@@ -14,6 +15,7 @@ from busrun.worker.control import Control
 from busrun.worker.features.base import Feature, Handlers
 from busrun.worker.features.checkpoints.feature import Checkpoints
 from busrun.worker.features.offload import Offloading
+from busrun.worker.features.pins import loop_label
 from busrun.worker.identity import note_leaving
 from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.resuming import choose_checkpoint, read_together
@@ -70,6 +72,20 @@ class GoingBack(Feature):
     def close(self, wait: bool) -> None:
         note_leaving(self._worker.registry, self._state.description)
         self._state.close()
+
+    def reopen(self) -> None:
+        self.forget_earlier_ending()
+        # Until then, a restart would take the run for completed.
+        self._checkpoints.want_one()
+
+    def read_end_of_loop(self, number: int) -> Checkpoint | None:
+        """If that was pinned."""
+        saver, label = self._checkpoints.saver, loop_label(number)
+
+        def read() -> Checkpoint | None:
+            return self._read(label) if saver and label in pins_in(saver.store.path) else None
+
+        return read_together(self._worker, read)
 
     def forget_earlier_ending(self) -> None:
         self.ended_before = None

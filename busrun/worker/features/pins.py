@@ -1,5 +1,6 @@
 """`pin` and `unpin`: checkpoints that have a label, and are never pruned."""
 
+import contextlib
 from collections.abc import Callable
 
 from busrun.checkpoint.manifest import PIN, Entry, find_pin, pins_in
@@ -14,12 +15,27 @@ from busrun.worker.features.checkpoints.saver import Saver
 from busrun.worker.states import Applied
 
 
+def loop_label(number: int) -> str:
+    return f"end-of-loop-{number + 1}"
+
+
 class Pins(Feature):
     def __init__(self, ranks: Ranks, checkpoints: Checkpoints) -> None:
         self._ranks, self._checkpoints = ranks, checkpoints
 
     def handlers(self) -> Handlers:
         return {commands.Pin: self._pin, commands.Unpin: self._unpin}
+
+    def pin_end_of_loop(self, number: int) -> None:
+        """The code after that loop runs again at a restart, and may save or score what the loop had trained."""
+
+        def pin(saver: Saver) -> None:
+            if loop_label(number) not in pins_in(saver.store.path):
+                _mark(saver.find(None), loop_label(number), is_pinned=True)
+
+        # That there is no checkpoint has been said.
+        with contextlib.suppress(BusrunError):
+            self._on_rank_0(pin)
 
     def _pin(self, _command: QueuedCommand, pin: commands.Pin) -> Applied:
         def check(saver: Saver) -> None:

@@ -146,9 +146,10 @@ class Verify(Feature):
         place = Place(self._block, is_end, step, self._state.loop.number, epoch, is_in_batches)
         has_stepped = self._last is not None and self._last.place.step != step
         values = self._carried.fingerprints(self._batches if has_stepped else None)
+        as_if_bare = self._carried.as_if_bare(self._batches if has_stepped else None)
         self._batches = 0 if has_stepped else self._batches
         unsaved = dict(self._state.found.unsaved) if self._state.found else {}
-        self._write(Look(place=place, values=values, unsaved=unsaved, seed=self._seed))
+        self._write(Look(place=place, values=values, as_if_bare=as_if_bare, unsaved=unsaved, seed=self._seed))
         return place
 
     def _write(self, look: Look) -> None:

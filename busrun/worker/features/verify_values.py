@@ -9,9 +9,11 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from busrun.data.fingerprint import fingerprint
+from busrun.data.loader_order import LoaderOrder
 from busrun.data.own_position import would_begin_if_asked
 from busrun.protocol.probing import BATCH, Kind
 from busrun.state.randomness import global_states
+from busrun.state.shards import is_sharded
 from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.run_state import RunState
 
@@ -29,6 +31,24 @@ class Carried:
     def fingerprints(self, batches: int | None) -> dict[str, tuple[Kind, int]]:
         """Causes come before their effects, so that the first difference is the one to mend."""
         return {name: (kind, number) for name, kind, number in self._all(batches)}
+
+    def as_if_bare(self, batches: int | None) -> dict[str, int]:
+        """What can be told with no search, which a bare run does not make."""
+        state = self._state
+        if not isinstance(state.data, LoaderOrder):
+            return {}
+        values = {f"the random state of {name}": fingerprint(each) for name, each in global_states().items()}
+        modules = (
+            [] if state.worker.registry.optimizers or state.loop.number else state.worker.registry.modules.values()
+        )
+        weights = [*state.last_update.parameters(), *(each for module in modules for each in module.parameters())]
+        return {
+            BATCH: batches or 0,
+            **values,
+            "the weights": fingerprint(
+                [each.detach() for each in weights if not (is_sharded(each) or torch.nn.parameter.is_lazy(each))]
+            ),
+        }
 
     def _all(self, batches: int | None) -> Values:
         worker = self._state.worker

@@ -19,6 +19,7 @@ _OFFLINE_REPORT_SECONDS = 5.0
 _FIRST_CONTACT_SECONDS = 1.0
 _ANSWER_SECONDS = 5.0
 _RETURN_SECONDS = 2.0
+_COMING_UP_SECONDS = 30.0
 _TURN_SECONDS = 0.002
 _MOST_ENCLOSED_BYTES = 64 * 1024
 
@@ -40,7 +41,7 @@ class Link:
         self.outbox = Outbox()
         self._spiller = Spiller(self.outbox, options, rank, lambda: self._host.hello())
         self.joined = False
-        self._bus = options.bus
+        self._bus, self._own_bus, self._made_at = options.bus, options.own_bus, time.monotonic()
         self._doorbell = Doorbell()
         self._dialer = Dialer(options.bus, self._doorbell)
         self.has_mail = self._dialer.woken
@@ -63,7 +64,7 @@ class Link:
         self._thread.start()
         began, watch = time.monotonic(), RefusalWatch()
         with self._turned:
-            while not self.joined and not self._refusal:
+            while not (self.joined or self._refusal or self._is_coming_up()):
                 problem = self._dialer.problem
                 watch.raise_if_lasting(self._dialer)
                 patience = _ANSWER_SECONDS if self._dialer.reachable else _FIRST_CONTACT_SECONDS
@@ -94,14 +95,14 @@ class Link:
 
     def is_expected_back(self) -> bool:
         """Whether it is worth waiting for the coordinator a little longer."""
-        return self.joined or time.monotonic() - self._last_joined < _RETURN_SECONDS
+        return self.joined or time.monotonic() - self._last_joined < _RETURN_SECONDS or self._is_coming_up()
 
     def drain(self, patience: float = _ANSWER_SECONDS) -> bool:
         """Wait for as long as the coordinator keeps taking what is left. True if it has taken all."""
         answered, since = self.outbox.answered, time.monotonic()
         with self._turned:
             while not self.outbox.is_empty():
-                if self.outbox.answered != answered:
+                if self.outbox.answered != answered or (self._is_coming_up() and patience > 1):
                     answered, since = self.outbox.answered, time.monotonic()
                 if time.monotonic() - since > patience or not (self.is_expected_back() and self._thread.is_alive()):
                     return False
@@ -117,12 +118,21 @@ class Link:
                 self._turned.wait(0.2)
         self._spiller.finish()
 
+    def spill_late_records(self) -> None:
+        """Those that were logged after the goodbye."""
+        self._spiller.spill(everything=True)
+
     def stop(self) -> None:
         self._stopping = True
         self._doorbell.ring()
         if self._thread.is_alive():
             self._thread.join()
         self._doorbell.close()
+
+    def _is_coming_up(self) -> bool:
+        """The script's own coordinator, for which the first step does not wait."""
+        is_early = self._last_joined < self._made_at and time.monotonic() - self._made_at < _COMING_UP_SECONDS
+        return is_early and not self.joined and bool(self._own_bus and self._own_bus.is_coming_up())
 
     def _wake(self) -> None:
         if threading.current_thread() is not self._thread:
@@ -155,7 +165,9 @@ class Link:
             if self.joined:
                 self._last_joined = now
                 self._send_all()
-            elif self._started and not self._dialer.connected and not isinstance(self._dialer.problem, NoCoordinator):
+            elif self._started and not (
+                self._dialer.connected or isinstance(self._dialer.problem, NoCoordinator) or self._is_coming_up()
+            ):
                 self._complain(
                     f"{self._dialer.problem} Without the bus, this worker trains on; if it holds, "
                     "only a signal can end that."

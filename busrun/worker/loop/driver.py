@@ -46,6 +46,8 @@ class LoopDriver:
     """Whether the step is its own, and clears the gradients first. Its state can then be captured with no disk."""
     waits_for_scores = False
     """Whether each step waits for the score of the one before."""
+    may_reopen = False
+    """Whether another loop may begin after the run has completed."""
 
     def __init__(self) -> None:
         self.carried: Checkpoint | None = None

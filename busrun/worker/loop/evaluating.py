@@ -51,7 +51,7 @@ class Evaluating:
         yield self._begin(job)
         self._conclude()
 
-    def batches(self, loader: Any, accumulate: int, until_step: int | None) -> Batches:
+    def batches(self, loader: Any, accumulate: int, until_step: int | None) -> Batches[Any]:
         def start() -> Iterator[Any]:
             self._stepper.confirm_break()
             if not self._control.is_aborting:

@@ -36,7 +36,7 @@ class Loop:
             self.stay_ended()
             raise Leave
         if stopped_in is not None and state.loop.number < stopped_in:
-            state.skip_loop()
+            state.skip_loop(self.going_back.read_end_of_loop(state.loop.number))
             return False
         check_is_ahead(progress, unit, limit)
         if checkpoint and state.loop.number == stopped_in:

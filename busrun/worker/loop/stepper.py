@@ -2,27 +2,41 @@
 
 import itertools
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from busrun.gate import NEVER
 from busrun.protocol.errors import UsageError
 from busrun.worker.safe_point import SafePoint
 
-_END = object()
+Item = TypeVar("Item", covariant=True)
+_END, _UNKNOWN = object(), object()
 
 
-class Batches:
-    """What `run.batches` returns. Its `len` is the whole epoch's, also when part of that is done."""
+class Batches(Generic[Item]):
+    """An iterable of the script's, with its attributes. Its `len` is the whole one's, also when a part is done."""
 
-    def __init__(self, loader: Any, start: Callable[[], Iterator[Any]]) -> None:
-        self._loader = loader
-        self._start = start
+    _start: Callable[[], Iterator[Item]]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __init__(self, wrapped: Any, start: Callable[[], Iterator[Item]]) -> None:
+        vars(self).update(_wrapped=wrapped, _start=start)
+
+    def __iter__(self) -> Iterator[Item]:
+        # Held in no variable here, since a `break` shows only when it is freed.
         return self._start()
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self._wrapped)
+
+    def __bool__(self) -> bool:
+        return bool(self._wrapped)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_wrapped" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._wrapped, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._wrapped, name, value)
 
 
 def check_count(name: str, value: object, least: int) -> None:
@@ -41,6 +55,10 @@ class Stepper:
         self.has_made_a_pass = False
         """In the last call of `run`, if that was cut short."""
         self.until = NEVER
+        self.looks_ahead = True
+        """Otherwise only `look_ahead` does, since a loader may draw from the same generators as the step."""
+        self._source: Iterator[Any] | None = None
+        self._following: Any = _UNKNOWN
         self._point = point
         self._files_by_step = files_by_step
         self._pass_counts = pass_counts
@@ -81,7 +99,7 @@ class Stepper:
             raise
         finally:
             self.has_made_a_pass = batch is not _END
-            progress.ends_step = True
+            progress.ends_step, self._source, self._following = True, None, _UNKNOWN
             if files_by_step:
                 progress.filing_step = progress.step
 
@@ -94,17 +112,24 @@ class Stepper:
             progress = self._point.worker.progress
             progress.step, progress.batch = self._before_break
 
+    def look_ahead(self) -> None:
+        """Only that shows where a loader of unknown length ends. It never crosses a safe point."""
+        progress = self._point.worker.progress
+        if self._source is not None and self._following is _UNKNOWN and not progress.ends_step:
+            self._following = next(self._source, _END)
+            progress.ends_step = self._following is _END
+
     def _window(self, batch: Any, source: Iterator[Any], length: int | None, accumulate: int) -> Iterator[Any]:
         progress = self._point.worker.progress
+        self._source = source if length is None else None
         for number in itertools.count(1):
-            # Only looking ahead shows where a loader of unknown length ends. That never crosses a safe point.
-            following = next(source, _END) if length is None and number < accumulate else None
-            last = following is _END if length is None else progress.batch + 1 >= length
-            progress.ends_step = last or number == accumulate
+            progress.ends_step = number == accumulate or (length is not None and progress.batch + 1 >= length)
+            if self.looks_ahead:
+                self.look_ahead()
             yield batch
             progress.batch += 1
+            batch, self._following = self._following, _UNKNOWN
             if progress.ends_step:
                 return
-            batch = following if length is None else next(source, _END)
-            if batch is _END:
+            if (batch := next(source, _END) if batch is _UNKNOWN else batch) is _END:
                 return

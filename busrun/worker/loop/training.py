@@ -5,7 +5,9 @@ import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from busrun.data import wrappers
 from busrun.data.feed import Feed, length_of
+from busrun.data.loader_order import LoaderOrder
 from busrun.distributed.shares import LengthEqualizer
 from busrun.gate import NEVER
 from busrun.notices import warn
@@ -21,6 +23,7 @@ _SECOND_CALL = (
     "batches() was called a second time in one epoch. It is for the training data, once in each pass of "
     "`for epoch in run.epochs(n)`. Iterate validation loaders directly: `for batch in validation_loader`."
 )
+_OPENED = object()
 _NO_PASS = (
     "busrun: the run came back to a checkpoint without going through this epoch's batches, so a variable that the "
     "loop's body sets, and that is not saved, has no value yet. Give it a starting value. Nothing is lost: start the "
@@ -46,10 +49,16 @@ class Training:
         self._has_made_no_pass = False
         """Whether this epoch was entered after its last batch."""
         self._inner: weakref.ref[Generator[Any, None, None]] | None = None
+        self.look_ahead = self._stepper.look_ahead
+        self._bars: list[Any] = []
+        self._is_one_pass = False
+        """Whether the loop is over a range that a later start may make longer."""
         self.sets_epoch = False
         """Whether the sampler's `set_epoch` is called for the script, also inside `epochs`."""
 
-    def epochs(self, count: int) -> Iterator[int]:
+    def epochs(self, count: int) -> Generator[int, None, None]:
+        if self._is_one_pass:
+            self.begin_anew()
         if not self.begin_loop("epochs", count):
             return
         point, state, progress = self._point, self._state, self._progress
@@ -81,20 +90,60 @@ class Training:
             self._state.loop.kind, self._has_had_batches = None, False
             self._end_loop()
 
-    def batches(self, loader: Any, accumulate: int, until_step: int | None) -> Batches:
-        def start() -> Iterator[Any]:
-            self._check_call(until_step)
-            self._has_had_batches = True
-            if self._state.loop.kind == "epochs":
-                inner = self._within_epoch(loader, accumulate)
-            else:
-                inner = self._on_their_own(loader, accumulate, until_step)
-            self._inner = weakref.ref(inner)
-            return inner
+    def batches(self, loader: Any, accumulate: int, until_step: int | None) -> Batches[Any]:
+        self._check_call(until_step)
+        return Batches(loader, lambda: self._start(*self._without_bars(loader), accumulate, until_step))
 
+    def one_pass(self, iterable: Any, accumulate: int) -> Generator[Any, None, None]:
+        loader, bars = self._without_bars(iterable)
+        if self._state.loop.kind == "epochs":
+            return self._start(loader, bars, accumulate, None)
+        first_step = self.begin_anew()[0]
+        if type(loader) is not range:
+            return self._start(loader, bars, accumulate, None)
+        last_step = min(first_step - (length_of(loader) or NEVER * bool(loader)) // -accumulate, NEVER)
+        return self._start(loader, bars, accumulate, last_step, is_one_pass=True)
+
+    def begin_anew(self) -> tuple[int, int]:
+        """Before a loop that counts from its own start, which this returns as a step and an epoch."""
+        state = self._state
+        if not (state.loop.kind or self._control.ending):
+            self._is_one_pass = self._has_had_batches = False
+            self._settle()
+            if state.returning_to and state.returning_to.position["loop"] <= state.loop.number:
+                self._loop.arrive(restore=False, quietly=True)
+            if not state.returning_to and (state.data.feed or self._progress.batch):
+                self._end_epoch()
+            if not state.returning_to and state.loop.number >= 0:
+                state.data.forget_loader()
+        return state.next_loop_start()
+
+    def awaits_batches(self) -> bool:
+        return self._state.loop.kind == "epochs" and not self._has_had_batches
+
+    def _without_bars(self, iterable: Any) -> tuple[Any, list[Any]]:
+        return wrappers.without_bars(iterable) if isinstance(self._state.data, LoaderOrder) else (iterable, [])
+
+    def _start(
+        self, loader: Any, bars: list[Any], accumulate: int, until_step: int | None, is_one_pass: bool = False
+    ) -> Generator[Any, None, None]:
+        if self._is_one_pass:
+            self.begin_anew()
         self._check_call(until_step)
         self._check_accumulation(accumulate)
-        return Batches(loader, start)
+        state, is_loaders = self._state, isinstance(self._state.data, LoaderOrder)
+        self._has_had_batches, self._bars, self._is_one_pass = True, bars, is_one_pass
+        self._stepper.looks_ahead = not is_loaders or self._point.driver.makes_steps
+        # `iter(loader)` draws a seed, and a `zip` starts its other loaders next. A bar starts its loader later.
+        opens_now = is_loaders and not (bars or state.returning_to or self._point.driver.makes_steps)
+        if state.loop.kind == "epochs":
+            inner = self._within_epoch(loader, accumulate, opens_now)
+        else:
+            inner = self._on_their_own(loader, accumulate, until_step, opens_now)
+        if opens_now:
+            next(inner, None)
+        self._inner = weakref.ref(inner)
+        return inner
 
     def set_limits(self, epochs: int, steps: int) -> None:
         """For a driver, whose `epochs` may also end at a step, and can be given another end while it is parked."""
@@ -134,7 +183,9 @@ class Training:
 
     def _check_accumulation(self, accumulate: int) -> None:
         worker = self._point.worker
-        for piece in worker.registry.optimizers.values() if worker.options.checkpoint_directory() else ():
+        # Found state has Accelerate's count, and the gradients that wait.
+        is_doubtful = worker.options.checkpoint_directory() and not worker.found
+        for piece in worker.registry.optimizers.values() if is_doubtful else ():
             window = getattr(getattr(piece.wrapper, "gradient_state", None), "num_steps", 1)
             if accumulate % window and not self._has_doubted_accumulation:
                 self._has_doubted_accumulation = True
@@ -143,10 +194,13 @@ class Training:
                     f"between them. Pass accumulate={window} to batches()."
                 )
 
-    def _within_epoch(self, loader: Any, accumulate: int) -> Generator[Any, None, None]:
+    def _within_epoch(self, loader: Any, accumulate: int, opens_now: bool) -> Generator[Any, None, None]:
         state, stepper = self._state, self._stepper
         while True:
             feed = self._open(loader, self.sets_epoch)
+            if opens_now:
+                opens_now = False
+                yield _OPENED
             source = self._source(feed, accumulate, None)
             epoch, step = self._progress.epoch, self._progress.step
             self._has_made_no_pass = False
@@ -158,30 +212,45 @@ class Training:
             position = state.returning_to.position
             # An abort stays inside this loop where it can, since leaving it runs the epoch's closing code.
             untouched = not stepper.has_made_a_pass and position["step"] == step
-            can_rewind = untouched or (not isinstance(loader, Iterator) and state.can_rewind())
+            can_rewind = (untouched and not (position["batch"] and isinstance(loader, Iterator))) or state.can_rewind(
+                loader
+            )
             if not (position["mid_epoch"] and position["epoch"] == epoch and can_rewind):
                 return
 
-    def _on_their_own(self, loader: Any, accumulate: int, until_step: int | None) -> Generator[Any, None, None]:
+    def _on_their_own(
+        self, loader: Any, accumulate: int, until_step: int | None, opens_now: bool
+    ) -> Generator[Any, None, None]:
         if not (self.begin_loop("epochs" if until_step is None else "steps", until_step, loader)):
             return
         state, progress = self._state, self._progress
         self._state.loop.kind = "batches"
         try:
+            if (
+                state.returning_to
+                and until_step is None
+                and state.returning_to.position["epoch"] >= (state.loop.limit or 0)
+            ):
+                # It had come to the end of these batches.
+                self._loop.arrive(restore=True)
             while until_step is not None or progress.epoch < (state.loop.limit or 0):
                 feed = state.data.feed
                 if feed is None or feed.loader is not loader:
                     if feed and length_of(loader) != feed.notes.length:
                         self._end_epoch()
                     feed = self._open(loader, set_epoch=True)
-                if self._verify and until_step is not None and isinstance(loader, Iterator):
+                if opens_now:
+                    opens_now = False
+                    yield _OPENED
+                if self._verify and until_step is not None and (self._is_one_pass or isinstance(loader, Iterator)):
                     until_step = self._verify.last_step(until_step)
                 self._stepper.until = NEVER if until_step is None else until_step
                 source = self._source(feed, accumulate, until_step)
                 ran_out = yield from self._stepper.run(*source, accumulate)
                 if state.returning_to:
                     continue
-                if not ran_out:
+                if not ran_out or self._is_one_pass:
+                    wrappers.close_bars(self._bars, progress.batch)
                     return
                 if until_step is not None and progress.batch == 0:
                     raise BusrunError(
@@ -206,7 +275,7 @@ class Training:
         state, progress = self._state, self._progress
         self._signals.install()
         feed = state.open_feed(loader, set_epoch)
-        progress.epoch_length = feed.notes.length
+        progress.epoch_length = feed.notes.length if feed.notes.length != NEVER else None
         self._loop.arrive(restore=False)
         return feed
 
@@ -224,7 +293,8 @@ class Training:
                 self._ranks_roll_alone = True
         self._plan(accumulate, until_step)
         counted = self._state.samples.through(evened, feed.size_of)
-        may_cut = until_step is None or not isinstance(feed.loader, Iterator)
+        counted = wrappers.moving_bars(counted, self._bars, self._progress.batch) if self._bars else counted
+        may_cut = until_step is None or not (self._is_one_pass or isinstance(feed.loader, Iterator))
         return self._verify.filter_batches(counted, length, accumulate, may_cut) if self._verify else (counted, length)
 
     def _is_verified(self) -> bool:
@@ -270,7 +340,7 @@ class Training:
                 "Start it again to continue from there."
             )
         self._stepper.confirm_break()
-        if self._left_epochs_early and self._state.data.feed:
+        if self._left_epochs_early and self._state.data.feed and not self._is_one_pass:
             self._end_epoch()
         self._left_epochs_early = False
 

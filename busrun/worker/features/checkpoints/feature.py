@@ -123,7 +123,7 @@ class Checkpoints(Feature):
             if self.saver and self._is_first():
                 # Until the first one is on disk there is nothing to continue from or to go back to.
                 self.saver.wait()
-        if failure and self._worker.link:
+        if failure and self._worker.can_be_resumed:
             self._control.hold_for((CannotCapture if self._failed_captures else CannotWrite)(failure))
         elif failure:
             warn(f"{failure}. Training goes on, and the next checkpoint is tried when it is due.")

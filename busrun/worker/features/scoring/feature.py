@@ -17,9 +17,10 @@ from busrun.worker.command_log import CommandLog
 from busrun.worker.control import Control
 from busrun.worker.features.base import Feature
 from busrun.worker.features.checkpoints.feature import Checkpoints
-from busrun.worker.features.scoring.publisher import WeightPublisher
+from busrun.worker.features.scoring.publisher import Shipment, WeightPublisher
 from busrun.worker.features.scoring.queue import ScoringQueue
 from busrun.worker.features.scoring.stopping import Stopping, StoppingSection
+from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.requests import RankRequests
 from busrun.worker.run_state import RunState, last_mark
 from busrun.worker.states import Ending, Finishing
@@ -39,7 +40,7 @@ class Scoring(Feature):
         claim: Claim | None,
         checkpoints: Checkpoints,
         commands: CommandLog,
-        keeps_pace: bool,
+        driver: LoopDriver,
     ) -> None:
         rule = worker.options.settings.early_stopping
         self.disk_thread = worker.disk_thread
@@ -56,7 +57,9 @@ class Scoring(Feature):
         self.publisher = WeightPublisher(worker, self._scoring_queue)
         bests = Bests(lambda: claim.path) if claim else None
         self.stopping = Stopping(rule, worker, self.disk_thread, bests, checkpoints.steps) if rule else None
-        self._keeps_pace = keeps_pace
+        self._keeps_pace, self._may_reopen = driver.waits_for_scores, driver.may_reopen
+        self._final: Shipment | None = None
+        """Kept until it is known that no other loop follows."""
         self._is_tidy = True
         self._is_finishing = False
         self._checked_epoch = 0
@@ -65,9 +68,15 @@ class Scoring(Feature):
         self._worker.ranks.decide("the start", self._open)
 
     def close(self, wait: bool) -> None:
+        final, self._final = self._final, None
+        if wait and final:
+            self._hand_over(final)
         if wait:
             self.disk_thread.wait()
         self.disk_thread.close()
+
+    def reopen(self) -> None:
+        self._final, self._is_finishing = None, False
 
     def _open(self) -> None:
         if self.stopping and self._worker.ranks.size > 1 and self._waiting_weights is None:
@@ -130,7 +139,14 @@ class Scoring(Feature):
 
     def finish_saving_end(self, ending: Ending) -> None:
         if basis := self._last_basis:
-            self._decide(lambda: self._hand_over(basis))
+            self._decide(lambda: self._end(basis, may_go_on=self._may_reopen and ending.state == "completed"))
+
+    def _end(self, basis: Mark, may_go_on: bool) -> None:
+        final = self.publisher.pack_final(basis, copy=may_go_on)
+        if may_go_on:
+            self._final = final
+        else:
+            self._hand_over(final)
 
     def _decide(self, decision: Callable[[], Result]) -> Result | None:
         result: Result | None = self._take(self._worker.ranks.decide("the scores", lambda: self._on_rank_0(decision)))
@@ -213,13 +229,13 @@ class Scoring(Feature):
                 self.stopping.warn_once(f"{self._judge} does not follow this trainer. Those that do: {known}.")
         return True
 
-    def _hand_over(self, basis: Mark) -> None:
+    def _hand_over(self, final: Shipment | None) -> None:
         """At the end of the run: all that is still to be scored goes to the coordinator."""
         scoring_queue, stopping = self._scoring_queue, self.stopping
         self._tidy()
         if scoring_queue:
             scoring_queue.send_what_is_unsent(is_last_chance=True)
-        if self.publisher.offer_final(basis) and scoring_queue:
+        if self.publisher.offer_final(final) and scoring_queue:
             scoring_queue.take_news()
             scoring_queue.count_scores(stopping.judge if stopping else lambda *_: None)
             judge = self._judge if stopping and not stopping.verdict() else None

@@ -64,11 +64,17 @@ class WeightPublisher:
         if self._last_queued.get(name) != self._worker.progress.step:
             self._offer([each for each in self._followers() if each.name == name])
 
-    def offer_final(self, basis: Mark) -> bool:
-        """All modules, whoever follows: an evaluator may still be starting.
+    def pack_final(self, basis: Mark, copy: bool) -> Shipment | None:
+        """All modules, whoever follows: an evaluator may still be starting. But a script's own bus ends with it."""
+        worker = self._worker
+        if not worker.link or (worker.options.is_hosting and not self._followers()):
+            return None
+        return self._packed(Shipment(worker.progress.step, basis, {}, set(), final=True), None, copy)
 
-        Waits while the coordinator is there. True if it has then stored these weights and all that went before.
-        """
+    def offer_final(self, shipment: Shipment | None) -> bool:
+        """Waits while the coordinator is there. True if it has then stored these weights and all that went before."""
+        if shipment is None:
+            return False
         worker = self._worker
         if not (worker.link and worker.transfers and worker.link.is_expected_back()):
             if self._followers():
@@ -79,7 +85,7 @@ class WeightPublisher:
             return False
         done = threading.Event()
         self.continue_from(worker.progress.step)
-        self._ship(Shipment(worker.progress.step, basis, {}, set(), final=True), None)
+        self._ship(shipment)
         worker.transfers.send(lambda _: done.set(), lambda _: done.set())
         while not done.wait(0.1):
             if not worker.link.is_expected_back():
@@ -102,7 +108,9 @@ class WeightPublisher:
             self._last_queued |= dict.fromkeys(names, step)
             self._scoring_queue.add(step, worker.recorder.mark(), lambda: self._pack(thorough, copy=True), names)
         if others := [each for each in followers if each not in thorough]:
-            self._ship(Shipment(step, worker.recorder.mark(), {}, {each.name for each in others}), others)
+            shipment = Shipment(step, worker.recorder.mark(), {}, {each.name for each in others})
+            if self._packed(shipment, others, copy=True):
+                self._ship(shipment)
 
     def _pack(self, followers: list[Follower] | None, copy: bool) -> Parcel:
         keys = [
@@ -112,13 +120,15 @@ class WeightPublisher:
         ]
         return {key: pack_weights(weights, copy) for key, weights in self._worker.outgoing_weights(keys).items()}
 
-    def _ship(self, shipment: Shipment, followers: list[Follower] | None) -> None:
+    def _packed(self, shipment: Shipment, followers: list[Follower] | None, copy: bool) -> Shipment | None:
         try:
-            # The final weights need no copy, since the loop waits for them.
-            shipment.parcel = self._pack(followers, copy=not shipment.final)
+            shipment.parcel = self._pack(followers, copy)
         except BusrunError as error:
             self._complain(error)
-            return
+            return None
+        return shipment
+
+    def _ship(self, shipment: Shipment) -> None:
         with self._lock:
             # Each evaluator has at most one copy waiting here, the newest, however slow the network is.
             for older in self._waiting:

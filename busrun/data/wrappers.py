@@ -1,0 +1,85 @@
+"""Seeing through what scripts put around a loader: `enumerate`, `zip`, `islice` and progress bars."""
+
+import inspect
+import itertools
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from busrun.data.feed import length_of
+from busrun.torch_compat import loader_iterators
+
+
+def without_bars(iterable: Any) -> tuple[Any, list[Any]]:
+    """What gives the items, and the bars of tqdm that were around it, which cannot be put at a later item."""
+    if _is_bar(iterable):
+        inner, bars = without_bars(iterable.iterable)
+        return inner, [iterable, *bars]
+    if type(iterable) is enumerate:
+        parts: Any = iterable.__reduce__()[1]
+        source, count = parts
+        is_new = type(source) is types.GeneratorType and inspect.getgeneratorstate(source) == inspect.GEN_CREATED
+        if is_new and _is_bar(bar := source.gi_frame.f_locals.get("self")):
+            inner, bars = without_bars(bar)
+            return enumerate(inner, count), bars
+    return iterable, []
+
+
+def _is_bar(value: Any) -> bool:
+    """Not one of a class that does something of its own with the items."""
+    kind = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+    is_tqdms = (
+        kind is not None and issubclass(type(value), kind) and type(value).__iter__.__module__.startswith("tqdm.")
+    )
+    return is_tqdms and value.iterable is not None
+
+
+def moving_bars(items: Iterator[Any], bars: Sequence[Any], done: int) -> Iterator[Any]:
+    if done:
+        move_bars(bars, done, is_jump=True)
+    for item in items:
+        yield item
+        del item
+        for bar in bars:
+            bar.update()
+    close_bars(bars, None)
+
+
+def close_bars(bars: Sequence[Any], done: int | None) -> None:
+    if done is not None:
+        move_bars(bars, done, is_jump=False)
+    for bar in bars:
+        bar.close()
+
+
+def move_bars(bars: Sequence[Any], done: int, is_jump: bool) -> None:
+    for bar in (each for each in bars if not each.disable):
+        if is_jump:
+            # The rate counts from `initial`.
+            bar.n = bar.last_print_n = bar.initial = done
+        bar.update(done - bar.n)
+
+
+def parts_of(iterator: Any) -> list[Any]:
+    """The iterators at the bottom of it."""
+    if type(iterator) in (enumerate, zip):
+        inner = iterator.__reduce__()[1][: 1 if type(iterator) is enumerate else None]
+        return [part for each in inner for part in parts_of(each)]
+    return [iterator]
+
+
+def length_through(iterable: Any) -> int | None:
+    """Of one that has given nothing yet."""
+    lengths = [_length(each) for each in parts_of(iterable)]
+    return None if not lengths or None in lengths or min(lengths) == sys.maxsize else min(lengths)  # type: ignore[type-var]
+
+
+def _length(part: Any) -> int | None:
+    if type(part) in (itertools.count, itertools.cycle):
+        return sys.maxsize
+    if type(part) in loader_iterators.LOADER_ITERATORS:
+        is_known = not (loader_iterators.reads_stream(part) or loader_iterators.place_of(part)["given"])
+        return length_of(part) if is_known else None
+    is_counted = type(part) in (type(iter(range(0))), type(iter([])), type(iter(())))
+    return part.__length_hint__() if is_counted else length_of(part)

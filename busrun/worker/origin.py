@@ -1,0 +1,149 @@
+"""How a script was started, in as much detail as it takes never to continue another run by mistake."""
+
+import collections
+import contextlib
+import linecache
+import multiprocessing
+import os
+import re
+import shlex
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from torch import nn
+from torch.utils.data import DataLoader
+
+from busrun.data.feed import length_of
+from busrun.distributed.ranks import is_in_group, launched_ranks
+from busrun.found.kinds import Kind, Sorter
+from busrun.found.node import Node
+from busrun.found.snapshot import Snapshot
+from busrun.protocol.model import clip
+from busrun.runs.choosing import SOURCE
+from busrun.runs.record import RunRecord
+from busrun.state.registry import Registry
+from busrun.worker.identity import describe_run
+from busrun.worker.options import Options
+
+_CONFIG_FILES = frozenset({".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".gin", ".py"})
+_MOST_FILE_BYTES = 2**20
+_CONFIG_NAMES = re.compile(r"(\w+_)?(cfg|conf|config|hparams|hyperparameters)", re.IGNORECASE)
+# What a config may hold of the process, and not of the run.
+_OF_THE_PROCESS = re.compile(r".*(port|rank|pid|job|time|date|stamp|resume|host|name|dir|path|_id).*", re.IGNORECASE)
+# The copies of a sweep may differ in nothing else.
+_TELLING_VARIABLES = re.compile(r"(\w+_)?(SEED|FOLD|ARRAY_TASK_ID|ARRAY_INDEX|JOBINDEX)|SGE_TASK_ID", re.IGNORECASE)
+_MOST_SETTINGS = 2000
+
+_runs_opened: collections.Counter[int] = collections.Counter()
+
+
+def forget_runs() -> None:
+    """A notebook's cell is a script of its own."""
+    _runs_opened.clear()
+
+
+def script_name() -> str:
+    main = vars(sys.modules["__main__"])
+    notebook = main.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME") or "notebook"
+    path = Path(notebook if "get_ipython" in main else main.get("__file__") or "python")
+    name = path.parent.name if path.stem == "__main__" else path.stem
+    return re.sub(r"[^\w.@+=-]+", "_", name).strip("_.-")[:48] or "python"
+
+
+def describe_start(options: Options, registry: Registry, snapshot: Snapshot | None) -> RunRecord:
+    _runs_opened[os.getpid()] += 1
+    parts = [f"run {_runs_opened[os.getpid()]}"]
+    parts += [f"rank {os.environ['RANK']}"] if launched_ranks() > 1 and not is_in_group() else []
+    described, script = describe_run(options, registry), _script_file()
+    arguments = sys.argv[1:] if script else []
+    settings = {**described["params"], **described["starting"], **dict(_layers(registry))}
+    settings |= {f"${key}": text for key, text in os.environ.items() if _TELLING_VARIABLES.fullmatch(key)}
+    settings |= dict(_settings_in(snapshot)) if snapshot else {}
+    start = {
+        "arguments": {"arguments": shlex.join(arguments) or "(none)"},
+        "settings": settings,
+        SOURCE: {**dict(_sources(script, snapshot)), **dict(_config_files(arguments))},
+    }
+    return RunRecord(
+        script=script_name(),
+        part=", ".join(parts),
+        worker=options.name,
+        checkpoint_dir=options.settings.checkpoint_dir and _sendable(options.settings.checkpoint_dir),
+        start={kind: {_sendable(key): _sendable(each[key]) for key in each} for kind, each in start.items()},
+        opened=time.time(),
+    )
+
+
+def _sendable(text: str) -> str:
+    return clip(text, sys.maxsize)
+
+
+def _script_file() -> Path | None:
+    main = vars(sys.modules["__main__"])
+    return Path(main["__file__"]) if main.get("__file__") and "get_ipython" not in main else None
+
+
+def _layers(registry: Registry) -> Iterator[tuple[str, str]]:
+    def settings(layer: nn.Module) -> object:
+        is_torchs = type(layer).__module__.startswith("torch.nn.modules.")
+        own = vars(layer).items() if is_torchs else ()
+        return [(key, each) for key, each in own if type(each) in (int, float, str, tuple) and key[:1] != "_"]
+
+    for key, module in registry.modules.items():
+        layers = [(type(each).__name__, settings(each)) for each in module.modules()]
+        shapes = [(None if nn.parameter.is_lazy(each) else each.shape, each.dtype) for each in module.parameters()]
+        yield f"the {key}'s layers", xxhash.xxh3_64_hexdigest(ascii((layers, shapes)).encode())
+
+
+def _settings_in(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
+    # Among a pool's workers, a run has no place of its own in the script. What it was called with has to tell.
+    is_pooled = multiprocessing.parent_process() or threading.current_thread() is not threading.main_thread()
+    for scope in snapshot.scopes.values():
+        if is_pooled and scope.key.startswith("function "):
+            yield from _plain_values(scope, scope.slots)
+    configs: set[Node] = set()
+    for node in snapshot.nodes.values():
+        if issubclass(type(node.value), DataLoader):
+            loader = node.value
+            yield f"{node.path}'s batches", f"{length_of(loader)} of {loader.batch_size}, {loader.num_workers} workers"
+        elif node.kind in (Kind.DICT, Kind.OBJECT) and not node.context and len(configs) < _MOST_SETTINGS:
+            name = node.parent.key if node.parent and node.parent.kind is Kind.CELL else node.key
+            if node.parent in configs or _CONFIG_NAMES.fullmatch(str(name)):
+                configs.add(node)
+                yield from _plain_values(node, node.slots)
+
+
+def _plain_values(node: Node, slots: Mapping[Any, Any]) -> Iterator[tuple[str, str]]:
+    for key, value in slots.items():
+        is_word = type(value) is str and value.replace("_", "").isalpha() and len(value) < 32
+        is_secret = re.search("key|token|secret|password", str(key), re.IGNORECASE)
+        is_setting = type(value) in (bool, int, float) or (is_word and not is_secret)
+        is_clock = type(value) in (int, float) and abs(value - time.time()) < 86400
+        if is_setting and not is_clock and not _OF_THE_PROCESS.fullmatch(str(key)):
+            yield node.path_of(key), repr(value)
+
+
+def _sources(script: Path | None, snapshot: Snapshot | None) -> Iterator[tuple[str, str]]:
+    sorter, home = snapshot.rules.sorter if snapshot else Sorter(), script.absolute().parent if script else Path.cwd()
+    files = {getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values())}
+    own = {each for each in files if isinstance(each, str) and each.endswith(".py") and sorter.is_own_file(each)}
+    for file in sorted(own | ({str(script)} if script else set())):
+        with contextlib.suppress(OSError):
+            yield os.path.relpath(file, home), xxhash.xxh3_64_hexdigest(Path(file).read_bytes())
+    if not script:
+        # A cell's file has another name each time, and `python -c` has none.
+        codes = [each for each in (snapshot.codes if snapshot else ()) if each.co_filename not in own]
+        texts = {"".join(linecache.getlines(each.co_filename)) or ascii(sys.orig_argv) for each in codes}
+        yield "its cells", xxhash.xxh3_64_hexdigest(ascii(sorted(texts)).encode())
+
+
+def _config_files(arguments: list[str]) -> Iterator[tuple[str, str]]:
+    for path in (Path(each.rpartition("=")[2].removeprefix("@")) for each in arguments):
+        with contextlib.suppress(OSError, ValueError):
+            if path.suffix in _CONFIG_FILES and path.is_file() and path.stat().st_size <= _MOST_FILE_BYTES:
+                yield str(path), xxhash.xxh3_64_hexdigest(path.read_bytes())

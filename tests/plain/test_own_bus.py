@@ -1,0 +1,118 @@
+"""Plain `python train.py`, in real processes."""
+
+import re
+import shutil
+import socket
+from pathlib import Path
+
+import psutil
+import pytest
+
+import busrun
+from busrun.runs.choosing import to_continue, why_new
+from busrun.runs.record import RunRecord
+from tests import nursery
+from tests.support import PATIENCE, SCRIPTS, cli, eventually, is_gone, json_lines
+
+
+@pytest.fixture
+def python(processes):
+    shutil.copy(SCRIPTS / "plain.py", "train.py")
+    return lambda *arguments, **env: processes.start("train.py", *arguments, imported=nursery.WITH_TORCH, **env)
+
+
+def result(output):
+    return re.search("^result .*", output, re.MULTILINE)[0]
+
+
+def test_it_is_steered_killed_and_continued_and_leaves_no_process(python):
+    expected = result(python(BUSRUN_DISABLE=1, WORKERS=1).ends())
+    assert not Path("runs").exists()
+    first = python(STOP="5 hold", WORKERS=1)
+    first.says("stopping")
+    with busrun.connect("runs/train", timeout=PATIENCE) as bus:
+        bus.wait("trainer", step=5)
+        children = psutil.Process(first.pid).children(recursive=True)
+        assert len(children) == 2
+    first.kill()
+    eventually(lambda: all(is_gone(each.pid) for each in children))
+    assert "continuing the run runs/train." in python(STOP="6 15", WORKERS=1).ends(143)
+    assert "continuing from step 7" in (output := python(WORKERS=1).ends()) and result(output) == expected
+    history = json_lines(cli("history", "--json").stdout)
+    assert [each["step"] for each in history] == list(range(1, 13)) and history[-1]["values"]["final"] == 1
+    assert "new run, runs/train-2. runs/train has finished." in python(WORKERS=1).ends()
+
+
+def test_two_copies_get_a_run_each_and_a_change_makes_another(python):
+    copies = [python(STOP="5 hold") for _ in range(2)]
+    for each in copies:
+        each.says("stopping")
+        each.terminate()
+    Path("go").touch()
+    assert {re.search(r"new run, ([\w/-]+)", each.ends(143))[1] for each in copies} == {"runs/train", "runs/train-2"}
+    assert "arguments were (none), now 0.2. BUSRUN_RESUME=always" in python("0.2", STOP="1 15").ends(143)
+    Path("train.py").write_text(Path("train.py").read_text() + "# edited\n")
+    assert "the source of train.py was edited" in python("0.2", STOP="1 15").ends(143)
+    assert "continuing from step 6" in python(BUSRUN_RESUME="runs/train").ends()
+
+
+def test_a_folder_that_cannot_be_written_is_said_once_and_the_script_trains(python):
+    Path("runs").touch()
+    [notice, last] = python().ends().splitlines()
+    assert "cannot write in" in notice and last.startswith("result")
+
+
+def test_ranks_share_one_run(python):
+    def start(**env):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "WORLD_SIZE": 2}
+        return [python(RANK=rank, GLOO_SOCKET_IFNAME="lo", **group, **env) for rank in range(2)]
+
+    expected = [result(each.ends()) for each in start(BUSRUN_DISABLE=1)]
+    for each in start(STOP="5 15"):
+        each.ends(143)
+    assert [result(each.ends()) for each in start()] == expected
+    assert [each.name for each in Path("runs").iterdir()] == ["train"]
+
+
+def test_a_notebooks_run_closes_with_its_cell(processes):
+    Path("cells.py").write_text("""if True:
+        import psutil
+        from IPython.core.interactiveshell import InteractiveShell
+        shell = InteractiveShell.instance()
+        first = "import os, torch, busrun; model = torch.nn.Linear(1, 1); seen = []"
+        second = '''
+for i in busrun.steps(4):
+    seen.append(i)
+    if i == 0: first = "set"
+    if i == 1 and not os.path.exists("stopped"): open("stopped", "w"), os.kill(os.getpid(), 2)
+print("result", seen, first)
+'''
+        for cell in (first, second, first + "; del first", second):
+            shell.run_cell(cell)
+            assert not psutil.Process().children()
+    """)
+    output = processes.start("cells.py", imported=nursery.WITH_TORCH, IPYTHONDIR=Path.cwd()).ends()
+    assert "continuing from step 2" in output and result(output) == "result [0, 1, 2, 3] set"
+    assert [each.name for each in Path("runs").iterdir()] == ["notebook"]
+
+
+def record(opened=0, finished=False, part="run 1", **settings):
+    start = {"settings": settings, "source": {"train.py": "a"}}
+    fields = {"script": "train", "part": part, "worker": "trainer", "checkpoint_dir": None, "start": start}
+    return RunRecord(**fields, opened=opened, finished=finished)
+
+
+def test_only_an_unfinished_run_of_the_same_settings_and_place_is_continued():
+    records = {
+        Path("old"): record(1, lr="1"),
+        Path("newer"): record(2, lr="1"),
+        Path("next fold"): record(3, part="run 2", lr="1"),
+        Path("finished"): record(4, True, lr="1"),
+        Path("other"): record(5, lr="2"),
+    }
+    wanted = record(lr="1")
+    assert to_continue(records, wanted, "auto") == [Path("newer"), Path("old")]
+    assert to_continue(records, wanted, "always") == [Path("other")]
+    assert to_continue(records, wanted, "never") == to_continue(records, record(lr="3"), "auto") == []
+    assert why_new(records, record(lr="3"), "auto", ()).startswith(" other differs: lr was 2, now 3.")
