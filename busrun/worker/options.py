@@ -15,7 +15,7 @@ from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Role
 from busrun.protocol.names import check_name, unknown
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings, explain_settings
-from busrun.runs.record import read_record
+from busrun.run_folders.record import read_record
 from busrun.transport.credentials import find_connection, invited_worker
 from busrun.transport.directory import RUNS, BusLocation, locate
 from busrun.worker.features.changes.calls import Functions

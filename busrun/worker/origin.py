@@ -24,8 +24,8 @@ from busrun.found.kinds import Kind, Sorter
 from busrun.found.node import Node
 from busrun.found.snapshot import Snapshot
 from busrun.protocol.model import clip
-from busrun.runs.choosing import SOURCE
-from busrun.runs.record import RunRecord
+from busrun.run_folders.choosing import SOURCE
+from busrun.run_folders.record import RunRecord
 from busrun.state.registry import Registry
 from busrun.worker.identity import describe_run
 from busrun.worker.options import Options

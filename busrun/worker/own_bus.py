@@ -10,9 +10,9 @@ from filelock import Timeout
 from busrun.distributed.roll_call import decided_by_rank_0, has_several_hosts
 from busrun.found.state import FoundState
 from busrun.notices import printable, say
-from busrun.runs.coordinator import OwnCoordinator
-from busrun.runs.folder import RunFolder, take_folder
-from busrun.runs.record import RECORD, RunRecord, number_of
+from busrun.run_folders.coordinator import OwnCoordinator
+from busrun.run_folders.folder import RunFolder, take_folder
+from busrun.run_folders.record import RECORD, RunRecord, number_of
 from busrun.state.registry import Registry
 from busrun.transport.directory import RUNS, locate
 from busrun.worker.options import Options

@@ -259,10 +259,7 @@ class RunState:
     def note_waiting_gradients(self, step: int) -> None:
         for piece in self.worker.registry.optimizers.values():
             # The backward pass for a later optimizer may have left gradients in an earlier one's parameters.
-            is_used = self._makes_steps or (self.last_update.optimizer, self.last_update.step) == (
-                id(piece.value),
-                step,
-            )
+            is_used = self._makes_steps or self.last_update.was_by(piece.value, step)
             piece.has_used_gradients = is_used and not (self.found and self.found.reads_gradients)
 
     def return_to(self, checkpoint: Checkpoint) -> None:

@@ -17,6 +17,9 @@ class LastUpdate:
         self._progress, self._thread = progress, threading.get_ident()
         self._hook = register_optimizer_step_post_hook(self._note) if is_watched else None
 
+    def was_by(self, optimizer: object, step: int) -> bool:
+        return (self.optimizer, self.step) == (id(optimizer), step)
+
     def parameters(self) -> list[torch.Tensor]:
         return [each for group in self._groups for each in group["params"]]
 

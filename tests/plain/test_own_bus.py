@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import busrun
-from busrun.runs.choosing import to_continue, why_new
-from busrun.runs.record import RunRecord
+from busrun.run_folders.choosing import to_continue, why_new
+from busrun.run_folders.record import RunRecord
 from tests import nursery
 from tests.support import PATIENCE, SCRIPTS, cli, eventually, is_gone, json_lines
 

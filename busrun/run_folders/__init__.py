@@ -1,0 +1,1 @@
+"""The folders under runs/, in which a script that is given no bus has its own."""
