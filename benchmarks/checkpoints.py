@@ -62,7 +62,7 @@ def _cost_of(state: dict[str, Any], step: Callable[[], None]) -> Cost:
     costs, inodes, step_ended = [], set[int](), 0.0
     with (
         tempfile.TemporaryDirectory() as directory,
-        busrun.attach(state=state, checkpoint_dir=directory, checkpoint_every=1, keep=100) as run,
+        busrun.attach(state=state, bus=False, checkpoint_dir=directory, checkpoint_every=1, keep=100) as run,
     ):
         for number in run.batches(range(_ROUNDS + 1)):
             stall = time.perf_counter() - step_ended

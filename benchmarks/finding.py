@@ -69,7 +69,7 @@ def _stall(loader: Any, in_reach: object) -> float:
     stalls, left = [], 0.0
     with (
         tempfile.TemporaryDirectory() as directory,
-        busrun.attach(checkpoint_dir=directory, checkpoint_every=1, ignore="stalls") as run,
+        busrun.attach(bus=False, checkpoint_dir=directory, checkpoint_every=1, ignore="stalls") as run,
     ):
         for _ in run.epochs(1):
             for _ in run.batches(loader):
@@ -89,7 +89,7 @@ def _epoch(is_saved: bool) -> float:
     optimizer, batches, starts = torch.optim.SGD(model.parameters(), lr=0.01), [torch.rand(64, 784)], []
     with (
         tempfile.TemporaryDirectory() as directory,
-        busrun.attach(checkpoint_dir=directory if is_saved else None, ignore="starts") as run,
+        busrun.attach(bus=False, checkpoint_dir=directory if is_saved else None, ignore="starts") as run,
     ):
         for _ in run.epochs(200):
             starts.append(time.perf_counter())

@@ -4,7 +4,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,40 +19,38 @@ from benchmarks.harness import Row, live_bus, medians, process, timed
 STEPS = 200_000
 
 _FIRST_STEP = """
-import pathlib, time, torch, busrun
+import pathlib, time, torch
 model = torch.nn.Linear(784, 64)
-with busrun.attach(state={"model": model, "optimizer": torch.optim.SGD(model.parameters())}) as run:
-    for _ in run.batches(range(1)):
-        pathlib.Path("first-step").write_text(str(time.time()))
+optimizer = torch.optim.SGD(model.parameters())
+for _ in {loop}:
+    pathlib.Path("first-step").write_text(str(time.time()))
 """
 
 
 def empty_step() -> Iterator[Row]:
     with live_bus() as (directory, bus):
 
-        def ours() -> float:
-            with busrun.attach(state={}, bus=directory, resume="never") as run:
-
-                def loop() -> None:
-                    for _ in run.batches(range(STEPS)):
-                        run.log(loss=0.5)
-
-                seconds = timed(loop)
+        def ours(loop: Callable[[busrun.Run], None]) -> float:
+            with busrun.attach(state={}, order="loader", bus=directory, resume="never") as run:
+                seconds = timed(lambda: loop(run))
             assert len(bus.metrics("trainer")) == STEPS
             return seconds / STEPS
+
+        def with_functions(_run: busrun.Run) -> None:
+            for _ in busrun.steps(STEPS):
+                busrun.log(loss=0.5)
+
+        def with_methods(run: busrun.Run) -> None:
+            for _ in run.batches(range(STEPS)):
+                run.log(loss=0.5)
 
         def ignite() -> float:
             return timed(lambda: Engine(lambda _engine, _batch: None).run(range(STEPS))) / STEPS
 
-        step, iteration = medians([ours, ignite], rounds=5)
-    yield Row(
-        "Empty step with one `log`, on a bus",
-        step,
-        "Bare Ignite Engine iteration",
-        iteration,
-        "0.5x",
-        2 * step <= iteration,
-    )
+        *steps, iteration = medians([lambda: ours(with_functions), lambda: ours(with_methods), ignite], rounds=3)
+    for name, step in zip(("busrun.log", "run.log"), steps, strict=True):
+        work = f"Empty step with one `{name}`, on a bus"
+        yield Row(work, step, "Bare Ignite Engine iteration", iteration, "0.2x", 5 * step <= iteration)
 
 
 def mlp_step() -> Iterator[Row]:
@@ -104,20 +102,26 @@ def _update(job: turns.Job, inputs: torch.Tensor, targets: torch.Tensor) -> torc
 
 def launch() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        script, stamp = Path(folder, "train.py"), Path(folder, "first-step")
-        script.write_text(_FIRST_STEP)
+        Path(folder, "bare.py").write_text(_FIRST_STEP.format(loop="range(1)"))
+        Path(folder, "train.py").write_text("import busrun" + _FIRST_STEP.format(loop="busrun.steps(1)"))
 
-        def until_first_step(*launcher: str) -> float:
-            began = time.time()
-            subprocess.run([sys.executable, *launcher, str(script)], cwd=folder, check=True, capture_output=True)
-            return float(stamp.read_text()) - began
+        def python(*arguments: str) -> None:
+            subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
 
-        ours, alone = medians([lambda: until_first_step("-m", "busrun", "run", "--fresh"), until_first_step], rounds=7)
-    yield Row(
-        "From `busrun run` to the first step",
-        ours,
-        "`python` and the same script",
-        alone,
-        "That + 1 s",
-        ours <= alone + 1,
-    )
+        def until_first_step(*arguments: str) -> Callable[[], float]:
+            def measure() -> float:
+                began = time.time()
+                python(*arguments)
+                return float(Path(folder, "first-step").read_text()) - began
+
+            return measure
+
+        starts = ["bare.py"], ["train.py"], ["-m", "busrun", "run", "train.py", "--fresh"]
+        bare, *ours = medians([until_first_step(*each) for each in starts], rounds=5)
+        empty, imported = medians(
+            [lambda: timed(lambda: python("-c", "")), lambda: timed(lambda: python("-c", "import busrun"))], 21
+        )
+    yield Row("`import busrun`", imported, "Starting Python", empty, "That + 30 ms", imported <= empty + 0.03)
+    for name, seconds in zip(("python train.py", "busrun run"), ours, strict=True):
+        work = f"From `{name}` to the first step"
+        yield Row(work, seconds, "The script without busrun", bare, "That + 0.3 s", seconds <= bare + 0.3)

@@ -5,7 +5,7 @@ import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,12 @@ from torch.utils.data import DataLoader, Dataset
 
 import busrun
 from benchmarks.harness import Row, against_first, medians, timed
+from busrun.protocol.settings import Order
+
+_ORDERS: tuple[tuple[Order, str, float], ...] = (
+    ("loader", "the loader's order", 1.05),
+    ("seeded", "the seeded order", 1.1),
+)
 
 
 class Images(Dataset[tuple[torch.Tensor, int]]):
@@ -37,7 +43,9 @@ def checkpoint_stall() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as directory:
         stalls: list[float] = []
         saves = []
-        with busrun.attach(state={"model": model}, checkpoint_dir=directory, checkpoint_every=1, keep=1) as run:
+        with busrun.attach(
+            state={"model": model}, bus=False, checkpoint_dir=directory, checkpoint_every=1, keep=1
+        ) as run:
             step_ended = None
             for step in run.batches(range(8)):
                 stalls += [time.perf_counter() - step_ended] if step_ended else []
@@ -52,23 +60,40 @@ def checkpoint_stall() -> Iterator[Row]:
 
 
 def exact_loading() -> Iterator[Row]:
-    loader = DataLoader(Images(32_000), batch_size=32, shuffle=True, num_workers=2)
+    loader = DataLoader(Images(16_000), batch_size=32, shuffle=True, num_workers=2)
 
     def consume(batches: Any) -> float:
         return timed(lambda: sum(1 for _ in batches)) / len(loader)
 
-    with busrun.attach(state={}) as run:
-        epochs = (consume(run.batches(loader)) for _ in run.epochs(21))
-        plain, exact = against_first([lambda: consume(loader), lambda: next(epochs)], rounds=21)
-    yield Row("Exact loading of a batch, 2 workers", exact, "Plain DataLoader", plain, "1.1x", exact <= 1.1 * plain)
+    for order, name, most in _ORDERS:
+        with (
+            tempfile.TemporaryDirectory() as directory,
+            busrun.attach(state={}, order=order, bus=False, checkpoint_dir=directory) as run,
+        ):
+            plain, exact = _beside_plain(
+                lambda: consume(loader), (consume(run.batches(loader)) for _ in run.epochs(11))
+            )
+        yield Row(f"A batch in {name}, 2 workers", exact, "Plain DataLoader", plain, f"{most}x", exact <= most * plain)
+
+
+def _beside_plain(plain: Callable[[], float], epochs: Iterator[float]) -> list[float]:
+    return against_first([plain, lambda: next(epochs)], rounds=11)
 
 
 def resume_position() -> Iterator[Row]:
+    for order, name, _ in _ORDERS:
+        late, early = _restarts(order)
+        yield Row(f"Restart at batch 15,000, in {name}", late, "At batch 10", early, "2x", late <= 2 * early)
+
+
+def _restarts(order: Order) -> list[float]:
     model = torch.nn.Linear(8, 8)
 
     def until_first_batch(directory: Path, stop: int | None) -> None:
         data: Any = range(16_000 * 32)
-        with busrun.attach(state={"model": model}, checkpoint_dir=directory, resume="always") as run:
+        with busrun.attach(
+            state={"model": model}, bus=False, checkpoint_dir=directory, order=order, resume="always"
+        ) as run:
             for _ in run.batches(DataLoader(data, batch_size=32, shuffle=True)):
                 if stop is None:
                     raise StopIteration
@@ -88,5 +113,4 @@ def resume_position() -> Iterator[Row]:
 
         for batch in (15_000, 10):
             until_first_batch(Path(name, str(batch)), batch)
-        late, early = medians([lambda: resume(15_000), lambda: resume(10)], rounds=15)
-    yield Row("From `attach` to batch 15,000", late, "The same to batch 10", early, "2x", late <= 2 * early)
+        return medians([lambda: resume(15_000), lambda: resume(10)], rounds=7)

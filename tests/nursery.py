@@ -17,6 +17,8 @@ import threading
 from pathlib import Path
 
 WITH_TORCH = ("torch", "busrun.worker.session")
+WITH_OPTIMIZERS = ("torch._dynamo", "busrun.loops", "busrun.trainer.trainer")
+"""torch's first optimizer imports its compiler."""
 COMMANDS = ("busrun.cli.main", "busrun.coordinator.server")
 _PR_SET_CHILD_SUBREAPER = 36
 _one_at_a_time = threading.Lock()

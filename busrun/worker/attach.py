@@ -37,21 +37,23 @@ def attach(
     functions: Mapping[str, Callable[..., object]] | None = None,
     signals: Iterable[str | int] = DEFAULT_SIGNALS,
 ) -> Run:
-    """Put a loop on a bus: `with busrun.attach() as run: ...`
+    """Open a run for the length of a block: `with busrun.attach() as run: ...`
 
     Args:
         state: What busrun cannot find by itself, and which module is "the weights". Restored on entering the block.
         ignore: Variables that belong to the process and are not saved, as the script spells them. Globs work.
         order: With "seeded", each batch has a seed, so `num_workers` may change. "loader" is the bare loader's order
             and random numbers, and the default with no block. A continued run keeps its own.
-        name: Unique among the bus's live workers. By default $BUSRUN_NAME, else the role.
+        name: Unique among the bus's live workers. Up to 64 letters, digits and `_ . @ + = -`. By default
+            $BUSRUN_NAME, else an invitation's, else the role.
         role: "trainer" or "evaluator".
         bus: A bus directory or connection file. By default $BUSRUN_BUS, and with neither the script hosts its own in
             runs/SCRIPT. With False the loop runs bare.
         start_interrupted: Hold at the first safe point. It needs a bus that is given.
         params: Values that `busrun set` can change. The loop reads `run.params[key]`.
-        checkpoint_dir: By default checkpoints/NAME in the bus directory.
-        checkpoint_every: A number of steps, a duration such as "10m", or None for no periodic checkpoints.
+        checkpoint_dir: By default checkpoints/NAME in the bus directory, and with a connection file from elsewhere
+            runs/bus-ID/checkpoints/NAME. It is a path, and no URL.
+        checkpoint_every: A number of steps, a duration such as "30s" or "1h30m", or None for no periodic ones.
         keep: How many checkpoints to keep.
         resume: "auto" continues an unedited run, "always" any run, and "never" starts over. By default $BUSRUN_RESUME.
         follows: For an evaluator, its trainer's name.

@@ -2,11 +2,11 @@
 
 import inspect
 import re
-import runpy
+import shlex
+from pathlib import Path
 from typing import get_args
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
 import busrun
@@ -16,7 +16,9 @@ from busrun.launch.config import FederationConfig, WorkerConfig
 from busrun.protocol import arguments, messages
 from busrun.protocol.settings import EarlyStopping
 from busrun.worker.attach import KEYWORDS
-from tests.support import PAGES, ROOT, cli, json_lines, write_examples
+from tests import nursery
+from tests.found.harness import run_script
+from tests.support import PAGES, PATIENCE, ROOT, cli, json_lines, write_examples
 
 
 @pytest.fixture(autouse=True)
@@ -24,9 +26,26 @@ def _examples(tmp_path):
     write_examples(tmp_path)
 
 
-def test_the_loop_runs_alone_and_resumes_exactly(processes):
-    assert processes.start("train.py").ends() == "completed\n"
-    assert "The runs match" in cli("verify", "train.py").stdout
+def test_the_loop_runs_with_plain_python(processes):
+    assert processes.start("train.py", imported=nursery.WITH_OPTIMIZERS).ends().endswith("\ncompleted\n")
+    processes.start("with_params.py", imported=nursery.WITH_OPTIMIZERS).ends()
+
+
+def test_the_tutorial_and_the_way_out_of_a_divergence(processes):
+    pages = "".join(page.read_text() for page in PAGES)
+    [shown] = re.findall(r"<!-- adopted: mine.py -->\n```diff\n(.*?)```", pages, re.DOTALL)
+    diff = cli("adopt", "mine.py", "--write").stdout
+    assert re.findall(r"(?m)^[-+](?![-+]{2}).*", diff) == shown.splitlines()
+    script = processes.start("mine.py", imported=nursery.WITH_OPTIMIZERS)
+    script.says("runs/mine")
+    assert cli("wait", "trainer", "--step", 1, "--bus", "runs/mine", "--timeout", PATIENCE).returncode == 0
+    for name in ("diverging", "steering"):
+        [session] = re.findall(rf"<!-- session: {name} -->\n```sh\n(.*?)```", pages, re.DOTALL)
+        for line in session.splitlines():
+            assert (done := cli(*shlex.split(line, comments=True)[1:])).returncode == 0, done.stderr
+    assert done.stdout.startswith("worker,rank,step,time,loss") and float(script.ends().splitlines()[-1])
+    verdict = cli("verify", "mine.py").stdout
+    assert "The runs match" in verdict and "the script computes the same" in verdict
 
 
 def test_the_classes_stop_early_and_resume_exactly(processes):
@@ -53,11 +72,8 @@ def test_the_federated_config_runs_with_a_strategy_of_ones_own(processes):
 
 
 def test_the_readmes_diff_makes_a_worker():
-    model = torch.nn.Linear(2, 2)
-    names = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "busrun": busrun}
-    names |= {"cross_entropy": torch.nn.functional.cross_entropy, "loader": [(torch.ones(1, 2), torch.tensor([0]))]}
-    run = runpy.run_path("adopted.py", names)["run"]
-    assert (run.outcome, run.step) == ("completed", 10)
+    source = "cross_entropy = nn.functional.mse_loss\n" + Path("adopted.py").read_text()
+    assert run_script(source + "result = busrun.current().outcome, busrun.current().step")[1] == ["'completed'", "30"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -82,8 +98,8 @@ def test_cool_down_halves_the_rate_and_then_stops(live, processes):
     assert "terminated" in trainer.ends()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_from_outside_the_manual_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = (page.parent / path) if path else page
         headings = re.findall(r"^#+ (.*)", target.read_text(errors="replace"), re.MULTILINE)
@@ -96,10 +112,6 @@ def test_every_public_name_is_documented():
     wire += [field for kind in (*kinds, *arguments.BY_COMMAND.values()) for field in kind.model_fields]
     names = {
         "protocol.md": [*wire, *arguments.BY_COMMAND],
-        "loop.md": [
-            *inspect.signature(busrun.attach).parameters,
-            *(name for name in vars(busrun.Run) if name[0] != "_"),
-        ],
         "control.md": [*busrun.Snapshot.model_fields, *(name for name in vars(busrun.Bus) if name[0] != "_")],
         "classes.md": [
             *(name for kind in (busrun.Trainer, busrun.Evaluator) for name in kind._keywords() - KEYWORDS),
@@ -109,6 +121,7 @@ def test_every_public_name_is_documented():
         "configs.md": WorkerConfig.model_fields,
         "federation.md": [*FederationConfig.model_fields, *busrun.federation.__all__],
     }
+    assert set(re.findall(r"(?m)^ {4}(\w+):", inspect.getdoc(busrun.attach))) == {*KEYWORDS, "state", "role"}
     for page, expected in names.items():
         code = " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs" / page).read_text()))
         assert set(expected) - set(re.findall(r"\w+", code)) == set(), page
