@@ -1,6 +1,7 @@
 """The three lines that put a script on a bus: `epochs`, `batches` or `steps` around its loops' iterables, and `log`."""
 
 import itertools
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar, overload
@@ -110,6 +111,10 @@ def _options(keywords: Mapping[str, Any]) -> Options:
 
 
 def _run_for(caller: str | None) -> Run:
+    if _blockless and _blockless[0].process != os.getpid():
+        # A forked child that trains has a run of its own.
+        for inherited in (_blockless, open_now.runs, _logs):
+            inherited.clear()
     if isinstance(run := current(), BlocklessRun):
         run.caller = caller
     return run

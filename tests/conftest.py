@@ -1,16 +1,14 @@
 import gc
 import os
 import signal
-from unittest import mock
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from busrun.worker import own_bus
 from tests.disks import Disk
 from tests.ranks.harness import Launcher
-from tests.support import LiveBus, Processes
+from tests.support import LiveBus, Processes, without_own_bus
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -30,6 +28,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, help="how many runs tests/chaos makes, and how many random loops tests/found")
+    parser.addoption("--long", action="store_true", help="also run the tests that take long, and more of their cases")
     parser.addoption("--gpu", action="store_true", help="run the tests that need a CUDA device, and only those")
     parser.addoption("--isolated", action="store_true", help="also run the tests that need root, iproute2 and Slurm")
 
@@ -52,6 +51,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("isolated") and not item.config.getoption("--isolated"):
         pytest.skip("needs root: run bin/test --isolated")
+    if item.get_closest_marker("long") and not item.config.getoption("--long"):
+        pytest.skip("takes long: run bin/test --long")
     if item.get_closest_marker("gpu") and not item.config.getoption("--gpu"):
         pytest.skip("needs a CUDA device: run bin/test --gpu")
 
@@ -62,10 +63,9 @@ def _in_scratch_directory(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _with_no_own_bus(monkeypatch):
-    """In this process. A coordinator takes a second to start, and most tests are over long before."""
-    monkeypatch.setattr(own_bus, "take_folder", mock.Mock(side_effect=PermissionError))
-    monkeypatch.setattr(own_bus, "say", lambda _: None)
+def _with_no_own_bus():
+    with without_own_bus():
+        yield
 
 
 @pytest.fixture

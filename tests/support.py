@@ -12,17 +12,23 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
+import pytest
 import torch
 
 import busrun
+from busrun.worker import own_bus
 from tests import nursery
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(__file__).parent / "scripts"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PATIENCE = 90
+QUICK_STARTS = {
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "tests" / "site"), os.environ.get("PYTHONPATH")]))
+}
 
 
 def write_examples(directory):
@@ -30,6 +36,16 @@ def write_examples(directory):
     for page in PAGES:
         for name, kind, code in re.findall(r"<!-- example: (\S+) -->\n```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
             (directory / name).write_text(re.sub(r"(?m)^(-.*\n|[+ ])", "", code) if kind == "diff" else code)
+
+
+def without_own_bus():
+    """For this process. A coordinator takes a second to start, and most tests are over long before."""
+    return mock.patch.multiple(own_bus, take_folder=mock.Mock(side_effect=PermissionError), say=lambda _: None)
+
+
+def long(*values):
+    """A case of a test that only `--long` runs."""
+    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def eventually(condition, what="the condition", patience=PATIENCE):
@@ -85,7 +101,7 @@ def cli(*arguments, **options):
 def _forked(command, imported):
     with tempfile.TemporaryDirectory() as folder:
         logs = Path(folder, "output"), Path(folder, "errors")
-        with Process(command[1:], logs, {}, (), imported) as process:
+        with Process(command[1:], logs, QUICK_STARTS, (), imported) as process:
             try:
                 process.wait(PATIENCE)
             finally:
@@ -140,7 +156,7 @@ class Processes(contextlib.AbstractContextManager):
         return self._started[-1]
 
     def busrun(self, *arguments, **env):
-        return self.start("-m", "busrun", *arguments, **env)
+        return self.start("-m", "busrun", *arguments, **QUICK_STARTS | env)
 
     def script(self, name, bus="", **settings):
         """Settings go by environment, since changing a script's arguments would make it another run."""

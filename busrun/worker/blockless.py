@@ -7,6 +7,7 @@ reopens it. The worker says goodbye when the script ends.
 import collections
 import contextlib
 import math
+import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
@@ -44,7 +45,7 @@ class _Script(LoopDriver):
 class BlocklessRun(Run):
     def __init__(self, options: Options, state: Mapping[str, Any] | None, on_close: Callable[[], None]) -> None:
         super().__init__(options, state)
-        self.has_opened = False
+        self.has_opened, self.process = False, os.getpid()
         self.caller: str | None = None
         """The module that has asked for the latest loop."""
         self._on_close = on_close

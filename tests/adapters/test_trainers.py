@@ -98,3 +98,13 @@ def test_an_exception_fails_the_worker(jobs, live, framework):
     assert job.exit_codes() == [1]
     [snapshot] = eventually(lambda: live.client.status("trainer"))
     assert (snapshot.state, snapshot.step, snapshot.reason) == ("failed", 1, "ValueError: the job's own fault")
+
+
+@pytest.mark.parametrize("framework", ["ignite", "lightning", "transformers"])
+def test_a_job_with_no_bus_continues_in_its_own(jobs, framework):
+    assert jobs.start("train", framework=framework, attach={}, own_bus=True, events={3: "SIGTERM"}).exit_codes() == [
+        143
+    ]
+    job = jobs.start("train", framework=framework, attach={}, own_bus=True)
+    assert_identical(job.results()[0]["weights"], jobs.bare(framework)["weights"])
+    assert "continuing from step 3" in job.output() and len(list(Path("runs").iterdir())) == 1

@@ -7,12 +7,12 @@ from tests.chaos.files import Files
 from tests.chaos.proxy import Proxy
 from tests.chaos.storm import Storm, assert_nothing_runs_in
 from tests.disks import Disk
-from tests.support import LiveBus
+from tests.support import LiveBus, long
 
 
 def pytest_generate_tests(metafunc):
     seeds = metafunc.config.getoption("--seeds")
-    metafunc.parametrize("seed", range(seeds) if seeds else (0, 3))
+    metafunc.parametrize("seed", range(seeds) if seeds else (0, long(3)))
 
 
 def test_nothing_is_lost(seed, processes, ranks, tmp_path, request):

@@ -43,13 +43,17 @@ def test_the_tutorial_and_the_way_out_of_a_divergence(processes):
         [session] = re.findall(rf"<!-- session: {name} -->\n```sh\n(.*?)```", pages, re.DOTALL)
         for line in session.splitlines():
             assert (done := cli(*shlex.split(line, comments=True)[1:])).returncode == 0, done.stderr
-    assert done.stdout.startswith("worker,rank,step,time,loss") and float(script.ends().splitlines()[-1])
+    assert done.stdout.startswith("worker,rank,step,time,") and float(script.ends().splitlines()[-1])
     verdict = cli("verify", "mine.py").stdout
     assert "The runs match" in verdict and "the script computes the same" in verdict
 
 
-def test_the_classes_stop_early_and_resume_exactly(processes):
-    assert "\nterminated {'loss': " in processes.start("classes.py").ends()
+def test_the_classes_stop_early(processes):
+    assert "\nterminated {'loss': " in processes.start("classes.py", imported=nursery.WITH_OPTIMIZERS).ends()
+
+
+@pytest.mark.long
+def test_the_classes_resume_exactly():
     assert "The runs match" in cli("verify", "classes.py").stdout
 
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import busrun
-from tests.support import PATIENCE, ROOT, SCRIPTS, cli, eventually, is_gone, json_lines
+from tests.support import PATIENCE, ROOT, SCRIPTS, cli, eventually, is_gone, json_lines, long
 
 QUICKSTART = ROOT / "configs" / "quickstart.toml"
 TINY = ("--set", "settings.width=16", "--set", "settings.layers=1")
@@ -56,6 +56,7 @@ def test_the_quick_start_is_steered_from_a_second_terminal_while_a_monitor_watch
     assert json_lines(cli("history", "evaluator", "--json").stdout)[-1]["step"] == last
 
 
+@pytest.mark.long
 def test_the_quick_start_beats_the_bigram_baseline(processes):
     processes.busrun("run", QUICKSTART, "--set", "workers.trainer.settings.epochs=2").ends()
     score = json_lines(cli("history", "evaluator", "--json").stdout)[-1]["values"]
@@ -94,7 +95,7 @@ def test_a_script_that_fails_before_it_attaches_shows_as_failed(live, processes,
     assert (failed.state, "exited with code 1" in failed.reason) == ("failed", True)
 
 
-@pytest.mark.parametrize(("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)])
+@pytest.mark.parametrize(("send", "number"), [long(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)])
 def test_a_signal_to_run_preempts_and_the_same_command_continues(processes, tmp_path, send, number):
     config = write_config(tmp_path, block_in=14, num_workers=2)
     run = processes.busrun("run", config)

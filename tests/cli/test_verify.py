@@ -5,12 +5,10 @@ import pytest
 import torch
 
 from busrun.launch import confine
-from tests.support import cli, json_lines
+from tests.support import cli, json_lines, long
 
 SCRIPT = """
-import pathlib, sys, types, torch, busrun
-# As in tests/scripts/trainer.py, to halve each start.
-sys.modules["torch._dynamo"] = torch._dynamo = types.SimpleNamespace(disable=lambda f, *_, **__: f, graph_break=int)
+import pathlib, sys, torch, busrun
 data = torch.load("data.pt")
 model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(2, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
@@ -66,7 +64,7 @@ def confined(how, scratch, *command):
     [
         ("seen", None, []),
         ("retries", "resumes wrong", ["retries"]),
-        ("int(count.read_text())", "reads its files", None),
+        long("int(count.read_text())", "reads its files", None),
     ],
 )
 def test_verify_gives_the_cause_and_touches_nothing(tmp_path, tmp_path_factory, elsewhere, divisor, cause, first):

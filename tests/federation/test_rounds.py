@@ -151,7 +151,7 @@ def test_a_split_that_each_rank_of_a_trainer_scores_counts_once(federation):
 def test_running_out_of_sites_fails_the_run_and_the_same_command_again(processes, tmp_path):
     write_examples(tmp_path)
     script = tmp_path / "hospital.py"
-    script.write_text(script.read_text().replace("run.epochs(100)", "run.epochs(1)"))
+    script.write_text(script.read_text().replace("range(100)", "range(1)"))
     for _ in range(2):
         output = processes.busrun("run", "federated.toml", "--set", "workers.hospital.count=1").ends(1)
         assert "made 2 of the 5 rounds: round 3 found too few sites left" in output

@@ -212,7 +212,7 @@ SCRIPTS = {
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_restart_from_any_checkpoint_is_exact(name):
-    assert_resumes(SCRIPTS[name], every=3 if name.startswith(("many", "layers")) else 2)
+    assert_resumes(SCRIPTS[name], every=4 if name.startswith(("many", "layers")) else 2, again=name != "many items")
 
 
 @pytest.mark.parametrize("name", [name for name in SCRIPTS if name not in ("several loops", "many items")])

@@ -103,6 +103,17 @@ SCRIPTS = {
             step(scale=i)
         result = [open(f"fold-{fold}").read() for fold in range(2)]
     """,
+    "Accelerate, which accumulates by itself": """
+        from accelerate import Accelerator, state
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+        model, optimizer, data = accelerator.prepare(model, optimizer, DataLoader(Noisy(), 3, True))
+        for epoch in busrun.epochs(range(2)):
+            for x, y in busrun.batches(data):
+                with accelerator.accumulate(model):
+                    accelerator.backward((model(x) - y).square().mean())
+                    optimizer.step(), optimizer.zero_grad()
+        state.GradientState._reset_state()
+    """,
     "accumulation over a stream": STREAM
     + textwrap.dedent("""
         for i, (x, y) in enumerate(busrun.steps(DataLoader(Stream()), accumulate=3)):

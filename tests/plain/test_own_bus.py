@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import signal
 import socket
 from pathlib import Path
 
@@ -12,7 +13,8 @@ import busrun
 from busrun.run_folders.choosing import to_continue, why_new
 from busrun.run_folders.record import RunRecord
 from tests import nursery
-from tests.support import PATIENCE, SCRIPTS, cli, eventually, is_gone, json_lines
+from tests.support import PATIENCE, SCRIPTS, assert_identical, cli, eventually, is_gone, json_lines
+from tests.trainer.parts import make
 
 
 @pytest.fixture
@@ -116,3 +118,20 @@ def test_only_an_unfinished_run_of_the_same_settings_and_place_is_continued():
     assert to_continue(records, wanted, "always") == [Path("other")]
     assert to_continue(records, wanted, "never") == to_continue(records, record(lr="3"), "auto") == []
     assert why_new(records, record(lr="3"), "auto", ()).startswith(" other differs: lr was 2, now 3.")
+
+
+def train_twice():
+    trainer = make(order="loader")
+    trainer.run(1)
+    if not Path("stopped").exists():
+        Path("stopped").touch()
+        trainer.add_hook("batch_end", lambda own: own.step == 9 and signal.raise_signal(signal.SIGTERM))
+    trainer.run(3)
+    return trainer.weights()
+
+
+def test_a_trainers_calls_of_run_are_one_run(ranks):
+    assert ranks.alone(train_twice, own_bus=True).exit_codes() == [143]
+    again = ranks.alone(train_twice, own_bus=True)
+    assert_identical(again.results()[0], train_twice())
+    assert "continuing from step 9" in again.output() and len(list(Path("runs").iterdir())) == 1

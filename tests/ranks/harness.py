@@ -11,7 +11,7 @@ import sys
 import torch
 import torch.distributed as dist
 
-from tests.support import PATIENCE, eventually
+from tests.support import PATIENCE, eventually, without_own_bus
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.ranks.preload"])
@@ -30,7 +30,8 @@ def _be_a_rank(stem, rank, size, group_timeout, backend, job, keywords):
     timeout = datetime.timedelta(seconds=group_timeout)
     if size:
         dist.init_process_group(backend, f"file://{stem}.store", timeout, size, rank)
-    result = job(**keywords)
+    with contextlib.nullcontext() if keywords.pop("own_bus", False) else without_own_bus():
+        result = job(**keywords)
     stem.with_name(f"{stem.name}-{rank}.result").write_bytes(pickle.dumps(result))
 
 

@@ -12,7 +12,7 @@ import pytest
 import busrun
 from busrun.console.text import status_table
 from tests.ranks import jobs
-from tests.support import PATIENCE, assert_identical, cli, eventually, in_background, is_gone, json_lines
+from tests.support import PATIENCE, assert_identical, cli, eventually, in_background, is_gone, json_lines, long
 
 
 def at_one_step(snapshots, size, state=None):
@@ -29,7 +29,7 @@ def held(live, ranks, size, **keywords):
     return started
 
 
-@pytest.mark.parametrize(("size", "wrap", "commands"), [(2, "ddp", 150), (3, "ddp", 150), (2, "fsdp", 30)])
+@pytest.mark.parametrize(("size", "wrap", "commands"), [(2, "ddp", 150), long(3, "ddp", 150), (2, "fsdp", 30)])
 def test_hundreds_of_randomly_timed_commands_each_land_on_one_step_and_change_nothing(
     live, ranks, size, wrap, commands
 ):

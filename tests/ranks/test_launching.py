@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
 from tests.ranks import jobs
@@ -15,6 +16,7 @@ from tests.support import SCRIPTS, assert_identical, cli, is_gone, json_lines
 APART = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh") if os.geteuid() == 0 else ()
 
 
+@pytest.mark.long
 def test_a_script_of_three_ranks_is_restarted_after_a_death_and_preempted_and_ends_bit_identical(processes, ranks):
     expected = ranks(3, jobs.train).results()
     command = ("run", SCRIPTS / "ranked.py", "--ranks", 3, "--restarts", 1, "--", "$$HOME ${local_rank}")

@@ -11,14 +11,14 @@ from torch.nn.functional import cross_entropy
 from busrun.checkpoint.manifest import entries_in, read_manifest
 from tests.ranks import jobs
 from tests.ranks.test_fence import at_one_step, held
-from tests.support import PATIENCE, assert_identical, cli, eventually
+from tests.support import PATIENCE, assert_identical, cli, eventually, long
 
 
 def model_of(result):
     return {key: value for key, value in result["weights"].items() if key != "losses"}
 
 
-@pytest.mark.parametrize(("wrap", "accumulate"), [("ddp", 1), ("views", 2), ("fsdp", 1)])
+@pytest.mark.parametrize(("wrap", "accumulate"), [("ddp", 1), long("views", 2), ("fsdp", 1)])
 def test_three_ranks_resume_bit_identically_after_signals_to_one_and_a_kill(ranks, wrap, accumulate):
     keywords = {"wrap": wrap, "accumulate": accumulate}
     expected = ranks(3, jobs.train, **keywords).results()

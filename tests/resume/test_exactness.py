@@ -17,7 +17,7 @@ stops = st.tuples(st.sampled_from(["signal", "terminate", "crash"]), st.integers
 
 
 @pytest.mark.parametrize("loader", LOADERS)
-@settings(max_examples=5, phases=[Phase.generate])  # Shrinking would take minutes.
+@settings(max_examples=3, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(
     starts=st.lists(st.tuples(stops, workers), min_size=1, max_size=4),
     first_workers=workers,

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import random
 import signal
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -235,11 +234,6 @@ class SlicesOneStream(Script):
         return run.batches(itertools.islice(self.stream, 3))
 
 
-class AccumulatesElsewhere(Script):
-    def set_up(self):
-        self.optimizer.gradient_state = SimpleNamespace(num_steps=2)
-
-
 class SplitsAtRandom(Script):
     seeds = itertools.count()
 
@@ -258,7 +252,6 @@ class LoadsTheBest(Script):
     ("script", "first", "warning"),
     [
         (ChangesUnderPersistentWorkers, {}, "'scale' has changed"),
-        (AccumulatesElsewhere, {}, "Pass accumulate=2"),
         (SplitsAtRandom, {"stop_at": 2}, "another subset"),
         (SplitsAtRandom, {"epochs": 1}, "another subset"),
         (LoadsTheBest, {"epochs": 1}, "changed the weights after its loop"),

@@ -124,7 +124,7 @@ def make_evaluator_of(model, data):
 
 def test_a_script_that_ends_while_interrupted_leaves_a_checkpoint(processes):
     script = (
-        "from tests.trainer.parts import make; make(checkpoint_dir='saved').run(2, steps=7); alone = make(); "
+        "from tests.trainer.parts import make; make(checkpoint_dir='saved').run(2, steps=7); alone = make(bus=False); "
         "alone.run(steps=1)"
     )
     assert (
@@ -137,6 +137,7 @@ def test_a_script_that_ends_while_interrupted_leaves_a_checkpoint(processes):
     assert_identical(trainer.weights(), unbroken(2))
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not Path(DEBIAN_FOLDER).is_dir(), reason="needs Debian's dataset-fashion-mnist")
 def test_the_fashion_mnist_config_reaches_its_accuracy_and_stops_early(processes):
     run = processes.busrun("run", ROOT / "configs" / "fashion-mnist.toml")
