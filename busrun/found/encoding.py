@@ -44,7 +44,7 @@ class Knowledge:
     """Whether their state dicts have fewer entries than that."""
     has_own_gradient: Callable[[torch.Tensor], bool] = lambda _: False
     columns: dict[int, tuple[list[Any], Any]] = field(default_factory=dict)
-    """Large lists of numbers as they were last packed, by their container's id. Packing is slower than a look."""
+    """Large lists of numbers as they were last packed, by the id of their copy, which stays while they do."""
 
 
 class Encoder:
@@ -57,6 +57,7 @@ class Encoder:
         self._knowledge, self._baseline, self._staging = knowledge, knowledge.baseline, staging
         self._owners: arrays.Owners | None = None
         self._numbers: dict[int, int] = {}
+        self._kept_columns: dict[int, int] = {}
         self._arrays: dict[int, list[Any]] = {}
         self._room = {0: _ROOM_FOR_UNCHANGED, Context.WEIGHTS: _ROOM_FOR_FROZEN_WEIGHTS}
         self._earlier_columns, knowledge.columns = knowledge.columns, {}
@@ -161,12 +162,12 @@ class Encoder:
 
     def _column(self, node: Node, items: list[Any], earlier: list[Any] | None) -> dict[str, Any]:
         assert node.items and self._staging
-        key = id(node.value) + (items is node.items[0])
-        cached = self._knowledge.columns.get(key) or self._earlier_columns.get(key)
-        numbers = cached[1] if cached and bulk.are_the_same([cached[0]], [items]) else bulk.packed(items)
-        if numbers is not None:
-            self._knowledge.columns[key] = items, numbers
-            return {"numbers": self._keep(torch.from_numpy(numbers))}
+        cached = self._knowledge.columns.get(id(items)) or self._earlier_columns.get(id(items))
+        if (numbers := cached[1] if cached else bulk.packed(items)) is not None:
+            self._knowledge.columns[id(items)] = items, numbers
+            if id(items) not in self._kept_columns:
+                self._kept_columns[id(items)] = self._keep(torch.from_numpy(numbers))
+            return {"numbers": self._kept_columns[id(items)]}
         column: dict[str, Any] = {}
         if earlier:
             places = bulk.places_in(earlier, items)
