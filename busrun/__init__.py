@@ -1,12 +1,13 @@
 """busrun: the remote control for PyTorch training. The names in `__all__` are public."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
 # At once, because a script may start its loader's workers before it attaches.
 from busrun import loader_shield  # noqa: F401
 
+# Importing `typing` would take longer than all the rest.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from busrun.bus import Bus, connect
     from busrun.loops import batches, configure, current, epochs, log, steps
     from busrun.protocol.errors import BusrunError
@@ -53,7 +54,9 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
+    import importlib
+
     if name in ("adapters", "federation"):
         return importlib.import_module(f"busrun.{name}")
     if name not in _HOMES:

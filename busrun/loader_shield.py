@@ -1,14 +1,11 @@
 """Keeping a DataLoader's worker processes alive through a signal to the whole job.
 
 torch ends a loader worker on any SIGTERM, and the training process then fails before it can write its checkpoint. A
-script may start its loaders long before its block, so this holds from `import busrun` on, and loads nothing heavy.
+script may start its loaders long before its block, so this holds from `import busrun` on, and imports nothing until then.
 """
 
 import os
-import signal
 import sys
-import threading
-from types import FrameType
 
 # Those that can mean preemption, but for the alarm, which a data set may use for time-outs of its own.
 _NAMES = ("SIGTERM", "SIGHUP", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGQUIT", "SIGXCPU", "SIGURG")
@@ -17,6 +14,9 @@ _shielded_pid: int | None = None
 
 def raise_shield() -> None:
     """From now on only the parent's SIGTERM ends this process, or the parent's death."""
+    import signal
+    import threading
+
     global _shielded_pid
     if _shielded_pid == os.getpid():
         return
@@ -30,15 +30,19 @@ def raise_shield() -> None:
     threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
 
 
-def blocked_signals() -> set[signal.Signals]:
+def blocked_signals() -> set[int]:
     return _signals() if _shielded_pid == os.getpid() else set()
 
 
-def _signals() -> set[signal.Signals]:
+def _signals() -> set[int]:
+    import signal
+
     return {signal.Signals[name] for name in _NAMES}
 
 
 def _follow_parent(parent: int) -> None:
+    import signal
+
     while os.getppid() == parent:
         received = signal.sigtimedwait(_signals(), 0.5)
         if received and received.si_signo == signal.SIGTERM and received.si_pid == parent:
@@ -48,10 +52,12 @@ def _follow_parent(parent: int) -> None:
 
 def _after_fork() -> None:
     if _shielded_pid == os.getppid():
+        import signal
+
         # A data set's own child has no thread that would hear the signals.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _signals())
         return
-    frame: FrameType | None = sys._getframe()
+    frame = sys._getframe().f_back
     while frame and frame.f_globals.get("__name__") != "torch.utils.data.dataloader":
         frame = frame.f_back
     if frame:

@@ -65,7 +65,7 @@ class LoaderOrder:
         if type(loader) in SEQUENCES:
             if notes.length != 0:
                 check_first(fingerprint(loader[0]), notes, earlier)
-            batches = _yield_from(loader[start:] if start else loader)
+            batches = _items_of(loader[start:] if start else loader)
         else:
             source = put_in_place() if earlier else self._begin(loader)
             if source is None:
@@ -137,6 +137,10 @@ class LoaderOrder:
 
     def _noted(self) -> list[tuple[int, dict[str, Any]]]:
         return [*self._before_first, *self._before_fetches]
+
+
+def _items_of(sequence: Any) -> Generator[Any, None, None]:
+    yield from sequence
 
 
 def _yield_from(batches: Any) -> Generator[Any, None, None]:

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import operator
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -33,11 +34,12 @@ class Recorder:
         self._progress = progress
         self._deliver = deliver
         self._branches = branches
-        self._logged: collections.deque[Any] = collections.deque(maxlen=None if deliver else 0)
+        self._logged: list[Any] = []
         """Four items for each `log`: the step, the time, the values, and whether all are floats.
 
         Tuples that waited here would set off the garbage collector, which cost more than all the rest of a step.
         """
+        self._append = self._logged.extend if deliver else len
         self._lock = threading.Lock()
         self._averages = Averages()
         self._branch, self._mark = new_id(), 0
@@ -70,7 +72,7 @@ class Recorder:
         if not self.muted:
             if self._watched_key in values:
                 self._note_watched(values)
-            self._logged.extend((self._progress.filing_step, time.time(), values, all_floats))
+            self._append((self._progress.filing_step, time.time(), values, all_floats))
         return None
 
     def mean(self, name: str, total: Any, count: Any) -> None:
@@ -82,7 +84,7 @@ class Recorder:
         if not self.muted:
             if self._watched_key in values:
                 self._note_watched(values)
-            self._logged.extend((self._progress.filing_step, time.time(), values, False))
+            self._append((self._progress.filing_step, time.time(), values, False))
 
     def watch(self, key: str, notify: Callable[[], None]) -> None:
         self._watched_key, self._on_watched = key, notify
@@ -121,21 +123,26 @@ class Recorder:
 
     def _average(self, through: float, wait: bool, most: int) -> bool:
         """False if it has come to values that have to stay."""
-        logged, take, add = self._logged, self._logged.popleft, self._averages.add
-        for _ in range(most):
-            if logged[0] > through or not (logged[3] or wait or all(map(has_arrived, logged[2].values()))):
-                return False
-            add(take(), take(), take(), take())
-        return True
+        taken, count = self._logged[: 4 * most], 0
+        steps, times, values, all_floats = (taken[place::4] for place in range(4))
+        if steps and steps[-1] <= through and all(all_floats) and all(map(operator.lt, steps, steps[1:])):
+            self._averages.add_one_for_each_step(steps, times, values)
+            count = most
+        while count < most and steps[count] <= through:
+            if not (all_floats[count] or wait or all(map(has_arrived, values[count].values()))):
+                break
+            self._averages.add(steps[count], times[count], values[count], all_floats[count])
+            count += 1
+        # One call into C, as the loop's `extend` is.
+        del self._logged[: 4 * count]
+        return count == most
 
     def _deliver_rows(self, rows: list[Row]) -> None:
         if not rows or not self._deliver:
             return
         latest = dict(self.latest)
-        for row in rows:
-            latest.update(row[2])
-            if not self._branches:
-                self._unreported.update(row[2])
+        for table in (latest,) if self._branches else (latest, self._unreported):
+            collections.deque(map(table.update, map(operator.itemgetter(2), rows)), maxlen=0)
         self.latest = dict(list(latest.items())[:MOST_SHOWN_METRICS])
         for packed in _pack_within_limit(rows):
             mark = self._next_mark()
