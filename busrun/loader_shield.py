@@ -1,7 +1,7 @@
 """Keeping a DataLoader's worker processes alive through a signal to the whole job.
 
 torch ends a loader worker on any SIGTERM, and the training process then fails before it can write its checkpoint. A
-script may start its loaders long before its block, so this holds from `import busrun` on, and imports nothing until then.
+script may start its loaders long before its block, so this holds from `import busrun` on, and must be quick to import.
 """
 
 import os
