@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from busrun.adopting.outline import Loop, Outline, Site, Way, last_name
 
@@ -15,7 +15,10 @@ _OPTIMIZER_CLASS = re.compile(
     r"SGD|Adam\w*|N?R?Adam|Ada(grad|delta|factor)|RMSprop|LBFGS|Lion|Muon|\w*_?optimizers?", re.IGNORECASE
 )
 _TRAINS = re.compile(r"train|update|learn|fit|optimi[sz]e|step", re.IGNORECASE)
-_EPOCH = re.compile(r"epoch", re.IGNORECASE)
+_EPOCH = re.compile(r"epoch(?!s)|^(e|ep)$", re.IGNORECASE)
+_PHASE = re.compile(r"\b(phase|split|mode)\b")
+_LOADER = re.compile(r"loader\b|_dl\b|\bdl\b|\bbatches\b", re.IGNORECASE)
+_COLLECTING = re.compile(r"\w*envs?\.step|\w*(rollout|collect)\w*", re.IGNORECASE)
 _COUNTERS = frozenset({"range", "count", "trange"})
 
 
@@ -57,20 +60,20 @@ def candidate_at(loop: Loop, site: Site, outline: Outline, found: Sequence[Candi
 
 
 def _choose(way: Way, outline: Outline) -> Candidate:
-    # A loop that makes its own optimizer each time round is one of folds, seeds or stages.
-    while len(way) > 1 and _makes_optimizer(way[0], way[1], outline) and not _is_epochs(way[0]):
-        way = way[1:]
-    place = next((place for place, each in enumerate(way[:-1]) if _is_epochs(each)), None)
-    if place is None and _is_epochs(way[-1]) and len(way) > 1 and not _counts(way[0]):
-        return Candidate(way[-1])
-    if len(way) == 1 or (place and (_counts(way[0]) or isinstance(way[0].node, ast.While))):
-        # Such as the iterations of reinforcement learning, each of which has epochs over its own samples.
-        return Candidate(way[0])
-    outer, inner = way[place or 0], way[(place or 0) + 1 :]
-    # As in `for phase in ("train", "val")`.
-    loops = [each for each in inner if not isinstance(getattr(each.node, "iter", None), ast.List | ast.Tuple)]
-    is_data = place is not None or (loops and not _counts(loops[0]) and isinstance(loops[0].node, ast.For))
-    return Candidate(loops[0], [outer]) if loops and is_data else Candidate(outer)
+    loops = [each for each in way if not _is_phases(each)] or [*way]
+    # Several updates for one batch, as a critic gets, are one step.
+    while len(loops) > 1 and not _is_epochs(loops[-2]) and (_repeats(loops[-1]) or any(map(_is_data, loops[:-1]))):
+        loops.pop()
+    *around, inner = loops
+    if not around or (_is_epochs(inner) and not _is_epochs(around[-1]) and not _collects(around[-1], inner, outline)):
+        return Candidate(inner)
+    outer = next((each for each in reversed(loops) if _is_epochs(each)), around[-1])
+    # The iterations of reinforcement learning each have epochs over samples of their own.
+    if rollouts := [each for each in loops[: loops.index(outer)] if _collects(each, outer, outline)]:
+        return Candidate(rollouts[-1])
+    # One that makes its own optimizer each time round is a loop of folds or seeds.
+    is_folds = not _is_epochs(outer) and _is_called_between(_OPTIMIZER_CLASS, outer, inner, outline)
+    return Candidate(inner, [] if is_folds or outer == inner else [outer])
 
 
 def _merged(candidates: list[Candidate]) -> list[Candidate]:
@@ -84,12 +87,30 @@ def _merged(candidates: list[Candidate]) -> list[Candidate]:
 
 
 def _is_epochs(loop: Loop) -> bool:
-    """Not `steps_per_epoch`, nor the loader of an epoch."""
+    """Not `steps_per_epoch`, nor the stages that each have a number of them."""
     node = loop.node
     if isinstance(node, ast.While):
-        return bool(_EPOCH.search(ast.unparse(node.test)))
-    is_counted = re.search(r"(?<!per_)epochs\b", ast.unparse(node.iter), re.IGNORECASE)
+        return "epoch" in ast.unparse(node.test).lower()
+    is_counted = _counts(loop) and re.search(r"(?<!per_)epochs\b", ast.unparse(node.iter), re.IGNORECASE)
     return bool(_EPOCH.search(ast.unparse(node.target)) or is_counted)
+
+
+def _is_phases(loop: Loop) -> bool:
+    return isinstance(loop.node, ast.For) and bool(_PHASE.search(ast.unparse(loop.node.target)))
+
+
+def _is_data(loop: Loop) -> bool:
+    is_named_so = isinstance(loop.node, ast.For) and _LOADER.search(ast.unparse(loop.node.iter))
+    return bool(is_named_so) and not _counts(loop)
+
+
+def _repeats(loop: Loop) -> bool:
+    is_plain_count = _counts(loop) and not _is_epochs(loop) and "," not in ast.unparse(loop.node.iter)  # type: ignore[union-attr]
+    return is_plain_count and not re.search("batch|len|step|iter", loop.head, re.IGNORECASE)
+
+
+def _collects(outer: Loop, inner: Loop, outline: Outline) -> bool:
+    return _is_called_between(_COLLECTING, outer, inner, outline)
 
 
 def _counts(loop: Loop) -> bool:
@@ -99,9 +120,13 @@ def _counts(loop: Loop) -> bool:
     return isinstance(iterable, ast.Call) and last_name(iterable) in _COUNTERS
 
 
-def _makes_optimizer(outer: Loop, inner: Loop, outline: Outline) -> bool:
-    made = (each for each in outline.calls if _OPTIMIZER_CLASS.fullmatch(last_name(each.node)))
-    return any(outer in way and inner not in way for each in made for way in outline.ways_to(each))
+def _is_called_between(name: re.Pattern[str], outer: Loop, inner: Loop, outline: Outline) -> bool:
+    def is_named(call: Any) -> bool:
+        owner = last_name(getattr(call.func, "value", call.func))
+        return bool(name.fullmatch(last_name(call)) or name.fullmatch(f"{owner}.{last_name(call)}"))
+
+    calls = (each for each in outline.calls if is_named(each.node))
+    return any(outer in way and inner not in way for each in calls for way in outline.ways_to(each))
 
 
 def _optimizer_names(outline: Outline) -> set[str]:
@@ -127,10 +152,13 @@ def _looks_like_training(site: Site) -> bool:
 
 def losses_in(candidate: Candidate, outline: Outline) -> tuple[Site, list[str]] | None:
     """The statement after which they can be logged, and their variables."""
+    wrapping = (each.node for each in outline.calls if last_name(each.node) in ("compile", "script", "trace"))
+    compiled = {last_name(argument) for each in wrapping for argument in getattr(each, "args", ())[:1]}
     backwards = [
         (each, name)
         for each in outline.calls
-        if (name := _loss_of(each)) and any(candidate.loop in way for way in outline.ways_to(each) or [each.loops])
+        if (name := _loss_of(each, compiled))
+        and any(candidate.loop in way for way in outline.ways_to(each) or [each.loops])
     ]
     if not backwards:
         return None
@@ -164,10 +192,11 @@ def _is_part_of_update(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and last_name(statement.value) in ("step", "update", "zero_grad")
 
 
-def _loss_of(site: Site) -> str | None:
+def _loss_of(site: Site, compiled: set[str]) -> str | None:
     call, decorators = site.node, getattr(site.function, "decorator_list", ())
     assert isinstance(call, ast.Call)
     is_compiled = any(re.search("compile|jit|script", ast.unparse(each)) for each in decorators)
+    is_compiled |= getattr(site.function, "name", None) in compiled
     if last_name(call) != "backward" or is_compiled or not isinstance(call.func, ast.Attribute):
         return None
     # With an argument, either the owner is Accelerate's or the like, or the tensor is no single number.

@@ -35,7 +35,9 @@ def rewrite(source: Source, edits: Edits) -> bytes:
         raise UsageError(f"LibCST cannot rewrite {source.path}: {error}. Make the edits by hand.") from None
     changed = MetadataWrapper(module).visit(_Rewriter(source, edits, module))
     needs_count = any(isinstance(node, ast.While) and each == "epochs" for node, each in edits.loops.items())
-    return _with_imports(changed, source, [*["itertools"] * needs_count, *edits.imports]).bytes
+    places = (*edits.loops, *edits.before, *edits.after, *(place for place, _ in edits.calls))
+    first_line = min(getattr(each, "lineno", 0) for each in places)
+    return _with_imports(changed, source, first_line, [*["itertools"] * needs_count, *edits.imports]).bytes
 
 
 class _Rewriter(cst.CSTTransformer):
@@ -135,8 +137,9 @@ def _negated(test: cst.BaseExpression) -> cst.BaseExpression:
     return cst.UnaryOperation(cst.Not(cst.SimpleWhitespace(" ")), test)
 
 
-def _with_imports(module: cst.Module, source: Source, names: list[str]) -> cst.Module:
-    imports = [each for node in source.tree.body if isinstance(node, ast.Import) for each in node.names]
+def _with_imports(module: cst.Module, source: Source, first_line: int, names: list[str]) -> cst.Module:
+    earlier = [each for each in source.tree.body if each.lineno < first_line]
+    imports = [each for node in earlier if isinstance(node, ast.Import) for each in node.names]
     missing = [each for each in names if not any(one.name == each and one.asname is None for one in imports)]
 
     def is_import(statement: cst.CSTNode) -> bool:
@@ -163,7 +166,28 @@ def with_argument(keyword: str, code: str) -> CallEdit:
     return edit
 
 
+def with_first_choice(keyword: str, code: str) -> CallEdit:
+    """For a call's first argument. What the script gives there serves if `code` is None."""
+
+    def edit(call: cst.Call) -> cst.Call:
+        named = (each for each in call.args if each.keyword and each.keyword.value == keyword)
+        given = next(named, None) or next((each for each in call.args[:1] if not (each.keyword or each.star)), None)
+        if given is None:
+            return with_argument(keyword, code)(call)
+        own = given.value
+        if isinstance(own, cst.IfExp | cst.NamedExpr | cst.Lambda) and not own.lpar:
+            own = own.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
+        either = cst.BooleanOperation(cst.parse_expression(code), cst.Or(), own)
+        return call.with_changes(
+            args=[each.with_changes(value=either) if each is given else each for each in call.args]
+        )
+
+    return edit
+
+
 def with_callback(code: str) -> CallEdit:
+    """For a call whose callbacks are spelled out, if it has any."""
+
     def edit(call: cst.Call) -> cst.Call:
         given = next((each for each in call.args if each.keyword and each.keyword.value == "callbacks"), None)
         if given is None:
@@ -172,18 +196,8 @@ def with_callback(code: str) -> CallEdit:
         if isinstance(value, cst.List | cst.Tuple):
             opening = value.lbracket if isinstance(value, cst.List) else value.lpar[-1]
             more = value.with_changes(elements=_appended(value.elements, added, opening.whitespace_after))
-        elif isinstance(value, cst.Name) and value.value == "None":
-            more = cst.List([added])
-        elif isinstance(value, cst.Call) and cst.Module([]).code_for_node(value.func).rpartition(".")[2][:1].isupper():
-            more = cst.List([cst.Element(value), added])
         else:
-            # It may be a list, one callback, or None.
-            text = cst.Module([]).code_for_node(value)
-            is_one = isinstance(value, cst.Name) and not text.endswith(("s", "list"))
-            text = text if isinstance(value, cst.Name | cst.Attribute | cst.Call) or value.lpar else f"({text})"
-            more = cst.ensure_type(
-                cst.parse_expression(f"[{text if is_one else f'*({text} or [])'}, {code}]"), cst.List
-            )
+            more = cst.List([added])
         return call.with_changes(args=[each.with_changes(value=more) if each is given else each for each in call.args])
 
     return edit

@@ -17,6 +17,8 @@ class SavedPosition(TypedDict):
     limit: int | None
     loop_start: NotRequired[list[int]]
     """The step and the epoch at which that loop had begun."""
+    loop_range: NotRequired[list[int] | None]
+    """The start and the step of the range that it went through."""
     changes: int
     """How many times `set` had been applied."""
     changed_after_loop: bool

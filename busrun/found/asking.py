@@ -1,8 +1,10 @@
 """The frame whose `for` line has an iterator of busrun's: how it has left its loop, and raising in it."""
 
+import inspect
 import sys
-from types import FrameType
-from typing import Any
+import traceback
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 from busrun.found.bytecode import flow_of
 from busrun.found.kinds import is_busruns
@@ -20,13 +22,26 @@ def asking_frame() -> FrameType | None:
     return frame
 
 
-def is_breaking(frame: FrameType, first_asked_at: tuple[int, int] | None) -> bool:
+class ForLine(NamedTuple):
+    code: CodeType
+    offset: int
+
+    def is_running(self) -> bool:
+        lines = flow_of(self.code).lines_of_loop(self.offset)
+        return any(frame.f_code is self.code and line in lines for frame, line in traceback.walk_stack(sys._getframe()))
+
+
+def asking_line() -> ForLine | None:
+    """None if the script calls `next` by itself."""
+    frame = asking_frame()
+    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR and _operation_of(frame) == "FOR_ITER":
+        frame = frame.f_back
+    return ForLine(frame.f_code, frame.f_lasti) if frame and _operation_of(frame) == "FOR_ITER" else None
+
+
+def is_breaking(frame: FrameType, line: ForLine | None) -> bool:
     """For a generator that is being closed, to which `break` and an exception are the same."""
-    return _operation_of(frame) in _DROPPING or place_of(frame) == first_asked_at
-
-
-def place_of(frame: FrameType | None) -> tuple[int, int] | None:
-    return (id(frame.f_code), frame.f_lasti) if frame and _operation_of(frame) == "FOR_ITER" else None
+    return _operation_of(frame) in _DROPPING or line == (frame.f_code, frame.f_lasti)
 
 
 def raise_in(frame: FrameType, error: BaseException) -> None:

@@ -189,6 +189,13 @@ class Flow:
     def operation_at(self, offset: int) -> str:
         return self._instructions[self._at(offset)].opname
 
+    def lines_of_loop(self, offset: int) -> range:
+        """For the instruction that asks a `for` loop's iterator."""
+        first = self._at(offset)
+        inside = self._instructions[first : self._place[self._instructions[first].argval]]
+        lines = [each.positions.lineno for each in inside if each.positions and each.positions.lineno]
+        return range(min(lines), max(lines) + 1)
+
     def iterator_slot(self, offset: int) -> int | None:
         """If that instruction asks a `for` loop's iterator for its next item: where that is on the frame's stack."""
         place = self._at(offset)

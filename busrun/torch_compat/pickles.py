@@ -7,3 +7,7 @@ FUNCTION_HOLDER = vars(torch._C)["_VariableFunctionsClass"]
 FUNCTION_MODULES = ("torch", "torch._C._nn", "torch.nn.functional")
 REBUILD_FROM_TYPE = torch._tensor._rebuild_from_type_v2
 WEIGHTS_ONLY = tuple(_weights_only_unpickler._get_allowed_globals().values())
+
+
+FileWriter = torch.serialization._open_zipfile_writer_file
+"""`torch.save` makes one with a path, which it opens in C++."""

@@ -9,13 +9,14 @@ import contextlib
 import math
 import os
 import time
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from busrun.found import asking
-from busrun.notices import say, warn
+from busrun.notices import say
 from busrun.worker import current
 from busrun.worker.loop.driver import Leave, LoopDriver
 from busrun.worker.loop.stepper import Batches
@@ -30,9 +31,8 @@ _MOST_EARLY_LOGS = 10_000
 # Beyond so many loops, their ends may take a tenth of the time, and their checkpoints are not pinned.
 _MOST_KEPT_LOOPS, _SPACING = 16, 10
 _NO_EPOCHS = (
-    "busrun.batches is in a loop that has no busrun.epochs. A restart runs the rest of that loop again for each "
-    "earlier epoch, with the checkpoint's weights, and so may overwrite a file such as the best model. Wrap the outer "
-    "loop's iterable in busrun.epochs."
+    "busrun.batches is in a loop that has no busrun.epochs, so a restart runs the rest of that loop again for each "
+    "earlier epoch. Wrap the outer loop's iterable in busrun.epochs."
 )
 
 Begin = Callable[[Training], Iterator[Any]]
@@ -58,6 +58,9 @@ class BlocklessRun(Run):
         self._is_in_loop = self._is_preempted = self._had_gradients = False
         self._is_last_lone = self._is_repeat = False
         """Whether the last loop was `batches` with no `epochs`, and so was the one before it."""
+        self._outer: weakref.ref[Generator[Any, None, None]] | None = None
+        self._line: asking.ForLine | None = None
+        self._is_closing_left = False
         self._next_end = 0.0
         current.logs.insert(0, self._log_outside)
         at_script_end(self._end_script)
@@ -69,8 +72,10 @@ class BlocklessRun(Run):
 
     def batches(self, loader: Any, accumulate: int = 1, until_step: int | None = None) -> Batches[Any]:
         def start() -> Iterator[Any]:
+            self._end_left_loop()
             # A function that trains is often called to validate as well.
             is_other = self._session and self._is_in_loop and not self._training().awaits_batches()
+            is_other = is_other or (self.has_opened and not (self._session or self._is_last_lone))
             if is_other or (self._had_gradients and not torch.is_grad_enabled()):
                 bare: Iterator[Any] = iter(loader)
                 return bare
@@ -102,6 +107,7 @@ class BlocklessRun(Run):
     # A loop
 
     def _loop(self, begin: Begin, bare: Any, is_lone: bool = False) -> Iterator[Any]:
+        self._end_left_loop()
         if not self.has_opened:
             self._open_for_loop()
         if not self._session:
@@ -115,7 +121,17 @@ class BlocklessRun(Run):
         except Leave as leave:
             self._leave(leave, is_outermost)
             return iter(())
-        return self._outermost(items) if is_outermost else self._inner(items)
+        if not is_outermost:
+            return self._inner(items)
+        self._outer = weakref.ref(items := self._outermost(items))
+        return items
+
+    def _end_left_loop(self) -> None:
+        """An iterator that the script still holds has not heard of its `break`."""
+        if self._is_in_loop and self._line and not self._line.is_running() and (outer := self._outer and self._outer()):
+            self._is_closing_left = True
+            outer.close()
+            self._is_closing_left = False
 
     def _inner(self, items: Iterator[Any]) -> Iterator[Any]:
         try:
@@ -123,15 +139,17 @@ class BlocklessRun(Run):
         except Leave as leave:
             self._leave(leave, is_outermost=False)
 
-    def _outermost(self, items: Iterator[Any]) -> Iterator[Any]:
-        self._is_in_loop, first_asked_at = True, asking.place_of(asking.asking_frame())
+    def _outermost(self, items: Iterator[Any]) -> Generator[Any, None, None]:
+        self._is_in_loop, self._line = True, asking.asking_line()
         try:
             yield from items
         except Leave as leave:
             self._leave(leave, is_outermost=True)
         except GeneratorExit:
             frame = asking.asking_frame()
-            if frame and asking.is_breaking(frame, first_asked_at):
+            if self._is_closing_left:
+                self._end_outermost()
+            elif frame and asking.is_breaking(frame, self._line):
                 try:
                     self._end_outermost()
                 except BaseException as error:
@@ -159,7 +177,7 @@ class BlocklessRun(Run):
         self._had_gradients = torch.is_grad_enabled()
         session.signals.install()
         if self._is_repeat and session.loop.state.loop.number == 1 and session.checkpoints.saver:
-            warn(_NO_EPOCHS)
+            say(_NO_EPOCHS)
         if session.control.ending:
             self.outcome = None
             session.reopen(pins=not self._is_repeat and session.loop.state.loop.number < _MOST_KEPT_LOOPS)
@@ -242,6 +260,9 @@ class BlocklessRun(Run):
 
     def _end_script(self, error: BaseException | None) -> None:
         try:
+            if error is None:
+                with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                    self._end_left_loop()
             if session := self._session:
                 error, self._cut_short_by = error or self._cut_short_by, None
                 with contextlib.suppress(SystemExit, KeyboardInterrupt):

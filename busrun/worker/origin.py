@@ -34,7 +34,14 @@ _CONFIG_FILES = frozenset({".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".
 _MOST_FILE_BYTES = 2**20
 _CONFIG_NAMES = re.compile(r"(\w+_)?(cfg|conf|config|hparams|hyperparameters)", re.IGNORECASE)
 # What a config may hold of the process, and not of the run.
-_OF_THE_PROCESS = re.compile(r".*(port|rank|pid|job|time|date|stamp|resume|host|name|dir|path|_id).*", re.IGNORECASE)
+_OF_THE_PROCESS = re.compile(
+    r"(\w+_)?(port|pid|host|hostname|timestamp|date|url)|(start|run|launch)_?time|now|resume\w*|"
+    r"(job|run|slurm|wandb|exp|experiment)_?(id|name)|(out|output|log|save|ckpt|checkpoint|work|tmp|run)_?(dir|path)",
+    re.IGNORECASE,
+)
+_SECRET = re.compile(r"(\w+_)?(key|token|secret|password)", re.IGNORECASE)
+# A job's number, a date, a time, or a name that was drawn.
+_STAMPED = re.compile(r"\d{5}|\d\d[-_:./]\d\d[-_:./]\d\d|(?=[a-f]*\d)[0-9a-f]{8}|/tmp")
 # The copies of a sweep may differ in nothing else.
 _TELLING_VARIABLES = re.compile(r"(\w+_)?(SEED|FOLD|ARRAY_TASK_ID|ARRAY_INDEX|JOBINDEX)|SGE_TASK_ID", re.IGNORECASE)
 _MOST_SETTINGS = 2000
@@ -120,12 +127,16 @@ def _settings_in(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
 
 def _plain_values(node: Node, slots: Mapping[Any, Any]) -> Iterator[tuple[str, str]]:
     for key, value in slots.items():
-        is_word = type(value) is str and value.replace("_", "").isalpha() and len(value) < 32
-        is_secret = re.search("key|token|secret|password", str(key), re.IGNORECASE)
-        is_setting = type(value) in (bool, int, float) or (is_word and not is_secret)
-        is_clock = type(value) in (int, float) and abs(value - time.time()) < 86400
-        if is_setting and not is_clock and not _OF_THE_PROCESS.fullmatch(str(key)):
-            yield node.path_of(key), repr(value)
+        is_list = type(value) is Node and value.kind in (Kind.LIST, Kind.TUPLE) and not value.is_bulk
+        items = (value.items or []) if is_list and not isinstance(value.value, set | frozenset) else [value]
+        if all(_is_setting(each, str(key)) for each in items) and not _OF_THE_PROCESS.fullmatch(str(key)):
+            yield node.path_of(key), repr(items if is_list else value)
+
+
+def _is_setting(value: object, key: str) -> bool:
+    if type(value) is str:
+        return len(value) < 200 and not (_SECRET.fullmatch(key) or _STAMPED.search(value))
+    return value is None or (isinstance(value, int | float) and not abs(value - int(time.time())) < 86400)
 
 
 def _sources(script: Path | None, snapshot: Snapshot | None) -> Iterator[tuple[str, str]]:

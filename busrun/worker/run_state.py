@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 from busrun.checkpoint.content import FOUND, Content
 from busrun.checkpoint.files import Checkpoint
@@ -30,22 +29,10 @@ from busrun.torch_compat.objects import version_of
 from busrun.worker.features.base import Feature
 from busrun.worker.identity import describe_run, differences
 from busrun.worker.loop.driver import LoopDriver
+from busrun.worker.loop.place import Loop
 from busrun.worker.signals import Signals
 from busrun.worker.updates import LastUpdate
 from busrun.worker.worker import Worker
-
-
-@dataclass
-class Loop:
-    """Which of the script's loops is running: a script may call `epochs`, or `batches` with `until_step`, again."""
-
-    number: int = -1
-    limit: int | None = None
-    """Its epochs or its `until_step`."""
-    kind: Literal["epochs", "batches"] | None = None
-    """None while the script is outside it."""
-    start: tuple[int, int] = 0, 0
-    """The step and the epoch at which it began."""
 
 
 class RunState:
@@ -197,15 +184,13 @@ class RunState:
         if self.found and not self._is_closed:
             self.found.end_loop(self.loop.number, is_left_early)
 
-    def next_loop_start(self) -> tuple[int, int]:
-        position = self.returning_to.position if self.returning_to else None
-        if position and position["loop"] == self.loop.number + 1:
-            step, epoch = position.get("loop_start", (0, 0))
-            return step, epoch
-        return self.worker.progress.step, self.worker.progress.epoch
+    def next_loop(self) -> Loop:
+        """The one that is about to begin, as it had begun if this process is on its way back into it."""
+        at, progress = self.returning_to.position if self.returning_to else None, self.worker.progress
+        return self.loop.following(at, (progress.step, progress.epoch))
 
     def begin_loop(self, limit: int | None, loader: Any = None) -> None:
-        self.loop = Loop(self.loop.number + 1, limit, start=self.next_loop_start())
+        self.loop = dataclasses.replace(self.next_loop(), limit=limit)
         self._loop_end_random = self._loop_end_versions = self._epoch_random = None
         self._pin_modes(False)
         if self.loop.number == 0:
@@ -238,6 +223,7 @@ class RunState:
                 "loop": self.loop.number,
                 "limit": self.loop.limit,
                 "loop_start": list(self.loop.start),
+                "loop_range": self.loop.range and list(self.loop.range),
                 "changes": self.changes,
                 "changed_after_loop": at_loop_end is not None and at_loop_end != self._parameter_versions(),
             },

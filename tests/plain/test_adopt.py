@@ -96,6 +96,23 @@ CASES = {
         +    busrun.log(errD=errD, errG=errG)
              del errG
     """,
+    "rounds of pruning, and a critic": """
+        +import busrun
+         for round in range(3):
+        -    for ep in range(n):
+        +    for ep in busrun.epochs(range(n)):
+        -        for i in range(0, n, size):
+        +        for i in busrun.batches(range(0, n, size)):
+                     for _ in range(5):
+                         optimizer.step()
+         import busrun
+    """,
+    "lightning with keywords from elsewhere": """
+         import lightning
+        +import busrun.adapters.lightning
+         trainer = lightning.Trainer(**config)
+        +trainer.callbacks.append(busrun.adapters.lightning.Callback())
+    """,
     "lightning": """
          import lightning as L
         +import busrun.adapters.lightning
@@ -116,11 +133,11 @@ CASES = {
         +import busrun.adapters.transformers
          class Mine(Trainer): pass
          # Now train.
-        -trainer = Mine(model, callbacks=callbacks)
-        -trainer.train()
         +busrun_callback = busrun.adapters.transformers.Callback()
-        +trainer = Mine(model, callbacks=[*(callbacks or []), busrun_callback])
-        +trainer.train(resume_from_checkpoint=busrun_callback.checkpoint)
+         trainer = Mine(model, callbacks=callbacks)
+        -trainer.train(resume_from_checkpoint=own)
+        +trainer.add_callback(busrun_callback)
+        +trainer.train(resume_from_checkpoint=busrun_callback.checkpoint or own)
     """,
     "ignite": """
          from ignite.engine import Engine, create_supervised_trainer

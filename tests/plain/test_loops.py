@@ -2,11 +2,16 @@
 
 import re
 import textwrap
+import warnings
 from pathlib import Path
 
 import pytest
 
 import busrun
+from busrun.found.snapshot import Rules, Snapshot
+from busrun.state.registry import Registry
+from busrun.worker.options import resolve_options
+from busrun.worker.origin import describe_start
 from tests.found.harness import assert_goes_back, assert_resumes, run_script
 from tests.support import eventually
 
@@ -87,6 +92,15 @@ SCRIPTS = {
             if count > 5:
                 break
         result = last, torch.rand(())
+    """,
+    "an iterator that is held after its break": """
+        held = enumerate(busrun.batches(loader))
+        for i, (x, y) in held:
+            step(x, y)
+            if i:
+                break
+        for x, y in busrun.steps(loader):
+            step(x, y)
     """,
     "folds": """
         def fit(fold):
@@ -181,9 +195,9 @@ def test_a_terminate_ends_the_loops_as_break_would(live, monkeypatch):
             result.append(epoch)
             busrun.log(closing=epoch)
         busrun.log(after=2)
-        result += [*busrun.steps(5), busrun.current().outcome]
+        result += [*busrun.batches([7]), *busrun.steps(5), busrun.current().outcome]
     """
-    assert run_script(source)[1] == ["0", "1", "'terminated'"]
+    assert run_script(source)[1] == ["0", "1", "7", "'terminated'"]
     [worker] = live.client.status()
     assert (worker.state, worker.step, worker.reason) == ("terminated", 4, "enough")
 
@@ -258,7 +272,7 @@ def test_they_act_on_an_open_block_and_a_run_keeps_its_order():
     ) == run_script(bare)
 
 
-def test_batches_with_no_epochs_are_exact_and_say_what_they_lack():
+def test_batches_with_no_epochs_are_exact_and_say_what_they_lack(capsys):
     source = """
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
         for epoch in range(3):
@@ -266,6 +280,58 @@ def test_batches_with_no_epochs_are_exact_and_say_what_they_lack():
                 step(x, y, 1 + epoch)
             scheduler.step()
     """
-    with pytest.warns(UserWarning) as warned:
+    with warnings.catch_warnings(action="ignore"):
         assert assert_resumes(source, every=2, again=False) == run_script(without_busrun(source))
-    assert any("Wrap the outer loop" in str(each.message) for each in warned)
+    assert "Wrap the outer loop" in capsys.readouterr().err
+
+
+def stopped_and_restarted(source, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setenv("STOP", "1")
+        run_script(source, checkpoint_dir="checkpoints")
+    return run_script(source, checkpoint_dir="checkpoints")
+
+
+@pytest.mark.parametrize("function", ["epochs", "steps"])
+def test_a_script_that_resumes_by_itself_too_skips_nothing(function, monkeypatch):
+    source = f"""
+        result, start = [], int(open("last").read()) if os.path.exists("last") else 0
+        for number in busrun.{function}(range(start, 6)):
+            result.append(number)
+            with open("last", "w") as file:
+                print(number + 1, file=file)
+            if number == 2 and "STOP" in os.environ:
+                os.kill(os.getpid(), 10)
+    """
+    assert stopped_and_restarted(source, monkeypatch)[1] == list("012345")
+
+
+def test_code_between_loops_that_runs_again_spoils_no_file(monkeypatch):
+    source = """
+        for fold in range(3):
+            for i in busrun.steps(2):
+                step()
+                torch.save(model.state_dict(), "best.pt")
+                if fold == 2 and "STOP" in os.environ:
+                    os.kill(os.getpid(), 10)
+            torch.save(torch.load("best.pt"), f"fold-{fold}.pt")
+            with open("log", "a") as file:
+                print(fold, file=file)
+        result = [torch.load(f"fold-{fold}.pt") for fold in range(3)], open("log").read()
+    """
+    restarted = stopped_and_restarted(source, monkeypatch)
+    Path("log").unlink()
+    assert restarted == run_script(source) and not any(Path("checkpoints").glob("kept-*"))
+
+
+def test_a_configs_values_tell_runs_apart_and_those_of_the_process_do_not():
+    def settings(**changes):
+        config = {"data": "cifar10", "update_every": 1, "weights": [1, 2], "name": "run-2026-01-02", "port": 1}
+        snapshot = Snapshot(Rules())
+        snapshot.add_scope("module", {"config": config | changes})
+        snapshot.walk()
+        return describe_start(resolve_options("trainer"), Registry({}), snapshot).start["settings"]
+
+    assert settings(name="run-2026-01-03", port=2) == settings()
+    for change in ({"data": "cifar100"}, {"update_every": 2}, {"weights": [1, 3]}):
+        assert settings(**change) != settings()

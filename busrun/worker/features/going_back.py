@@ -1,5 +1,6 @@
 """Returning a trainer to a checkpoint: at its start, and on `abort`."""
 
+import contextlib
 from collections.abc import Sequence
 
 from busrun.checkpoint.files import Checkpoint
@@ -17,6 +18,7 @@ from busrun.worker.features.checkpoints.feature import Checkpoints
 from busrun.worker.features.offload import Offloading
 from busrun.worker.features.pins import loop_label
 from busrun.worker.identity import note_leaving
+from busrun.worker.kept_files import keeping_files
 from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.resuming import choose_checkpoint, read_together
 from busrun.worker.run_state import RunState
@@ -42,6 +44,7 @@ class GoingBack(Feature):
         self._control, self._driver, self._state, self._features = control, driver, state, features
         self._checkpoints, self._command_log, self._offloading = checkpoints, command_log, offloading
         self._start: Checkpoint | None = None
+        self._kept_files: contextlib.ExitStack | None = None
 
     def choose_start(self) -> None:
         """Before any feature opens, since starting over puts their files aside."""
@@ -70,6 +73,7 @@ class GoingBack(Feature):
             self._checkpoints.want_one()
 
     def close(self, wait: bool) -> None:
+        self.put_files_back()
         note_leaving(self._worker.registry, self._state.description)
         self._state.close()
 
@@ -77,6 +81,19 @@ class GoingBack(Feature):
         self.forget_earlier_ending()
         # Until then, a restart would take the run for completed.
         self._checkpoints.want_one()
+
+    def keep_files(self) -> None:
+        """From a loop that an earlier process has been through, until `put_files_back`."""
+        saver, bus = self._checkpoints.saver, self._worker.options.bus
+        if saver and self._kept_files is None:
+            own = [saver.store.path.resolve(), *([bus.directory.path.resolve()] if bus and bus.directory else [])]
+            self._kept_files = contextlib.ExitStack()
+            self._kept_files.enter_context(keeping_files(saver.store.path / f"kept-files-{self._ranks.rank}", own))
+
+    def put_files_back(self) -> None:
+        if kept := self._kept_files:
+            self._kept_files = None
+            kept.close()
 
     def read_end_of_loop(self, number: int) -> Checkpoint | None:
         """If that was pinned."""

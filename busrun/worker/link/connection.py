@@ -131,7 +131,7 @@ class Link:
 
     def _is_coming_up(self) -> bool:
         """The script's own coordinator, for which the first step does not wait."""
-        is_early = self._last_joined < self._made_at and time.monotonic() - self._made_at < _COMING_UP_SECONDS
+        is_early = time.monotonic() - self._made_at < _COMING_UP_SECONDS
         return is_early and not self.joined and bool(self._own_bus and self._own_bus.is_coming_up())
 
     def _wake(self) -> None:
@@ -201,11 +201,13 @@ class Link:
         if item is Line.UP:
             self._say_hello()
         elif isinstance(item, Line):
-            if self.joined and not self.outbox.is_closed:
+            had_joined, self.joined = self.joined, False
+            # That of a script that was killed a moment ago may have answered first.
+            if had_joined and not self.outbox.is_closed and not self._is_coming_up():
                 self._complain(
                     "the connection to the coordinator broke. This worker goes on, and joins again when it can."
                 )
-            self.joined, self._hello_id, self._hello_due = False, None, None
+            self._hello_id = self._hello_due = None
             self.outbox.start_over()
             self._host.cut_off()
         elif item.id == self._hello_id:

@@ -36,6 +36,7 @@ class Loop:
             self.stay_ended()
             raise Leave
         if stopped_in is not None and state.loop.number < stopped_in:
+            self.going_back.keep_files()
             state.skip_loop(self.going_back.read_end_of_loop(state.loop.number))
             return False
         check_is_ahead(progress, unit, limit)
@@ -43,6 +44,7 @@ class Loop:
             has_schedule = bool(self._worker.registry.schedulers)
             if not has_more_to_do(checkpoint, ended_before is not None, unit, limit, has_schedule):
                 state.restore()
+                self.going_back.put_files_back()
                 return False
         return True
 
@@ -81,6 +83,7 @@ class Loop:
         if restore:
             self.state.restore()
         self.state.arrive()
+        self.going_back.put_files_back()
         self.control.send(Arrived())
         if checkpoint.path and self._worker.ranks.leads and not (quietly or self.control.is_aborting):
             at = self._progress

@@ -98,7 +98,7 @@ class Training:
         loader, bars = self._without_bars(iterable)
         if self._state.loop.kind == "epochs":
             return self._start(loader, bars, accumulate, None)
-        first_step = self.begin_anew()[0]
+        first_step, loader = self.begin_anew()[0], self.as_it_began(loader)
         if type(loader) is not range:
             return self._start(loader, bars, accumulate, None)
         last_step = min(first_step - (length_of(loader) or NEVER * bool(loader)) // -accumulate, NEVER)
@@ -116,7 +116,13 @@ class Training:
                 self._end_epoch()
             if not state.returning_to and state.loop.number >= 0:
                 state.data.forget_loader()
-        return state.next_loop_start()
+        return state.next_loop().start
+
+    def as_it_began(self, iterable: Any) -> Any:
+        """For the next loop. A script that resumes by itself as well begins its range where its own file says."""
+        state, is_range = self._state, type(iterable) is range and abs(iterable.start) + abs(iterable.step) < NEVER
+        state.loop.next_range = (iterable.start, iterable.step) if is_range else None
+        return range(began[0], iterable.stop, iterable.step) if (began := state.next_loop().range) else iterable
 
     def awaits_batches(self) -> bool:
         return self._state.loop.kind == "epochs" and not self._has_had_batches

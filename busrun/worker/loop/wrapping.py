@@ -16,7 +16,8 @@ _END = object()
 
 def epochs_of(given: Any, loops: Training, state: RunState) -> Generator[Any, None, None]:
     iterable, bars = wrappers.without_bars(given)
-    first, length = loops.begin_anew()[1], length_of(iterable)
+    first, iterable = loops.begin_anew()[1], loops.as_it_began(iterable)
+    length = length_of(iterable)
     items = _Indexed(iterable) if type(iterable) in SEQUENCES else _Drawn(iter(iterable), state, first)
     with contextlib.closing(loops.epochs(NEVER if length is None else min(first + length, NEVER))) as numbers:
         for number in numbers:
