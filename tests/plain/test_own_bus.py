@@ -64,6 +64,13 @@ def test_a_folder_that_cannot_be_written_is_said_once_and_the_script_trains(pyth
     assert "cannot write in" in notice and last.startswith("result")
 
 
+def test_a_full_disk_is_said_and_the_script_trains(python, disk):
+    Path("runs").symlink_to(disk.path)
+    with disk.full():
+        output = python().ends()
+    assert "No space left on device" in output and result(output)
+
+
 def test_ranks_share_one_run(python):
     def start(**env):
         with socket.create_server(("127.0.0.1", 0)) as free:
