@@ -16,7 +16,8 @@ set -euo pipefail
 
 # A requeued job keeps its id, and so its bus and its checkpoints.
 export BUSRUN_BUS=${BUSRUN_BUS:-$PWD/runs/slurm-$SLURM_JOB_ID}
-# After a SIGTERM, as when Slurm preempts the job, torchrun would give the ranks only 30 s.
+# After a SIGTERM, as when Slurm preempts the job, torchrun would give the ranks only 30 s. Slurm itself kills them
+# after the site's KillWait, which is 30 s by default.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=3600
 host=$(hostname)
 
@@ -25,9 +26,11 @@ coordinator=$!
 trap 'kill "$coordinator"; wait "$coordinator"' EXIT
 before=$(busrun status --json --timeout 60)
 
-# Slurm sends the warning to every process. The ranks act on it, but torchrun would die of it.
+# With cgroups, Slurm warns only its task, which is torchrun. That passes on the signals that it is told to handle.
+# A node that fails before its ranks have joined ends the others, who would wait half an hour for it.
 code=0
-srun --ntasks-per-node=1 sh -c 'trap "" USR1; exec torchrun --node-rank "$SLURM_NODEID" "$@"' torchrun \
+srun --ntasks-per-node=1 --kill-on-bad-exit sh -c 'exec torchrun --node-rank "$SLURM_NODEID" "$@"' torchrun \
+    --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
     --master-addr "$host" --master-port $((20000 + SLURM_JOB_ID % 10000)) "$@" || code=$?
 

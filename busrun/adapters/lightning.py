@@ -8,7 +8,12 @@ from typing import Any
 
 from busrun.adapters.extras import needs_extra
 from busrun.adapters.hosted import Hosted
-from busrun.adapters.lightning_checkpoints import LightningFiles, restore_natively
+from busrun.adapters.lightning_checkpoints import (
+    LightningFiles,
+    drop_loaded_checkpoint,
+    has_picked_slurm_checkpoint,
+    restore_natively,
+)
 from busrun.adapters.loader import ResumableLoader
 from busrun.adapters.native import NativeCallback
 from busrun.gate import NEVER
@@ -39,7 +44,8 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         options, optimizers, configs = self._options(), trainer.optimizers, trainer.lr_scheduler_configs
-        given = (Path(trainer.ckpt_path), self._given_step) if trainer.ckpt_path else None
+        is_unasked = has_picked_slurm_checkpoint(trainer)
+        given = (Path(trainer.ckpt_path), self._given_step) if trainer.ckpt_path and not is_unasked else None
         native = {"model": module, **_numbered("optimizer", optimizers)}
         native |= _numbered("scheduler", [each.scheduler for each in configs])
         options = with_own_bus(options, Registry(native), None)
@@ -54,6 +60,7 @@ class Callback(NativeCallback, lightning.pytorch.Callback, pytorch_lightning.Cal
         if checkpoint and self._is_own:
             files.unfreeze_as_saved()
             if not given:
+                drop_loaded_checkpoint(trainer)
                 restore_natively(trainer, module, files.load(checkpoint))
         if (verify := hosted.session.verify) and verify.epoch_steps:
             _cut_epochs(trainer, verify.epoch_steps * trainer.accumulate_grad_batches)

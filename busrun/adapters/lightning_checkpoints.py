@@ -136,6 +136,16 @@ class LightningFiles(Framework):
             loop["state_dict"]["combined_loader"] = [loader.state_at(self.fetched_batch)]
 
 
+def has_picked_slurm_checkpoint(trainer: Any) -> bool:
+    """Under Slurm, Lightning writes `hpc_ckpt_N.ckpt` on SIGUSR1, and later takes the last one for `ckpt_path`."""
+    return bool(trainer.ckpt_path) and str(trainer.ckpt_path) == trainer._checkpoint_connector._hpc_resume_path
+
+
+def drop_loaded_checkpoint(trainer: Any) -> None:
+    """Lightning would restore its loops and optimizers from it after `on_fit_start`."""
+    trainer._checkpoint_connector._loaded_checkpoint = {}
+
+
 def restore_natively(trainer: Any, module: Any, checkpoint: dict[str, Any], is_repeat: bool = False) -> None:
     """What `fit(ckpt_path=)` does, which a callback comes too late to ask for. A repeat leaves the loops alone."""
     _restore_hooked(trainer, module, checkpoint)

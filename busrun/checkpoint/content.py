@@ -29,6 +29,8 @@ class Content(TypedDict):
 
     position: SavedPosition
     description: dict[str, Any]
+    devices: NotRequired[list[str]]
+    """The GPUs that this rank's modules were on."""
     state: dict[str, Any]
     params: Any
     rates: dict[str, tuple[float, float]]

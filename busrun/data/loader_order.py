@@ -16,7 +16,7 @@ from busrun.data.feed import SEQUENCES, EpochNotes, Feed, Notes, check_first, le
 from busrun.data.fingerprint import fingerprint
 from busrun.data.samples import collated_size
 from busrun.data.worker_randomness import have_it_noted
-from busrun.state.randomness import global_states, restore_global_states
+from busrun.state.randomness import generator_states, restore_global_states
 from busrun.torch_compat.loader_iterators import LOADER_ITERATORS, reads_stream
 
 # For a wrapper that loads ahead in this process, and so has drawn for the next batch between two earlier steps.
@@ -90,7 +90,7 @@ class LoaderOrder:
         self.close_feed()
 
     def _begin(self, loader: Any) -> Iterator[Any]:
-        self._at_start = global_states() if self._resumable else None
+        self._at_start = generator_states() if self._resumable else None
         source: Iterator[Any] = iter(loader)
         return source
 
@@ -125,9 +125,9 @@ class LoaderOrder:
     def _noting(self, source: Iterator[Any], start: int, notes: Notes, is_plain: bool) -> Generator[Any, None, None]:
         for number in itertools.count(start):
             if not number:
-                self._before_first = [(0, global_states())]
+                self._before_first = [(0, generator_states())]
             elif not is_plain:
-                self._before_fetches.append((number, global_states()))
+                self._before_fetches.append((number, generator_states()))
             if (batch := next(source, _END)) is _END:
                 return
             if not (number or is_plain):

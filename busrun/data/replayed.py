@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from busrun.data.indexed import draws_nothing, is_stock
 from busrun.data.survey import reachable
 from busrun.notices import say
 from busrun.protocol.errors import START_OVER, BusrunError
+from busrun.state.accelerators import backend_in_use, devices_in_use
 from busrun.state.randomness import GLOBAL_GENERATORS, Generators, derive_seed
 
 _PROGRESS_SECONDS = 2.0
@@ -33,7 +33,7 @@ def seeded_batches(
         vars(loader).update(persistent_workers=False, in_order=True)
     inner = inner_loaders(loader)
     # A wrapper may augment on the GPU.
-    on_gpus = {f"cuda:{index}": each for index, each in enumerate(torch.cuda.default_generators)}
+    on_gpus = dict(zip(map(str, devices_in_use()), getattr(backend_in_use(), "default_generators", ()), strict=False))
     generators = Generators(GLOBAL_GENERATORS | on_gpus | private)
     source: Iterator[Any] | None = None
 

@@ -11,6 +11,7 @@ import xxhash
 from torch import nn
 
 from busrun.found.values import numpy_dtype
+from busrun.state.accelerators import present_device
 from busrun.state.plain import dtype_named
 from busrun.state.weights import bytes_of
 from busrun.torch_compat.objects import has_own_dispatch, version_of
@@ -160,18 +161,11 @@ def make(description: list[Any], source: Any | None) -> Any:
         return np.array(source, order=place)
     if family == "buffer":
         return copy_of(source)
-    device = _present_device(place)
+    device = present_device(place)
     with torch.inference_mode(False):
         if source is None:
             return torch.zeros(shape, dtype=dtype_named(dtype), device=device)
         return source.to(device, copy=True)
-
-
-def _present_device(name: str) -> torch.device:
-    device, accelerator = torch.device(name), torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or device.type != accelerator.type:
-        return torch.device("cpu")
-    return device if (device.index or 0) < torch.accelerator.device_count() else accelerator
 
 
 def fill(value: Any, description: list[Any], source: Any | None) -> bool:

@@ -10,6 +10,7 @@ import torch
 import xxhash
 from torch import nn
 
+from busrun.state.pinning import pinned
 from busrun.state.shards import is_sharded
 from busrun.state.staging import Staging, identity
 
@@ -77,7 +78,7 @@ class KeptBuffers(Staging):
                 large.is_trained |= parameter.requires_grad and (id(parameter) in optimized or not optimized)
 
     def _allocate(self, like: torch.Tensor) -> torch.Tensor:
-        if like.is_cuda or like.nbytes < _LEAST_MAPPED_BYTES:
+        if like.nbytes < _LEAST_MAPPED_BYTES:
             return super()._allocate(like)
         # Pages of their own go back to the system when they are let go. The allocator would keep them.
         try:
@@ -87,7 +88,8 @@ class KeptBuffers(Staging):
         with contextlib.suppress(AttributeError, OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
         strides = torch.empty_like(like, device="meta").stride()
-        return torch.frombuffer(pages, dtype=like.dtype).as_strided(like.shape, strides)
+        room = pinned(pages, like.device) if like.is_cuda and hasattr(mmap, "MADV_DONTFORK") else pages
+        return torch.frombuffer(room, dtype=like.dtype).as_strided(like.shape, strides)
 
     def _write(self, buffer: torch.Tensor, source: torch.Tensor, path: str) -> None:
         if buffer.nbytes < LARGE_BYTES or type(buffer) is not torch.Tensor:

@@ -1,7 +1,7 @@
 """How an optimizer is saved and restored in place."""
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -32,11 +32,17 @@ class OptimizerAdapter(StateAdapter):
         self.wrapper = value
         self._named_parameters = named_parameters
         self._first_groups = len(self.value.param_groups)
+        self._first_tensors = dict(self._tensor_settings())
         self.has_used_gradients = True
         """False while gradients wait for an update: a loop that accumulates by itself makes them state."""
 
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.value.param_groups for parameter in group["params"]]
+
+    def _tensor_settings(self) -> Iterator[tuple[tuple[int, str], torch.Tensor]]:
+        """Such as a rate that a captured CUDA graph reads by its address."""
+        for index, group in enumerate(self.value.param_groups):
+            yield from (((index, name), each) for name, each in group.items() if isinstance(each, torch.Tensor))
 
     def read(self) -> Any:
         # torch fails on state whose parameters are in no group.
@@ -59,6 +65,8 @@ class OptimizerAdapter(StateAdapter):
             "gradients": gradients,
             "type": type(self.value).__name__,
             "has_stepped": HAS_STEPPED in vars(self.value),
+            # A tensor that the script has put in the place of the first may be anyone's, and is not written over.
+            "kept_tensors": [key for key, each in self._tensor_settings() if each is self._first_tensors.get(key)],
             "added_groups": [[names.get(id(each)) for each in group["params"]] for group in added],
         }
         return freeze(saved, self.path, staging.copy)
@@ -127,6 +135,10 @@ class OptimizerAdapter(StateAdapter):
         for group, loaded in zip(groups, optimizer.param_groups, strict=True):
             group.update(loaded)
         optimizer.param_groups[:] = groups
+        for index, name in saved.get("kept_tensors", ()):
+            home = self._first_tensors.get((index, name))
+            if home is not None and _is_alike(groups[index].get(name), home):
+                groups[index][name] = home.copy_(groups[index][name])
         # Loading casts state to its parameter's dtype, which would round the fp32 moments of bf16 weights.
         for index, parameter in enumerate(parameters):
             for name, value in state_dict["state"].get(index, {}).items():
@@ -137,7 +149,9 @@ class OptimizerAdapter(StateAdapter):
         gradients = laid_out(dict(enumerate(saved["gradients"])), dict(enumerate(parameters))).values()
         self.has_used_gradients = not any(isinstance(each, torch.Tensor) for each in gradients)
         for parameter, gradient in zip(parameters, gradients, strict=True):
-            if isinstance(gradient, torch.Tensor):
+            if parameter.grad is not None and _fits(gradient, parameter.grad, parameter):
+                parameter.grad.copy_(gradient)
+            elif isinstance(gradient, torch.Tensor):
                 parameter.grad = gradient.to(parameter, copy=True)
             elif gradient is None or parameter.grad is None or parameter.grad.is_sparse:
                 parameter.grad = None
@@ -158,9 +172,12 @@ def _storage_of(value: Any) -> int | None:
 
 
 def _fits(saved: Any, home: Any, parameter: torch.Tensor) -> bool:
+    return _is_alike(saved, home) and home.device == parameter.device
+
+
+def _is_alike(saved: Any, home: Any) -> bool:
     return (
         all(type(each) is torch.Tensor and each.layout == torch.strided for each in (saved, home))
         and (saved.shape, saved.dtype, saved.stride()) == (home.shape, home.dtype, home.stride())
-        and home.device == parameter.device
         and not (home.requires_grad or home.is_inference() or home.is_quantized)
     )

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 
 from busrun.protocol.errors import BusrunError
+from busrun.state.accelerators import present_device
+from busrun.state.wrapped import put_together
 
 TAG = "__busrun__"
 
@@ -123,10 +125,10 @@ def _untag(fields: Mapping[str, Any]) -> Any:
             return dtype_named(fields["text"])
         case "device":
             return torch.device(fields["text"])
+        case "wrapped":
+            return put_together(fields)
         case "placed":
-            device = torch.device(fields["device"])
-            present = device.type == "cuda" and (device.index or 0) < torch.cuda.device_count()
-            return fields["tensor"].to(device) if present else fields["tensor"]
+            return fields["tensor"].to(present_device(fields["device"]))
         case kind:
             return _COLLECTIONS[kind](dict(fields["pairs"]) if "pairs" in fields else fields["items"])
 

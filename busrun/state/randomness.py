@@ -3,11 +3,16 @@
 import contextlib
 import hashlib
 import random
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+
+from busrun.state.accelerators import backend_in_use, devices_in_use, is_present
+from busrun.state.instances import instances_of
+from busrun.torch_compat.rnn_dropout import read_dropout_state, write_dropout_state
 
 Result = TypeVar("Result")
 
@@ -101,16 +106,38 @@ class Generators:
 
 
 _GLOBALS = Generators(GLOBAL_GENERATORS)
+_RNN_DROPOUT = "cuDNN's RNN dropout"
+_rnns: weakref.WeakSet[torch.nn.RNNBase] = weakref.WeakSet()
+
+
+def generator_states() -> dict[str, Any]:
+    """Of the global generators. Each GPU's is under that device's name."""
+    on_gpus = devices_in_use() if hasattr(backend := backend_in_use(), "get_rng_state") else ()
+    return {**_GLOBALS.states(), **{str(each): backend.get_rng_state(each) for each in on_gpus}}
+
+
+def note_rnns() -> None:
+    """Those whose dropout has a state of its own if they are on a GPU."""
+    if torch.cuda.is_initialized():
+        _rnns.update(each for each in instances_of(torch.nn.RNNBase) if each.dropout and each.num_layers > 1)
 
 
 def global_states() -> dict[str, Any]:
-    return {**_GLOBALS.states(), "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []}
+    devices = {each.device for rnn in _rnns for each in rnn.parameters() if each.is_cuda}
+    dropout = {str(each): read_dropout_state(each) for each in devices if torch.backends.cudnn.enabled}
+    return generator_states() | ({_RNN_DROPOUT: dropout} if dropout else {})
 
 
 def restore_global_states(states: Mapping[str, Any]) -> None:
     _GLOBALS.restore(states)
-    if states["cuda"]:
-        torch.cuda.set_rng_state_all(states["cuda"][: torch.cuda.device_count()])
+    # The first release's checkpoints have a list.
+    on_gpus = {f"cuda:{index}": each for index, each in enumerate(states.get("cuda", ()))}
+    for name, state in (on_gpus | {name: each for name, each in states.items() if ":" in name}).items():
+        if is_present(name):
+            torch.get_device_module(device := torch.device(name)).set_rng_state(state, device)
+    for name, state in states.get(_RNN_DROPOUT, {}).items():
+        if state is not None and is_present(name) and torch.backends.cudnn.enabled:
+            write_dropout_state(torch.device(name), state)
 
 
 @contextlib.contextmanager

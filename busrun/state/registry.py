@@ -71,6 +71,11 @@ class Registry:
     def is_sharded(self) -> bool:
         return any(is_sharded(each) for module in self.modules.values() for each in module.parameters())
 
+    def devices(self) -> list[str]:
+        """The GPUs that its modules are on, in the order of their parameters."""
+        parameters = (each for module in self.modules.values() for each in module.parameters())
+        return list(dict.fromkeys(str(each.device) for each in parameters if not (each.is_cpu or each.is_meta)))
+
     def holds(self, value: object) -> bool:
         return any(piece.value is value for piece in self.pieces.values())
 

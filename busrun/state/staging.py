@@ -7,11 +7,13 @@ import torch
 
 from busrun.state.plain import freeze, tagged, thaw
 from busrun.state.shards import Shard, is_sharded
+from busrun.state.wrapped import WRAPPED, is_wrapper, take_apart
+from busrun.torch_compat.objects import has_own_dispatch
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tied weights, which a state dict holds as separate views of one memory."""
-    if tensor.layout != torch.strided or tensor.numel() == 0:
+    if tensor.layout != torch.strided or tensor.numel() == 0 or has_own_dispatch(tensor):
         return id(tensor)
     flags = tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
@@ -28,6 +30,8 @@ class Staging:
     def copy(self, tensor: torch.Tensor, path: str) -> Any:
         if type(tensor) is not torch.Tensor and is_sharded(tensor):
             return Shard(tensor, lambda local: self.copy(local, path))
+        if type(tensor) is not torch.Tensor and is_wrapper(tensor):
+            return tagged(WRAPPED, **take_apart(tensor, lambda part: freeze(part, path, self.copy)))
         key = identity(tensor)
         if (taken := self._copies.get(key)) is None:
             # The source is kept until `finish`, so that no other tensor can take its address.
@@ -67,7 +71,7 @@ class Staging:
         return buffer
 
     def _allocate(self, like: torch.Tensor) -> torch.Tensor:
-        return torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
+        return torch.empty_like(like, device="cpu")
 
     def _write(self, buffer: torch.Tensor, source: torch.Tensor, path: str) -> None:
         buffer.copy_(_bare(source))

@@ -11,6 +11,7 @@ from busrun.state import modules
 from busrun.state.plain import TAG, freeze, thaw
 from busrun.state.randomness import Kind
 from busrun.state.staging import Staging
+from busrun.state.wrapped import WRAPPED
 
 
 class StateAdapter:
@@ -57,7 +58,8 @@ class ModuleAdapter(StateAdapter):
         }
 
     def misfit(self, saved: Any) -> str | None:
-        return modules.misfit(self.value, saved["weights"])
+        weights = {key: _uncopied(each) if _is_wrapped(each) else each for key, each in saved["weights"].items()}
+        return modules.misfit(self.value, weights)
 
     def restore(self, saved: Any) -> None:
         weights = {
@@ -146,6 +148,10 @@ class ContainerAdapter(StateAdapter):
         else:
             return saved
         return present
+
+
+def _is_wrapped(saved: Any) -> bool:
+    return isinstance(saved, dict) and saved.get(TAG) == WRAPPED
 
 
 def _uncopied(saved: Any) -> Any:

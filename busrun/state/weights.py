@@ -15,6 +15,7 @@ from busrun.memory import reserve
 from busrun.protocol.errors import BusrunError, Malformed, UsageError
 from busrun.state.plain import TAG, dtype_named, freeze, tagged, thaw
 from busrun.state.staging import identity
+from busrun.state.wrapped import WRAPPED
 
 FORMAT = 1
 _PREFIX = struct.Struct("<4sIQ")
@@ -129,6 +130,8 @@ class _HeaderGuard:
         self._count += 1
         if self._count > _MOST_CONTAINERS:
             raise ValueError(f"their header has more than {_MOST_CONTAINERS:,} maps and arrays")
+        if type(container) is dict and container.get(TAG) == WRAPPED:
+            raise ValueError("they name a type of tensor")
         if type(container) is dict and container.get(TAG) in ("bytes", "numpy", "placed"):
             index = container["tensor" if container[TAG] == "placed" else "content"]["index"]
             if type(index) is not int or index < 0 or index in self._copied:

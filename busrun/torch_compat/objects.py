@@ -26,6 +26,11 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def swap_contents(one: torch.Tensor, other: torch.Tensor) -> None:
+    """Data and autograd's notes. `torch.utils.swap_tensors` refuses a parameter that DDP holds, and swaps types too."""
+    torch._C._swap_tensor_impl(one, other)
+
+
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     """Also of one that is not coalesced."""
     return tensor._values() if tensor.is_sparse else tensor.values()

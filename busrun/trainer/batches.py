@@ -45,7 +45,7 @@ def count_samples(batch: Any) -> int | None:
 
 def to_device(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=device.type == "cuda")
+        return batch.to(device, non_blocking=device.type not in ("cpu", "mps"))
     if hasattr(batch, "to"):
         return batch.to(device)
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):

@@ -75,8 +75,8 @@ class EpochMetrics:
         if type(mean) is not float:
             if isinstance(mean, torch.Tensor) and mean.numel() != 1:
                 raise UsageError(f"{name} is to be one number for a batch, not a tensor of shape {list(mean.shape)}.")
-            # On a GPU the sum stays there, so that no step waits for it.
-            on_gpu = isinstance(mean, torch.Tensor) and mean.is_cuda
+            # On a GPU the sum stays there, so that no step waits for it. Apple's has no float64.
+            on_gpu = isinstance(mean, torch.Tensor) and not (mean.is_cpu or mean.is_mps)
             mean = mean.detach().double() if on_gpu else mean.item() if isinstance(mean, torch.Tensor) else float(mean)
         total, count = self._sums.get(name, (0.0, 0))
         self._sums[name] = total + mean * samples, count + samples

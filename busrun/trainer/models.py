@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.names import listing
+from busrun.state.accelerators import best_device
 from busrun.state.modules import load_weights, modes_kept, passes_filter, weights_of
 from busrun.state.randomness import randomness_kept
 from busrun.state.shards import is_sharded, made_whole
@@ -33,7 +34,7 @@ def by_key(what: str, given: Any, fits: Callable[[object], bool]) -> dict[str, A
 def choose_device(models: Iterable[nn.Module], wanted: str | torch.device | None) -> torch.device:
     if wanted is None:
         placed = (each.device for model in models for each in model.parameters() if not each.is_cpu)
-        return next(placed, None) or torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
+        return next(placed, None) or torch.empty(0, device=best_device()).device
     try:
         return torch.empty(0, device=wanted).device
     except (AssertionError, RuntimeError, TypeError, ImportError) as error:

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from busrun.distributed.ranks import launched_ranks
 from busrun.distributed.replicas import settle
+from busrun.state.accelerators import best_device
 from busrun.state.shards import is_sharded
 from busrun.torch_compat.distributed import remove_hooks
 
@@ -20,10 +21,10 @@ def join_ranks(device: str | torch.device | None) -> None:
     """Under torchrun, make the process group unless the script has."""
     if launched_ranks() == 1 or dist.is_initialized():
         return
-    on_gpu = torch.cuda.is_available() and str(device or "cuda").startswith("cuda")
-    if on_gpu:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
-    dist.init_process_group("nccl" if on_gpu else "gloo")
+    kind = torch.device(device or best_device()).type
+    if kind != "cpu":
+        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", "0")))
+    dist.init_process_group(dist.Backend.default_device_backend_map.get(kind, "gloo"))
 
 
 def place_among_ranks() -> tuple[int, int]:

@@ -17,7 +17,7 @@ from busrun.files import user_path
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Finish, Role
 from busrun.protocol.names import model_key, unknown
-from busrun.state.devices import free_cache
+from busrun.state.accelerators import free_cache
 from busrun.state.registry import Registry
 from busrun.state.staging import Staging
 from busrun.trainer import stored

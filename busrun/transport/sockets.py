@@ -91,4 +91,5 @@ def _let_go_of_connections() -> None:
     open_connections.clear()
 
 
-os.register_at_fork(after_in_child=_let_go_of_connections)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_of_connections)

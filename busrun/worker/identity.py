@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from busrun.state.accelerators import model_name
 from busrun.state.registry import Registry
 from busrun.torch_compat.objects import SCHEDULER_COUNTERS
 from busrun.worker.link.displaying import displayable
@@ -64,6 +65,7 @@ def describe_run(options: Options, registry: Registry) -> dict[str, Described]:
             "torch": str(torch.__version__),
             "the kind of device": ", ".join(sorted(devices)),
             "the number of CPU threads": str(torch.get_num_threads()) if "cpu" in devices else "",
+            **_describe_gpus(registry),
         },
     }
 
@@ -81,14 +83,22 @@ def differences(old: Mapping[str, Described], new: Mapping[str, Described], *par
     lines = []
     for part in parts:
         before, now = old[part], new[part]
-        # Another release of torch may give an optimizer a setting more or less.
-        keys = before.keys() & now.keys() if part == "starting" else before.keys() | now.keys()
+        # Another release of torch may give an optimizer a setting more or less, and one of busrun may note more.
+        keys = before.keys() & now.keys() if part in ("starting", "platform") else before.keys() | now.keys()
         lines += [
             f"{key}: was {before.get(key, '(not set)')}, is {now.get(key, '(not set)')}"
             for key in sorted(keys)
             if before.get(key) != now.get(key)
         ]
     return lines
+
+
+def _describe_gpus(registry: Registry) -> Described:
+    devices = [torch.device(each) for each in registry.devices()]
+    described = {"the model of GPU": ", ".join(sorted(set(map(model_name, devices))))} if devices else {}
+    if any(each.type == "cuda" for each in devices):
+        described["cuDNN"] = str(torch.backends.cudnn.version())
+    return described
 
 
 def _owners(registry: Registry) -> dict[str, Any]:

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
 from busrun.checkpoint.files import Checkpoint, at_epoch_start, read_part
 from busrun.checkpoint.store import CheckpointStore
 from busrun.notices import say, warn
@@ -14,6 +16,7 @@ from busrun.state.plain import freeze
 from busrun.state.registry import Registry
 from busrun.state.staging import Staging
 from busrun.worker.identity import differences
+from busrun.worker.moving import moved_to
 from busrun.worker.run_state import RunState, random_states
 from busrun.worker.worker import Worker
 
@@ -21,8 +24,9 @@ from busrun.worker.worker import Worker
 def choose_checkpoint(store: CheckpointStore, mode: Resume, registry: Registry, state: RunState) -> Checkpoint | None:
     """A refusal leaves the directory as it was."""
     description = state.description
-    if devices := set(description["platform"]["the kind of device"].split(", ")) - {"", "cpu", "cuda"}:
-        warn(f"a resume may not be exact: busrun does not save the random state of {listing(devices)} devices.")
+    kinds = {torch.device(each).type for each in registry.devices()}
+    if kinds := {each for each in kinds if not hasattr(getattr(torch, each, None), "get_rng_state")}:
+        warn(f"a resume may not be exact: busrun cannot save the random state of {listing(kinds)} devices.")
     if mode == "never":
         if aside := store.put_run_aside():
             say(f"starting over. The earlier run's checkpoints are kept in {aside}.")
@@ -72,6 +76,7 @@ def read_together(worker: Worker, choose: Callable[[], Checkpoint | None]) -> Ch
     if path is None:
         return None
     checkpoint = ranks.together("reading a checkpoint", lambda: chosen or read_part(Path(path), ranks.rank, ranks.size))
+    checkpoint = dataclasses.replace(checkpoint, content=moved_to(checkpoint.content, worker.devices))
     if checkpoint.ranks == ranks.size:
         return checkpoint
     content = at_epoch_start(checkpoint.content)

@@ -21,7 +21,7 @@ from busrun.protocol.messages import Records
 from busrun.protocol.records import Mark
 from busrun.state.modules import is_unbuilt
 from busrun.state.plain import freeze, thaw
-from busrun.state.randomness import global_states, restore_global_states
+from busrun.state.randomness import global_states, note_rnns, restore_global_states
 from busrun.state.staging import Staging
 from busrun.state.state_adapters import ModuleAdapter
 from busrun.torch_compat.loader_iterators import holding_first_tasks
@@ -57,6 +57,7 @@ class RunState:
         if self.found:
             self.found.open(worker.registry, worker.tuning.params)
         self.description = driver.description = driver.description or describe_run(worker.options, worker.registry)
+        note_rnns()
         self.loop = Loop()
         self.changes = 0
         """How many times `set` has been applied."""
@@ -193,6 +194,7 @@ class RunState:
         self.loop = dataclasses.replace(self.next_loop(), limit=limit)
         self._loop_end_random = self._loop_end_versions = self._epoch_random = None
         self._pin_modes(False)
+        note_rnns()
         if self.loop.number == 0:
             self._other_loaders.prepare(lends_generators=isinstance(self.data, SeededOrder))
         if self.found:
@@ -228,6 +230,7 @@ class RunState:
                 "changed_after_loop": at_loop_end is not None and at_loop_end != self._parameter_versions(),
             },
             "description": self.description,
+            "devices": worker.devices,
             "state": pieces,
             "params": freeze(worker.tuning.params, "params", staging.copy_with_device),
             "rates": dict(worker.tuning.rates),

@@ -282,5 +282,5 @@ def _check_process(options: Options) -> None:
             f"this process is one of {launched_ranks()} ranks, and has no process group. "
             "Call torch.distributed.init_process_group() before attach."
         )
-    if options.launch.gpus and torch.cuda.device_count() < options.launch.gpus:
-        warn(f"the config gives this worker {options.launch.gpus} GPU(s), but torch sees {torch.cuda.device_count()}.")
+    if options.launch.gpus and (seen := torch.accelerator.device_count()) < options.launch.gpus:
+        warn(f"the config gives this worker {options.launch.gpus} GPU(s), but torch sees {seen}.")

@@ -29,7 +29,7 @@ from busrun.protocol.messages import (
 from busrun.protocol.model import clip
 from busrun.protocol.records import Mark
 from busrun.protocol.snapshot import Best, Snapshot
-from busrun.state.devices import gpu_memory
+from busrun.state.accelerators import gpu_memory
 from busrun.state.modules import names_kept_back, weights_of
 from busrun.state.progress import SHOWN, Progress, read_shown
 from busrun.state.registry import Registry
@@ -53,6 +53,8 @@ class Worker:
     def __init__(self, options: Options, registry: Registry, found: FoundState | None, params: dict[str, Any]) -> None:
         self.options = options
         self.registry, self.found = registry, found
+        self.devices = registry.devices()
+        """Where the script has put its model, also while that is offloaded."""
         self.progress = Progress()
         self.gate = Gate()
         self.ranks = ranks = form_ranks(self.gate, self.progress, options.is_guest, self.whole_weights)

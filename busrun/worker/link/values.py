@@ -1,5 +1,6 @@
 """Turning what the user logs into floats, without waiting for a GPU and without keeping a graph alive."""
 
+import collections
 import numbers
 from typing import Any, NamedTuple
 
@@ -8,19 +9,32 @@ import torch
 
 from busrun.state.shards import is_partial
 
+_spare_events: dict[torch.device, list[torch.Event]] = collections.defaultdict(list)
+"""Destroying one on the link thread would give the process a CUDA context on that thread's device, GPU 0."""
+
 
 class InFlight:
     """A number on its way from an accelerator. The copy is queued behind the work that computes it."""
 
-    __slots__ = ("_copied", "_copy")
+    __slots__ = ("_copied", "_copy", "_spare")
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._copy = tensor.detach().to("cpu", non_blocking=True)
-        self._copied = torch.Event(tensor.device)
+        spare = _spare_events[tensor.device]
+        self._copied = spare.pop() if spare else torch.Event(tensor.device)
+        self._spare = spare
         self._copied.record(torch.accelerator.current_stream(tensor.device))
 
+    def __del__(self) -> None:
+        if hasattr(self, "_spare"):
+            self._spare.append(self._copied)
+
     def has_arrived(self) -> bool:
-        return self._copied.query()
+        """Never, on a device that has failed. The loop meets that error by itself, and has to be able to report it."""
+        try:
+            return self._copied.query()
+        except RuntimeError:
+            return False
 
     def __float__(self) -> float:
         self._copied.synchronize()

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+import torch
+
 from busrun.checkpoint.content import Content
 from busrun.checkpoint.files import CannotCapture, CannotWrite, Checkpoint, Enclose, Occasion, read_checkpoint
 from busrun.checkpoint.manifest import Damaged, Entry, find_pin, is_after_command
@@ -219,12 +221,14 @@ class Saver:
         self.store.close()
 
     def _mind_grace_period(self, seconds: float) -> None:
-        grace = float(os.environ.get(GRACE_VARIABLE, _TORCHRUNS_GRACE_SECONDS))
+        is_settable = torch.__version__ >= "2.12"
+        grace = float((is_settable and os.environ.get(GRACE_VARIABLE)) or _TORCHRUNS_GRACE_SECONDS)
         if "TORCHELASTIC_RUN_ID" in os.environ and seconds > grace / 3 and not self._has_warned:
             self._has_warned = True
             warn(
                 f"a checkpoint took {seconds:.0f} s, and torchrun kills its ranks {grace:g} s after a signal. "
-                f"Start it with {GRACE_VARIABLE}=3600, so that it cannot cut a save off."
+                f"Start it with {'' if is_settable else 'torch 2.12 or later and '}{GRACE_VARIABLE}=3600, "
+                "so that it cannot cut a save off."
             )
 
     def _stop_timer(self) -> None:
