@@ -35,6 +35,17 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def mirror_url(given: str | None, home: Path = Path()) -> str | None:
+    """A path is made absolute now, since a script may change its working directory."""
+    if not (text := (given or "").strip()):
+        return None
+    if "://" in text and not text.startswith("file://"):
+        return text.rstrip("/")
+    if re.match(r"\w\w+:/", text.removeprefix("file://")):
+        raise UsageError(f"the mirror {text} lacks a slash. It takes a URL such as s3://bucket/folder, or a path.")
+    return f"file://{(home / user_path(text.removeprefix('file://'))).absolute()}"
+
+
 def read_patiently(path: Path, read: Callable[[Path], Result]) -> Result:
     """A network file system fails now and then, with EIO or ESTALE. The errors in MISSING are passed on."""
     pauses = iter(_RETRY_SECONDS)

@@ -15,7 +15,7 @@ from busrun.worker.loop.driver import LoopDriver
 
 class Framework(LoopDriver):
     # A callback cannot unwind its framework's loop.
-    lacks = frozenset({"abort", *FOR_SITES})
+    lacks = frozenset({"abort", "mirror", *FOR_SITES})
     makes_steps = True
 
 

@@ -6,10 +6,11 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from busrun.checkpoint.manifest import entries_in
 from busrun.folders import Folder, is_same_file
+from busrun.locks import Lock
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 
@@ -23,7 +24,7 @@ class Claim:
         """How often it has found its directory gone or elsewhere."""
         self._home = home
         self._path = home()
-        self._held: tuple[Folder, FileLock, os.stat_result] | None = None
+        self._held: tuple[Folder, Lock, os.stat_result] | None = None
         self._changing = threading.Lock()
 
     @property
@@ -70,8 +71,7 @@ class Claim:
 
     def _take(self, path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path / _LOCK, timeout=0.5, thread_local=False)
-        lock.acquire()
+        lock = Lock(path / _LOCK, patience=0.5)
         held = Folder(path), lock, (path / _LOCK).stat()
         self.release()
         self._held, self._path = held, path

@@ -38,6 +38,8 @@ class Content(TypedDict):
     epoch_random: Any
     epoch_groups: Any
     data: Any
+    seen: NotRequired[list[Any] | None]
+    """In mid-epoch with a DistributedSampler: how far all ranks together have come."""
     records: Any
     undelivered: Any
 

@@ -195,6 +195,7 @@ def at_epoch_start(content: Content) -> Content:
         **content,
         "position": {**content["position"], "batch": 0, "mid_epoch": False},
         "data": {**content["data"], "notes": None, "mid_epoch": False},
+        "seen": None,
     }
 
 

@@ -30,6 +30,9 @@ from busrun.checkpoint.manifest import (
     BEST,
     DISCARDED,
     EARLIER_BESTS,
+    HISTORY,
+    MIRRORED,
+    STATE,
     Damaged,
     Entry,
     entries_in,
@@ -40,7 +43,7 @@ from busrun.checkpoint.manifest import (
 )
 from busrun.checkpoint.since import SINCE, SPARE, Since, writing_since
 from busrun.checkpoint.waiting import WAITING
-from busrun.files import Unreadable, sync
+from busrun.files import FULL, Unreadable, sync
 from busrun.notices import warn
 from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.state.exchange import Exchange
@@ -68,6 +71,7 @@ class CheckpointStore:
                 shutil.rmtree(leftover, ignore_errors=True)
             for leftover in path.glob(f".{SINCE}.*"):
                 leftover.unlink()
+            _check_renaming(path)
             known = [entry for folder in ("", DISCARDED, _DAMAGED) for entry in entries_in(path / folder)]
         except BaseException:
             claim.release()
@@ -111,7 +115,7 @@ class CheckpointStore:
         self._damaged = []
 
     def put_run_aside(self) -> Path | None:
-        others = (SINCE, SPARE, DISCARDED, _DAMAGED, WAITING, BEST, EARLIER_BESTS)
+        others = (SINCE, SPARE, DISCARDED, _DAMAGED, WAITING, BEST, EARLIER_BESTS, HISTORY, MIRRORED)
         contents = [self.path / name for name in others if (self.path / name).exists()]
         # Oldest first, so that a kill half-way leaves the head in place and not some older state.
         contents = [*(entry.path for entry in self.entries()), *contents]
@@ -125,6 +129,10 @@ class CheckpointStore:
         sync(self.path)
         self._serial = 0
         return aside
+
+    def skip_to(self, serial: int) -> None:
+        """The next checkpoint gets a higher number than this, which another machine may have used."""
+        self._serial = max(self._serial, serial)
 
     def expect_one(self) -> None:
         """Begin what a checkpoint needs of the disk while its state is being copied."""
@@ -257,6 +265,28 @@ def read_newest(directory: Path) -> tuple[Checkpoint | None, list[Entry]]:
             f"Restore one from a backup, or {START_OVER}."
         )
     return None, []
+
+
+def _check_renaming(directory: Path) -> None:
+    trial = directory / f"{PARTIAL}trial"
+    renamed = trial.with_name(f"{trial.name}-renamed")
+    try:
+        # Whatever keeps this from being made is told with the first checkpoint.
+        with contextlib.suppress(OSError):
+            trial.mkdir()
+            (trial / STATE).touch()
+        if trial.exists():
+            trial.rename(renamed)
+    except OSError as error:
+        if error.errno not in FULL:
+            raise BusrunError(
+                f"a folder in {directory} cannot be renamed ({error.strerror}), as on a bucket that is mounted. "
+                "That is how a checkpoint appears whole. Set checkpoint_dir to a local folder, and mirror to the "
+                "bucket's URL."
+            ) from None
+    finally:
+        for each in (trial, renamed):
+            shutil.rmtree(each, ignore_errors=True)
 
 
 def _is_finite(entry: Entry) -> bool:

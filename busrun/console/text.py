@@ -121,9 +121,18 @@ def status_table(snapshots: Sequence[Snapshot], each_rank: bool = False) -> str:
         if best := snapshot.best:
             place = f", kept in {best.path}" if best.path else ""
             notes.append(f"the best {best.metric} is {number(best.value)}, at step {best.step}{place}")
-        notes.append(dropped(snapshot))
+        notes += [mirrored(snapshot), dropped(snapshot)]
         lines += [f"{snapshot.worker}: {printable(note, keep=chr(10))}" for note in notes if note]
     return "\n".join(lines)
+
+
+def mirrored(snapshot: Snapshot) -> str | None:
+    if (mirror := snapshot.mirror) is None or (snapshot.role == "evaluator" and not mirror.problem):
+        return None
+    text = "its mirror has no checkpoint yet" if mirror.step is None else f"its mirror has step {mirror.step}"
+    text += f", and has been behind since {date(mirror.since, '%H:%M:%S')}" if mirror.since else ""
+    cause = mirror.problem or (mirror.uploading is not None and f"step {mirror.uploading} is being uploaded")
+    return f"{text}: {cause}" if cause else text
 
 
 def history_table(records: Sequence[Record], each_rank: bool) -> list[str]:

@@ -4,11 +4,12 @@ import contextlib
 import os
 import time
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from busrun.coordinator.journal import FAILURES, Journal
 from busrun.coordinator.spilled import take_in_spilled
 from busrun.folders import is_same_file
+from busrun.locks import Lock
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.transport.credentials import ConnectionFile, Keys
@@ -72,12 +73,11 @@ class DirectoryGuard:
         self.journal.close()
         self._lock.release()
 
-    def _take_lock(self) -> tuple[FileLock, os.stat_result]:
+    def _take_lock(self) -> tuple[Lock, os.stat_result]:
         self.directory.make()
-        # Not at once: a client may be holding it for an instant, to see whether the bus is live.
-        lock = FileLock(self.directory.lock, timeout=0.5, thread_local=False)
         try:
-            lock.acquire()
+            # Not at once: a client may be holding it for an instant, to see whether the bus is live.
+            lock = Lock(self.directory.lock, patience=0.5)
         except Timeout:
             raise AlreadyRunning(
                 f"a coordinator is already running on {self.directory.path}. Use that one, or give --bus another "

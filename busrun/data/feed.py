@@ -1,7 +1,7 @@
 """An epoch's batches as a loop gets them, and what is noted of each epoch to tell whether a restart has its data."""
 
 import dataclasses
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -43,6 +43,8 @@ class Feed:
     """Loads nothing until it is first asked."""
     size_of: SizeOf | None
     """The samples in the batch that it has just given. None if the loader does not tell."""
+    seen_after: Callable[[int], tuple[Any, ...]] | None = None
+    """For the rest of an epoch that was dealt out anew: how far all ranks have come after that many batches."""
 
     @property
     def exact_length(self) -> int | None:
@@ -81,6 +83,11 @@ class EpochNotes:
     def allow_change(self) -> None:
         """Between epochs, for data that the loop itself is known to have changed."""
         self._varies |= self._restored == "between epochs"
+
+    def begin_reshared(self, notes: Notes) -> None:
+        """The samples have to be the same, in whatever batches."""
+        self.last = self.last and dataclasses.replace(self.last, length=None)
+        self.begin(notes)
 
     def begin(self, notes: Notes, must_match: bool = True) -> Notes | None:
         """Returns those of the process that had begun this epoch, if one had."""

@@ -15,6 +15,13 @@ def launched_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
 
 
+def slurm_task() -> tuple[int, int] | None:
+    """Its number and their count, for one of several that `srun` has started with no torchrun."""
+    number, count = os.environ.get("SLURM_PROCID", ""), os.environ.get("SLURM_STEP_NUM_TASKS", "")
+    is_one_of_several = number.isdecimal() and count.isdecimal() and int(count) > 1 and "RANK" not in os.environ
+    return (int(number), int(count)) if is_one_of_several else None
+
+
 def is_in_group() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 

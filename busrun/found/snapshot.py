@@ -26,7 +26,14 @@ from busrun.found.reading import attributes_of, base_of, isinstance_of, parts_of
 from busrun.state.optimizers import state_of_removed
 from busrun.state.randomness import SEEDS, kind_of, seed_sequence_of
 from busrun.torch_compat import loader_iterators
-from busrun.torch_compat.objects import HOOK_TABLES, MODULE_TABLES, hook_tables, manages_parameters, own_attributes
+from busrun.torch_compat.objects import (
+    HOOK_TABLES,
+    MODULE_TABLES,
+    hook_tables,
+    is_flattened,
+    manages_parameters,
+    own_attributes,
+)
 
 _MOST_NODES = 500_000
 _WRAPPER = "Batches"
@@ -100,7 +107,11 @@ class Snapshot:
             if id(value) in self.rules.opened_up:
                 kind = Kind.OBJECT
             # A library's loader keeps its last iterator, which the next pass replaces.
-            elif id(value) in self.rules.apart or (kind is Kind.OPAQUE and isinstance_of(parent.value, DataLoader)):
+            elif (
+                id(value) in self.rules.apart
+                or (kind is Kind.OPAQUE and isinstance_of(parent.value, DataLoader))
+                or (kind is Kind.ARRAY and is_flattened(value))
+            ):
                 kind = Kind.PROCESS
             elif len(self.nodes) > _MOST_NODES and not parent.is_bulk:
                 kind = Kind.OPAQUE

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ConfigDict, JsonValue
 
-from busrun.files import user_path
+from busrun.files import mirror_url, user_path
 from busrun.launch.config import Config, FederationConfig
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Role
@@ -116,6 +116,8 @@ def plan_worker(path: Path, config: Config, name: str, inherited: Mapping[str, s
     settings = worker.model_dump(include=worker.model_fields_set & Settings.model_fields.keys())
     if worker.checkpoint_dir is not None:
         settings["checkpoint_dir"] = str(home / user_path(worker.checkpoint_dir))
+    if worker.mirror:
+        settings["mirror"] = mirror_url(worker.mirror, home)
     variables = {**{key: _as_bytes(value) for key, value in worker.env.items()}, "BUSRUN_NAME": name}
     if worker.threads:
         variables |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(worker.threads))

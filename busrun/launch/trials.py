@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Literal
 
 from busrun.launch import chance, confine
-from busrun.launch.mirror import mirror
 from busrun.launch.plan import WorkerPlan, as_ascii
 from busrun.launch.processes import describe_exit, end_descendants
+from busrun.launch.scratch_copy import copy_or_link
 from busrun.notices import WARNINGS_VARIABLE, say
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.names import listing
@@ -111,7 +111,7 @@ class Trials:
                 raise BusrunError(f"cannot copy what the script has written: {done.stderr.strip()[-500:]}")
             return
         (scratch / LIVE / "tmp").mkdir(parents=True)
-        if self._guard != "overlay" and (linked := mirror(Path.cwd(), self._copy_of(Path.cwd()))):
+        if self._guard != "overlay" and (linked := copy_or_link(Path.cwd(), self._copy_of(Path.cwd()))):
             fate = "what the script writes there is real" if self._guard == "none" else "the script cannot write there"
             self._say_once(f"these are too large to copy, so {fate}: {listing(linked, most=5)}")
 

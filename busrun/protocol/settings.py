@@ -82,6 +82,7 @@ class Settings(Model):
     checkpoint_dir: str | None = None
     checkpoint_every: Annotated[int | str, PlainValidator(_check_interval)] | None = "10m"
     keep: Positive = 3
+    mirror: str | None = None
     ignore: list[str] = []
     order: Order = "seeded"
     follows: CheckedName | None = None

@@ -23,6 +23,18 @@ class Best(Model):
     """The directory with those weights."""
 
 
+class Mirrored(Model):
+    """How far a worker's mirror has come."""
+
+    step: Count | None = None
+    """Of its newest checkpoint."""
+    uploading: Count | None = None
+    """The step of the one that is on its way."""
+    problem: str | None = None
+    since: float | None = None
+    """When it fell behind."""
+
+
 class Snapshot(Model):
     """A small record of where one rank of a worker stands. Every acknowledgement carries one."""
 
@@ -58,6 +70,7 @@ class Snapshot(Model):
     behind_seconds: float | None = None
     """For a rank that the others wait for: how long it has not moved."""
     best: Best | None = None
+    mirror: Mirrored | None = None
     follows: Name | None = None
     weights_step: Count | None = None
     """For an evaluator: the trainer's step of the weights that it is scoring, or scored last."""

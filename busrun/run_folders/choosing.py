@@ -6,7 +6,7 @@ from pathlib import Path
 from busrun.protocol.settings import Resume
 from busrun.run_folders.record import RunRecord
 
-SOURCE = "source"
+SOURCE, LOADERS = "source", "loaders"
 _MOST_NAMED, _MOST_SHOWN = 3, 60
 
 
@@ -25,6 +25,9 @@ def to_continue(records: Mapping[Path, RunRecord], wanted: RunRecord, mode: Resu
     earlier = newest_first(records, wanted)
     if mode == "never":
         return []
+    # A mirror holds one run, whether or not that has finished.
+    if wanted.mirror and (mirrored := [each for each in earlier if records[each].mirror == wanted.mirror]):
+        return mirrored[:1]
     # The rules for a checkpoint directory of the script's own are that directory's.
     if mode == "always" or wanted.checkpoint_dir:
         return earlier[:1]
@@ -35,8 +38,8 @@ def changes(old: RunRecord, new: RunRecord) -> list[str]:
     found = []
     for kind, now in new.start.items():
         before = old.start.get(kind, {})
-        # A module may be imported on some days only.
-        for key in before.keys() & now.keys() if kind == SOURCE else {**before, **now}:
+        # A module may be imported on some days only, and a loader's batches go by the number of ranks.
+        for key in before.keys() & now.keys() if kind in (SOURCE, LOADERS) else {**before, **now}:
             if before.get(key) != now.get(key):
                 found.append(_change(kind, key, before.get(key), now.get(key)))
     return found

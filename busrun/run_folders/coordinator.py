@@ -3,25 +3,21 @@
 import contextlib
 import os
 import subprocess
-import sys
-from pathlib import Path
 
+from busrun.helper_process import helper_command
 from busrun.transport.directory import BusDirectory
 
 _STOP_SECONDS = 10.0
-# The script may have found busrun by a path of its own, and its folder may hide a library's module.
-_PROGRAM = "import sys; sys.path.append(sys.argv.pop(1)); from busrun.coordinator.hosted import main; main()"
 
 
 class OwnCoordinator:
     def __init__(self, directory: BusDirectory, bind: str) -> None:
         self.directory, self._parent = directory, os.getpid()
         directory.logs.mkdir(exist_ok=True)
-        arguments = (Path(__file__).parents[2], directory.path, bind, self._parent)
         with directory.log("coordinator").open("ab") as log:
             # In a session of its own, so that it is still there to record how a Ctrl-C has ended the run.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, *map(str, arguments)],
+                helper_command("busrun.coordinator.hosted", directory.path, bind, self._parent),
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

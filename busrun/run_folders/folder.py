@@ -6,9 +6,10 @@ import shutil
 from pathlib import Path
 from typing import Self
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from busrun.checkpoint.manifest import entries_in
+from busrun.locks import Lock
 from busrun.notices import printable, say
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.settings import Resume
@@ -24,8 +25,7 @@ class RunFolder:
         """Raises Timeout if its run is live, and OSError if it cannot be written."""
         self.directory = BusDirectory(path.absolute())
         self.record, self._is_new = record, is_new
-        self._lock = FileLock(self.directory.path / _LOCK, timeout=0, thread_local=False)
-        self._lock.acquire()
+        self._lock = Lock(self.directory.path / _LOCK, patience=0)
 
     @classmethod
     def new(cls, record: RunRecord) -> Self:
@@ -76,7 +76,10 @@ def take_folder(wanted: RunRecord, mode: Resume, named: Path | None) -> RunFolde
         except OSError:
             continue
         # It may have finished since it was read.
-        if mode == "auto" and not wanted.checkpoint_dir and (now := read_record(path)) and now.finished:
+        is_its_own = wanted.checkpoint_dir or (
+            wanted.mirror and path in records and records[path].mirror == wanted.mirror
+        )
+        if mode == "auto" and not is_its_own and (now := read_record(path)) and now.finished:
             records[path] = now
             folder.close(is_finished=False)
             continue
@@ -87,5 +90,8 @@ def take_folder(wanted: RunRecord, mode: Resume, named: Path | None) -> RunFolde
         raise BusrunError(f"the run to continue, {earlier[0]}, {problem}, or leave BUSRUN_RESUME out for a new run.")
     folder = RunFolder.new(wanted)
     path = RUNS / folder.directory.path.name
-    say(printable(f"this is a new run, {path}.{choosing.why_new(records, wanted, mode, live)}"))
+    if wanted.mirror and mode != "never":
+        say(printable(f"this run is kept in {path}, and continues from its mirror if that has one."))
+    else:
+        say(printable(f"this is a new run, {path}.{choosing.why_new(records, wanted, mode, live)}"))
     return folder

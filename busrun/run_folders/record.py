@@ -25,6 +25,8 @@ class RunRecord(Model):
     worker: str
     checkpoint_dir: str | None
     """The script's own."""
+    mirror: str | None = None
+    """A checksum of its URL, which may have a password."""
     start: dict[str, dict[str, str]]
     """All that must be as it was for the run to be continued, by its kind."""
     opened: float

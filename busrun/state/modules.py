@@ -1,6 +1,8 @@
 """A module's weights under the same keys whether it is plain, wrapped for data parallelism or compiled."""
 
 import contextlib
+import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -30,8 +32,16 @@ def canonical(key: str) -> str:
     return ".".join(part for part in key.split(".") if part != COMPILED_CHILD)
 
 
+def has_flat_shards(module: nn.Module) -> bool:
+    """As under FullyShardedDataParallel. All ranks have to ask for its weights together."""
+    # Not imported here: that takes a while, and a script that uses it has done it.
+    wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
+    return wrapper is not None and any(isinstance(each, wrapper) for each in module.modules())
+
+
 def weights_of(module: nn.Module) -> dict[str, Any]:
-    return {canonical(key): value for key, value in unwrap(module).state_dict().items()}
+    with _whole_on_all_ranks(module):
+        return {canonical(key): value for key, value in unwrap(module).state_dict().items()}
 
 
 def parameters_of(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -51,6 +61,8 @@ def names_kept_back(module: nn.Module, patterns: Sequence[str]) -> set[str]:
     """Those that pass the filter, and any other name of the same tensors."""
     if not patterns:
         return set()
+    if has_flat_shards(module):
+        raise BusrunError("private weights cannot be kept back under FullyShardedDataParallel. Use fully_shard.")
     own = {canonical(key): value for key, value in unwrap(module).state_dict(keep_vars=True).items()}
     chosen = {key for key in own if passes_filter(key, patterns)}
     tensors = {id(own[key]) for key in chosen if isinstance(own[key], torch.Tensor)}
@@ -102,10 +114,25 @@ def load_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
     if problem := misfit(module, weights):
         raise BusrunError(f"the weights do not fit the model ({problem}).")
     inner = unwrap(module)
-    # The module's own state dict has its spelling of the keys, and the version notes that loading looks at.
-    state = inner.state_dict()
-    state.update(laid_out({key: weights[canonical(key)] for key in state}, state))
-    inner.load_state_dict(state)
+    with _whole_on_all_ranks(module):
+        # The module's own state dict has its spelling of the keys, and the version notes that loading looks at.
+        state = inner.state_dict()
+        state.update(laid_out({key: weights[canonical(key)] for key in state}, state))
+        inner.load_state_dict(state)
+
+
+@contextlib.contextmanager
+def _whole_on_all_ranks(module: nn.Module) -> Iterator[None]:
+    """Whatever kind of state dict the script has chosen for its own saves."""
+    if not has_flat_shards(module):
+        yield
+        return
+    from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        with FullyShardedDataParallel.state_dict_type(module, StateDictType.FULL_STATE_DICT):
+            yield
 
 
 def _self_loading_buffers(module: nn.Module) -> set[str]:

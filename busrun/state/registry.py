@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from busrun.protocol.errors import UsageError
 from busrun.protocol.names import model_key
-from busrun.state.modules import canonical, parameters_of, unwrap
+from busrun.state.modules import canonical, has_flat_shards, parameters_of, unwrap
 from busrun.state.optimizers import NamedParameters, OptimizerAdapter
 from busrun.state.randomness import Generators, kind_of
 from busrun.state.shards import is_sharded
@@ -70,6 +70,9 @@ class Registry:
 
     def is_sharded(self) -> bool:
         return any(is_sharded(each) for module in self.modules.values() for each in module.parameters())
+
+    def has_flat_shards(self) -> bool:
+        return any(map(has_flat_shards, self.modules.values()))
 
     def devices(self) -> list[str]:
         """The GPUs that its modules are on, in the order of their parameters."""

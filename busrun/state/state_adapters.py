@@ -58,6 +58,9 @@ class ModuleAdapter(StateAdapter):
         }
 
     def misfit(self, saved: Any) -> str | None:
+        if modules.has_flat_shards(self.value):
+            # One rank may ask this alone. Loading, which all do, has the same check.
+            return None
         weights = {key: _uncopied(each) if _is_wrapped(each) else each for key, each in saved["weights"].items()}
         return modules.misfit(self.value, weights)
 

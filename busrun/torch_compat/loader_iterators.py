@@ -103,8 +103,16 @@ def empty(settings: Sequence[Any]) -> Any:
     return iterator
 
 
-def remake(iterator: Any, parts: Mapping[str, Any], settings: Sequence[Any], seed: int, is_empty: bool) -> None:
-    """In place, as if a loader with these had just made it. One that `is_empty` asks its workers for nothing."""
+def index_source_of(iterator: Any) -> Any:
+    return vars(iterator).get("_index_sampler")
+
+
+def loader_like(iterator: Any) -> DataLoader[Any]:
+    """One that would make such an iterator."""
+    return _loader_with(parts_of(iterator), settings_of(iterator), is_empty=False)
+
+
+def _loader_with(parts: Mapping[str, Any], settings: Sequence[Any], is_empty: bool) -> DataLoader[Any]:
     dataset, sampler, collate, start = (parts[name] for name in MADE_FROM)
     workers, is_batched, drop_last, is_persistent, pins, timeout, ahead = settings
     loader = DataLoader(
@@ -121,16 +129,22 @@ def remake(iterator: Any, parts: Mapping[str, Any], settings: Sequence[Any], see
     )
     vars(loader).update({"batch_sampler" if is_batched else "sampler": () if is_empty else sampler})
     vars(loader)["drop_last"] = drop_last
+    return loader
+
+
+def remake(iterator: Any, parts: Mapping[str, Any], settings: Sequence[Any], seed: int, is_empty: bool) -> None:
+    """In place, as if a loader with these had just made it. One that `is_empty` asks its workers for nothing."""
+    loader = _loader_with(parts, settings, is_empty)
     if iterator._num_workers:
         _held_tasks.pop(iterator, None)
         iterator._shutdown_workers()
-    kind = LOADER_ITERATORS[bool(workers)]
+    kind = LOADER_ITERATORS[bool(loader.num_workers)]
     vars(iterator).clear()
     # torch draws the workers' seed and starts them in one call.
     iterator.__class__ = type(kind.__name__, (kind,), {"_base_seed": property(lambda _: seed, lambda _, __: None)})
     iterator.__init__(loader)
     iterator.__class__ = kind
-    iterator._base_seed, iterator._index_sampler = seed, sampler
+    iterator._base_seed, iterator._index_sampler = seed, parts["_index_sampler"]
 
 
 def waiting_batches(iterator: Any) -> list[Any]:

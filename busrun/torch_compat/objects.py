@@ -1,6 +1,7 @@
 """Tensors, modules, optimizers and schedulers."""
 
 import collections
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -94,6 +95,13 @@ def wraps(value: object) -> str | None:
 def manages_parameters(module: object) -> bool:
     """FSDP swaps them between whole and sharded by itself, and adds hooks when it is first used."""
     return type(module).__module__.startswith("torch.distributed.fsdp.")
+
+
+def is_flattened(array: object) -> bool:
+    """One of FullyShardedDataParallel's flat parameters, or a view of one, which it makes anew for each pass."""
+    if "torch.distributed.fsdp" not in sys.modules or not isinstance(array, torch.Tensor):
+        return False
+    return "_fsdp_flattened" in vars(array if array._base is None else array._base)
 
 
 def saved_tensors(module: nn.Module) -> Iterator[torch.Tensor]:

@@ -20,7 +20,7 @@ class _Stop(Exception):
 
 class _Spy(TorchDispatchMode):
     def __init__(self, may_make: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.state: torch.Tensor | None = None
         self._may_make = may_make
 

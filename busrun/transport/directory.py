@@ -97,17 +97,9 @@ class BusDirectory:
 
     def has_coordinator(self) -> bool:
         # Imported here: it loads asyncio, which a command that was given its bus never needs.
-        from filelock import FileLock, Timeout
+        from busrun.locks import is_held
 
-        if not os.access(self.lock, os.F_OK):
-            return False
-        try:
-            with FileLock(self.lock, timeout=0):
-                return False
-        except Timeout:
-            return True
-        except OSError:
-            return False
+        return is_held(self.lock)
 
 
 @dataclass

@@ -28,6 +28,7 @@ def attach(
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | str | None = "10m",
     keep: int = 3,
+    mirror: str | os.PathLike[str] | None = None,
     resume: Resume | None = None,
     follows: str | None = None,
     every: int | None = None,
@@ -55,6 +56,8 @@ def attach(
             runs/bus-ID/checkpoints/NAME. It is a path, and no URL.
         checkpoint_every: A number of steps, a duration such as "30s" or "1h30m", or None for no periodic ones.
         keep: How many checkpoints to keep.
+        mirror: An fsspec URL, such as s3://bucket/run, that gets a copy of each checkpoint and of the history. An empty
+            machine continues from it. By default $BUSRUN_MIRROR.
         resume: "auto" continues an unedited run, "always" any run, and "never" starts over. By default $BUSRUN_RESUME.
         follows: For an evaluator, its trainer's name.
         every: The steps at whose multiples an evaluator scores. By default, the end of each epoch.
@@ -77,6 +80,7 @@ def attach(
         checkpoint_dir=checkpoint_dir,
         checkpoint_every=checkpoint_every,
         keep=keep,
+        mirror=mirror,
         follows=follows,
         every=every,
         score=score,

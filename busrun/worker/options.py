@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from pydantic import ValidationError
 
-from busrun.files import user_path
+from busrun.files import mirror_url, user_path
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Role
 from busrun.protocol.names import check_name, unknown
@@ -109,8 +109,10 @@ def resolve_options(
         raise UsageError(f"functions= takes a dict of names and functions, not {functions!r}.")
     if strangers := launch.params.keys() - (params or {}).keys():
         raise UsageError(f"{launch.origin}: {unknown('param', min(strangers), params or ())}")
-    if isinstance(folder := settings.get("checkpoint_dir"), os.PathLike):
-        settings = settings | {"checkpoint_dir": os.fspath(folder)}
+    paths = {key: settings.get(key) for key in ("checkpoint_dir", "mirror")}
+    settings |= {key: os.fspath(each) for key, each in paths.items() if isinstance(each, os.PathLike)}
+    if settings.get("mirror") is None and not is_guest:
+        settings["mirror"] = os.environ.get("BUSRUN_MIRROR")
     if isinstance(settings.get("signals"), str | int):
         settings = settings | {"signals": [settings["signals"]]}
     if isinstance(ignore := settings.get("ignore"), str):
@@ -137,6 +139,9 @@ def resolve_options(
     is_bare = launch.probe.is_bare if launch.probe else is_disabled or (is_off and checked.checkpoint_dir is None)
     if is_bare:
         checked = checked.model_copy(update={"checkpoint_dir": None, "signals": []})
+    if paths["mirror"] and is_bare and not (is_disabled or launch.probe):
+        raise UsageError("mirror= copies a checkpoint directory, and with bus=False there is none. Set checkpoint_dir.")
+    checked = checked.model_copy(update={"mirror": None if is_bare or launch.probe else mirror_url(checked.mirror)})
     location = locate(place) if place else None
     name = check_name(
         os.environ.get("BUSRUN_NAME") or (location and invited_worker(location)) or role if name is None else name

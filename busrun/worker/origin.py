@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import hashlib
 import linecache
 import multiprocessing
 import os
@@ -16,15 +17,16 @@ from typing import Any
 
 import xxhash
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from busrun.data.feed import length_of
-from busrun.distributed.ranks import is_in_group, launched_ranks
+from busrun.data.indexed import index_source
+from busrun.distributed.ranks import is_in_group, launched_ranks, slurm_task
 from busrun.found.kinds import Kind, Sorter
 from busrun.found.node import Node
 from busrun.found.snapshot import Snapshot
 from busrun.protocol.model import clip
-from busrun.run_folders.choosing import SOURCE
+from busrun.run_folders.choosing import LOADERS, SOURCE
 from busrun.run_folders.record import RunRecord
 from busrun.state.registry import Registry
 from busrun.worker.identity import describe_run
@@ -35,7 +37,7 @@ _MOST_FILE_BYTES = 2**20
 _CONFIG_NAMES = re.compile(r"(\w+_)?(cfg|conf|config|hparams|hyperparameters)", re.IGNORECASE)
 # What a config may hold of the process, and not of the run.
 _OF_THE_PROCESS = re.compile(
-    r"(\w+_)?(port|pid|host|hostname|timestamp|date|url)|(start|run|launch)_?time|now|resume\w*|"
+    r"(\w+_)?(port|pid|host|hostname|timestamp|date|url|world_?size)|(start|run|launch)_?time|now|resume\w*|"
     r"(job|run|slurm|wandb|exp|experiment)_?(id|name)|(out|output|log|save|ckpt|checkpoint|work|tmp|run)_?(dir|path)",
     re.IGNORECASE,
 )
@@ -66,6 +68,7 @@ def describe_start(options: Options, registry: Registry, snapshot: Snapshot | No
     _runs_opened[os.getpid()] += 1
     parts = [f"run {_runs_opened[os.getpid()]}"]
     parts += [f"rank {os.environ['RANK']}"] if launched_ranks() > 1 and not is_in_group() else []
+    parts += [f"task {task[0]}"] if (task := slurm_task()) and not is_in_group() else []
     described, script = describe_run(options, registry), _script_file()
     arguments = sys.argv[1:] if script else []
     settings = {**described["params"], **described["starting"], **dict(_layers(registry))}
@@ -74,6 +77,7 @@ def describe_start(options: Options, registry: Registry, snapshot: Snapshot | No
     start = {
         "arguments": {"arguments": shlex.join(arguments) or "(none)"},
         "settings": settings,
+        LOADERS: dict(_batches_in(snapshot)) if snapshot else {},
         SOURCE: {**dict(_sources(script, snapshot)), **dict(_config_files(arguments))},
     }
     return RunRecord(
@@ -81,6 +85,7 @@ def describe_start(options: Options, registry: Registry, snapshot: Snapshot | No
         part=", ".join(parts),
         worker=options.name,
         checkpoint_dir=options.settings.checkpoint_dir and _sendable(options.settings.checkpoint_dir),
+        mirror=options.settings.mirror and hashlib.sha256(ascii(options.settings.mirror).encode()).hexdigest(),
         start={kind: {_sendable(key): _sendable(each[key]) for key in each} for kind, each in start.items()},
         opened=time.time(),
     )
@@ -116,13 +121,19 @@ def _settings_in(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
     configs: set[Node] = set()
     for node in snapshot.nodes.values():
         if issubclass(type(node.value), DataLoader):
-            loader = node.value
-            yield f"{node.path}'s batches", f"{length_of(loader)} of {loader.batch_size}, {loader.num_workers} workers"
+            yield f"{node.path}'s samples", str(length_of(node.value.dataset))
         elif node.kind in (Kind.DICT, Kind.OBJECT) and not node.context and len(configs) < _MOST_SETTINGS:
             name = node.parent.key if node.parent and node.parent.kind is Kind.CELL else node.key
             if node.parent in configs or _CONFIG_NAMES.fullmatch(str(name)):
                 configs.add(node)
                 yield from _plain_values(node, node.slots)
+
+
+def _batches_in(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
+    for node in (each for each in snapshot.nodes.values() if issubclass(type(each.value), DataLoader)):
+        loader = node.value
+        if not isinstance(getattr(index_source(loader), "sampler", None), DistributedSampler):
+            yield f"{node.path}'s batches", f"{length_of(loader)} of {loader.batch_size}, {loader.num_workers} workers"
 
 
 def _plain_values(node: Node, slots: Mapping[Any, Any]) -> Iterator[tuple[str, str]]:

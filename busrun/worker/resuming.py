@@ -6,8 +6,10 @@ from pathlib import Path
 
 import torch
 
+from busrun.checkpoint.content import Content
 from busrun.checkpoint.files import Checkpoint, at_epoch_start, read_part
 from busrun.checkpoint.store import CheckpointStore
+from busrun.data.resharing import Seen
 from busrun.notices import say, warn
 from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.protocol.names import listing
@@ -79,11 +81,17 @@ def read_together(worker: Worker, choose: Callable[[], Checkpoint | None]) -> Ch
     checkpoint = dataclasses.replace(checkpoint, content=moved_to(checkpoint.content, worker.devices))
     if checkpoint.ranks == ranks.size:
         return checkpoint
-    content = at_epoch_start(checkpoint.content)
+    if worker.registry.has_flat_shards():
+        raise BusrunError(
+            f"the checkpoint {path} is of {checkpoint.ranks} rank(s), and there are {ranks.size} now. The optimizer's "
+            f"state under FullyShardedDataParallel fits only the same number. Start it on {checkpoint.ranks}, or "
+            f"{START_OVER}."
+        )
+    content, way = _for_other_ranks(checkpoint.content)
     if ranks.leads:
         say(
-            f"the checkpoint is of {checkpoint.ranks} rank(s), and there are {ranks.size} now. Its state is loaded, "
-            f"and epoch {content['position']['epoch']} starts from its beginning: this resume is not exact."
+            f"the checkpoint is of {checkpoint.ranks} rank(s), and there are {ranks.size} now. Its state is loaded"
+            f"{way}. The bits may differ from an unbroken run's: this resume is not exact."
         )
     else:
         # Rank 0's would give all ranks the same dropout masks.
@@ -91,6 +99,15 @@ def read_together(worker: Worker, choose: Callable[[], Checkpoint | None]) -> Ch
         content["records"] = freeze(worker.recorder.capture(), "records", Staging().copy)
         content["epoch_random"], content["undelivered"] = None, []
     return dataclasses.replace(checkpoint, content=content)
+
+
+def _for_other_ranks(content: Content) -> tuple[Content, str]:
+    position = content["position"]
+    if seen := content.get("seen"):
+        way = f", and the rest of epoch {position['epoch']} is shared anew, so that each sample is seen once"
+        return {**content, "seen": list(Seen(*seen)._replace(is_reshared=True))}, way
+    way = f", and epoch {position['epoch']} starts from its beginning, since its loader has no DistributedSampler"
+    return at_epoch_start(content), way if position["mid_epoch"] and position["batch"] else ""
 
 
 def _lines(items: list[str]) -> str:

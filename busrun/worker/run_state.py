@@ -9,10 +9,10 @@ from typing import Any, cast
 from busrun.checkpoint.content import FOUND, Content
 from busrun.checkpoint.files import Checkpoint
 from busrun.checkpoint.since import Position
-from busrun.data.feed import Feed
 from busrun.data.loader_order import LoaderOrder
 from busrun.data.other_loaders import OtherLoaders
 from busrun.data.own_position import would_begin_if_asked
+from busrun.data.resharing import seen_of
 from busrun.data.samples import SampleCount
 from busrun.data.seeded_order import SeededOrder
 from busrun.found.node import ABSENT
@@ -52,7 +52,7 @@ class RunState:
             "loader": LoaderOrder(resumable or makes_steps, lenient, replaying),
         }
         self.data = self._orders[worker.options.settings.order]
-        self._way_back = contextlib.ExitStack()
+        self.way_back = contextlib.ExitStack()
         self.found = worker.found
         if self.found:
             self.found.open(worker.registry, worker.tuning.params)
@@ -84,12 +84,12 @@ class RunState:
         """Why the loop could not find its way back there."""
         if self.loop.kind is None or checkpoint.position["loop"] != self.loop.number:
             return "that checkpoint is from a loop that the script has left."
-        section, feed = self._found_in(checkpoint), self.data.feed
+        section, feed = self.found_in(checkpoint), self.data.feed
         if (
             self.loop.kind == "batches"
             and feed
             and isinstance(feed.loader, Iterator)
-            and not self._is_placed(checkpoint)
+            and not self.is_placed(checkpoint)
         ):
             return "its batches come from an iterator, which cannot go back. Pass the loader itself to batches()."
         return self.found.obstacle_to(section) if self.found and section else None
@@ -97,8 +97,8 @@ class RunState:
     def can_rewind(self, loader: object) -> bool:
         """Whether it can go back within this epoch without the script coming to its `for` line again."""
         assert self.returning_to
-        can_begin_again = self.found and self._found_in(self.returning_to) and self.found.can_rewind
-        return self._is_placed(self.returning_to) or bool(can_begin_again and not isinstance(loader, Iterator))
+        can_begin_again = self.found and self.found_in(self.returning_to) and self.found.can_rewind
+        return self.is_placed(self.returning_to) or bool(can_begin_again and not isinstance(loader, Iterator))
 
     def share_mark(self) -> None:
         """Only rank 0 has a lineage. The others file their records under its first mark after a capture."""
@@ -120,50 +120,6 @@ class RunState:
                 key: len(each.value.param_groups) for key, each in self.worker.registry.optimizers.items()
             }
 
-    def open_feed(self, loader: Any, set_epoch: bool) -> Feed:
-        """At the batch that the loop has come to."""
-        if isinstance(self.data, LoaderOrder):
-            with self._way_back:
-                return self._open_in_loaders_order(self.data, loader)
-        found, progress, has_opening_code = self.found, self.worker.progress, self.loop.kind == "epochs"
-        is_found = self.returning_to is not None and self._found_in(self.returning_to) is not None
-        if self.returning_to:
-            restored = self.restore("feed" if self.returning_to.position["batch"] else "checkpoint", loader)
-            loader = restored if has_opening_code else loader
-        if found:
-            found.begin_feed(loader, has_opening_code)
-        reset = functools.partial(self.restore, "feed", loader) if is_found else None
-        feed = self.data.open(loader, progress.epoch, progress.batch, set_epoch, reset)
-        if is_found and progress.batch:
-            # What the loop's body, and not the loader itself, has changed in the loader.
-            self._restore_found("checkpoint", lambda: None, loader)
-        return feed
-
-    def _open_in_loaders_order(self, data: LoaderOrder, loader: Any) -> Feed:
-        found, checkpoint, has_opening_code = self.found, self.returning_to, self.loop.kind == "epochs"
-        is_unrestored = checkpoint is not None and checkpoint.position["mid_epoch"]
-        if checkpoint:
-            restored = self.restore("feed" if is_unrestored else "checkpoint", loader)
-            loader = restored if has_opening_code and not isinstance(loader, Iterator) else loader
-        if found:
-            found.begin_feed(loader, has_opening_code)
-
-        def put_in_place() -> Iterator[Any] | None:
-            nonlocal is_unrestored
-            if not (found and checkpoint and self._is_placed(checkpoint)):
-                return None
-            self.restore("checkpoint", loader, places_source=True)
-            if is_unrestored := found.source is ABSENT:
-                self.restore("feed", loader)
-            return None if is_unrestored else found.source
-
-        feed, source = data.open(loader, self.worker.progress.batch, put_in_place)
-        if is_unrestored:
-            self.restore("checkpoint", loader)
-        if found and source is not None:
-            found.source = source
-        return feed
-
     def close_feed(self) -> None:
         self.data.close_feed()
         if self.found:
@@ -174,7 +130,7 @@ class RunState:
             head, self.returning_to, self.loop.limit = self.returning_to, at_its_end, at_its_end.position["limit"]
             self.restore()
             self.returning_to = head
-        elif self.found and self.returning_to and (section := self._found_in(self.returning_to)):
+        elif self.found and self.returning_to and (section := self.found_in(self.returning_to)):
             self.found.skip_loop(section, self.loop.number)
 
     def end_loop(self, is_left_early: bool = False) -> None:
@@ -214,7 +170,7 @@ class RunState:
         at_loop_end = self._loop_end_versions
         records = [(tuple(each.mark), each.rows, tuple(each.basis or each.mark)) for each in undelivered]
         random, data = self._loop_end_random or random_states(worker), self.data.capture()
-        recorded = worker.recorder.capture()
+        recorded, seen = worker.recorder.capture(), self.data.feed and seen_of(self.data.feed, progress.batch)
         content: Content = {
             "position": {
                 "step": progress.step,
@@ -238,6 +194,7 @@ class RunState:
             "epoch_random": freeze(self._epoch_random, "epoch_random", staging.copy),
             "epoch_groups": freeze(self._epoch_groups, "epoch_groups", staging.copy),
             "data": freeze(data, "data", staging.copy),
+            "seen": list(seen) if seen else None,
             "records": freeze(recorded, "records", staging.copy),
             # A kill would take these with it, and no restart would log them again.
             "undelivered": freeze(records, "undelivered", staging.copy),
@@ -272,13 +229,13 @@ class RunState:
         """
         assert self.returning_to
         worker, progress, content = self.worker, self.worker.progress, self.returning_to.content
-        position, is_found = content["position"], self._found_in(self.returning_to) is not None
+        position, is_found = content["position"], self.found_in(self.returning_to) is not None
         # A model may get the checkpoint's layers only from the opening code, or from found state after that.
         restore_pieces = functools.partial(
             worker.registry.restore, content["state"], is_found and when in (None, "epoch")
         )
         if is_found and when:
-            loader = self._restore_found(when, restore_pieces, loader, places_source)
+            loader = self.restore_found(when, restore_pieces, loader, places_source)
             if self.found and self.found.is_data_as_before and self._is_unedited():
                 self.data.epochs.allow_change()
         else:
@@ -299,17 +256,17 @@ class RunState:
         worker.registry.generators.restore(random["registered"])
         if self.found and when == "epoch":
             self.found.begin_epoch()
-        if when == "epoch" and self._is_placed(self.returning_to):
+        if when == "epoch" and self.is_placed(self.returning_to):
             # As in `batches(enumerate(loader))`, the opening code may start the loader before busrun sees it.
-            self._way_back.enter_context(holding_first_tasks())
+            self.way_back.enter_context(holding_first_tasks())
         return loader
 
     def misfits(self, checkpoint: Checkpoint) -> list[str]:
-        section = self._found_in(checkpoint)
+        section = self.found_in(checkpoint)
         return self.worker.registry.misfits(checkpoint.content["state"], section and section["layouts"])
 
     def arrive(self) -> None:
-        self._way_back.close()
+        self.way_back.close()
         self.announce_branch()
         self.returning_to = None
         self.worker.recorder.muted = False
@@ -324,7 +281,7 @@ class RunState:
 
     def close(self) -> None:
         self._is_closed = True
-        self._way_back.close()
+        self.way_back.close()
         self.last_update.close()
         self.data.close()
         # A Trainer's goes on with its next run.
@@ -359,18 +316,18 @@ class RunState:
         used = set(map(id, self.last_update.parameters())) if self.last_update.step == step else ()
         return pieces, self.found.capture(staging, capture_registry, lambda each: self._makes_steps or id(each) in used)
 
-    def _found_in(self, checkpoint: Checkpoint) -> Any:
+    def found_in(self, checkpoint: Checkpoint) -> Any:
         return checkpoint.section(FOUND) if self.found else None
 
-    def _is_placed(self, checkpoint: Checkpoint) -> bool:
-        section = self._found_in(checkpoint)
+    def is_placed(self, checkpoint: Checkpoint) -> bool:
+        section = self.found_in(checkpoint)
         return bool(section and section.get(PLACED) and checkpoint.position["mid_epoch"])
 
-    def _restore_found(
+    def restore_found(
         self, when: When, restore_pieces: Callable[[], None], loader: Any, places_source: bool = False
     ) -> Any:
         assert self.found and self.returning_to
-        section = self._found_in(self.returning_to)
+        section = self.found_in(self.returning_to)
         return self.found.restore(section, when, self._is_unedited(), restore_pieces, loader, places_source)
 
     def _is_unedited(self) -> bool:

@@ -4,17 +4,14 @@ import copy
 import math
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-import torch
-
 from busrun.checkpoint.claim import Claim
-from busrun.distributed.ranks import launched_ranks
 from busrun.found.state import FoundState
-from busrun.notices import warn
 from busrun.protocol.arguments import BY_COMMAND, FOR_SITES, Stack
-from busrun.protocol.errors import BusrunError
+from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.lifecycle import FINISHED, State
 from busrun.state.registry import Registry
 from busrun.worker import current
@@ -26,6 +23,7 @@ from busrun.worker.features.changes.feature import Changes
 from busrun.worker.features.checkpoints.feature import Checkpoints
 from busrun.worker.features.evaluation import Evaluation
 from busrun.worker.features.going_back import GoingBack
+from busrun.worker.features.mirror import Mirror
 from busrun.worker.features.offload import Offloading
 from busrun.worker.features.pacing import Pacing
 from busrun.worker.features.pins import Pins
@@ -44,6 +42,7 @@ from busrun.worker.options import Options
 from busrun.worker.run_state import RunState
 from busrun.worker.safe_point import SafePoint
 from busrun.worker.signals import Signals
+from busrun.worker.start_checks import check_alike, check_process
 from busrun.worker.states import Ending, Exit, Reopen
 from busrun.worker.worker import Worker
 
@@ -75,7 +74,7 @@ class Session:
         is_resumable = options.checkpoint_directory() or (driver and driver.makes_steps and not options.launch.probe)
         found = found if options.role == "trainer" and is_resumable else None
         try:
-            _check_process(options)
+            check_process(options)
             self.worker = worker = Worker(
                 options, registry, found, copy.deepcopy(options.params) if params is None else params
             )
@@ -89,7 +88,7 @@ class Session:
         self._features = features = list(extras)
         self._departing = threading.Lock()
         try:
-            _check_alike(worker)
+            check_alike(worker)
             self.control = Control(worker, driver, features)
             self.offloading = Offloading(worker, features)
             self.loops = self._build_trainer() if options.role == "trainer" else self._build_evaluator()
@@ -133,7 +132,8 @@ class Session:
         claim = Claim(options.prepare_checkpoint_directory) if options.checkpoint_directory() else None
         state = RunState(worker, driver, self.signals, features, resumable=claim is not None)
         self.checkpoints = checkpoints = Checkpoints(worker, control, driver, state, claim, features)
-        going_back = GoingBack(worker, control, driver, state, checkpoints, commands, offloading, features)
+        mirror = self._mirror((lambda: claim.path) if claim else None, checkpoints.wait_for_writes)
+        going_back = GoingBack(worker, control, driver, state, checkpoints, commands, offloading, features, mirror)
         pacing = Pacing(control, worker.progress, offloading, checkpoints.save_now)
         # They act in this order: those that may want a checkpoint, or change what goes into one, come before it.
         features += [pacing, Changes(worker, control, driver, offloading, checkpoints), WeightRequests(worker, control)]
@@ -141,7 +141,8 @@ class Session:
             features.append(Site(worker, control, driver, state, checkpoints, pacing, offloading))
         self.scoring = Scoring(worker, control, state, claim, checkpoints, commands, driver)
         features.append(self.scoring)
-        features += [CommandReplay(worker, state, checkpoints, commands), checkpoints, going_back, offloading]
+        features += [CommandReplay(worker, state, checkpoints, commands), *filter(None, [mirror])]
+        features += [checkpoints, going_back, offloading]
         self.pins = Pins(worker.ranks, checkpoints) if claim else None
         features += [self.pins] if self.pins else []
         if options.launch.probe:
@@ -156,8 +157,18 @@ class Session:
         evaluation, kept = Evaluation(worker, control), EvaluatorChanges(worker)
         features += [Pacing(control, worker.progress, offloading, save=lambda: None), WeightRequests(worker, control)]
         features += [Changes(worker, control, self._driver, offloading, kept), evaluation, kept, offloading]
+        if mirror := self._mirror(worker.options.prepare_checkpoint_directory if worker.link else None, lambda: None):
+            features.append(mirror)
         self.point = SafePoint(worker, control, self._driver, self.signals, features)
         return Evaluating(self.point, control, evaluation)
+
+    def _mirror(self, directory: Callable[[], Path] | None, wait_for_writes: Callable[[], None]) -> Mirror | None:
+        if not self.worker.options.settings.mirror:
+            return None
+        if "mirror" in self._driver.lacks or directory is None:
+            cause = "it has no checkpoint directory" if directory is None else "part of its state is in other files"
+            raise UsageError(f"this worker cannot have a mirror, since {cause}. Leave out mirror= and $BUSRUN_MIRROR.")
+        return Mirror(self.worker, directory, wait_for_writes)
 
     @property
     def best(self) -> BestSoFar:
@@ -261,26 +272,3 @@ def _ending_for(error: BaseException, signals: Signals) -> tuple[Ending, str | N
 def _give_up_bus(options: Options) -> None:
     if options.own_bus:
         options.own_bus.give_up()
-
-
-def _check_alike(worker: Worker) -> None:
-    options = worker.options
-    own = f"name={options.name!r}, role={options.role!r}, {'a' if options.bus else 'no'} bus"
-    own += f", {'a' if options.checkpoint_directory() else 'no'} checkpoint directory"
-    for rank, other in enumerate(all_ranks := worker.ranks.gather("the start", own)):
-        if other != all_ranks[0]:
-            raise BusrunError(
-                f"all ranks are one worker, and attach alike. Rank 0 has {all_ranks[0]}; rank {rank} has {other}."
-            )
-
-
-def _check_process(options: Options) -> None:
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    is_on_given_bus = options.bus and not options.is_hosting
-    if launched_ranks() > 1 and not is_distributed and (is_on_given_bus or options.settings.checkpoint_dir):
-        raise BusrunError(
-            f"this process is one of {launched_ranks()} ranks, and has no process group. "
-            "Call torch.distributed.init_process_group() before attach."
-        )
-    if options.launch.gpus and (seen := torch.accelerator.device_count()) < options.launch.gpus:
-        warn(f"the config gives this worker {options.launch.gpus} GPU(s), but torch sees {seen}.")

@@ -28,9 +28,9 @@ from busrun.protocol.messages import (
 )
 from busrun.protocol.model import clip
 from busrun.protocol.records import Mark
-from busrun.protocol.snapshot import Best, Snapshot
+from busrun.protocol.snapshot import Best, Mirrored, Snapshot
 from busrun.state.accelerators import gpu_memory
-from busrun.state.modules import names_kept_back, weights_of
+from busrun.state.modules import has_flat_shards, names_kept_back, weights_of
 from busrun.state.progress import SHOWN, Progress, read_shown
 from busrun.state.registry import Registry
 from busrun.state.shards import is_sharded, made_whole
@@ -73,6 +73,7 @@ class Worker:
         self.checkpoint: str | None = None
         self.followers: list[Follower] = []
         self.best: Best | None = None
+        self.mirror: Mirrored | None = None
         self.is_frozen = False
         self.disk_thread = DiskThread()
         self.round: int | None = None
@@ -118,6 +119,7 @@ class Worker:
             "params": self.tuning.shown(),
             "checkpoint": self.checkpoint,
             "best": self.best,
+            "mirror": self.mirror,
             "round": self.round,
             "follows": self.options.settings.follows,
             "dropped_records": self.link.outbox.dropped_records if self.link else 0,
@@ -140,12 +142,13 @@ class Worker:
     def whole_weights(self, keys: list[str]) -> dict[str, dict[str, Any]]:
         """For rank 0, inside a decision. The others help if the weights are sharded."""
         self.follow_variables()
-        weights = {key: weights_of(self.registry.modules[key]) for key in keys}
-        if not any(is_sharded(value) for each in weights.values() for value in each.values()):
-            return weights
+        modules = {key: self.registry.modules[key] for key in keys}
+        tensors = (each for module in modules.values() for each in (*module.parameters(), *module.buffers()))
+        if not (any(map(is_sharded, tensors)) or any(map(has_flat_shards, modules.values()))):
+            return {key: weights_of(module) for key, module in modules.items()}
         if self.ranks.leads:
             self.ranks.request_weights(keys)
-        return {key: made_whole(each, keep=self.ranks.leads) for key, each in weights.items()}
+        return {key: made_whole(weights_of(module), keep=self.ranks.leads) for key, module in modules.items()}
 
     def outgoing_weights(self, keys: list[str]) -> dict[str, dict[str, Any]]:
         """As `whole_weights`, for the bus."""

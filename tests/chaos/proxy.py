@@ -1,4 +1,4 @@
-"""A stretch of network between peers and their coordinator, which can lose what is on it."""
+"""A stretch of network between peers and a server, which can lose what is on it."""
 
 import contextlib
 import json
@@ -7,11 +7,24 @@ import socket
 import threading
 
 
+def to_coordinator(bus, connection_file):
+    known = {}
+
+    def find_port():
+        with contextlib.suppress(OSError, ValueError):
+            known.update(json.loads((bus / "bus.json").read_text()))
+        return int(known["address"].rpartition(":")[2])
+
+    find_port()
+    proxy = Proxy(find_port)
+    connection_file.write_text(json.dumps(known | {"address": f"tcp://127.0.0.1:{proxy.port}"}))
+    return proxy
+
+
 class Proxy(contextlib.AbstractContextManager):
-    def __init__(self, bus, connection_file):
-        self._bus, self._listener = bus, socket.create_server(("127.0.0.1", 0))
-        address = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
-        connection_file.write_text(json.dumps(self._upstream() | {"address": address}))
+    def __init__(self, find_port):
+        self._find_port, self._listener = find_port, socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
         self._other_ends, self._mute, self._lock = {}, set(), threading.Lock()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
@@ -37,11 +50,6 @@ class Proxy(contextlib.AbstractContextManager):
         self._listener.close()
         self._selector.close()
 
-    def _upstream(self):
-        with contextlib.suppress(OSError, ValueError):
-            self._last_upstream = json.loads((self._bus / "bus.json").read_text())
-        return self._last_upstream
-
     def _serve(self):
         while not self._is_closed:
             for key, _ in self._selector.select(0.05):
@@ -57,7 +65,7 @@ class Proxy(contextlib.AbstractContextManager):
             near.close()
             return
         try:
-            far = socket.create_connection(("127.0.0.1", int(self._upstream()["address"].rpartition(":")[2])))
+            far = socket.create_connection(("127.0.0.1", self._find_port()))
         except OSError:
             near.close()
             return

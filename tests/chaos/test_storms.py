@@ -4,7 +4,7 @@ import contextlib
 
 from tests.chaos import jobs
 from tests.chaos.files import Files
-from tests.chaos.proxy import Proxy
+from tests.chaos.proxy import to_coordinator
 from tests.chaos.storm import Storm, assert_nothing_runs_in
 from tests.disks import Disk
 from tests.support import LiveBus, long
@@ -18,7 +18,7 @@ def pytest_generate_tests(metafunc):
 def test_nothing_is_lost(seed, processes, ranks, tmp_path, request):
     with Disk(tmp_path / "disk", size="64m") as disk:
         live, file = LiveBus(processes, disk.path / "bus"), tmp_path / "proxy.json"
-        with contextlib.closing(live.client), Proxy(live.path, file) as proxy:
+        with contextlib.closing(live.client), to_coordinator(live.path, file) as proxy:
             storm = Storm(seed, live, ranks, proxy, file, Files(disk, live), bool(request.config.getoption("--seeds")))
             storm.rage(rounds=12)
             storm.finish()

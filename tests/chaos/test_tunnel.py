@@ -2,12 +2,12 @@ import pytest
 
 import busrun
 from busrun.protocol.errors import NoCoordinator
-from tests.chaos.proxy import Proxy
+from tests.chaos.proxy import to_coordinator
 from tests.support import PATIENCE, cli, eventually, in_background, json_lines
 
 
 def test_a_tunnel_whose_coordinator_is_down_is_not_taken_for_a_wrong_key(live, tmp_path):
-    with Proxy(live.path, tmp_path / "tunnel.json"), busrun.connect("tunnel.json") as bus:
+    with to_coordinator(live.path, tmp_path / "tunnel.json"), busrun.connect("tunnel.json") as bus:
         live.kill_coordinator()
         with pytest.raises(NoCoordinator, match="hangs up, as a tunnel does"):
             busrun.connect("tunnel.json", timeout=0)
@@ -16,7 +16,7 @@ def test_a_tunnel_whose_coordinator_is_down_is_not_taken_for_a_wrong_key(live, t
 
 
 def test_a_worker_may_start_behind_a_tunnel_before_its_coordinator(live, processes, tmp_path):
-    with Proxy(live.path, tmp_path / "tunnel.json"):
+    with to_coordinator(live.path, tmp_path / "tunnel.json"):
         live.kill_coordinator()
         trainer = processes.script("trainer.py", tmp_path / "tunnel.json", attach={"start_interrupted": True})
         trainer.says("hangs up, as a tunnel does")
@@ -31,7 +31,7 @@ def test_a_command_outlasts_a_break_of_its_clients_connection(live, tmp_path, ha
     if not has_begun:
         live.client.resume("trainer")
         trainer.says("blocked")
-    with Proxy(live.path, tmp_path / "tunnel.json") as proxy, busrun.connect("tunnel.json") as bus:
+    with to_coordinator(live.path, tmp_path / "tunnel.json") as proxy, busrun.connect("tunnel.json") as bus:
         bus._session.tell = (told := []).append
         stepping = in_background(bus.step, "trainer", 3, timeout=PATIENCE)
         eventually(lambda: told)

@@ -45,7 +45,16 @@ def wait_for(path):
 
 
 def train(
-    epochs=3, wrap="ddp", accumulate=1, events=(), jitter=0.0, num_workers=0, scores=None, device="cpu", **attach
+    epochs=3,
+    wrap="ddp",
+    accumulate=1,
+    events=(),
+    jitter=0.0,
+    num_workers=0,
+    scores=None,
+    device="cpu",
+    samples=None,
+    **attach,
 ):
     """`events` are (rank, step, what): what that rank does while it makes that step."""
     rank, size = dist.get_rank(), dist.get_world_size()
@@ -64,7 +73,7 @@ def train(
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
     torch.manual_seed(rank)
-    data = Noisy(3 * STEPS * accumulate * size)
+    data = Noisy(samples or 3 * STEPS * accumulate * size)
     loader = DataLoader(data, 3, sampler=DistributedSampler(data), num_workers=num_workers)
     own, delays = {"losses": torch.zeros(40, device=device)}, random.Random()
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "own": own}

@@ -54,22 +54,23 @@ def test_frozen_weights_are_written_once_for_all_ranks_and_checkpoints(ranks):
 @pytest.mark.parametrize(
     ("before", "after"), [((2, "fsdp"), (3, "fsdp")), ((3, "fsdp"), (1, "ddp")), ((2, "ddp"), (3, "fsdp"))]
 )
-def test_another_number_of_ranks_loads_the_state_and_starts_the_epoch_again(live, ranks, before, after):
+def test_another_number_of_ranks_loads_the_state_and_goes_on_in_the_epoch(live, ranks, before, after):
     bus = live.client
-    first = held(live, ranks, before[0], wrap=before[1])
-    bus.step("trainer", jobs.STEPS + 2)
+    first = held(live, ranks, before[0], wrap=before[1], samples=72)
+    old_length, new_length = 24 // before[0], 24 // after[0]
+    bus.step("trainer", stop := old_length * 3 // 2)
     weights = bus.weights("trainer")
     first.signal(0, signal.SIGTERM)
     first.exit_codes()
-    second = ranks(after[0], jobs.train, wrap=after[1], bus=live.path, start_interrupted=True)
-    second.says("epoch 1 starts from its beginning: this resume is not exact")
+    second = ranks(after[0], jobs.train, wrap=after[1], samples=72, bus=live.path, start_interrupted=True)
+    second.says("this resume is not exact")
     snapshots = bus.wait("trainer", state="interrupted", timeout=PATIENCE)
-    assert (at_one_step(snapshots, after[0]), snapshots[0].epoch, snapshots[0].batch) == (jobs.STEPS + 2, 1, 0)
+    assert (at_one_step(snapshots, after[0]), snapshots[0].epoch, snapshots[0].batch) == (stop, 1, new_length // 2)
     assert_identical(bus.weights("trainer"), weights)
     bus.resume("trainer")
-    assert second.results()[0]["step"] == 3 * jobs.STEPS + 2
+    assert second.results()[0]["step"] == (last := stop + new_length * 3 // 2)
     steps = [each.step for each in bus.metrics("trainer")]
-    assert steps == [step for step in range(1, 15) for _ in range(before[0] if step <= 6 else after[0])]
+    assert steps == [step for step in range(1, last + 1) for _ in range(before[0] if step <= stop else after[0])]
 
 
 def test_a_directory_that_not_all_ranks_see_is_refused_at_the_start(ranks):

@@ -15,6 +15,7 @@ from busrun.worker.commands import QueuedCommand
 from busrun.worker.control import Control
 from busrun.worker.features.base import Feature, Handlers
 from busrun.worker.features.checkpoints.feature import Checkpoints
+from busrun.worker.features.mirror import Mirror
 from busrun.worker.features.offload import Offloading
 from busrun.worker.features.pins import loop_label
 from busrun.worker.identity import note_leaving
@@ -37,12 +38,14 @@ class GoingBack(Feature):
         command_log: CommandLog,
         offloading: Offloading,
         features: Sequence[Feature],
+        mirror: Mirror | None,
     ) -> None:
         self.ended_before: tuple[Finish, str | None] | None = None
         """How and why this run had ended, unless it is to be continued regardless."""
         self._worker, self._ranks, self._mode = worker, worker.ranks, worker.options.resume
         self._control, self._driver, self._state, self._features = control, driver, state, features
         self._checkpoints, self._command_log, self._offloading = checkpoints, command_log, offloading
+        self._mirror = mirror
         self._start: Checkpoint | None = None
         self._kept_files: contextlib.ExitStack | None = None
 
@@ -52,6 +55,8 @@ class GoingBack(Feature):
         if self._ranks.size > 1:
             settle_buckets(self._worker.registry.modules.values())
         self._command_log.store = store = self._checkpoints.take_directory()
+        if self._mirror:
+            self._mirror.fetch(store)
         if store and (not carried or self._mode == "never"):
             stored = read_together(self._worker, lambda: self._choose(store))
             self._start = carried or stored

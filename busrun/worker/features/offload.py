@@ -20,7 +20,7 @@ class Offloading(Feature):
         return self._offload.is_out
 
     def check(self) -> None:
-        if self._worker.registry.is_sharded():
+        if self._worker.registry.is_sharded() or self._worker.registry.has_flat_shards():
             raise BusrunError("a sharded model cannot be offloaded. Interrupt it without --offload")
 
     def move_out(self) -> None:

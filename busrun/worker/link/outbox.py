@@ -3,7 +3,7 @@
 import collections
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from busrun.protocol.messages import Branch, Bye, Message, Records, Take, new_id
@@ -26,6 +26,7 @@ class Outbox:
         self.is_closed = False
         self.branch: Branch | None = None
         """The latest."""
+        self.listeners: list[Callable[[Records], None]] = []
         self._most_bytes = most_bytes
         self._lock = threading.Lock()
         self._unsent: collections.deque[Message | Path] = collections.deque()
@@ -45,6 +46,9 @@ class Outbox:
                 self._bytes += _size(entry)
             if isinstance(entry, Branch):
                 self.branch = entry
+        if isinstance(entry, Records):
+            for listener in self.listeners:
+                listener(entry)
 
     def take_sendable(self) -> list[Message]:
         with self._lock:

@@ -41,7 +41,7 @@ class LoopDriver:
     """As it stands, a script's own loop. Its methods are called on the training thread, at a safe point."""
 
     lacks: frozenset[str] = frozenset()
-    """Commands that it cannot carry out."""
+    """Commands that it cannot carry out, and "mirror" if its checkpoint directory is not all of its state."""
     makes_steps = False
     """Whether the step is its own, and clears the gradients first. Its state can then be captured with no disk."""
     waits_for_scores = False

@@ -16,6 +16,7 @@ from busrun.worker.features.verify import Verify
 from busrun.worker.loop.driver import Leave
 from busrun.worker.loop.interface import Loop
 from busrun.worker.loop.limits import Unit
+from busrun.worker.loop.opening import open_feed
 from busrun.worker.loop.stepper import Batches, Stepper
 from busrun.worker.signals import Signals
 
@@ -280,7 +281,7 @@ class Training:
     def _open(self, loader: Any, set_epoch: bool) -> Feed:
         state, progress = self._state, self._progress
         self._signals.install()
-        feed = state.open_feed(loader, set_epoch)
+        feed = open_feed(state, loader, set_epoch)
         progress.epoch_length = feed.notes.length if feed.notes.length != NEVER else None
         self._loop.arrive(restore=False)
         return feed

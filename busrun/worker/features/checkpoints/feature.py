@@ -72,6 +72,10 @@ class Checkpoints(Feature):
                 self.saver.wait()
             self.saver.close()
 
+    def wait_for_writes(self) -> None:
+        if self.saver:
+            self.saver.wait()
+
     def want_one(self, is_wanted: bool = True) -> None:
         """At the next safe point, even if no step was made since the last. All ranks call it."""
         self._is_wanted = is_wanted and self.saver is not None

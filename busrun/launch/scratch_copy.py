@@ -13,7 +13,7 @@ _MOST_ENTRIES = 5000
 _MOST_ENTRIES_OF_ONE = 500
 
 
-def mirror(source: Path, target: Path) -> list[str]:
+def copy_or_link(source: Path, target: Path) -> list[str]:
     """Copy what fits and link the rest. Returns the paths that were linked for their size."""
     files: list[Path] = []
     linked: list[Path] = []

@@ -1,0 +1,114 @@
+"""What a mirror has, whose it is, and what a start does about it. Pure."""
+
+import re
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator
+
+from busrun.checkpoint.manifest import FORMAT, MANIFEST
+from busrun.protocol.model import Model
+from busrun.protocol.records import Id
+from busrun.protocol.snapshot import Count
+
+_NAME = r"[\w%@+=~-][\w%@+=~.-]*"
+_CHECKPOINT = r"(?:discarded/)?([0-9]{6,18})-step-([0-9]{1,18})"
+_PATHS = re.compile(rf"(?:{_CHECKPOINT}|bests|waiting)(?:/(?:{_NAME}|\.metadata))+|since\.json")
+
+Plan = Literal["keep", "fetch", "refuse"]
+
+
+def _check_path(path: str) -> str:
+    """Whoever can write to the bucket must not be able to write anywhere on a machine that reads it."""
+    if not _PATHS.fullmatch(path):
+        raise ValueError(f"{path!r:.200} is no file of a checkpoint directory")
+    return path
+
+
+RelativePath = Annotated[str, AfterValidator(_check_path)]
+
+
+class File(Model):
+    size: Count
+    checksum: str | None = None
+    """Files that have the same are uploaded once."""
+
+
+class Contents(Model):
+    """A checkpoint directory at one instant."""
+
+    files: dict[RelativePath, File] = {}
+    """These never change under their names."""
+    texts: dict[RelativePath, str] = {}
+    """Small files that do change, and so are kept in the index itself."""
+    best: Annotated[str, AfterValidator(lambda name: _check_path(f"bests/{name}")[6:])] | None = None
+
+    def checkpoints(self) -> list[str]:
+        """Their folders, with the head last."""
+        folders = (each.removesuffix(f"/{MANIFEST}") for each in self.files if each.endswith(f"/{MANIFEST}"))
+        return sorted((each for each in folders if each == checkpoint_of(each)), key=_order_of)
+
+    def head_step(self) -> int | None:
+        return next((numbers_of(each)[1] for each in reversed(self.checkpoints())), None)
+
+    def without(self, checkpoints: Iterable[str]) -> "Contents":
+        left_out = set(checkpoints)
+        files = {path: each for path, each in self.files.items() if checkpoint_of(path) not in left_out}
+        texts = {path: each for path, each in self.texts.items() if checkpoint_of(path) not in left_out}
+        return Contents(files=files, texts=texts, best=self.best)
+
+
+class Home(Model):
+    """`mirrored.json` in a checkpoint directory."""
+
+    format: int = FORMAT
+    run: Id
+    directory: Id
+    """Another for each directory that the run has been in."""
+
+
+class Index(Model):
+    """Only what the newest index lists counts. It is written last, so nothing shows by half."""
+
+    format: int = FORMAT
+    home: Home | None = None
+    """Of the directory that it is a copy of."""
+    writer: Id
+    """The one process that may write the next."""
+    serial: Count = 0
+    """The highest number of a checkpoint that anyone has begun to upload."""
+    contents: Contents = Contents()
+
+
+def plan_start(index: Index | None, home: Home | None, ours: int, starts_over: bool) -> Plan:
+    """`home` is the directory's note, and `ours` the highest number that a checkpoint in it has had, or 0."""
+    if starts_over or index is None or index.home is None:
+        return "keep"
+    theirs = max((numbers_of(each)[0] for each in index.contents.checkpoints()), default=0)
+    if home is None or home.run != index.home.run:
+        return "fetch" if not ours else "refuse" if theirs else "keep"
+    # The run has gone on elsewhere, or this disk is an old image.
+    has_moved_on = home.directory != index.home.directory or theirs > ours
+    return "fetch" if has_moved_on and (theirs or not ours) else "keep"
+
+
+def next_contents(local: Contents, mirrored: Contents) -> Contents:
+    """With one checkpoint more than the mirror has, the newest first. So a slow bucket still gets the head."""
+    lacking = [each for each in local.checkpoints() if f"{each}/{MANIFEST}" not in mirrored.files]
+    return local.without(lacking[:-1])
+
+
+def checkpoint_of(path: str) -> str | None:
+    match = re.match(rf"{_CHECKPOINT}(?=/|$)", path)
+    return match[0] if match else None
+
+
+def numbers_of(checkpoint: str) -> tuple[int, int]:
+    """Its serial number and its step."""
+    match = re.fullmatch(_CHECKPOINT, checkpoint)
+    assert match
+    return int(match[1]), int(match[2])
+
+
+def _order_of(checkpoint: str) -> tuple[bool, int]:
+    return "/" not in checkpoint, numbers_of(checkpoint)[0]
