@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.serialization import config as serialization_config
 
 from busrun.checkpoint.manifest import digest
 from busrun.files import MISSING, Unreadable, read_patiently, syncing
@@ -163,4 +162,6 @@ def _without_zip_checksums() -> contextlib.AbstractContextManager[object]:
     """
     if torch.__version__ < "2.13":
         return contextlib.nullcontext()
-    return serialization_config.patch({"save.compute_crc32": False})  # type: ignore[attr-defined,no-any-return]
+    from torch.utils.serialization import config
+
+    return config.patch({"save.compute_crc32": False})  # type: ignore[attr-defined,no-any-return]

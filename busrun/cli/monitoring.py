@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib.util
 import io
 import os
 import shlex
@@ -73,6 +74,9 @@ def monitor(
     location, names = choose_bus(bus), patterns(target or "*")
     is_interactive = sys.stdout.isatty() and sys.stdin.isatty() and os.environ.get("TERM") != "dumb"
     as_dashboard = is_interactive and not (plain or as_json)
+    if as_dashboard and not importlib.util.find_spec("textual_plot"):
+        as_dashboard = False
+        tell("the dashboard takes an extra: pip install 'busrun[dashboard]'. Until then, this prints lines.")
     with BusReader(location, tell) as reader:
         # The dashboard waits for a coordinator by itself, but only on a bus that exists.
         can_wait = as_dashboard and (location.connection_file.exists() or reader.offline)

@@ -34,14 +34,14 @@ def main(ranks: str, *command: str) -> None:
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    # torchrun would put handlers of its own in the place of these.
+    signal.signal = lambda number, _handler: signal.getsignal(number)  # type: ignore[assignment]
     logging.disable(logging.ERROR)
     options = {
         "--nproc-per-node": ranks,
         "--rdzv-backend": "c10d",
         "--rdzv-endpoint": "127.0.0.1:0",
         "--local-addr": "127.0.0.1",
-        # It wants one, and nobody sends this.
-        "--signals-to-handle": "SIGVTALRM",
     }
     try:
         # It fills in templates, so a user's $ has to be doubled.

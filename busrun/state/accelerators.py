@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from busrun.torch_compat.objects import built_accelerator
+
 
 def backend_in_use() -> Any:
     """`torch.cuda` or its like, once the script has started it. Else None."""
-    if (accelerator := torch.accelerator.current_accelerator()) is None:
+    if (accelerator := built_accelerator()) is None:
         return None
     backend = torch.get_device_module(accelerator.type)
     # Apple's has nothing to start.
@@ -16,13 +18,15 @@ def backend_in_use() -> Any:
 
 
 def devices_in_use() -> list[torch.device]:
-    accelerator = backend_in_use() and torch.accelerator.current_accelerator()
+    accelerator = backend_in_use() and built_accelerator()
     indexes = range(torch.accelerator.device_count() if accelerator else 0)
     return [torch.device(accelerator.type, index) for index in indexes if accelerator]
 
 
 def best_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    accelerator = built_accelerator()
+    is_there = accelerator and torch.get_device_module(accelerator.type).is_available()
+    return accelerator if accelerator and is_there else torch.device("cpu")
 
 
 def is_present(name: str) -> bool:

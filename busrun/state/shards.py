@@ -140,9 +140,11 @@ def laid_out(values: Mapping[Any, Any], templates: Mapping[Any, Any]) -> dict[An
             result[key] = torch.empty_like(template, dtype=value.dtype)
             result[key].to_local().copy_(value.local)
         elif is_parted and not is_sharded(value):
-            from torch.distributed.tensor import distribute_tensor
+            from torch.distributed.tensor import DTensor
 
-            result[key] = distribute_tensor(value, template.device_mesh, template.placements, src_data_rank=None)
+            # From a whole copy on each rank, that only cuts.
+            whole = DTensor.from_local(value.to(template.device), template.device_mesh)
+            result[key] = whole.redistribute(placements=template.placements)
     if to_read:
         _read_into({each.key: blank for each, blank in to_read.items()}, next(iter(to_read)).folder)
     return result

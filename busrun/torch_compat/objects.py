@@ -17,6 +17,12 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 SCHEDULER_COUNTERS = ("_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial")
 
 
+def built_accelerator() -> torch.device | None:
+    """The kind that this torch is built for. Before 2.7, `torch.accelerator` raises if there is none."""
+    device = torch._C._get_accelerator()
+    return None if device.type == "cpu" else device
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """It counts changes in place, but for those through `.data`."""
     return tensor._version

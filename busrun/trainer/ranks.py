@@ -66,11 +66,9 @@ class Replicas:
             return
         if self._own:
             remove_hooks(self._own)
-        is_first, self._learning, self._own = self._own is None, learning, None
+        self._learning, self._own = learning, None
         if any(learning):
-            self._own = DistributedDataParallel(
-                self._plain, find_unused_parameters=self._find_unused_parameters, init_sync=is_first
-            )
+            self._own = DistributedDataParallel(self._plain, find_unused_parameters=self._find_unused_parameters)
             settle(self._own)
 
     def forward(self, work: Callable[[], Any]) -> Any:
