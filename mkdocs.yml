@@ -21,12 +21,14 @@ nav:
   - tutorial.md
   - Tasks:
       - tasks/preemption.md
+      - tasks/spot-instances.md
       - tasks/sharing-a-gpu.md
       - tasks/diverging.md
       - tasks/scoring.md
       - tasks/ranks.md
       - tasks/federating.md
   - Reference:
+      - installing.md
       - python.md
       - commands.md
       - loop.md

@@ -15,6 +15,7 @@ from torch import nn
 
 import busrun
 from benchmarks.harness import Row, live_bus, process, timed
+from busrun.state.accelerators import best_device
 
 _ROUNDS = 9
 _ABORTED_BYTES = 300_000_000
@@ -92,6 +93,24 @@ def abort_memory() -> Iterator[Row]:
             above = _peak_memory(trainer, lambda: bus.abort("trainer")) - bare
     work, is_met = "Peak memory of an `abort`, above the bare script", above <= 1.5 * _ABORTED_BYTES
     yield Row(work, above, "The state's size", _ABORTED_BYTES, "1.5x", is_met, unit="bytes")
+
+
+def staging_memory() -> Iterator[Row]:
+    # Each just over a power of two, which is the worst for torch's own pinned memory.
+    model = nn.ParameterList(torch.rand(2**20 + 1, device=best_device()) for _ in range(100))
+    size, own = sum(each.nbytes for each in model), psutil.Process()
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        busrun.attach(state={"model": model}, bus=False, checkpoint_dir=directory, checkpoint_every=1) as run,
+    ):
+        before = own.memory_info().rss
+
+        def train() -> None:
+            for _ in run.batches(range(3)):
+                model[0].data += 1
+
+        above = _peak_memory(own, train) - before
+    yield Row("Host memory for staging", above, "The state's size", size, "1.1x", above <= 1.1 * size, unit="bytes")
 
 
 def _peak_memory(watched: psutil.Process, work: Callable[[], object]) -> int:

@@ -12,7 +12,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self._path = path
         # While it is open, no new directory can get its inode number.
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        self._descriptor = os.open(f"{path}/.", os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._status = os.fstat(self._descriptor)
         self.inode = self._status.st_ino
