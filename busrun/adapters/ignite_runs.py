@@ -100,7 +100,7 @@ class TrainerRun(_Run):
         self.hosted = hosted = self._host(Hosted(self._options, registry, _EngineDriver()))
         self._loop, self._run_state, progress = hosted.loop, hosted.loop.state, hosted.progress
         self._is_between_steps, self._has_planned = True, False
-        if not hosted.begin(*(("steps", state.max_iters) if state.max_iters else ("epochs", state.max_epochs or 1))):
+        if not hosted.begin(*(("steps", last) if (last := _max_iters(state)) else ("epochs", state.max_epochs or 1))):
             state.iteration, state.epoch = position.saved_iteration, progress.epoch + (progress.batch > 0)
             self._stop(skip_completed=True)
         elif not self._run_state.returning_to:
@@ -146,7 +146,7 @@ class TrainerRun(_Run):
         if progress.batch == 1 or not self._has_planned:
             self._plan()
         # An epoch's last step has its safe point after the closing handlers, which a restart would not make up for.
-        is_last = progress.batch == state.epoch_length or state.iteration == state.max_iters
+        is_last = progress.batch == state.epoch_length or state.iteration == _max_iters(state)
         if verify and verify.epoch_steps and progress.batch >= verify.epoch_steps and not is_last:
             engine.terminate_epoch()
         if not (is_last or engine.should_terminate or engine.should_terminate_single_epoch):
@@ -166,13 +166,13 @@ class TrainerRun(_Run):
 
     def _complete(self) -> None:
         engine, self._has_completed = self._engine, True
-        if engine.should_terminate and engine.state.iteration != engine.state.max_iters:
+        if engine.should_terminate and engine.state.iteration != _max_iters(engine.state):
             self.hosted.loop.control.request_end("the script has terminated its engine")
         self.hosted.pass_safe_point(is_sync=True)
 
     def _plan(self) -> None:
         self._has_planned, state, progress = True, self._engine.state, self.hosted.progress
-        iterations = state.max_iters or (state.epoch_length or 0) * (state.max_epochs or 0)
+        iterations = _max_iters(state) or (state.epoch_length or 0) * (state.max_epochs or 0)
         # Only if each iteration has been a step is it known how many there will be.
         progress.total_steps = iterations if iterations and progress.step == state.iteration else None
 
@@ -227,3 +227,8 @@ def _named(output: Any) -> Mapping[Any, Any]:
     if not isinstance(output, dict):
         return {"loss": output}
     return {key: value for key, value in output.items() if key not in _MONAIS_DATA}
+
+
+def _max_iters(state: object) -> int | None:
+    """Ignite 0.5.2 has none."""
+    return getattr(state, "max_iters", None)
