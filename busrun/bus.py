@@ -11,7 +11,7 @@ from busrun.client.methods import with_plain_commands
 from busrun.client.session import Deadline, Session
 from busrun.client.subscription import Subscription
 from busrun.notices import warn
-from busrun.protocol.arguments import Stack, parse_arguments
+from busrun.protocol.arguments import Stack, parse_arguments, parse_fork
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.events import RecordsEvent, history
 from busrun.protocol.lifecycle import FINISHED, State
@@ -79,6 +79,24 @@ class Bus(PlainCommands):
     def set(self, target: Target, values: Mapping[str, Any], *, timeout: float | None = None) -> list[Snapshot]:
         """Change params or the learning rate: all of the values, or none."""
         return self._command("set", target, timeout, values=_as_plain(values))
+
+    def fork(
+        self,
+        source: str,
+        name: str,
+        at: int | str | None = None,
+        values: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> list[Snapshot]:
+        """Start a new trainer on this machine, with the source's state and history at that step or label.
+
+        By default that is the present step. It gets `values` as by `set`, and this returns once it runs with them.
+        """
+        from busrun.client.forking import start_fork
+
+        request = parse_fork(source=source, name=name, at=at, values=_as_plain(values or {}))
+        return start_fork(self._session.bus, request, Deadline(timeout), self._session.tell)
 
     def call(
         self, target: Target, name: str, arguments: Mapping[str, Any] | None = None, *, timeout: float | None = None

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import re
+import shutil
 import tempfile
 import threading
 import time
@@ -102,6 +103,17 @@ def overwrite(path: Path, content: bytes) -> None:
         file.truncate()
         file.flush()
         os.fsync(file.fileno())
+
+
+def link(source: str | Path, target: str | Path) -> None:
+    """For a file that never changes. Where it cannot have a second name, it is copied."""
+    Path(target).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        pass
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def sync(path: Path) -> None:

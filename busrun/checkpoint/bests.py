@@ -12,6 +12,8 @@ from busrun.checkpoint.manifest import BEST, DISCARDED, EARLIER_BESTS, FORMAT
 from busrun.files import sync, write_atomically
 from busrun.protocol.snapshot import Best
 
+_MOST_ASIDE = 3
+
 Modules = Mapping[str, Mapping[str, Any]]
 """State dicts, by the modules' keys."""
 
@@ -47,23 +49,39 @@ class Bests:
         if name is None:
             self.link.unlink(missing_ok=True)
             return
-        new = self.link.with_name(f".{BEST}")
-        new.unlink(missing_ok=True)
-        new.symlink_to(Path(EARLIER_BESTS, name))
-        new.replace(self.link)
+        _point(self.link, name)
 
     def discard_unless_among(self, names: Collection[str]) -> None:
-        """The one that was the best is kept aside, as a discarded checkpoint is."""
-        if self.link.is_symlink() and self.link.exists() and self.link.readlink().name not in names:
-            aside = self.link.parent / DISCARDED / BEST
-            shutil.rmtree(aside, ignore_errors=True)
-            aside.parent.mkdir(exist_ok=True)
-            self.link.resolve().rename(aside)
+        """The others are kept aside, as a discarded checkpoint is, and those among `names` that were come back."""
+        aside = self._directory() / DISCARDED / EARLIER_BESTS
+        best = self.link.readlink().name if self.link.is_symlink() else None
+        leaving = [each for each in self._home.glob("step-*") if each.name not in names]
+        for folder in (each for each in aside.glob("step-*") if each.name in names and not self.has(each.name)):
+            self._home.mkdir(exist_ok=True)
+            folder.rename(self._home / folder.name)
+        if leaving:
+            for folder in sorted(aside.glob("step-*"), key=lambda each: each.stat().st_mtime)[:-_MOST_ASIDE]:
+                shutil.rmtree(folder, ignore_errors=True)
+            aside.mkdir(parents=True, exist_ok=True)
+        for folder in leaving:
+            shutil.rmtree(aside / folder.name, ignore_errors=True)
+            folder.rename(aside / folder.name)
+            if folder.name == best:
+                _point(aside.with_name(BEST), best)
 
     def keep_only(self, names: Collection[str]) -> None:
         for folder in self._home.glob("step-*"):
             if folder.name not in names:
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+def _point(link: Path, name: str) -> None:
+    if link.is_dir() and not link.is_symlink():
+        shutil.rmtree(link)
+    new = link.with_name(f".{BEST}")
+    new.unlink(missing_ok=True)
+    new.symlink_to(Path(EARLIER_BESTS, name))
+    new.replace(link)
 
 
 def read_best(folder: Path) -> Modules:

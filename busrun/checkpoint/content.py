@@ -20,7 +20,8 @@ class SavedPosition(TypedDict):
     loop_range: NotRequired[list[int] | None]
     """The start and the step of the range that it went through."""
     changes: int
-    """How many times `set` had been applied."""
+    """How many times `set` and `skip` had been applied."""
+    to_skip: NotRequired[int]
     changed_after_loop: bool
 
 
@@ -34,6 +35,7 @@ class Content(TypedDict):
     state: dict[str, Any]
     params: Any
     rates: dict[str, tuple[float, float]]
+    numbers: NotRequired[dict[str, Any]]
     random: Any
     epoch_random: Any
     epoch_groups: Any

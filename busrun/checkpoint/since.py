@@ -22,12 +22,13 @@ Position = tuple[int, int, bool]
 
 
 class Change(Model):
-    """One `set`, and the safe point at which it was applied."""
+    """One `set` or `skip`, and the safe point at which it was applied."""
 
     number: int
     position: Position
     params: dict[str, JsonValue]
     rates: dict[str, tuple[float, float]]
+    skip: int = 0
 
 
 class Since(Model, ser_json_inf_nan="constants"):
@@ -37,6 +38,8 @@ class Since(Model, ser_json_inf_nan="constants"):
     changes: list[Change] = []
     terminated: str | None = None
     """The reason, for a run that was terminated without a checkpoint."""
+    breaks: list[tuple[int, int]] = []
+    """The serial number and the step of the checkpoint after each command that cannot be made again."""
     checksum: int | None = None
 
     def with_change(self, change: Change, saved: int) -> Self:
@@ -45,7 +48,12 @@ class Since(Model, ser_json_inf_nan="constants"):
         Any with later numbers were lost in a kill and are still to be made again, but for the values that this sets.
         """
         made = [each for each in self.changes if each.number < change.number]
-        if made and made[-1].position == change.position and made[-1].number > saved:
+        if (
+            made
+            and made[-1].position == change.position
+            and made[-1].number > saved
+            and not (change.skip or made[-1].skip)
+        ):
             last = made.pop()
             change = change.model_copy(
                 update={"params": last.params | change.params, "rates": last.rates | change.rates}
@@ -54,6 +62,7 @@ class Since(Model, ser_json_inf_nan="constants"):
             Change(
                 number=each.number + 1,
                 position=each.position,
+                skip=each.skip,
                 params={key: value for key, value in each.params.items() if key not in change.params},
                 rates={key: value for key, value in each.rates.items() if key not in change.rates},
             )
@@ -62,12 +71,21 @@ class Since(Model, ser_json_inf_nan="constants"):
         ]
         return self.model_copy(update={"changes": [*made, change, *coming]})
 
-    def between(self, first_step: int = 0, last_number: float = float("inf")) -> Self:
-        kept = [each for each in self.changes if each.position[0] >= first_step and each.number <= last_number]
-        return self.model_copy(update={"changes": kept})
+    def from_step(self, step: int) -> Self:
+        changes = [each for each in self.changes if each.position[0] >= step]
+        return self.model_copy(update={"changes": changes, "breaks": [each for each in self.breaks if each[1] >= step]})
+
+    def up_to(self, step: int, serial: int, saved: int = 0) -> Self:
+        """For going to that step from that checkpoint, which has the first `saved` changes in it."""
+        changes = [each for each in self.changes if each.number <= saved or each.position[0] < step]
+        return self.model_copy(
+            update={"changes": changes, "breaks": [each for each in self.breaks if each[0] <= serial]}
+        )
 
     def sealed(self) -> Self:
-        return self.model_copy(update={"checksum": zlib.crc32(self.model_dump_json(exclude={"checksum"}).encode())})
+        return self.model_copy(
+            update={"checksum": zlib.crc32(self.model_dump_json(exclude={"checksum"}, exclude_defaults=True).encode())}
+        )
 
 
 def read_since(directory: Path) -> Since:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import os
 import shutil
 import socket
@@ -25,7 +24,9 @@ from busrun.checkpoint.files import (
     read_checkpoint,
     write_checkpoint,
 )
+from busrun.checkpoint.forks import FORK
 from busrun.checkpoint.frozen import FrozenFiles
+from busrun.checkpoint.lines import LINE, Line, Route, describe
 from busrun.checkpoint.manifest import (
     BEST,
     DISCARDED,
@@ -37,13 +38,12 @@ from busrun.checkpoint.manifest import (
     Entry,
     entries_in,
     entry_name,
-    is_after_command,
     labels_of,
-    read_manifest,
 )
+from busrun.checkpoint.pruning import entries_to_keep
 from busrun.checkpoint.since import SINCE, SPARE, Since, writing_since
 from busrun.checkpoint.waiting import WAITING
-from busrun.files import FULL, Unreadable, sync
+from busrun.files import FULL, Unreadable, sync, write_atomically
 from busrun.notices import warn
 from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.state.exchange import Exchange
@@ -54,12 +54,12 @@ _DAMAGED = "damaged"
 
 
 class CheckpointStore:
-    def __init__(self, claim: Claim, keep: int, ranks: Exchange) -> None:
+    def __init__(self, claim: Claim, keep: int, keep_every: int | None, ranks: Exchange) -> None:
         """Each rank has one and writes its own part of a checkpoint. All else is rank 0's to do."""
         self._claim = claim
         self._ranks = ranks
         self._writers = Writers(ranks, frozen=FrozenFiles(self._head) if ranks.leads else None)
-        self._keep = keep
+        self._keep, self.keep_every = keep, keep_every
         self._damaged: list[Entry] = []
         self._last_added: Path | None = None
         if not ranks.leads:
@@ -115,7 +115,7 @@ class CheckpointStore:
         self._damaged = []
 
     def put_run_aside(self) -> Path | None:
-        others = (SINCE, SPARE, DISCARDED, _DAMAGED, WAITING, BEST, EARLIER_BESTS, HISTORY, MIRRORED)
+        others = (SINCE, SPARE, DISCARDED, _DAMAGED, WAITING, BEST, EARLIER_BESTS, HISTORY, MIRRORED, FORK)
         contents = [self.path / name for name in others if (self.path / name).exists()]
         # Oldest first, so that a kill half-way leaves the head in place and not some older state.
         contents = [*(entry.path for entry in self.entries()), *contents]
@@ -157,26 +157,34 @@ class CheckpointStore:
                 self._prune()
         return path
 
-    def go_back(self, target: Path, present: Content, large: Mapping[int, Large], since: Since) -> None:
-        """Make `target` the head, durably. The present state and the checkpoints after `target` are kept aside."""
+    def go_back(self, route: Route, since: Since, present: Content, large: Mapping[int, Large], line: Line) -> str:
+        """Make the route's start the head, durably. Returns the name under which the present state is kept."""
         path = self._next_path(present)
         discarded = path.parent / DISCARDED
         write_checkpoint(discarded / path.name, present, large, Occasion(reason="aborted"), self._writers)
 
         def move() -> None:
-            entries = self.entries()
-            names = [entry.path.name for entry in entries]
-            if target.name not in names:
-                raise BusrunError(f"the checkpoint {target} has been deleted")
+            entries, wanted = self.entries(), route.checkpoints()
+            if not Path(route.start).exists():
+                raise BusrunError(f"the checkpoint {route.start} has been deleted")
+            leaving = [each for each in entries if each.path.name not in wanted]
+            note = line.model_copy(update={"checkpoints": [*line.checkpoints, path.name]}).model_dump_json().encode()
             try:
+                for folder in (discarded / path.name, *(each.path for each in leaving)):
+                    write_atomically(folder / LINE, note)
                 with writing_since(self.path, since):
-                    self._move(entries[names.index(target.name) + 1 :], discarded)
+                    # These first, so that there is a checkpoint at every moment.
+                    for entry in (each for each in entries_in(discarded) if each.path.name in wanted):
+                        entry.path.rename(self.path / entry.path.name)
+                    self._move(leaving, discarded)
             except OSError as error:
                 raise CannotWrite(f"cannot move checkpoints in {self.path}: {error.strerror}") from error
             for entry in entries_in(discarded)[: -self._keep]:
-                _delete_unless_pinned(entry)
+                if entry.path.name not in line.checkpoints:
+                    _delete_unless_pinned(entry)
 
         self._ranks.decide("going back", move)
+        return path.name
 
     def _head(self) -> Path | None:
         return next((entry.path for entry in reversed(self.entries())), None)
@@ -228,23 +236,10 @@ class CheckpointStore:
         sync(self.path)
 
     def _prune(self) -> None:
-        entries = self.entries()
-        last_finite = next((entry for entry in reversed(entries) if _is_finite(entry)), None)
-        kept = entries_to_keep({entry: is_after_command(entry) for entry in entries}, self._keep)
-        for entry in entries:
-            if entry not in kept and entry != last_finite:
-                _delete_unless_pinned(entry)
-
-
-def entries_to_keep(after_command: dict[Entry, bool], keep: int) -> list[Entry]:
-    """Oldest first. Of several commands' in a row only the last, which has all their changes."""
-    entries = list(after_command)
-    oldest = next(iter([each for each in entries if not after_command[each]][-keep:]), None)
-    return [
-        entry
-        for entry, following in itertools.zip_longest(entries, entries[1:])
-        if (oldest is None or entry >= oldest) and not (after_command[entry] and after_command.get(following))
-    ]
+        described = [describe(entry) for entry in self.entries()]
+        kept = entries_to_keep(described, self._keep, self.keep_every)
+        for entry in (each.entry for each in described if each.entry not in kept):
+            _delete_unless_pinned(entry)
 
 
 def read_newest(directory: Path) -> tuple[Checkpoint | None, list[Entry]]:
@@ -287,15 +282,6 @@ def _check_renaming(directory: Path) -> None:
     finally:
         for each in (trial, renamed):
             shutil.rmtree(each, ignore_errors=True)
-
-
-def _is_finite(entry: Entry) -> bool:
-    try:
-        return read_manifest(entry.path).finite
-    except Unreadable:
-        raise
-    except BusrunError:
-        return False
 
 
 def _delete_unless_pinned(entry: Entry) -> None:

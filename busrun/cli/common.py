@@ -62,6 +62,16 @@ def open_bus(path: str | None, timeout: float | None = None) -> Bus:
     return Bus(choose_bus(path), tell, timeout)
 
 
+def print_snapshots(snapshots: Sequence[Snapshot], as_json: bool, each_rank: bool = False) -> None:
+    if as_json:
+        for snapshot in snapshots:
+            click.echo(snapshot_json(snapshot))
+    elif snapshots:
+        click.echo(status_table(snapshots, each_rank))
+    else:
+        say("no workers to show.")
+
+
 def prints_snapshots(function: Callable[..., Sequence[Snapshot]]) -> Callable[..., None]:
     """Make a command of a function that takes a connected bus and returns snapshots."""
 
@@ -73,12 +83,6 @@ def prints_snapshots(function: Callable[..., Sequence[Snapshot]]) -> Callable[..
     def command(bus: str | None, timeout: float | None, as_json: bool, each_rank: bool, **arguments: Any) -> None:
         with open_bus(bus, timeout) as connected:
             snapshots = function(connected, timeout=timeout, **arguments)
-        if as_json:
-            for snapshot in snapshots:
-                click.echo(snapshot_json(snapshot))
-        elif snapshots:
-            click.echo(status_table(snapshots, each_rank))
-        else:
-            say("no workers to show.")
+        print_snapshots(snapshots, as_json, each_rank)
 
     return command

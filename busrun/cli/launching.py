@@ -12,13 +12,16 @@ from typing import TYPE_CHECKING
 
 import click
 
-from busrun.cli.common import Words, bus_option, json_option
+from busrun.cli.common import Words, bus_option, json_option, print_snapshots, tell, timeout_option
+from busrun.cli.completion import complete_workers
+from busrun.client.session import Deadline
 from busrun.console.json_lines import json_line
 from busrun.console.text import near
 from busrun.notices import say
+from busrun.protocol.arguments import parse_fork
 from busrun.protocol.errors import UsageError
 from busrun.protocol.names import check_name, unknown
-from busrun.protocol.settings import Resume
+from busrun.protocol.settings import Resume, parse_assignment
 from busrun.transport.credentials import invited_worker
 from busrun.transport.directory import RUNS, BusDirectory, BusLocation, choose_bus, locate
 
@@ -86,6 +89,51 @@ def run(
     view = LiveView(greeting) if sys.stdout.isatty() and not as_json else LineView(greeting, as_json)
     with contextlib.closing(view):
         code = Supervisor(location, view, shows_all_output=file.suffix == ".py").run(plans, logs, bind, mode)
+    sys.exit(code)
+
+
+@click.command()
+@click.argument("source", shell_complete=complete_workers)
+@click.argument("name")
+@click.argument("assignments", metavar="[KEY=VALUE]...", nargs=-1)
+@click.option("--at", metavar="STEP", help="The step or label to fork at.  [default: now]")
+@click.option("--detach", is_flag=True, help="Return once it runs, and leave it running.")
+@bus_option
+@timeout_option
+@json_option
+def fork(
+    source: str,
+    name: str,
+    assignments: Words,
+    at: str | None,
+    detach: bool,
+    bus: str | None,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    """Start a new trainer here, from another's state and history.
+
+    It runs the source's script again, which writes its own files where the source does. The same command continues a
+    fork that was stopped.
+
+    Example: busrun fork trainer gentle lr=1e-4 --at 2000
+    """
+    from busrun.client.forking import start_fork
+    from busrun.console.progress import LineView, LiveView
+    from busrun.launch.forking import prepare_fork
+    from busrun.launch.supervisor import Supervisor
+
+    request = parse_fork(source=source, name=name, at=at, values=dict(map(parse_assignment, assignments)))
+    location = choose_bus(bus)
+    if detach:
+        print_snapshots(start_fork(location, request, Deadline(timeout), tell), as_json)
+        return
+    plan = prepare_fork(location, request)
+    assert location.directory
+    greeting = _greeting(location, location.directory, [plan])
+    view = LiveView(greeting) if sys.stdout.isatty() and not as_json else LineView(greeting, as_json)
+    with contextlib.closing(view):
+        code = Supervisor(location, view, shows_all_output=True).run([plan], location.directory, None, "auto")
     sys.exit(code)
 
 
@@ -256,4 +304,4 @@ def _greeting(location: BusLocation, logs: BusDirectory, plans: "list[WorkerPlan
     )
 
 
-COMMANDS = (run, coordinator, worker, verify)
+COMMANDS = (run, fork, coordinator, worker, verify)

@@ -21,6 +21,14 @@ class PlainCommands:
 
         An evaluator drops the evaluation in progress.
         """
+    def rollback(self, target: Target, to: int | str | None = None, *, timeout: float | None = None) -> list[Snapshot]:
+        """Have a trainer go back to any step since its oldest checkpoint, or to a label, and hold.
+
+        By default it goes to its newest checkpoint with finite weights. A later step than the present one brings back
+        what was discarded. A time-out or Ctrl-C takes the rollback back.
+        """
+    def skip(self, target: Target, n: int = 1, *, timeout: float | None = None) -> list[Snapshot]:
+        """Pass over the batches of the next `n` steps. A loop that draws its own gets other random numbers."""
     def checkpoint(self, target: Target, *, timeout: float | None = None) -> list[Snapshot]:
         """Write a checkpoint. Returns once it is safe on disk; training goes on meanwhile."""
     def pin(

@@ -1,6 +1,7 @@
 """What a worker has on disk, as far as that can be told without loading torch."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -25,14 +26,23 @@ class Saved(NamedTuple):
     labels: Sequence[str] = ()
 
 
+def directory_of(snapshot: Snapshot, bus: BusLocation) -> Path | None:
+    """That of its checkpoints, if it is on this machine and has any."""
+    latest = Path(snapshot.checkpoint) if snapshot.checkpoint else None
+    # A snapshot may name a framework's file inside a checkpoint, or one that lies elsewhere.
+    homes = [each.parent for each in (latest, latest.parent) if (each / MANIFEST).exists()] if latest else []
+    # Or one that was pruned after the worker's last word.
+    homes += [latest.parent] if latest and re.fullmatch(r"[0-9]+-step-[0-9]+", latest.name) else []
+    homes += [bus.directory.checkpoints(snapshot.worker)] if bus.directory else []
+    return next(filter(entries_in, homes), None)
+
+
 def find(snapshot: Snapshot, bus: BusLocation) -> Iterator[Saved]:
     """Oldest first."""
     worker, latest = snapshot.worker, snapshot.checkpoint and Path(snapshot.checkpoint)
-    # A snapshot may name a framework's file inside a checkpoint, or one that lies elsewhere.
-    homes = [each.parent for each in (latest, latest.parent) if (each / MANIFEST).exists()] if latest else []
-    homes += [bus.directory.checkpoints(worker)] if bus.directory else []
-    entries = next(filter(None, map(entries_in, homes)), [])
-    for entry in filter(labels_of, entries_in(entries[0].path.parent / DISCARDED) if entries else ()):
+    home = directory_of(snapshot, bus)
+    entries = entries_in(home) if home else []
+    for entry in entries_in(home / DISCARDED) if home else ():
         yield _describe(worker, entry, "discarded")
     for entry in entries:
         yield _describe(worker, entry, "newest" if entry is entries[-1] else None)

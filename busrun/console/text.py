@@ -8,6 +8,7 @@ from pathlib import Path
 from busrun.notices import printable
 from busrun.protocol.arguments import BY_COMMAND
 from busrun.protocol.events import BranchEvent, CommandEvent, StateEvent
+from busrun.protocol.lifecycle import LIVE
 from busrun.protocol.ranks import by_worker, label_of, summary
 from busrun.protocol.records import Record
 from busrun.protocol.snapshot import Snapshot
@@ -121,9 +122,22 @@ def status_table(snapshots: Sequence[Snapshot], each_rank: bool = False) -> str:
         if best := snapshot.best:
             place = f", kept in {best.path}" if best.path else ""
             notes.append(f"the best {best.metric} is {number(best.value)}, at step {best.step}{place}")
-        notes += [mirrored(snapshot), dropped(snapshot)]
+        notes += [not_finite(snapshot), forked(snapshot), mirrored(snapshot), dropped(snapshot)]
         lines += [f"{snapshot.worker}: {printable(note, keep=chr(10))}" for note in notes if note]
     return "\n".join(lines)
+
+
+def not_finite(snapshot: Snapshot) -> str | None:
+    if (fault := snapshot.not_finite) is None:
+        return None
+    text = f"{printable(fault.metric)} has not been finite since step {fault.since}"
+    if snapshot.state not in LIVE:
+        return text
+    return f"{text}. To go back to its last sound checkpoint: busrun rollback {snapshot.worker}"
+
+
+def forked(snapshot: Snapshot) -> str | None:
+    return f"a fork of {snapshot.parent.source} at step {snapshot.parent.step}" if snapshot.parent else None
 
 
 def mirrored(snapshot: Snapshot) -> str | None:

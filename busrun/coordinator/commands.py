@@ -13,7 +13,7 @@ from busrun.protocol.codec import pack
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.events import CommandEvent
 from busrun.protocol.lifecycle import FINISHED, LIVE, Fate, describe_ending
-from busrun.protocol.messages import Command, Obeyed, Order, Outcome, Progress, Reply, Withdraw
+from busrun.protocol.messages import Command, Obeyed, Order, Outcome, Progress, Recovered, Reply, Withdraw
 from busrun.protocol.names import check_known, listing, unknown_worker
 from busrun.protocol.ranks import label_of, most_telling
 from busrun.protocol.snapshot import Snapshot
@@ -305,6 +305,11 @@ class Commands:
         if pending.client:
             pinned = {name: each.incarnation or "" for (name, _), each in pending.deliveries.items()}
             turn.send(pending.client, Progress(id=pending.request.id, text=text, pinned=pinned))
+
+
+def recovery_event(recovered: Recovered, worker: str, time: float) -> Publish:
+    order = Order(id=recovered.id, name="recover", args={"step": recovered.step, "action": recovered.action}, by=worker)
+    return _event_of(order, worker, Outcome(fate="applied", snapshot=recovered.snapshot, message=recovered.text), time)
 
 
 def _event_of(order: Order, worker: str, outcome: Outcome, time: float) -> Publish:

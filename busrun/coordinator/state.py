@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from busrun.coordinator.commands import Commands
+from busrun.coordinator.commands import Commands, recovery_event
 from busrun.coordinator.effects import FileRecords, Route, Send, SendWhenStored, Turn
 from busrun.coordinator.following import Backlog, Source
 from busrun.coordinator.offers import Offers
@@ -133,6 +133,8 @@ class CoordinatorState:
                 self.offers.offered(turn, member, message)
             case messages.Scored():
                 self.offers.scored(turn, member, message)
+            case messages.Recovered():
+                turn.do(recovery_event(message, member.name, turn.wall_time))
             case messages.Bye():
                 for command_id, outcome in message.outcomes.items():
                     self._commands.acknowledged(turn, member, command_id, outcome)

@@ -20,7 +20,7 @@ from busrun.console import text
 from busrun.dashboard.board import MOST_LOG_LINES, Board
 from busrun.dashboard.chart import MOST_CURVES, Chart
 from busrun.dashboard.feed import Feed
-from busrun.dashboard.questions import AskValues, ChooseMetrics, ConfirmEnd
+from busrun.dashboard.questions import AskArguments, ChooseMetrics, ConfirmEnd, question_for
 from busrun.dashboard.workers import Row, Workers
 from busrun.notices import printable
 from busrun.protocol.arguments import parse_arguments
@@ -39,13 +39,17 @@ class Dashboard(App[None]):
     # Keys come in bursts over SSH. Only with priority is each one obeyed before the next is looked at: otherwise the
     # `r` of `p`, `lr=1e-4` would get here before the question does, and resume the worker.
     BINDINGS = [
-        Binding("i", "give('interrupt')", "interrupt", priority=True),
+        Binding("i", "give('interrupt')", "hold", priority=True),
         Binding("r", "give('resume')", "resume", priority=True),
         Binding("s", "give('step')", "step", priority=True),
-        Binding("c", "give('checkpoint')", "checkpoint", priority=True),
-        Binding("p", "set", "param", priority=True),
-        Binding("t", "terminate", "terminate", priority=True),
-        Binding("m", "metrics", "metrics", priority=True),
+        # The footer has to fit into 80 columns.
+        Binding("c", "give('checkpoint')", "save", priority=True),
+        Binding("p", "ask('set')", "set", priority=True),
+        Binding("b", "ask('rollback')", "back", priority=True),
+        Binding("n", "ask('pin')", "pin", priority=True),
+        Binding("k", "ask('skip')", "skip", priority=True),
+        Binding("t", "terminate", "end", priority=True),
+        Binding("m", "metrics", "plot", priority=True),
         Binding("tab", "focus_next", show=False, priority=True),
         Binding("q", "quit", "quit"),
         Binding("ctrl+c", "quit", show=False, priority=True),
@@ -101,18 +105,16 @@ class Dashboard(App[None]):
         self._show(self._detail, self._describe_selected())
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return len(self.screen_stack) == 1 or action not in ("give", "set", "terminate", "metrics")
+        return len(self.screen_stack) == 1 or action not in ("give", "ask", "terminate", "metrics")
 
     def action_give(self, command: str) -> None:
         if selected := self._table.selected:
             self._give(command, selected.worker)
 
-    async def action_set(self) -> None:
+    async def action_ask(self, command: str) -> None:
         if selected := self._table.selected:
-            worker = selected.worker
-            await self.push_screen(
-                AskValues(selected), lambda values: self._give("set", worker, values=values) if values else None
-            )
+            worker, question = selected.worker, AskArguments(question_for(command, selected))
+            await self.push_screen(question, lambda given: self._give(command, worker, **given) if given else None)
 
     async def action_terminate(self) -> None:
         if selected := self._table.selected:
@@ -199,8 +201,10 @@ class Dashboard(App[None]):
             return Text()
         place = f"epoch {selected.epoch}" if selected.role == "trainer" else f"batch {text.batch_of(selected)}"
         parts = (
+            text.not_finite(selected),
             text.reason_of(selected),
             text.dropped(selected),
+            printable(text.mirrored(selected) or "") if selected.mirror and selected.mirror.problem else None,
             place,
             text.pairs(selected.params),
             text.pairs(selected.metrics),

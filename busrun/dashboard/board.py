@@ -13,7 +13,7 @@ from busrun.protocol.ranks import by_worker, summary
 from busrun.protocol.records import Record
 from busrun.protocol.snapshot import Snapshot
 
-MARKED = ("interrupt", "abort", "set")
+MARKED = ("interrupt", "abort", "rollback", "recover", "skip", "set")
 MOST_LOG_LINES = 500
 _MOST_MARKS = 50
 _PACE_SECONDS = 10.0
@@ -102,8 +102,10 @@ class Board:
 
     def choose_curves(self, worker: str, metrics: Sequence[str] | None) -> list[tuple[str, str]]:
         """`metrics` are names or globs. With None, each worker shows its loss, or else its first metric."""
-        chosen = []
-        for name in self.family(worker):
+        chosen, family, known = [], self.family(worker), self._since_poll | self._polled
+        # First, so that a fork is drawn over its source.
+        source = [parent.source] if (own := known.get((family[0], 0))) and (parent := own.parent) else []
+        for name in (*source, *family):
             keys = self.curves.keys(name)
             if metrics is None:
                 keys = sorted(keys, key=lambda key: (key != "loss", "loss" not in key))[:1]

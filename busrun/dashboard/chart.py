@@ -16,7 +16,12 @@ from busrun.notices import printable
 MOST_CURVES = 8
 _CURVE_COLOURS = ("cyan", "green", "bright_white", "dodger_blue2", "orange1", "pink1", "chartreuse1", "grey62")
 _DOTS = "●◆▲■"
-_MARK_COLOURS = {"interrupt": "yellow", "abort": "red", "set": "medium_purple1"}
+_MARK_COLOURS = {
+    **dict.fromkeys(("abort", "rollback", "recover"), "red"),
+    "interrupt": "yellow",
+    "skip": "orange1",
+    "set": "medium_purple1",
+}
 # So few points are drawn as dots, which shows a single one, and hides less of the trainer's curve.
 _FEW_POINTS = 30
 _MARGIN = 9

@@ -1,8 +1,8 @@
 """What the dashboard asks before it acts."""
 
 import shlex
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 from rich.text import Text
 from textual.app import ComposeResult
@@ -13,6 +13,7 @@ from textual.widgets import Input, OptionList, Static
 
 from busrun.console import text
 from busrun.notices import printable
+from busrun.protocol.arguments import parse_arguments
 from busrun.protocol.errors import UsageError
 from busrun.protocol.settings import parse_assignment
 from busrun.protocol.snapshot import Snapshot
@@ -31,18 +32,42 @@ class ConfirmEnd(ModalScreen[bool]):
             yield Static(Text("y terminates, n goes back", "dim"))
 
 
-class AskValues(ModalScreen[dict[str, Any]]):
+class Question(NamedTuple):
+    command: str
+    title: str
+    note: str
+    example: str
+    parse: Callable[[str], dict[str, Any] | None]
+    """From what was typed to the command's arguments. None gives no command."""
+
+
+def question_for(command: str, snapshot: Snapshot) -> Question:
+    def values(typed: str) -> dict[str, Any] | None:
+        return {"values": dict(map(parse_assignment, shlex.split(typed)))} if typed else None
+
+    name, params = snapshot.worker, f"Now: {text.pairs(snapshot.params) or 'it has no params'}"
+    back = f"It is at step {snapshot.step}. With none, it goes to its last sound checkpoint"
+    questions = (
+        ("set", f"Set on {name}", params, "lr=1e-4", values),
+        ("rollback", f"Roll {name} back to a step or a label", back, "", lambda typed: {"to": typed or None}),
+        ("pin", f"Pin {name} under a label", "That checkpoint is never pruned", "good", lambda typed: {"label": typed}),
+        ("skip", f"Skip batches of {name}", "For how many steps?", "1", lambda typed: {"n": typed or 1}),
+    )
+    return next(Question(*each) for each in questions if each[0] == command)
+
+
+class AskArguments(ModalScreen[dict[str, Any]]):
     BINDINGS = [("escape", "dismiss")]
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, question: Question) -> None:
         super().__init__()
-        self._snapshot = snapshot
+        self._question = question
 
     def compose(self) -> ComposeResult:
         with Vertical():
-            yield Static(Text(f"Set on {self._snapshot.worker}", "bold"))
-            yield Static(Text(f"Now: {text.pairs(self._snapshot.params) or 'it has no params'}"), id="params")
-            yield Input(placeholder="lr=1e-4")
+            yield Static(Text(self._question.title, "bold"))
+            yield Static(Text(self._question.note), id="params")
+            yield Input(placeholder=self._question.example)
             yield Static(Text("Enter applies, Esc goes back", "dim"), id="hint")
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
@@ -50,7 +75,9 @@ class AskValues(ModalScreen[dict[str, Any]]):
             # A second Enter came with the first.
             return
         try:
-            self.dismiss(dict(map(parse_assignment, shlex.split(event.value))))
+            if (arguments := self._question.parse(event.value.strip())) is not None:
+                parse_arguments(self._question.command, arguments)
+            self.dismiss(arguments)
         except (UsageError, ValueError) as error:
             self.query_one("#hint", Static).update(Text(printable(str(error)), "red"))
 

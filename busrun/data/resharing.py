@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Se
 
 from busrun.data import indexed, wrappers
 from busrun.data.changes import split_of
-from busrun.data.feed import Feed, Front, Notes
+from busrun.data.feed import Feed, Front, Notes, length_of
 from busrun.state.randomness import derive_seed
 from busrun.torch_compat.loader_iterators import LOADER_ITERATORS, index_source_of, loader_like
 
@@ -89,7 +89,7 @@ def rest_of_epoch(given: Any, seen: Seen, is_alone: bool) -> tuple[Feed, int] | 
     def seen_after(batch: int) -> Seen:
         return seen._replace(done=min(counts[batch - start], seen.samples), is_reshared=True)
 
-    notes = Notes(len(loader.dataset), start + len(rounds), split_of(loader.dataset))
+    notes = Notes(length_of(loader.dataset), start + len(rounds), split_of(loader.dataset))
     return Feed(given, notes, batches(), functools.partial(next, sizes), seen_after), start
 
 

@@ -69,6 +69,12 @@ def parts_of(iterator: Any) -> list[Any]:
     return [iterator]
 
 
+def only_counts(iterable: Any) -> bool:
+    """The loop then gets its data in another way, which may well be at random."""
+    counters = (range, type(iter(range(0))), itertools.count, itertools.repeat)
+    return all(type(each) in counters for each in parts_of(iterable))
+
+
 def length_through(iterable: Any) -> int | None:
     """Of one that has given nothing yet."""
     lengths = [_length(each) for each in parts_of(iterable)]

@@ -54,7 +54,7 @@ def evaluate(width: int = 64, layers: int = 2, context: int = 64) -> None:
 
 
 def best_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    return (torch.accelerator.is_available() and torch.accelerator.current_accelerator()) or torch.device("cpu")
 
 
 def read_text() -> tuple[torch.Tensor, torch.Tensor]:

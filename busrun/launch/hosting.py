@@ -17,6 +17,7 @@ from busrun.transport.directory import BusLocation
 
 class Hosting:
     def __init__(self, bus: BusLocation, bind: str | None) -> None:
+        self._bus = bus
         self._session = Session(bus, tell=lambda _: None)
         self._coordinator: Coordinator | None = None
         self._thread: threading.Thread | None = None
@@ -44,6 +45,15 @@ class Hosting:
         else:
             for launch in launches:
                 self.announce(launch)
+
+    def take_over(self) -> bool:
+        """From a coordinator that has ended, as a script's own does with its run."""
+        if self._bus.directory and not self._coordinator:
+            with contextlib.suppress(AlreadyRunning, OSError):
+                self._coordinator = Coordinator(self._bus.directory, DEFAULT_BIND)
+                self.start(())
+                return True
+        return False
 
     def announce(self, launch: Launch) -> None:
         with contextlib.suppress(NoCoordinator):

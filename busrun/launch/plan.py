@@ -53,6 +53,7 @@ class WorkerPlan:
     """Set for a script with no config, which chooses its own name: `name` is then only the likeliest."""
     ranks: int | None = None
     restarts: int = 0
+    directory: str | None = None
 
     @property
     def command_line(self) -> list[str]:

@@ -57,6 +57,7 @@ class WorkerProcess:
                 self._process = subprocess.Popen(
                     plan.command_line,
                     env=plan.environment(os.environ, bus, resume, self._token),
+                    cwd=plan.directory,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=subprocess.STDOUT,

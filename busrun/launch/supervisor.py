@@ -105,7 +105,8 @@ class Supervisor:
                 each.code = each.process.exit_code()
                 hosting.announce(each.process.announcement())
             snapshots = hosting.status()
-            if snapshots is None:
+            is_fork = any(each.process.plan.note.fork for each in self._watched)
+            if snapshots is None and not (is_fork and hosting.take_over()):
                 self._view.tell(
                     "the coordinator is away. The workers go on; "
                     f"`busrun coordinator --bus {self._bus}` brings it back."

@@ -1,7 +1,6 @@
 """The mirror's side of a checkpoint directory: what is in it now, and putting a download in its place."""
 
 import contextlib
-import os
 import re
 import shutil
 from collections.abc import Iterable
@@ -25,7 +24,7 @@ from busrun.checkpoint.manifest import (
 )
 from busrun.checkpoint.since import SINCE
 from busrun.checkpoint.waiting import WAITING
-from busrun.files import MISSING, sync, write_atomically
+from busrun.files import MISSING, link, sync, write_atomically
 from busrun.mirror.index import Contents, File, Home
 
 UPLOAD, DOWNLOAD = ".partial-upload", ".partial-download"
@@ -80,16 +79,6 @@ def write_home(directory: Path, home: Home) -> None:
 def link_all(source: Path, target: Path, paths: Iterable[str]) -> None:
     for path in paths:
         link(source / path, target / path)
-
-
-def link(source: Path, target: Path) -> None:
-    target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    try:
-        os.link(source, target)
-    except FileExistsError:
-        pass
-    except OSError:
-        shutil.copyfile(source, target)
 
 
 def move_download_in(directory: Path, home: Home) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from busrun.checkpoint.manifest import BEST, EARLIER_BESTS, HISTORY, MANIFEST
-from busrun.files import sync
+from busrun.files import link, sync
 from busrun.heartbeat import beat, living_host
 from busrun.mirror import directory as local
 from busrun.mirror.bucket import Bucket
@@ -80,7 +80,7 @@ class Writer:
         _in_parallel(get, [*(path for path, twin in twins.items() if twin is None), *segments])
         for path, twin in twins.items():
             if twin:
-                local.link(download / twin, download / path)
+                link(download / twin, download / path)
         for path, text in contents.texts.items():
             (download / path).parent.mkdir(parents=True, exist_ok=True)
             (download / path).write_text(text, "utf-8")

@@ -12,7 +12,7 @@ INVITED: tuple[Access, ...] = ("worker", "operator", "viewer")
 
 _WATCHING = (m.Ping, m.Status, m.Wait, m.Read, m.Withdraw)
 _WEIGHTS = (m.Put, m.Get)
-_WORKING = (m.Hello, m.Report, m.Ack, m.Records, m.Branch, m.Offer, m.Take, m.Scored, m.Bye, m.Launch)
+_WORKING = (m.Hello, m.Report, m.Ack, m.Records, m.Branch, m.Offer, m.Take, m.Scored, m.Recovered, m.Bye, m.Launch)
 _ALLOWED: dict[Access, tuple[type[m.Message], ...]] = {
     "owner": (m.Message,),
     "operator": (*_WATCHING, *_WEIGHTS, m.Command, m.Release),
@@ -58,7 +58,7 @@ def permitted(name: str, access: Access, message: m.Message, follows: Sequence[s
 
 def _snapshots_in(message: m.Message) -> Iterator[Snapshot]:
     """Any of them may become what the bus knows of the worker."""
-    if isinstance(message, m.Hello | m.Launch | m.Report | m.Bye):
+    if isinstance(message, m.Hello | m.Launch | m.Report | m.Recovered | m.Bye):
         yield message.snapshot
     if isinstance(message, m.Hello):
         yield from (each.outcome.snapshot for each in message.recent)

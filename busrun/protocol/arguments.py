@@ -96,6 +96,24 @@ class Abort(Arguments):
     to: Annotated[Place | None, Option("The step or label to go back to.", metavar="STEP")] = None
 
 
+class Rollback(Arguments):
+    """Have a trainer go back to any step since its oldest checkpoint, or to a label, and hold.
+
+    By default it goes to its newest checkpoint with finite weights. A later step than the present one brings back
+    what was discarded. A time-out or Ctrl-C takes the rollback back.
+    """
+
+    spec = Spec("rollback", roles=("trainer",), help="Go back to any step, and hold.", example="trainer --to 1950")
+    to: Annotated[Place | None, Option("The step or label to go back to.", metavar="STEP")] = None
+
+
+class Skip(Arguments):
+    """Pass over the batches of the next `n` steps. A loop that draws its own gets other random numbers."""
+
+    spec = Spec("skip", roles=("trainer",), help="Pass over the next steps' batches.", example="trainer -n 200")
+    n: Annotated[int, Field(ge=1, le=1_000_000), Option("How many steps' batches.")] = 1
+
+
 class Checkpoint(Arguments):
     """Write a checkpoint. Returns once it is safe on disk; training goes on meanwhile."""
 
@@ -187,6 +205,22 @@ class Dismiss(Arguments):
     federation: Name
     run: Id
     blob: Blob | None = None
+
+
+class ForkRequest(Model, ser_json_inf_nan="constants"):
+    """No command, since its caller carries it out."""
+
+    source: Name
+    name: Name
+    at: Place | None = None
+    values: dict[str, JsonValue] = {}
+
+
+def parse_fork(**fields: Any) -> ForkRequest:
+    try:
+        return ForkRequest.model_validate(fields)
+    except ValidationError as error:
+        raise UsageError(f"cannot fork with these arguments. {first_problem(error)}") from None
 
 
 BY_COMMAND = {kind.spec.name: kind for kind in Arguments.__subclasses__()}

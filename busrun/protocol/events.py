@@ -71,6 +71,8 @@ class Lineages:
     def __init__(self) -> None:
         self._last_marks: dict[str, dict[str, float]] = {}
         """By worker: the branches that count, each with its last mark that does."""
+        self._named: set[tuple[str, str]] = set()
+        """Each worker with each branch that has been in its lineage. A fork has some of its source's."""
         self._owners: dict[str, str] = {}
         """By branch: the first worker to name it. Until then, nobody else could know its id."""
 
@@ -78,13 +80,15 @@ class Lineages:
         marks = self._last_marks[event.worker] = {**dict(event.ancestors), event.branch: math.inf}
         for branch in marks:
             self._owners.setdefault(branch, event.worker)
+            self._named.add((event.worker, branch))
 
     def last_mark(self, worker: str, branch: str) -> float:
         """Of that worker's records. An evaluator's go by the lineage of the trainer whose branch it is."""
         if branch not in self._owners and worker not in self._last_marks:
             # Damage has taken the event that opened it, and nothing says that it was abandoned.
             return math.inf
-        return max(self._last_marks.get(each, {}).get(branch, -1) for each in (worker, self._owners.get(branch, "")))
+        judge = worker if (worker, branch) in self._named else self._owners.get(branch, "")
+        return self._last_marks.get(judge, {}).get(branch, -1)
 
 
 def history(events: Iterable[Event], abandoned: bool = False) -> list[Record]:

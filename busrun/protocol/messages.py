@@ -269,6 +269,16 @@ class Scored(Message):
     values: dict[str, float] = {}
 
 
+class Recovered(Message):
+    """What `recover` has done about a bad step, for the journal."""
+
+    type: Literal["recovered"] = "recovered"
+    step: Count
+    action: Literal["repeat", "skip", "hold"]
+    text: Annotated[str, Field(max_length=4000)]
+    snapshot: Snapshot
+
+
 class Bye(Message):
     type: Literal["bye"] = "bye"
     snapshot: Snapshot
@@ -329,5 +339,5 @@ class Scores(Message):
 
 
 FromClient = Ping | Status | Wait | Command | Withdraw | Read | Put | Get | Release | Launch | Rekey
-FromWorker = Hello | Report | Ack | Records | Branch | Offer | Take | Scored | Bye
+FromWorker = Hello | Report | Ack | Records | Branch | Offer | Take | Scored | Recovered | Bye
 FromCoordinator = Reply | Error | Progress | Order | Withdraw | Followers | Scores | Ping

@@ -75,4 +75,5 @@ def summary(ranks: Sequence[Snapshot]) -> Snapshot:
         reason = f"rank {chosen.rank} is behind the others, and has not moved for {chosen.behind_seconds:.0f} s"
     elif chosen.state in ("lost", "failed") and chosen.blames is None:
         reason = f"rank {chosen.rank} {'is lost' if chosen.state == 'lost' else 'has failed'}: {reason}"
-    return chosen.model_copy(update={"reason": reason, "metrics": averaged(each.metrics for each in ranks)})
+    metrics, fault = averaged(each.metrics for each in ranks), next(filter(None, (x.not_finite for x in ranks)), None)
+    return chosen.model_copy(update={"reason": reason, "metrics": metrics, "not_finite": fault})

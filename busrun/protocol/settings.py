@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     ByteSize,
     ConfigDict,
     Field,
@@ -75,6 +76,19 @@ class EarlyStopping(Model):
     warm_up: Annotated[StrictInt, Field(ge=0)] = 0
 
 
+class Recover(Model):
+    model_config = ConfigDict(extra="forbid")
+
+    metric: Annotated[str, Field(min_length=1, max_length=200)] = "loss"
+    spike: Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)] | None = None
+    skip: Annotated[StrictInt, Field(ge=1, le=1_000_000)] = 1
+    tries: Annotated[StrictInt, Field(ge=0)] = 3
+
+
+def _as_table(value: object) -> object:
+    return {} if value is True else None if value is False else value
+
+
 class Settings(Model):
     model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
 
@@ -82,6 +96,8 @@ class Settings(Model):
     checkpoint_dir: str | None = None
     checkpoint_every: Annotated[int | str, PlainValidator(_check_interval)] | None = "10m"
     keep: Positive = 3
+    keep_every: Positive | None = None
+    recover: Annotated[Recover | None, BeforeValidator(_as_table)] = None
     mirror: str | None = None
     ignore: list[str] = []
     order: Order = "seeded"
@@ -110,6 +126,14 @@ class Probe(Model):
     """It gives up if it would take longer."""
 
 
+class ForkPlace(Model):
+    """It takes the place of what the script or its environment say."""
+
+    name: str
+    bus: str
+    checkpoint_dir: str
+
+
 class LaunchNote(Model):
     """What a launcher tells its process, through LAUNCH_VARIABLE."""
 
@@ -131,14 +155,16 @@ class LaunchNote(Model):
     gpus: int | None = None
     source: str | None = None
     probe: Probe | None = None
+    fork: ForkPlace | None = None
 
 
 def explain_settings(error: ValidationError) -> str:
     # A misspelt key also makes the right one missing, and the misspelling is the cause.
+    tables: dict[object, type[Model]] = {("early_stopping",): EarlyStopping, ("recover",): Recover}
     for problem in error.errors():
-        if problem["type"] == "extra_forbidden" and problem["loc"][-2:-1] == ("early_stopping",):
+        if problem["type"] == "extra_forbidden" and (kind := tables.get(problem["loc"][-2:-1])):
             *table, key = map(str, problem["loc"])
-            return f"{'.'.join(table)}: {unknown('key', key, EarlyStopping.model_fields)}"
+            return f"{'.'.join(table)}: {unknown('key', key, kind.model_fields)}"
     return first_problem(error)
 
 

@@ -35,6 +35,20 @@ class Mirrored(Model):
     """When it fell behind."""
 
 
+class Parent(Model):
+    """Where a fork comes from."""
+
+    source: Name
+    step: Count
+
+
+class NotFinite(Model):
+    """A loss that has been NaN or infinite for several steps."""
+
+    metric: str
+    since: Count
+
+
 class Snapshot(Model):
     """A small record of where one rank of a worker stands. Every acknowledgement carries one."""
 
@@ -71,6 +85,8 @@ class Snapshot(Model):
     """For a rank that the others wait for: how long it has not moved."""
     best: Best | None = None
     mirror: Mirrored | None = None
+    parent: Parent | None = None
+    not_finite: NotFinite | None = None
     follows: Name | None = None
     weights_step: Count | None = None
     """For an evaluator: the trainer's step of the weights that it is scoring, or scored last."""

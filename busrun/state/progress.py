@@ -12,6 +12,8 @@ class Progress:
     epoch_length: int | None = None
     total_steps: int | None = None
     weights_step: int | None = None
+    to_skip: int = 0
+    """How many steps' batches are still to be passed over."""
     ends_step: bool = True
     filing_step: int = 0
     """The step under which a value that is logged now is filed."""

@@ -28,6 +28,8 @@ def attach(
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | str | None = "10m",
     keep: int = 3,
+    keep_every: int | None = None,
+    recover: bool | Mapping[str, Any] | None = None,
     mirror: str | os.PathLike[str] | None = None,
     resume: Resume | None = None,
     follows: str | None = None,
@@ -56,6 +58,9 @@ def attach(
             runs/bus-ID/checkpoints/NAME. It is a path, and no URL.
         checkpoint_every: A number of steps, a duration such as "30s" or "1h30m", or None for no periodic ones.
         keep: How many checkpoints to keep.
+        keep_every: Besides those, write and keep one at each multiple of this many steps.
+        recover: After a loss that is not finite, go back and make that step again or skip its batch. True, or any of
+            `metric`, `spike`, `skip` and `tries`.
         mirror: An fsspec URL, such as s3://bucket/run, that gets a copy of each checkpoint and of the history. An empty
             machine continues from it. By default $BUSRUN_MIRROR.
         resume: "auto" continues an unedited run, "always" any run, and "never" starts over. By default $BUSRUN_RESUME.
@@ -80,6 +85,8 @@ def attach(
         checkpoint_dir=checkpoint_dir,
         checkpoint_every=checkpoint_every,
         keep=keep,
+        keep_every=keep_every,
+        recover=recover,
         mirror=mirror,
         follows=follows,
         every=every,

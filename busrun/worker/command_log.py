@@ -1,16 +1,14 @@
-"""A trainer's record of the commands that a restart makes again: each `set`, and a terminate with no checkpoint."""
+"""A trainer's record of the commands that a restart makes again: `set`, `skip`, and `terminate --no-checkpoint`."""
 
 import contextlib
 import threading
-from typing import Any
 
 from busrun.checkpoint.files import CannotWrite
 from busrun.checkpoint.manifest import Damaged
-from busrun.checkpoint.since import SINCE, SPARE, Change, Position, Since, read_since, write_since, write_spare
+from busrun.checkpoint.since import SINCE, SPARE, Change, Since, read_since, write_since, write_spare
 from busrun.checkpoint.store import CheckpointStore
 from busrun.notices import warn
 from busrun.protocol.errors import START_OVER, BusrunError
-from busrun.worker.tuning import Rate
 from busrun.worker.worker import Worker
 
 
@@ -59,19 +57,26 @@ class CommandLog:
     def to_repeat(self, applied: int) -> list[Change]:
         return [change for change in self.since.changes if change.number > applied]
 
-    def add_set(
-        self, number: int, saved: int, position: Position, params: dict[str, Any], rates: dict[str, Rate]
-    ) -> None:
-        since = self.since.with_change(Change(number=number, position=position, params=params, rates=rates), saved)
+    def add(self, change: Change, saved: int) -> None:
+        """The first `saved` changes may be in a checkpoint."""
+        self._store(self.since.with_change(change, saved))
 
+    def add_break(self) -> None:
+        """After the checkpoint of a command that cannot be made again, which is what counts."""
+        if store := self.store:
+            serial, step = self._worker.ranks.decide("a change", lambda: store.entries()[-1][:2])
+            with contextlib.suppress(CannotWrite):
+                self._store(self.since.model_copy(update={"breaks": [*self.since.breaks, (serial, step)]}))
+
+    def _store(self, since: Since) -> None:
         def write() -> int:
             # No restart and no abort goes back further than the oldest checkpoint.
             oldest = min((entry.step for entry in self.store.entries()), default=0) if self.store else 0
             # The spare room is for the terminate that is the way out of a full disk.
-            self._write(since.between(first_step=oldest), may_use_spare=False)
+            self._write(since.from_step(oldest), may_use_spare=False)
             return oldest
 
-        self.since = since.between(first_step=self._worker.ranks.decide("set", write))
+        self.since = since.from_step(self._worker.ranks.decide("set", write))
 
     def note_ending(self, reason: str | None) -> None:
         """With no reason, the run is continued after all."""

@@ -30,6 +30,8 @@ class Control:
         self.requested_end: str | None = None
         self.obstacle: str | None = None
         """What the worker waits for, as rank 0 last said."""
+        self.activity: str | None = None
+        """What the steps are for, if it does not simply train."""
         self.driver_knows_of_hold = False
         self.hook_error: BusrunError | None = None
         """Raised by the script's own hook, and so no refusal of a command."""
@@ -108,7 +110,8 @@ class Control:
 
     def standing(self) -> tuple[Standing, str | None]:
         obstacle = self.find_obstacle() if self._worker.ranks.leads else self.obstacle
-        return machine.standing(self.state, self._driver.why_park, obstacle)
+        state, reason = machine.standing(self.state, self._driver.why_park, obstacle)
+        return state, reason or self.activity
 
     def show_standing(self) -> None:
         """In the next snapshot, which the caller sees to."""

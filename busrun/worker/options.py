@@ -89,6 +89,10 @@ def resolve_options(
     launch = read_launch_note() if not is_guest else LaunchNote()
     if role not in get_args(Role):
         raise UsageError(f"role= is 'trainer' or 'evaluator', not {role!r}.")
+    if fork := launch.fork if role == "trainer" else None:
+        name, bus, resume = fork.name, fork.bus, "auto"
+        own = {"checkpoint_dir": fork.checkpoint_dir, "mirror": None, "start_interrupted": False}
+        launch = launch.model_copy(update={"settings": launch.settings | own})
     mode: Any = os.environ.get("BUSRUN_RESUME") or "auto" if resume is None else resume
     run_to_resume = Path(mode) if resume is None and mode not in get_args(Resume) and read_record(Path(mode)) else None
     if (mode := "always" if run_to_resume else mode) not in get_args(Resume):
@@ -128,6 +132,8 @@ def resolve_options(
         raise UsageError("follows=, every= and score= are for evaluators: add role='evaluator'.")
     if role == "evaluator" and checked.early_stopping:
         raise UsageError("early_stopping= is for the trainer. Give it there, with this worker's name as its evaluator.")
+    if role == "evaluator" and checked.recover:
+        raise UsageError("recover= is for the trainer. Give it there.")
     if checked.every and not checked.follows:
         raise UsageError("every= counts a trainer's steps, so it needs follows= with that trainer's name.")
     is_disabled = os.environ.get("BUSRUN_DISABLE", "").lower() not in ("", "0", "false", "no") and not launch.probe

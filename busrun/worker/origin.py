@@ -69,7 +69,7 @@ def describe_start(options: Options, registry: Registry, snapshot: Snapshot | No
     parts = [f"run {_runs_opened[os.getpid()]}"]
     parts += [f"rank {os.environ['RANK']}"] if launched_ranks() > 1 and not is_in_group() else []
     parts += [f"task {task[0]}"] if (task := slurm_task()) and not is_in_group() else []
-    described, script = describe_run(options, registry), _script_file()
+    described, script = describe_run(options, registry), script_file()
     arguments = sys.argv[1:] if script else []
     settings = {**described["params"], **described["starting"], **dict(_layers(registry))}
     settings |= {f"${key}": text for key, text in os.environ.items() if _TELLING_VARIABLES.fullmatch(key)}
@@ -95,7 +95,7 @@ def _sendable(text: str) -> str:
     return clip(text, sys.maxsize)
 
 
-def _script_file() -> Path | None:
+def script_file() -> Path | None:
     main = vars(sys.modules["__main__"])
     return Path(main["__file__"]) if main.get("__file__") and "get_ipython" not in main else None
 
@@ -150,11 +150,17 @@ def _is_setting(value: object, key: str) -> bool:
     return value is None or (isinstance(value, int | float) and not abs(value - int(time.time())) < 86400)
 
 
-def _sources(script: Path | None, snapshot: Snapshot | None) -> Iterator[tuple[str, str]]:
-    sorter, home = snapshot.rules.sorter if snapshot else Sorter(), script.absolute().parent if script else Path.cwd()
+def own_files(script: Path | None, snapshot: Snapshot | None) -> list[str]:
+    """The script, and the modules of its own that it has imported."""
+    sorter = snapshot.rules.sorter if snapshot else Sorter()
     files = {getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values())}
     own = {each for each in files if isinstance(each, str) and each.endswith(".py") and sorter.is_own_file(each)}
-    for file in sorted(own | ({str(script)} if script else set())):
+    return sorted(own | ({str(script)} if script else set()))
+
+
+def _sources(script: Path | None, snapshot: Snapshot | None) -> Iterator[tuple[str, str]]:
+    own, home = own_files(script, snapshot), script.absolute().parent if script else Path.cwd()
+    for file in own:
         with contextlib.suppress(OSError):
             yield os.path.relpath(file, home), xxhash.xxh3_64_hexdigest(Path(file).read_bytes())
     if not script:

@@ -107,7 +107,7 @@ def _end_cell() -> None:
 
 def _is_in_own_folder(options: Options) -> bool:
     directory, launch = options.bus and options.bus.directory, options.launch
-    if not directory or options.role != "trainer" or launch.config or not launch.token:
+    if not directory or options.role != "trainer" or launch.config or launch.fork or not launch.token:
         return False
     return directory.path.parent == RUNS.absolute() and number_of(directory.path, script_name()) is not None
 

@@ -60,7 +60,7 @@ class RunState:
         note_rnns()
         self.loop = Loop()
         self.changes = 0
-        """How many times `set` has been applied."""
+        """How many times `set` and `skip` have been applied."""
         self.returning_to: Checkpoint | None = None
         """Set from a restart or an abort until the loop stands where that checkpoint was made."""
         self.samples = SampleCount()
@@ -183,6 +183,7 @@ class RunState:
                 "loop_start": list(self.loop.start),
                 "loop_range": self.loop.range and list(self.loop.range),
                 "changes": self.changes,
+                "to_skip": progress.to_skip,
                 "changed_after_loop": at_loop_end is not None and at_loop_end != self._parameter_versions(),
             },
             "description": self.description,
@@ -190,6 +191,7 @@ class RunState:
             "state": pieces,
             "params": freeze(worker.tuning.params, "params", staging.copy_with_device),
             "rates": dict(worker.tuning.rates),
+            "numbers": dict(worker.tuning.numbers.given),
             "random": freeze(random, "random", staging.copy),
             "epoch_random": freeze(self._epoch_random, "epoch_random", staging.copy),
             "epoch_groups": freeze(self._epoch_groups, "epoch_groups", staging.copy),
@@ -240,10 +242,10 @@ class RunState:
                 self.data.epochs.allow_change()
         else:
             restore_pieces()
-        worker.tuning.restore(thaw(content["params"]), content["rates"])
+        worker.tuning.restore(thaw(content["params"]), content["rates"], content.get("numbers", {}))
         progress.step, progress.epoch, progress.batch = position["step"], position["epoch"], position["batch"]
         progress.filing_step, progress.epoch_length = progress.step, position["epoch_length"]
-        self.changes = position["changes"]
+        self.changes, progress.to_skip = position["changes"], position.get("to_skip", 0)
         self._epoch_groups = thaw(content["epoch_groups"])
         used = [each.value for each in worker.registry.optimizers.values() if each.has_used_gradients]
         self.last_update.restore(used[-1] if used else None, progress.step)

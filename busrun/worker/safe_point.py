@@ -35,7 +35,7 @@ class SafePoint:
         self._ranks, self._control, self._signals, self._features = worker.ranks, control, signals, features
         self._preparing, self._acting = overriding(features, "prepare"), overriding(features, "look", "act")
         self._settling, self._with_due_step = overriding(features, "settle"), overriding(features, "next_due")
-        self._gating = overriding(features, "can_begin")
+        self._gating, self._turning = overriding(features, "can_begin"), overriding(features, "turns_back")
         self._agreed = RankRequests()
         self._command: QueuedCommand | None = None
         self._cut_short_by: str | None = None
@@ -138,6 +138,8 @@ class SafePoint:
             self._take(s.ScriptAsks("abort"))
             return self._unwind_if_need_be()
         if not isinstance(control.state.way, s.GoingBack):
+            if any(feature.turns_back(self._agreed) for feature in self._turning):
+                return self._unwind_if_need_be()
             self._do_what_is_due()
         if event := machine.next_event(control.state, self._agreed):
             self._take(event)
@@ -180,7 +182,7 @@ class SafePoint:
             worker.become(*control.standing())
             self._ranks.wait()
             return None
-        worker.become("running")
+        worker.become("running", control.activity)
         worker.gate.next_stop = min(driver.park_at, next_due)
         self._ranks.end_sync()
         return Answer.GO_ON

@@ -10,6 +10,7 @@ from typing import Any
 
 from busrun.checkpoint.claim import Claim
 from busrun.found.state import FoundState
+from busrun.notices import warn
 from busrun.protocol.arguments import BY_COMMAND, FOR_SITES, Stack
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.lifecycle import FINISHED, State
@@ -22,15 +23,19 @@ from busrun.worker.features.changes.evaluator import EvaluatorChanges
 from busrun.worker.features.changes.feature import Changes
 from busrun.worker.features.checkpoints.feature import Checkpoints
 from busrun.worker.features.evaluation import Evaluation
+from busrun.worker.features.forking import Forking
 from busrun.worker.features.going_back import GoingBack
 from busrun.worker.features.mirror import Mirror
 from busrun.worker.features.offload import Offloading
 from busrun.worker.features.pacing import Pacing
 from busrun.worker.features.pins import Pins
+from busrun.worker.features.recovery import Recovery
 from busrun.worker.features.replay import CommandReplay
+from busrun.worker.features.rollback import Rollback
 from busrun.worker.features.scoring.feature import Scoring
 from busrun.worker.features.scoring.stopping import BestSoFar
 from busrun.worker.features.site.feature import Site
+from busrun.worker.features.skipping import Skipping
 from busrun.worker.features.verify import Verify
 from busrun.worker.features.weights import WeightRequests
 from busrun.worker.link.inbox import Inbox
@@ -131,7 +136,7 @@ class Session:
         options, commands = worker.options, CommandLog(worker)
         claim = Claim(options.prepare_checkpoint_directory) if options.checkpoint_directory() else None
         state = RunState(worker, driver, self.signals, features, resumable=claim is not None)
-        self.checkpoints = checkpoints = Checkpoints(worker, control, driver, state, claim, features)
+        self.checkpoints = checkpoints = Checkpoints(worker, control, driver, state, claim, commands, features)
         mirror = self._mirror((lambda: claim.path) if claim else None, checkpoints.wait_for_writes)
         going_back = GoingBack(worker, control, driver, state, checkpoints, commands, offloading, features, mirror)
         pacing = Pacing(control, worker.progress, offloading, checkpoints.save_now)
@@ -141,8 +146,9 @@ class Session:
             features.append(Site(worker, control, driver, state, checkpoints, pacing, offloading))
         self.scoring = Scoring(worker, control, state, claim, checkpoints, commands, driver)
         features.append(self.scoring)
-        features += [CommandReplay(worker, state, checkpoints, commands), *filter(None, [mirror])]
-        features += [checkpoints, going_back, offloading]
+        replay = CommandReplay(worker, state, checkpoints, commands)
+        features += [replay, *filter(None, [mirror]), checkpoints, going_back, offloading]
+        features += self._ways_back(state, claim, going_back, replay, pacing)
         self.pins = Pins(worker.ranks, checkpoints) if claim else None
         features += [self.pins] if self.pins else []
         if options.launch.probe:
@@ -161,6 +167,20 @@ class Session:
             features.append(mirror)
         self.point = SafePoint(worker, control, self._driver, self.signals, features)
         return Evaluating(self.point, control, evaluation)
+
+    def _ways_back(
+        self, state: RunState, claim: Claim | None, going_back: GoingBack, replay: CommandReplay, pacing: Pacing
+    ) -> list[Feature]:
+        worker, control, rule = self.worker, self.control, self.worker.options.settings.recover
+        if rule and "abort" in self._driver.lacks:
+            raise UsageError("this job cannot go back to a checkpoint while it runs. Leave out recover=.")
+        if rule and not (claim or worker.options.is_bare):
+            warn("recover is off: it needs checkpoints, and so a bus or a checkpoint_dir.")
+        if claim is None or "abort" in self._driver.lacks:
+            return []
+        features = [Rollback(worker, control, going_back, pacing), Skipping(worker, control, replay, pacing)]
+        features += [Recovery(rule, worker, control, state, self.checkpoints, going_back, replay)] if rule else []
+        return [*features, Forking(worker, control, claim, going_back, replay)] if worker.link else features
 
     def _mirror(self, directory: Callable[[], Path] | None, wait_for_writes: Callable[[], None]) -> Mirror | None:
         if not self.worker.options.settings.mirror:

@@ -1,4 +1,4 @@
-"""What `set` can change: the user's params, and a factor over each optimizer's learning rate."""
+"""What `set` can change: the user's params, a factor over each optimizer's learning rate, and its other numbers."""
 
 import copy
 import math
@@ -16,6 +16,7 @@ from busrun.protocol.errors import BusrunError
 from busrun.protocol.names import listing, nearest
 from busrun.state.registry import Registry
 from busrun.worker.link.displaying import displayable
+from busrun.worker.optimizer_numbers import OptimizerNumbers
 
 # A snapshot goes out several times a second, and has to fit in a message.
 _MOST_SHOWN = 256
@@ -44,6 +45,9 @@ class Tuning:
         named = {"lr" if len(self._pieces) == 1 or key == main else f"{key}.lr": key for key in with_rates}
         # A param of the same name is the user's own way of setting the rate.
         self._optimizers = {name: key for name, key in named.items() if name not in self.params}
+        self._factors = {f"{name}_factor": name for name in named if f"{name}_factor" not in self.params}
+        self._by_rate_name = named
+        self.numbers = OptimizerNumbers(self._pieces, main, self.params)
         self.rates: dict[str, Rate] = {}
         self._scheduled: dict[str, list[Any]] = {}
         """The schedule's rates, kept while `optimizer.step()` sees the scaled ones."""
@@ -53,42 +57,55 @@ class Tuning:
         """For any thread."""
         rates = {name: _scaled(self._scheduled_rate(name), self.rates.get(name)) for name in self._optimizers}
         params = {key: _brief(value) for key, value in list(self.params.items())[:_MOST_SHOWN]}
-        return {**displayable(params), **rates}
+        factors = {
+            key: rate[0] for key, name in self._factors.items() if (rate := self.rates.get(name)) and rate[1] == 1
+        }
+        return {**displayable(params), **rates, **factors, **self.numbers.shown()}
 
     def plan(self, values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Rate]]:
         """Check every value, and change nothing."""
         params, rates = {}, {}
-        if not self._optimizers.keys().isdisjoint(values):
+        self.check_names(values)
+        if not self._declared.keys() >= values.keys():
             self._follow()
         for key, value in values.items():
             if key in self._optimizers:
                 rates[key] = self._plan_rate(key, value)
-            elif key in self._declared:
-                self._convert(key, value)
-                params[key] = value
+            elif key in self._factors:
+                rates[self._factors[key]] = self._amount(key, value), 1.0
             else:
-                guess = nearest(key, [*self._declared, *self._optimizers])
+                (self._convert if key in self._declared else self.numbers.check)(key, value)
+                params[key] = value
+        return params, rates
+
+    def check_names(self, values: Mapping[str, Any]) -> None:
+        known = [*self._declared, *self._optimizers, *self._factors, *self.numbers.names]
+        for key in values:
+            if key not in known:
+                guess = nearest(key, known)
                 raise BusrunError(
                     f"there is no {key!r} to set{f' (did you mean {guess!r}?)' if guess else ''}. {self._settable()}"
                 )
-        return params, rates
+            if (rate := self._factors.get(key)) in self._optimizers and rate in values:
+                raise BusrunError(f"{rate} and {key} both set the rate. Give one of them.")
 
     def converted(self, params: Mapping[str, Any]) -> dict[str, Any]:
         return {key: self._convert(key, value) for key, value in params.items() if key in self._declared}
 
     def apply(self, params: Mapping[str, Any], rates: Mapping[str, Rate]) -> None:
         self.params.update(self.converted(params))
-        self.rates = self.rates | {key: rate for key, rate in rates.items() if key in self._optimizers}
-        if self.rates and not self._hooks:
+        self.rates = self.rates | {key: rate for key, rate in rates.items() if key in self._by_rate_name}
+        self.numbers.set(params)
+        if (self.rates or self.numbers.given) and not self._hooks:
             # Global hooks run outside an optimizer's own, so the user's hooks see the rate that is in effect.
             self._hooks = [
                 register_optimizer_step_pre_hook(self._scale),
                 register_optimizer_step_post_hook(self._unscale),
             ]
 
-    def restore(self, params: Mapping[str, Any], rates: Mapping[str, Rate]) -> None:
+    def restore(self, params: Mapping[str, Any], rates: Mapping[str, Rate], numbers: Mapping[str, Any]) -> None:
         self.params.update(params)
-        self.rates = {}
+        self.rates, self.numbers.given = {}, dict(numbers)
         self.apply({}, rates)
 
     def close(self) -> None:
@@ -103,15 +120,19 @@ class Tuning:
         rate = self._scheduled[name][0] if name in self._scheduled else optimizer.param_groups[0]["lr"]
         return math.nan if rate is None else float(rate)
 
-    def _plan_rate(self, name: str, value: object) -> Rate:
+    def _amount(self, name: str, value: object) -> float:
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
             raise BusrunError(f"{name} takes a number, 0 or more, not {value!r}. {self._settable()}")
+        return float(value)
+
+    def _plan_rate(self, name: str, value: object) -> Rate:
+        amount = self._amount(name, value)
         scheduled = self._scheduled_rate(name)
         if not scheduled > 0:
             raise BusrunError(
                 f"{name} is a factor over the schedule, whose rate is {scheduled:g} at this step. Make a step first."
             )
-        return float(value), scheduled
+        return amount, scheduled
 
     def _convert(self, key: str, value: Any) -> Any:
         declared = self._declared[key]
@@ -125,7 +146,8 @@ class Tuning:
     def _settable(self) -> str:
         kinds = {
             **{key: type(value).__name__ for key, value in self._declared.items()},
-            **dict.fromkeys(self._optimizers, "float"),
+            **dict.fromkeys((*self._optimizers, *self._factors), "float"),
+            **self.numbers.names,
         }
         return f"What can be set: {listing((f'{key} ({kind})' for key, kind in kinds.items()), most=50) or 'nothing'}."
 
@@ -133,7 +155,7 @@ class Tuning:
         return next((name for name in self.rates if self._optimizer(name) is optimizer), None)
 
     def _optimizer(self, name: str) -> Optimizer:
-        optimizer: Optimizer = self._pieces[self._optimizers[name]].value
+        optimizer: Optimizer = self._pieces[self._by_rate_name[name]].value
         return optimizer
 
     def _scale(self, optimizer: Optimizer, *_arguments: object) -> None:
@@ -142,6 +164,7 @@ class Tuning:
             self._others.add(optimizer)
             self._follow()
             name = self._name_of(optimizer)
+        self.numbers.enforce(optimizer)
         # A subclass's step that calls its parent's runs the hooks twice.
         if name and name not in self._scheduled:
             self._scheduled[name] = [group["lr"] for group in optimizer.param_groups]

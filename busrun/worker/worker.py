@@ -28,7 +28,7 @@ from busrun.protocol.messages import (
 )
 from busrun.protocol.model import clip
 from busrun.protocol.records import Mark
-from busrun.protocol.snapshot import Best, Mirrored, Snapshot
+from busrun.protocol.snapshot import Best, Mirrored, Parent, Snapshot
 from busrun.state.accelerators import gpu_memory
 from busrun.state.modules import has_flat_shards, names_kept_back, weights_of
 from busrun.state.progress import SHOWN, Progress, read_shown
@@ -74,6 +74,7 @@ class Worker:
         self.followers: list[Follower] = []
         self.best: Best | None = None
         self.mirror: Mirrored | None = None
+        self.parent: Parent | None = None
         self.is_frozen = False
         self.disk_thread = DiskThread()
         self.round: int | None = None
@@ -120,6 +121,8 @@ class Worker:
             "checkpoint": self.checkpoint,
             "best": self.best,
             "mirror": self.mirror,
+            "parent": self.parent,
+            "not_finite": self.recorder.not_finite() if self.options.role == "trainer" else None,
             "round": self.round,
             "follows": self.options.settings.follows,
             "dropped_records": self.link.outbox.dropped_records if self.link else 0,

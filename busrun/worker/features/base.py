@@ -38,14 +38,19 @@ class Feature:
         """On rank 0. A command that cannot waits in the queue, where it can still be withdrawn."""
         return True
 
-    def hear(self, message: Message) -> None:
-        """On the link's thread: a withdrawal, or the reply to a request of its own."""
+    def hear(self, message: Message) -> bool | None:
+        """On the link's thread: a withdrawal, or the reply to a request of its own. True if it will answer that."""
+        return None
 
     # Safe points
 
     def next_due(self) -> int:
         """On rank 0: the step after which it needs one."""
         return NEVER
+
+    def turns_back(self, requests: RankRequests) -> bool:
+        """Before anything is saved, scored or sent: whether it has just sent the loop back to a checkpoint."""
+        return False
 
     def prepare(self) -> None:
         """Before any feature looks, for a change to the weights that all must see."""

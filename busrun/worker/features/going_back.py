@@ -1,15 +1,21 @@
-"""Returning a trainer to a checkpoint: at its start, and on `abort`."""
+"""Returning a trainer to a checkpoint: at its start, on `abort`, and for the features that go on from there."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from busrun.checkpoint.files import Checkpoint
+from busrun.checkpoint.lines import Line, Reach, Route, present_line, read_reach
 from busrun.checkpoint.manifest import pins_in
+from busrun.checkpoint.since import Since
 from busrun.checkpoint.store import CheckpointStore
 from busrun.distributed.replicas import settle_buckets
+from busrun.gate import NEVER
 from busrun.protocol import arguments as commands
 from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.protocol.lifecycle import Finish
+from busrun.protocol.messages import new_id
+from busrun.protocol.records import Mark
 from busrun.worker.command_log import CommandLog
 from busrun.worker.commands import QueuedCommand
 from busrun.worker.control import Control
@@ -117,6 +123,37 @@ class GoingBack(Feature):
     def handlers(self) -> Handlers:
         return {commands.Abort: self._abort}
 
+    def find(self, choose: Callable[[Reach], Route]) -> Route:
+        """All ranks call it, and rank 0 chooses."""
+        saver = self._checkpoints.saver
+        if saver is None:
+            raise BusrunError("it has no checkpoint directory")
+        # The writer prunes when it is done.
+        saver.wait()
+
+        def decide() -> str:
+            return choose(read_reach(saver.store.path, self._present_line())).model_dump_json()
+
+        return Route.model_validate_json(self._ranks.decide("the way back", decide))
+
+    def go(self, route: Route, command: str | None = None, keeps_later_commands: bool = False) -> str:
+        """To the route's start, with the loop to unwind next. Returns the name under which the present is kept."""
+        checkpoints, saver = self._checkpoints, self._checkpoints.saver
+        assert saver
+        stored = read_together(self._worker, lambda: saver.read(Path(route.start)))
+        assert stored
+        checkpoint = self._ranks.together("going back", lambda: self._checked(stored))
+        # The user's code runs on the way back, and expects its model on the GPU.
+        self._offloading.bring_back()
+        step = NEVER if keeps_later_commands else route.step
+        since = route.line.since.up_to(step, route.serial, checkpoint.position["changes"])
+        left_at = saver.go_back(route, since, checkpoints.capture_run, self._present_line)
+        if (moved := saver.store.path / Path(route.start).name) != Path(route.start):
+            # It has come back from the discarded ones, and its shards are read by their path.
+            checkpoint = read_together(self._worker, lambda: saver.read(moved)) or checkpoint
+        self._turn_to(checkpoint, since, command or new_id())
+        return left_at
+
     def _choose(self, store: CheckpointStore) -> Checkpoint | None:
         def at_or_before(step: int) -> Checkpoint | None:
             steps = [each.step for each in store.entries() if each.step <= step]
@@ -125,9 +162,16 @@ class GoingBack(Feature):
         head = choose_checkpoint(store, self._mode, self._worker.registry, self._state)
         return self._driver.choose(head, at_or_before)
 
-    def _read(self, place: int | str | None, before_commands: bool = False) -> Checkpoint:
+    def _read(self, place: int | str) -> Checkpoint:
+        saver = self._checkpoints.saver
+        assert saver
+        return saver.read(saver.find(place).path)
+
+    def _present_line(self) -> Line:
         assert self._checkpoints.saver
-        return self._checkpoints.saver.read(place, before_commands)
+        worker, path = self._worker, self._checkpoints.saver.store.path
+        lineage = [Mark(*each) for each in worker.recorder.capture()["lineage"]]
+        return present_line(path, worker.progress.step, self._command_log.since, lineage)
 
     def _read_commands(self, has_checkpoint: bool) -> None:
         self._command_log.read()
@@ -149,26 +193,30 @@ class GoingBack(Feature):
         elif checkpoint.outcome:
             self.ended_before = checkpoint.outcome, checkpoint.reason
 
-    def _return_to(self, checkpoint: Checkpoint, abort: QueuedCommand | None) -> None:
-        self._control.send(GoBack(abort.id if abort else None))
+    def _return_to(self, checkpoint: Checkpoint, command: str | None) -> None:
+        self._control.send(GoBack(command))
         self._state.return_to(checkpoint)
         for feature in self._features:
-            feature.restore(checkpoint, is_start=abort is None)
+            feature.restore(checkpoint, is_start=command is None)
         self._state.share_mark()
 
     def _abort(self, command: QueuedCommand, abort: commands.Abort) -> Deferred:
-        checkpoints, saver = self._checkpoints, self._checkpoints.saver
-        stored = saver and read_together(self._worker, lambda: self._read(abort.to, before_commands=True))
-        checkpoint = self._ranks.together(
-            "abort", lambda: self._checked(stored or checkpoints.restore_point.read(abort.to))
-        )
-        # The user's code runs on the way back, and expects its model on the GPU.
-        self._offloading.bring_back()
-        since = self._command_log.since.between(last_number=checkpoint.position["changes"])
-        if saver and checkpoint.path:
-            saver.go_back(checkpoint.path, checkpoints.capture_run, since)
-        self._command_log.since = since
+        if saver := self._checkpoints.saver:
+            route = self.find(lambda reach: reach.route_from(saver.find(abort.to, before_commands=True)))
+            self.go(route, command=command.id)
+        else:
+            point = self._checkpoints.restore_point
+            checkpoint = self._ranks.together("abort", lambda: self._checked(point.read(abort.to)))
+            self._offloading.bring_back()
+            self._turn_to(checkpoint, self._command_log.since.up_to(0, 0, checkpoint.position["changes"]), command.id)
         self._control.stop_stepping("abort")
+        if not command.is_local:
+            reason = f"it was aborted to step {self._worker.progress.step} by {command.by}"
+            self._control.hold(reason, "abort", replaces=True)
+        return Deferred()
+
+    def _turn_to(self, checkpoint: Checkpoint, since: Since, command: str) -> None:
+        self._command_log.since = since
         try:
             self._return_to(checkpoint, command)
         except BusrunError as error:
@@ -176,11 +224,8 @@ class GoingBack(Feature):
             raise RuntimeError(f"it could not go back to step {checkpoint.step}. Start it again.") from error
         if checkpoint.outcome:
             # It was continued past that ending, and a restart must not find it ended again.
-            checkpoints.want_one()
-        if not command.is_local:
-            self._control.hold(f"it was aborted to step {checkpoint.step} by {command.by}", "abort", replaces=True)
+            self._checkpoints.want_one()
         self._worker.gate.attention = True
-        return Deferred()
 
     def _checked(self, checkpoint: Checkpoint) -> Checkpoint:
         problems = [self._state.obstacle_to(checkpoint), *self._state.misfits(checkpoint)]

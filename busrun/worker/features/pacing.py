@@ -12,6 +12,11 @@ from busrun.worker.features.base import Feature, Handlers
 from busrun.worker.features.offload import Offloading
 
 
+def is_way_out(arguments: commands.Arguments, control: Control) -> bool:
+    """While the loop is on its way to where a command wants it, only these may begin."""
+    return isinstance(arguments, commands.Terminate) or (isinstance(arguments, commands.Resume) and bool(control.held))
+
+
 class Pacing(Feature):
     def __init__(self, control: Control, progress: Progress, offloading: Offloading, save: Callable[[], None]) -> None:
         self._control, self._progress, self._offloading, self._save = control, progress, offloading, save
@@ -30,6 +35,10 @@ class Pacing(Feature):
     def next_due(self) -> int:
         pace = self._control.state.pace
         return pace.last if isinstance(pace, s.Stepping) else NEVER
+
+    def make_ready(self) -> None:
+        """For a release that must not fail."""
+        self._offloading.bring_back()
 
     def release(self, cause: str) -> None:
         self._offloading.bring_back()

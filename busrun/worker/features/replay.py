@@ -1,7 +1,9 @@
-"""A trainer's commands that a restart makes again: `set`, and a terminate with no checkpoint."""
+"""A trainer's commands that a restart makes again: `set`, `skip`, and a terminate with no checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
+from busrun.checkpoint.since import Change
 from busrun.gate import NEVER
 from busrun.protocol import arguments as commands
 from busrun.worker.command_log import CommandLog
@@ -31,8 +33,7 @@ class CommandReplay(Feature):
     def act(self, news: int, requests: RankRequests) -> RankRequests:
         for change in self._command_log.to_repeat(self._state.changes) if news else ():
             if change.number <= news:
-                self._worker.tuning.apply(change.params, change.rates)
-                self._state.changes = change.number
+                self._apply(change)
         return requests
 
     def when_saved(self) -> Callable[[], None]:
@@ -45,13 +46,27 @@ class CommandReplay(Feature):
     def note_forced_end(self, reason: str) -> None:
         self._command_log.note_forced_ending(reason)
 
+    def set(self, values: Mapping[str, Any]) -> None:
+        params, rates = self._worker.ranks.together("set", lambda: self._worker.tuning.plan(values))
+        self._add(params=params, rates=rates)
+
+    def skip(self, steps: int) -> None:
+        self._add(params={}, rates={}, skip=steps)
+
     def _set(self, _command: QueuedCommand, given: commands.Set) -> Applied:
-        ranks, tuning, state, saver = self._worker.ranks, self._worker.tuning, self._state, self._checkpoints.saver
-        params, rates = ranks.together("set", lambda: tuning.plan(given.values))
+        self.set(given.values)
+        return Applied()
+
+    def _add(self, **fields: Any) -> None:
+        ranks, state, saver = self._worker.ranks, self._state, self._checkpoints.saver
         # A restart makes it again from a checkpoint, and the last of those may have been deleted.
         if saver and state.is_built() and not ranks.decide("set", lambda: bool(saver and saver.store.entries())):
             self._checkpoints.save_now()
-        self._command_log.add_set(state.changes + 1, self._checkpoints.saved_sets, state.position(), params, rates)
-        state.changes += 1
-        tuning.apply(params, rates)
-        return Applied()
+        change = Change(number=state.changes + 1, position=state.position(), **fields)
+        self._command_log.add(change, self._checkpoints.saved_sets)
+        self._apply(change)
+
+    def _apply(self, change: Change) -> None:
+        self._worker.tuning.apply(change.params, change.rates)
+        self._worker.progress.to_skip += change.skip
+        self._state.changes = change.number

@@ -81,12 +81,12 @@ class Link:
         if self.joined or self._hello_id:
             self._perishable.append(message)
             self._is_owed_a_turn = True
-            self._wake()
+            self.wake()
 
     def deliver(self, message: Message) -> None:
         """Send, in order, until the coordinator has answered."""
         self.outbox.add(message)
-        self._wake()
+        self.wake()
 
     def give_turn(self) -> None:
         """Leave the GIL to the link's thread until it has read its mail and sent what was posted. Never for long."""
@@ -134,7 +134,7 @@ class Link:
         is_early = time.monotonic() - self._made_at < _COMING_UP_SECONDS
         return is_early and not self.joined and bool(self._own_bus and self._own_bus.is_coming_up())
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         if threading.current_thread() is not self._thread:
             self._doorbell.ring()
 

@@ -76,8 +76,8 @@ class Inbox:
 
     def heard(self, message: Message) -> None:
         worker = self._worker
-        for feature in self._features if worker.ranks.leads else ():
-            feature.hear(message)
+        if worker.ranks.leads and any([feature.hear(message) for feature in self._features]):  # noqa: C419
+            return
         match message:
             case Order():
                 self._receive(message)

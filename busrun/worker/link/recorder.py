@@ -1,6 +1,7 @@
 """A worker's records: taken from the loop at the cost of an append, and packed into batches off its path."""
 
 import collections
+import itertools
 import math
 import operator
 import threading
@@ -14,6 +15,7 @@ from busrun.notices import warn
 from busrun.protocol.messages import Branch, Records, new_id
 from busrun.protocol.model import is_unicode
 from busrun.protocol.records import MOST_BATCH_BYTES, Mark, Row, lies_within, pack_rows
+from busrun.protocol.snapshot import NotFinite
 from busrun.state.progress import Progress
 from busrun.worker.link.averages import Averages
 from busrun.worker.link.values import Number, Share, has_arrived, to_number
@@ -40,6 +42,8 @@ class Recorder:
         Tuples that waited here would set off the garbage collector, which cost more than all the rest of a step.
         """
         self._append = self._logged.extend if deliver else len
+        self._listeners: list[Callable[[list[Row]], None]] = []
+        self._not_finite: tuple[str, int] | None = None
         self._lock = threading.Lock()
         self._averages = Averages()
         self._branch, self._mark = new_id(), 0
@@ -85,6 +89,11 @@ class Recorder:
             if self._watched_key in values:
                 self._note_watched(values)
             self._append((self._progress.filing_step, time.time(), values, False))
+
+    def listen(self, listener: Callable[[list[Row]], None]) -> None:
+        """It gets the rows as they are made, on whichever thread flushes, also with no way to deliver them."""
+        self._listeners.append(listener)
+        self._append = self._logged.extend
 
     def watch(self, key: str, notify: Callable[[], None]) -> None:
         self._watched_key, self._on_watched = key, notify
@@ -138,12 +147,15 @@ class Recorder:
         return count == most
 
     def _deliver_rows(self, rows: list[Row]) -> None:
+        for listener in self._listeners if rows else ():
+            listener(rows)
         if not rows or not self._deliver:
             return
         latest = dict(self.latest)
         for table in (latest,) if self._branches else (latest, self._unreported):
             collections.deque(map(table.update, map(operator.itemgetter(2), rows)), maxlen=0)
         self.latest = dict(list(latest.items())[:MOST_SHOWN_METRICS])
+        self._not_finite = _not_finite_since(rows, self._not_finite, latest)
         for packed in _pack_within_limit(rows):
             mark = self._next_mark()
             self._deliver(Records(mark=mark, basis=mark if self._branches else self.basis, rows=packed))
@@ -154,6 +166,11 @@ class Recorder:
             self._logged.clear()
             self._watched = []
             self._averages = Averages()
+
+    def not_finite(self) -> NotFinite | None:
+        """A single step's may be a GradScaler's overflow."""
+        fault = self._not_finite
+        return NotFinite(metric=fault[0], since=fault[1]) if fault and self._progress.step >= fault[1] + 2 else None
 
     def mark(self) -> Mark:
         """A place in this branch's history, after all that has been delivered."""
@@ -170,6 +187,7 @@ class Recorder:
         with self._lock:
             return {
                 "lineage": [*map(tuple, self._ancestors), (self._branch, self._mark)],
+                "not_finite": self._not_finite and list(self._not_finite),
                 "open_step": self._averages.capture(),
                 "latest": {str.__str__(key): value for key, value in self.latest.items()},
             }
@@ -181,6 +199,7 @@ class Recorder:
             self._ancestors = [Mark(*each) for each in saved["lineage"]]
             self._averages.restore(saved["open_step"])
             self.latest = dict(saved["latest"])
+            self._not_finite = (fault[0], fault[1]) if (fault := saved.get("not_finite")) else None
 
     def _note_watched(self, values: Mapping[Any, Any]) -> None:
         self._watched.append(values[self._watched_key])
@@ -205,6 +224,18 @@ class Recorder:
         if name not in self._warned:
             self._warned.add(name)
             warn(f"cannot log {name}: {cause}. Such values are left out, and this is said only once.")
+
+
+def _not_finite_since(
+    rows: list[Row], before: tuple[str, int] | None, latest: Mapping[str, float]
+) -> tuple[str, int] | None:
+    """The loss's key, and the first step of the values at the end of its history that are not finite."""
+    key = "loss" if "loss" in latest else next((each for each in latest if "loss" in each.lower()), None)
+    if key is None or math.isfinite(latest[key]):
+        return None
+    steps = [(step, math.isfinite(values[key])) for step, _, values in reversed(rows) if key in values]
+    bad = [step for step, _ in itertools.takewhile(lambda each: not each[1], steps)]
+    return before if (before and len(bad) == len(steps)) or not bad else (str.__str__(key), bad[-1])
 
 
 def _pack_within_limit(rows: list[Row]) -> Iterator[bytes]:

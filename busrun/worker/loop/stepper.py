@@ -57,6 +57,7 @@ class Stepper:
         self.until = NEVER
         self.looks_ahead = True
         """Otherwise only `look_ahead` does, since a loader may draw from the same generators as the step."""
+        self.after_skip: Callable[[], None] = lambda: None
         self._source: Iterator[Any] | None = None
         self._following: Any = _UNKNOWN
         self._point = point
@@ -72,10 +73,14 @@ class Stepper:
         try:
             while True:
                 # Before the fetch, so that holding neither consumes nor loses a batch.
-                if (gate.attention or has_mail[0] or progress.step >= gate.next_stop) and not (
-                    yield from point.pass_through()
-                ):
-                    return False
+                if gate.attention or has_mail[0] or progress.step >= gate.next_stop:
+                    if not (yield from point.pass_through()):
+                        return False
+                    if progress.to_skip and progress.step < self.until:
+                        batch = None
+                        if self._skip(source, accumulate):
+                            continue
+                        return True
                 if progress.step >= self.until:
                     return False
                 batch = next(source, _END)
@@ -118,6 +123,14 @@ class Stepper:
         if self._source is not None and self._following is _UNKNOWN and not progress.ends_step:
             self._following = next(self._source, _END)
             progress.ends_step = self._following is _END
+
+    def _skip(self, source: Iterator[Any], accumulate: int) -> bool:
+        """One step's batches. False if there are none left."""
+        progress = self._point.worker.progress
+        if count := sum(1 for _ in itertools.islice(source, accumulate)):
+            progress.batch, progress.to_skip = progress.batch + count, progress.to_skip - 1
+            self.after_skip()
+        return bool(count)
 
     def _window(self, batch: Any, source: Iterator[Any], length: int | None, accumulate: int) -> Iterator[Any]:
         progress = self._point.worker.progress

@@ -12,6 +12,7 @@ from busrun.distributed.shares import LengthEqualizer
 from busrun.gate import NEVER
 from busrun.notices import warn
 from busrun.protocol.errors import BusrunError, UsageError
+from busrun.worker.features.skipping import draw_anew
 from busrun.worker.features.verify import Verify
 from busrun.worker.loop.driver import Leave
 from busrun.worker.loop.interface import Loop
@@ -54,6 +55,7 @@ class Training:
         self._bars: list[Any] = []
         self._is_one_pass = False
         """Whether the loop is over a range that a later start may make longer."""
+        self._counts_steps = False
         self.sets_epoch = False
         """Whether the sampler's `set_epoch` is called for the script, also inside `epochs`."""
 
@@ -95,7 +97,8 @@ class Training:
         self._check_call(until_step)
         return Batches(loader, lambda: self._start(*self._without_bars(loader), accumulate, until_step))
 
-    def one_pass(self, iterable: Any, accumulate: int) -> Generator[Any, None, None]:
+    def one_pass(self, iterable: Any, accumulate: int, counts_steps: bool = False) -> Generator[Any, None, None]:
+        """If it `counts_steps`, that is a range of passes, and it yields the number of steps made."""
         loader, bars = self._without_bars(iterable)
         if self._state.loop.kind == "epochs":
             return self._start(loader, bars, accumulate, None)
@@ -103,7 +106,7 @@ class Training:
         if type(loader) is not range:
             return self._start(loader, bars, accumulate, None)
         last_step = min(first_step - (length_of(loader) or NEVER * bool(loader)) // -accumulate, NEVER)
-        return self._start(loader, bars, accumulate, last_step, is_one_pass=True)
+        return self._start(loader, bars, accumulate, last_step, is_one_pass=True, counts_steps=counts_steps)
 
     def begin_anew(self) -> tuple[int, int]:
         """Before a loop that counts from its own start, which this returns as a step and an epoch."""
@@ -125,14 +128,23 @@ class Training:
         state.loop.next_range = (iterable.start, iterable.step) if is_range else None
         return range(began[0], iterable.stop, iterable.step) if (began := state.next_loop().range) else iterable
 
+    def is_in_epochs(self) -> bool:
+        return self._state.loop.kind == "epochs"
+
     def awaits_batches(self) -> bool:
-        return self._state.loop.kind == "epochs" and not self._has_had_batches
+        return self.is_in_epochs() and not self._has_had_batches
 
     def _without_bars(self, iterable: Any) -> tuple[Any, list[Any]]:
         return wrappers.without_bars(iterable) if isinstance(self._state.data, LoaderOrder) else (iterable, [])
 
     def _start(
-        self, loader: Any, bars: list[Any], accumulate: int, until_step: int | None, is_one_pass: bool = False
+        self,
+        loader: Any,
+        bars: list[Any],
+        accumulate: int,
+        until_step: int | None,
+        is_one_pass: bool = False,
+        counts_steps: bool = False,
     ) -> Generator[Any, None, None]:
         if self._is_one_pass:
             self.begin_anew()
@@ -140,6 +152,7 @@ class Training:
         self._check_accumulation(accumulate)
         state, is_loaders = self._state, isinstance(self._state.data, LoaderOrder)
         self._has_had_batches, self._bars, self._is_one_pass = True, bars, is_one_pass
+        self._counts_steps = counts_steps
         self._stepper.looks_ahead = not is_loaders or self._point.driver.makes_steps
         # `iter(loader)` draws a seed, and a `zip` starts its other loaders next. A bar starts its loader later.
         opens_now = is_loaders and not (bars or state.returning_to or self._point.driver.makes_steps)
@@ -252,8 +265,8 @@ class Training:
                 if self._verify and until_step is not None and (self._is_one_pass or isinstance(loader, Iterator)):
                     until_step = self._verify.last_step(until_step)
                 self._stepper.until = NEVER if until_step is None else until_step
-                source = self._source(feed, accumulate, until_step)
-                ran_out = yield from self._stepper.run(*source, accumulate)
+                source, length = self._source(feed, accumulate, until_step)
+                ran_out = yield from self._stepper.run(source, NEVER if self._counts_steps else length, accumulate)
                 if state.returning_to:
                     continue
                 if not ran_out or self._is_one_pass:
@@ -287,7 +300,7 @@ class Training:
         return feed
 
     def _source(self, feed: Feed, accumulate: int, until_step: int | None) -> tuple[Iterator[Any], int | None]:
-        batches, length = feed.batches, feed.exact_length
+        batches, length = self._batches_of(feed)
         evened: Iterator[Any] = batches
         if self._ranks.size > 1 and not self._ranks_roll_alone:
             self._ranks.schedule()
@@ -303,6 +316,14 @@ class Training:
         counted = wrappers.moving_bars(counted, self._bars, self._progress.batch) if self._bars else counted
         may_cut = until_step is None or not (self._is_one_pass or isinstance(feed.loader, Iterator))
         return self._verify.filter_batches(counted, length, accumulate, may_cut) if self._verify else (counted, length)
+
+    def _batches_of(self, feed: Feed) -> tuple[Iterator[Any], int | None]:
+        worker, progress, first_step = self._point.worker, self._progress, self._state.loop.start[0]
+        self._stepper.after_skip = (lambda: draw_anew(worker)) if wrappers.only_counts(feed.loader) else lambda: None
+        if self._counts_steps:
+            # It goes by the steps that were made, whatever was skipped.
+            return iter(lambda: progress.step - first_step, None), feed.exact_length
+        return feed.batches, feed.exact_length
 
     def _is_verified(self) -> bool:
         return bool(self._verify and not self._state.returning_to and self._verify.ends_loop())

@@ -33,8 +33,9 @@ def steps_of(given: Any, accumulate: int, loops: Training) -> Iterator[Any]:
     """`given` is a number of steps, None for no end, or an iterable."""
     if given is not None and not isinstance(given, int):
         return loops.one_pass(given, accumulate)
-    passes = loops.one_pass(range(NEVER if given is None else given * accumulate), accumulate)
-    return passes if accumulate == 1 else _in_steps(passes, accumulate)
+    is_inner = loops.is_in_epochs()
+    passes = loops.one_pass(range(NEVER if given is None else given * accumulate), accumulate, not is_inner)
+    return _in_steps(passes, accumulate) if is_inner and accumulate > 1 else passes
 
 
 def _in_steps(passes: Generator[int, None, None], accumulate: int) -> Iterator[int]:

@@ -17,6 +17,7 @@ from busrun.notices import say, warn
 from busrun.protocol import arguments as commands
 from busrun.protocol.errors import BusrunError
 from busrun.state.staging import Staging
+from busrun.worker.command_log import CommandLog
 from busrun.worker.commands import QueuedCommand
 from busrun.worker.control import Control
 from busrun.worker.features.base import Feature, Handlers
@@ -41,6 +42,7 @@ class Checkpoints(Feature):
         driver: LoopDriver,
         state: RunState,
         claim: Claim | None,
+        command_log: CommandLog,
         features: Sequence[Feature],
     ) -> None:
         self.saver: Saver | None = None
@@ -51,6 +53,7 @@ class Checkpoints(Feature):
         """How many the newest checkpoint has."""
         self._worker, self._ranks, self._progress = worker, worker.ranks, worker.progress
         self._control, self._driver, self._state, self._claim, self._features = control, driver, state, claim, features
+        self._command_log = command_log
         self._saved_at: object = None
         self._is_wanted = self._is_watching = False
         self._failed_captures = 0
@@ -60,7 +63,9 @@ class Checkpoints(Feature):
         if (claim := self._claim) is None:
             return None
         ranks, settings = self._ranks, self._worker.options.settings
-        store = ranks.together("the start", lambda: CheckpointStore(claim, settings.keep, ranks.disk))
+        store = ranks.together(
+            "the start", lambda: CheckpointStore(claim, settings.keep, settings.keep_every, ranks.disk)
+        )
         self.saver = Saver(store, settings.checkpoint_every if ranks.leads else None, self._worker.gate.knock)
         store.prepare(self._worker.registry.is_sharded())
         return store
@@ -168,6 +173,7 @@ class Checkpoints(Feature):
         self._driver.note_changed(keys)
         self._begin(Occasion(after_command=True))
         self._finish()
+        self._command_log.add_break()
 
     def _checkpoint(self, command: QueuedCommand, _checkpoint: commands.Checkpoint) -> Applied | Deferred:
         if command.is_local:
@@ -260,7 +266,7 @@ class Checkpoints(Feature):
             self.saver.watch()
 
     def _moment(self) -> object:
-        return self._state.position(), self._state.changes
+        return self._state.position(), self._progress.batch, self._state.changes
 
     def _is_first(self) -> bool:
         return self._worker.checkpoint is None

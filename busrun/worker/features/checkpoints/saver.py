@@ -13,6 +13,7 @@ import torch
 
 from busrun.checkpoint.content import Content
 from busrun.checkpoint.files import CannotCapture, CannotWrite, Checkpoint, Enclose, Occasion, read_checkpoint
+from busrun.checkpoint.lines import Line, Route
 from busrun.checkpoint.manifest import Damaged, Entry, find_pin, is_after_command
 from busrun.checkpoint.since import Since
 from busrun.checkpoint.store import CheckpointStore
@@ -122,7 +123,8 @@ class Saver:
     def next_due(self) -> int:
         if self._wanted or self.has_lost_all:
             return 0
-        return min((self._last_step // self._steps + 1) * self._steps if self._steps else NEVER, self._retry_step)
+        multiples = ((self._last_step // each + 1) * each for each in (self._steps, self.store.keep_every) if each)
+        return min(min(multiples, default=NEVER), self._retry_step)
 
     def capture(self, capture: Capture) -> Content:
         self.wait()
@@ -169,11 +171,12 @@ class Saver:
         self._writer = threading.Thread(target=write, name="busrun-checkpoint", daemon=True)
         self._writer.start()
 
-    def go_back(self, target: Path, capture: Capture, since: Since) -> None:
-        """Make `target` the head, and keep the present state aside."""
-        self.store.go_back(target, self.capture(capture), self._staging.large, since)
+    def go_back(self, route: Route, since: Since, capture: Capture, line: Callable[[], Line]) -> str:
+        """As the store's. The line is read once the present state's last records have gone out."""
+        name = self.store.go_back(route, since, self.capture(capture), self._staging.large, line())
         # The checkpoint's pages are about to be read, and take the room of the buffers.
         self._staging = KeptBuffers()
+        return name
 
     def steps(self) -> list[int]:
         """Of its checkpoints, one that is being written included."""
@@ -184,9 +187,7 @@ class Saver:
         self.wait()
         entries = self.store.entries()
         if isinstance(place, str):
-            if (pinned := find_pin(self.store.path, place)) not in entries:
-                raise BusrunError(f"an abort has gone back past {place}, which is kept as {pinned.path}")
-            return pinned
+            return find_pin(self.store.path, place)
         chosen = [entry for entry in entries if place is None or entry.step == place]
         if not chosen:
             steps = ", ".join(map(str, sorted({entry.step for entry in entries})))
@@ -197,14 +198,11 @@ class Saver:
             )
         return ([each for each in chosen if before_commands and not is_after_command(each)] or chosen)[-1]
 
-    def read(self, place: int | str | None, before_commands: bool = False) -> Checkpoint:
-        entry = self.find(place, before_commands)
+    def read(self, path: Path) -> Checkpoint:
         try:
-            return read_checkpoint(entry.path)
+            return read_checkpoint(path)
         except Damaged as error:
-            raise BusrunError(
-                f"the checkpoint {entry.path} is damaged: {error}. Choose an older one with --to."
-            ) from None
+            raise BusrunError(f"the checkpoint {path} is damaged: {error}. Choose an older one with --to.") from None
 
     def wait(self) -> None:
         if self._writer:

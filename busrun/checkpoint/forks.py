@@ -1,0 +1,72 @@
+"""Two notes beside a worker's checkpoints: how its process was started, and for a fork where it comes from."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import xxhash
+from pydantic import JsonValue, ValidationError
+
+from busrun.checkpoint.manifest import FORMAT, check_format
+from busrun.files import MISSING, read_patiently, write_atomically
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.model import Model
+from busrun.protocol.records import Mark
+from busrun.protocol.settings import LaunchNote
+from busrun.protocol.snapshot import Parent
+
+COMMAND, FORK = "command.json", "fork.json"
+
+
+class CommandLine(Model, ser_json_inf_nan="constants"):
+    format: int = FORMAT
+    command: list[str]
+    """Empty for a notebook."""
+    directory: str
+    variables: dict[str, str]
+    ranks: int | None
+    """If torchrun is to start them."""
+    note: LaunchNote
+    sources: dict[str, str]
+    """The checksums of the script and of its own modules, by path."""
+
+
+class ForkNote(Model, ser_json_inf_nan="constants"):
+    format: int = FORMAT
+    parent: Parent
+    epoch: int
+    """It has its values from the first safe point at that step and in this epoch or a later one."""
+    values: dict[str, JsonValue]
+    lineage: list[Mark]
+    """Of the source's records."""
+    has_begun: bool = False
+
+
+def checksum_of(source: Path) -> str:
+    return xxhash.xxh3_64_hexdigest(source.read_bytes())
+
+
+def read_command_line(directory: Path) -> CommandLine:
+    path = directory / COMMAND
+    try:
+        # It is run, and its directory is named by a worker.
+        if path.stat().st_uid != os.getuid():
+            raise BusrunError(f"{path} is another user's, so its command is not run")
+        line = CommandLine.model_validate_json(read_patiently(path, Path.read_bytes))
+    except (*MISSING, ValidationError):
+        raise BusrunError(
+            f"{directory} has no note of how its worker was started. A framework's job has none, and nor has a run of "
+            "an earlier release until it is started again"
+        ) from None
+    check_format(path, line.format)
+    return line
+
+
+def read_fork_note(directory: Path) -> ForkNote | None:
+    with contextlib.suppress(*MISSING, ValidationError):
+        return ForkNote.model_validate_json(read_patiently(directory / FORK, Path.read_bytes))
+    return None
+
+
+def write_note(directory: Path, note: CommandLine | ForkNote) -> None:
+    write_atomically(directory / (FORK if isinstance(note, ForkNote) else COMMAND), note.model_dump_json().encode())

@@ -1,0 +1,56 @@
+"""Starting a fork from this machine, and waiting until it runs."""
+
+import contextlib
+import json
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+
+from busrun.client.session import Deadline, Session
+from busrun.helper_process import helper_command
+from busrun.protocol.arguments import ForkRequest
+from busrun.protocol.errors import BusrunError, NoCoordinator, TimedOut
+from busrun.protocol.lifecycle import FINISHED, LIVE
+from busrun.protocol.messages import Status
+from busrun.protocol.snapshot import Snapshot
+from busrun.transport.directory import BusLocation
+
+_POLL_SECONDS = 0.1
+
+
+def start_fork(
+    bus: BusLocation, request: ForkRequest, deadline: Deadline, tell: Callable[[str], None]
+) -> list[Snapshot]:
+    """Its launcher hosts a coordinator if there is none, and outlives this process."""
+    command = helper_command("busrun.launch.detached_fork", bus, json.dumps(request.model_dump()))
+    launcher = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True)
+    threading.Thread(target=launcher.wait, name="busrun-fork", daemon=True).start()
+    assert launcher.stdout
+    with launcher.stdout as answer:
+        if refusal := json.loads(answer.read() or '"its launcher has failed"'):
+            raise BusrunError(refusal)
+    with contextlib.closing(Session(bus, lambda _: None)) as session:
+        told = None
+        while deadline.left() != 0:
+            is_over, ranks = launcher.returncode is not None, _ranks_of(session, request.name)
+            if ranks and all(
+                each.parent and each.state in LIVE | FINISHED and each.state != "starting" for each in ranks
+            ):
+                return ranks
+            if is_over and launcher.returncode == 0:
+                return ranks
+            if is_over:
+                log = bus.directory.log(request.name) if bus.directory else "its log"
+                cause = f": {ranks[0].reason}" if ranks and ranks[0].reason else ""
+                raise BusrunError(f"the fork {request.name} has ended before it ran{cause}. See {log}.")
+            if ranks and ranks[0].state == "running" and (reason := ranks[0].reason) and reason != told:
+                tell(f"{request.name}: {(told := reason)}")
+            time.sleep(_POLL_SECONDS)
+    raise TimedOut(f"the fork {request.name} does not run after {deadline.timeout:g} s. It goes on starting.")
+
+
+def _ranks_of(session: Session, name: str) -> list[Snapshot]:
+    with contextlib.suppress(NoCoordinator):
+        return [each for each in session.ask(Status(target=["*"]), Deadline(1.0)).snapshots if each.worker == name]
+    return []

@@ -1,0 +1,159 @@
+"""`fork`: giving a new worker its source's checkpoints and history, and a command line to start it with."""
+
+import collections
+import contextlib
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from busrun.checkpoint.forks import CommandLine, ForkNote, checksum_of, read_command_line, read_fork_note, write_note
+from busrun.checkpoint.lines import LINE, Route, present_line, read_reach
+from busrun.checkpoint.manifest import EARLIER_BESTS, entries_in
+from busrun.checkpoint.since import read_since, write_since
+from busrun.checkpoint.waiting import WAITING
+from busrun.console.reader import BusReader
+from busrun.console.saved import directory_of
+from busrun.files import link
+from busrun.launch.plan import WorkerPlan
+from busrun.notices import say
+from busrun.protocol.arguments import ForkRequest
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.events import BranchEvent, Event, RecordsEvent
+from busrun.protocol.lifecycle import FINISHED, LIVE
+from busrun.protocol.messages import Records, new_id
+from busrun.protocol.names import unknown_worker
+from busrun.protocol.records import Mark, lies_within, pack_rows, unpack_rows
+from busrun.protocol.settings import ForkPlace
+from busrun.protocol.snapshot import Parent, Snapshot
+from busrun.transport.directory import BusDirectory, BusLocation
+from busrun.transport.spill import Segment, write_segment
+
+_BATCHES_IN_A_SEGMENT = 64
+
+
+def prepare_fork(bus: BusLocation, request: ForkRequest) -> WorkerPlan:
+    """A refusal changes nothing. One that was cut off is continued."""
+    if bus.directory is None:
+        raise BusrunError(
+            f"a fork starts beside its source's checkpoints, so give it the bus directory, and not {bus}."
+        )
+    try:
+        with BusReader(bus, say) as reader:
+            workers = {each.worker: each for each in reader.snapshots()}
+            source, home = _source_in(workers, bus, request.source)
+            is_on_bus = home == bus.directory.checkpoints(source.worker)
+            directory = home.with_name(request.name if is_on_bus else f"{home.name}-{request.name}")
+            line = _checked(read_command_line(home))
+            if not _is_continued(workers.get(request.name), directory, request, is_offline=bool(reader.offline)):
+                _copy_run(reader, bus.directory, source, home, directory, request)
+    except OSError as error:
+        raise BusrunError(f"cannot fork {request.source}: {error}.") from None
+    except BusrunError as error:
+        raise type(error)(f"cannot fork {request.source}: {str(error).rstrip('.')}.") from None
+    place = ForkPlace(name=request.name, bus=str(bus.directory.path), checkpoint_dir=str(directory))
+    note, variables = line.note.model_copy(update={"fork": place}), line.variables | {"BUSRUN_NAME": request.name}
+    return WorkerPlan(
+        request.name, "trainer", line.command, note, variables, ranks=line.ranks, directory=line.directory
+    )
+
+
+def _source_in(workers: dict[str, Snapshot], bus: BusLocation, name: str) -> tuple[Snapshot, Path]:
+    if (source := workers.get(name)) is None:
+        raise BusrunError(unknown_worker(name, workers))
+    if source.role != "trainer" or source.round is not None:
+        raise BusrunError("only a trainer that is no site of a federation can be forked")
+    if (home := directory_of(source, bus)) is None:
+        raise BusrunError(f"its checkpoints are not to be found here. Fork it on {source.host}, once it has one")
+    return source, home
+
+
+def _checked(line: CommandLine) -> CommandLine:
+    if not line.command:
+        raise BusrunError("it was not started as a script, so there is no command to start the fork with")
+    for path in map(Path, (line.command[0], line.directory, *line.sources)):
+        if not path.exists():
+            raise BusrunError(f"{path} is gone. Put it back")
+        if str(path) in line.sources and checksum_of(path) != line.sources[str(path)]:
+            raise BusrunError(f"{path} has changed since it was started, so the fork would be another run. Undo that")
+    return line
+
+
+def _is_continued(namesake: Snapshot | None, directory: Path, request: ForkRequest, is_offline: bool) -> bool:
+    note = read_fork_note(directory)
+    is_same = note and (note.parent.source, note.values) == (request.source, request.values)
+    is_same = is_same and note and (isinstance(request.at, str) or request.at in (None, note.parent.step))
+    is_stopped = namesake is None or not (namesake.state in FINISHED or (namesake.state in LIVE and not is_offline))
+    if (namesake or directory.exists()) and not (is_same and is_stopped):
+        raise BusrunError(f"the name {request.name} is taken. Choose another")
+    return bool(is_same)
+
+
+def _copy_run(
+    reader: BusReader, bus: BusDirectory, source: Snapshot, home: Path, directory: Path, request: ForkRequest
+) -> None:
+    # A killed worker's snapshot may be behind its last checkpoint.
+    since, last_step = read_since(home), max(source.step, entries_in(home)[-1].step)
+    reach = read_reach(home, present_line(home, last_step, since))
+    route = reach.route_with_commands(last_step) if request.at is None else reach.route_to(request.at)
+    events = list(reader.past([source.worker], ("records", "branch")))
+    branches = [each for each in events if isinstance(each, BranchEvent) and each.worker == source.worker]
+    lineage = route.line.lineage or [
+        mark for each in branches[-1:] for mark in (*each.ancestors, Mark(each.branch, 2**63 - 1))
+    ]
+    # From now, it has the commands of this very step too.
+    kept = route.line.since.up_to(route.step + (request.at is None), route.serial)
+    partial = directory.with_name(f".{directory.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(mode=0o700)
+        first_step = _link_checkpoints(home, route, partial)
+        write_since(partial, kept.model_copy(update={"terminated": None}), may_use_spare=False)
+        parent, epoch = Parent(source=source.worker, step=route.step), source.epoch if request.at is None else 0
+        write_note(partial, ForkNote(parent=parent, epoch=epoch, values=request.values, lineage=lineage))
+        fork = source.model_copy(
+            update={"worker": request.name, "state": "starting", "reason": None, "checkpoint": None}
+        )
+        _copy_history(events, lineage, first_step, fork, bus)
+        partial.rename(directory)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _link_checkpoints(home: Path, route: Route, target: Path) -> int:
+    """No file of a checkpoint is ever written twice, so the two can share them. Returns the newest one's step."""
+    start = Path(route.start)
+    for name in route.checkpoints():
+        folder = start if name == start.name else home / name
+        try:
+            shutil.copytree(folder, target / name, copy_function=link, ignore=shutil.ignore_patterns(LINE))
+        except OSError:
+            shutil.rmtree(target / name, ignore_errors=True)
+            # The source may have pruned it meanwhile.
+            if folder == start:
+                raise
+    with contextlib.suppress(FileNotFoundError):
+        shutil.copytree(home / EARLIER_BESTS, target / EARLIER_BESTS, copy_function=link)
+    if (scores := home / WAITING / "scores.jsonl").exists():
+        (target / WAITING).mkdir()
+        shutil.copyfile(scores, target / WAITING / scores.name)
+    return entries_in(target)[-1].step
+
+
+def _copy_history(
+    events: Sequence[Event], lineage: list[Mark], last_step: int, fork: Snapshot, bus: BusDirectory
+) -> None:
+    """As records that the fork has spilled. It makes the later steps again, and logs them itself."""
+    by_rank: dict[int, list[Records]] = collections.defaultdict(list)
+    copy = new_id()
+    for number, event in enumerate(events):
+        if not (isinstance(event, RecordsEvent) and lies_within(event.basis, None, lineage)):
+            continue
+        if rows := [row for row in unpack_rows(event.rows) if row[0] <= last_step]:
+            by_rank[event.rank].append(Records(mark=Mark(copy, number), basis=event.basis, rows=pack_rows(rows)))
+    for rank, batches in by_rank.items():
+        snapshot = fork.model_copy(update={"rank": rank})
+        for serial in range(0, len(batches), _BATCHES_IN_A_SEGMENT):
+            messages = batches[serial : serial + _BATCHES_IN_A_SEGMENT]
+            segment = Segment(time=time.time(), incarnation=copy, snapshot=snapshot, messages=[*messages])
+            write_segment(bus.spill, serial, segment)

@@ -1,0 +1,69 @@
+"""`skip`: passing over batches, which the loop does between two safe points."""
+
+from busrun.data.fingerprint import fingerprint
+from busrun.found.kinds import Kind
+from busrun.gate import NEVER
+from busrun.protocol import arguments as commands
+from busrun.state.accelerators import backend_in_use
+from busrun.state.randomness import GLOBAL_GENERATORS, Generators, derive_seed, kind_of
+from busrun.worker import states as s
+from busrun.worker.commands import QueuedCommand
+from busrun.worker.control import Control
+from busrun.worker.features.base import Feature, Handlers
+from busrun.worker.features.pacing import Pacing, is_way_out
+from busrun.worker.features.replay import CommandReplay
+from busrun.worker.requests import RankRequests
+from busrun.worker.worker import Worker
+
+
+class Skipping(Feature):
+    def __init__(self, worker: Worker, control: Control, replay: CommandReplay, pacing: Pacing) -> None:
+        self._progress, self._control, self._replay, self._pacing = worker.progress, control, replay, pacing
+        self._command: str | None = None
+        self._hold_before: s.Held | None = None
+
+    def handlers(self) -> Handlers:
+        return {commands.Skip: self._skip}
+
+    def can_begin(self, arguments: commands.Arguments) -> bool:
+        return self._command is None or is_way_out(arguments, self._control)
+
+    def next_due(self) -> int:
+        return 0 if self._progress.to_skip or self._command else NEVER
+
+    def settle(self, requests: RankRequests) -> None:
+        if self._command and not self._progress.to_skip:
+            if self._hold_before:
+                self._control.hold(self._hold_before.reason, "skip")
+            self._acknowledge()
+
+    def begin_saving_end(self, ending: s.Ending) -> None:
+        # What is left of it is in the checkpoint.
+        self._acknowledge()
+
+    def _acknowledge(self) -> None:
+        command, self._command = self._command, None
+        if command:
+            self._control.activity = None
+            self._control.acknowledge(command)
+
+    def _skip(self, command: QueuedCommand, skip: commands.Skip) -> s.Deferred:
+        self._pacing.make_ready()
+        self._replay.skip(skip.n)
+        self._command, self._hold_before = command.id, self._control.held
+        self._control.activity = f"it passes over the batches of {skip.n} step(s)"
+        if self._hold_before:
+            self._pacing.release("skip")
+        return s.Deferred()
+
+
+def draw_anew(worker: Worker) -> None:
+    """For a loop that draws its own batches. Each seed follows from the old state, so ranks differ as before."""
+    nodes = worker.found.look().nodes.values() if worker.found else ()
+    private = [each.value for each in nodes if each.kind is Kind.RANDOM]
+    registered = [piece.value for piece in worker.registry.pieces.values() if kind_of(piece.value)]
+    for generator in {id(each): each for each in (*GLOBAL_GENERATORS.values(), *private, *registered)}.values():
+        one = Generators({"": generator})
+        one.seed(derive_seed(fingerprint(one.states())))
+    if hasattr(backend := backend_in_use(), "manual_seed"):
+        backend.manual_seed(derive_seed(fingerprint(backend.get_rng_state())))

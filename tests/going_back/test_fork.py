@@ -1,0 +1,98 @@
+"""`fork`, of scripts in real processes."""
+
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import busrun
+from tests import nursery
+from tests.support import PATIENCE, assert_identical, cli, eventually, is_gone, json_lines
+
+SCRIPT = """
+import os, sys, time
+from types import SimpleNamespace
+
+import torch
+
+import busrun
+
+sys.modules["torch._dynamo"] = torch._dynamo = SimpleNamespace(disable=lambda f, *_, **__: f, graph_break=lambda: None)
+torch.manual_seed(int(os.environ["MY_SEED"]))
+model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+loader = torch.utils.data.DataLoader(torch.randn(20, 3), 4, shuffle=True)
+busrun.configure(checkpoint_every=4, keep=9, start_interrupted="BUSRUN_BUS" in os.environ)
+for epoch in busrun.epochs(int(sys.argv[1])):
+    for inputs in busrun.batches(loader):
+        optimizer.zero_grad()
+        (loss := model(inputs).square().mean()).backward()
+        optimizer.step()
+        busrun.log(loss=loss)
+    scheduler.step()
+torch.save(model.state_dict(), os.environ.get("BUSRUN_NAME", "trainer") + ".pt")
+assert os.environ.get("MY_TOKEN") or "BUSRUN_NAME" in os.environ
+"""
+
+
+@pytest.fixture
+def script(processes, tmp_path):
+    (path := tmp_path / "train.py").write_text(SCRIPT)
+    yield lambda **env: processes.start(path, 4, imported=nursery.WITH_TORCH, MY_SEED=3, MY_TOKEN="hush", **env)
+    for launcher in psutil.Process().children():
+        if "detached_fork" in str(launcher.cmdline()):
+            launcher.terminate()
+
+
+def files_in(folder):
+    return {each: each.read_bytes() for each in folder.rglob("*") if each.is_file() and "lock" not in each.name}
+
+
+def test_a_fork_is_what_its_source_would_have_been_with_those_values(live, script, history):
+    bus, source, saved = live.client, script(BUSRUN_BUS=live.path), live.path / "checkpoints"
+    live.joined(source, "trainer", "interrupted")
+    bus.step("trainer", 5)
+    bus.set("trainer", {"lr_factor": 2})
+    bus.step("trainer", 9)
+    bus.set("trainer", {"eps": 0.1})
+    before = files_in(saved / "trainer")
+    assert not any(b"hush" in each for each in before.values())
+    for arguments, why in (((99,), "only to step 14"), (("x",), "no pins")):
+        with pytest.raises(busrun.BusrunError, match=why):
+            bus.fork("trainer", "gentle", *arguments)
+    [fork] = bus.fork("trainer", "gentle", 6, {"lr": 0.001}, timeout=PATIENCE)
+    assert (fork.parent.source, fork.parent.step) == ("trainer", 6)
+    bus.wait("gentle", state="completed", timeout=PATIENCE)
+    with pytest.raises(busrun.BusrunError, match="the name gentle is taken"):
+        bus.fork("trainer", "gentle", 6, {"lr": 0.001})
+    assert files_in(saved / "trainer") == before
+    assert next((saved / "gentle").glob("*-step-4/state.pt")).stat().st_nlink == 2
+    bus.rollback("trainer", 6)
+    bus.set("trainer", {"lr": 0.001})
+    bus.resume("trainer")
+    source.ends()
+    eventually(lambda: is_gone(fork.pid))
+    assert_identical(torch.load("gentle.pt"), torch.load("trainer.pt"))
+    assert history("gentle") == history() and len(history()) == 20
+
+
+def test_a_finished_run_of_plain_python_is_forked_with_no_coordinator_unless_its_script_has_changed(script, processes):
+    script().ends()
+    record = Path("runs/train/run.json").read_bytes()
+    shutil.move("train.py", "aside.py")
+    assert "train.py is gone" in cli("fork", "trainer", "same").stderr
+    Path("train.py").write_text(SCRIPT + "# edited")
+    assert "train.py has changed" in cli("fork", "trainer", "same").stderr
+    assert [each.name for each in Path("runs/train/checkpoints").iterdir()] == ["trainer"]
+    shutil.move("aside.py", "train.py")
+    output = processes.busrun("fork", "trainer", "same", "--at", 10).ends()
+    assert "does not match" not in output and Path("runs/train/run.json").read_bytes() == record
+    assert_identical(torch.load("same.pt"), torch.load("trainer.pt"))
+    records = json_lines(cli("history", "--json").stdout)
+    one, other = (
+        [(each["step"], each["values"]) for each in records if each["worker"] == x] for x in ("same", "trainer")
+    )
+    assert one == other
