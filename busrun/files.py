@@ -40,6 +40,8 @@ def mirror_url(given: str | None, home: Path = Path()) -> str | None:
     """A path is made absolute now, since a script may change its working directory."""
     if not (text := (given or "").strip()):
         return None
+    if re.match(r"(s3a?|gs|gcs)://[^/]*:.*@", text):
+        raise UsageError("a bucket's URL takes no credentials. Put them in the environment, as in $AWS_ACCESS_KEY_ID.")
     if "://" in text and not text.startswith("file://"):
         return text.rstrip("/")
     if re.match(r"\w\w+:/", text.removeprefix("file://")):

@@ -19,6 +19,8 @@ class SavedPosition(TypedDict):
     """The step and the epoch at which that loop had begun."""
     loop_range: NotRequired[list[int] | None]
     """The start and the step of the range that it went through."""
+    counts_steps: NotRequired[bool]
+    """Whether that range is all that it has for batches, as in `steps`."""
     changes: int
     """How many times `set` and `skip` had been applied."""
     to_skip: NotRequired[int]

@@ -3,9 +3,10 @@
 A DistributedSampler deals one order out in turns. So after each batch, the ranks have together seen a start of it.
 """
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
@@ -13,8 +14,18 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Se
 from busrun.data import indexed, wrappers
 from busrun.data.changes import split_of
 from busrun.data.feed import Feed, Front, Notes, length_of
+from busrun.state.instances import instances_of
 from busrun.state.randomness import derive_seed
-from busrun.torch_compat.loader_iterators import LOADER_ITERATORS, index_source_of, loader_like
+from busrun.torch_compat.loader_iterators import (
+    ANY_LOADER_ITERATOR,
+    LOADER_ITERATORS,
+    index_source_of,
+    loader_like,
+    parts_of,
+    place_of,
+    remake,
+    settings_of,
+)
 
 
 class Seen(NamedTuple):
@@ -91,6 +102,26 @@ def rest_of_epoch(given: Any, seen: Seen, is_alone: bool) -> tuple[Feed, int] | 
 
     notes = Notes(length_of(loader.dataset), start + len(rounds), split_of(loader.dataset))
     return Feed(given, notes, batches(), functools.partial(next, sizes), seen_after), start
+
+
+@contextlib.contextmanager
+def fitting_samplers(rank: int, ranks: int, old_ranks: int) -> Iterator[None]:
+    """Around restoring rank 0's variables, which may have samplers that the loop had made, and iterators over any."""
+    before = {each: (each.rank, each.num_replicas) for each in instances_of(DistributedSampler)}
+    yield
+    for sampler in instances_of(DistributedSampler):
+        if before.get(sampler) != (sampler.rank, sampler.num_replicas) == (0, old_ranks):
+            fitted: DistributedSampler[Any] = DistributedSampler(
+                sampler.dataset, ranks, rank, drop_last=sampler.drop_last
+            )
+            for name in ("rank", "num_replicas", "num_samples", "total_size"):
+                setattr(sampler, name, getattr(fitted, name))
+    for iterator in instances_of(ANY_LOADER_ITERATOR):
+        source = index_source_of(iterator)
+        is_dealt = isinstance(getattr(source, "sampler", source), DistributedSampler)
+        if is_dealt and type(iterator) in LOADER_ITERATORS and not (place := place_of(iterator))["is_over"]:
+            # What it has left is rank 0's share.
+            remake(iterator, parts_of(iterator), settings_of(iterator), derive_seed(place["seed"], rank), False)
 
 
 def _unwrapped(given: Any) -> tuple[Any, int | None]:

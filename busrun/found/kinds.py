@@ -82,7 +82,14 @@ _OF_THE_PROCESS = (
     *("tqdm", "rich", "loguru", "matplotlib", "IPython", "_pytest", "psutil", "zmq", "busrun", "pygame", "filelock"),
     *("wandb", "mlflow", "tensorboard", "tensorboardX", "comet_ml", "neptune", "clearml", "aim", "optuna", "visdom"),
     *("torch.utils.tensorboard", "torch.profiler", "torch.autograd", "torch.distributed", "torch.cuda.streams"),
-    *("torch.cuda.graphs", "torch._dynamo", "torch.amp.autocast_mode", "accelerate.state", "accelerate.tracking"),
+    *(
+        "torch.cuda.graphs",
+        "torch.cpu",
+        "torch._dynamo",
+        "torch.amp.autocast_mode",
+        "accelerate.state",
+        "accelerate.tracking",
+    ),
 )
 _SEALED = (
     *(

@@ -18,6 +18,7 @@ from busrun.checkpoint.manifest import (
     PIN,
     STATE,
     Damaged,
+    digest,
     entries_in,
     labels_of,
     read_manifest,
@@ -25,7 +26,7 @@ from busrun.checkpoint.manifest import (
 from busrun.checkpoint.since import SINCE
 from busrun.checkpoint.waiting import WAITING
 from busrun.files import MISSING, link, sync, write_atomically
-from busrun.mirror.index import Contents, File, Home
+from busrun.mirror.index import Contents, File, Home, is_mirrored
 
 UPLOAD, DOWNLOAD = ".partial-upload", ".partial-download"
 SEGMENT = re.compile(rf"{HISTORY}/[\w@+=-][\w.@+=-]*/[0-9]+-[0-9]+-\w+\.spill")
@@ -48,7 +49,9 @@ def read_contents(directory: Path) -> Contents:
             texts |= {f"{name}/{PIN}{label}": "" for label in labels_of(entry)}
     for last in (f"{WAITING}/step-*/label.json", f"{EARLIER_BESTS}/step-*/score.json"):
         for path in (each for mark in directory.glob(last) for each in mark.parent.glob("[!.]*")):
-            files[path.relative_to(directory).as_posix()] = File(size=path.stat().st_size)
+            # Someone may have put files of their own beside the best weights.
+            if is_mirrored(name := path.relative_to(directory).as_posix()) and not path.is_dir():
+                files[name] = File(size=path.stat().st_size)
     for name in (SINCE, f"{WAITING}/evaluators.json", f"{WAITING}/scores.jsonl"):
         with contextlib.suppress(*MISSING):
             texts[name] = (directory / name).read_text("utf-8", "replace")
@@ -60,6 +63,18 @@ def last_serial(directory: Path) -> int:
     """0 if it has no checkpoint to continue from."""
     entries = entries_in(directory)
     return max(each.serial for each in (*entries, *entries_in(directory / DISCARDED))) if entries else 0
+
+
+def is_head_damaged(directory: Path, mirrored: Contents) -> bool:
+    """As far as the mirror has that checkpoint to compare with."""
+    head = next((each.path.name for each in reversed(entries_in(directory))), None)
+    files = {path: each for path, each in mirrored.files.items() if head and path.startswith(f"{head}/")}
+    try:
+        return bool(head and files and read_manifest(directory / head)) and any(
+            each.checksum not in (None, digest(directory / path)) for path, each in files.items()
+        )
+    except (Damaged, *MISSING):
+        return True
 
 
 def segments_of(directory: Path) -> set[str]:

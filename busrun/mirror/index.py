@@ -48,6 +48,18 @@ class Contents(Model):
         folders = (each.removesuffix(f"/{MANIFEST}") for each in self.files if each.endswith(f"/{MANIFEST}"))
         return sorted((each for each in folders if each == checkpoint_of(each)), key=_order_of)
 
+    def pinned(self) -> set[str | None]:
+        return {checkpoint_of(each) for each in self.texts} - {None}
+
+    def lasting(self) -> "Contents":
+        """What is meant to be kept for good: pinned checkpoints and best weights."""
+        kept = self.without(set(self.checkpoints()) - self.pinned())
+        files = {path: each for path, each in kept.files.items() if not path.startswith("waiting/")}
+        return Contents(files=files, texts={path: "" for path in kept.texts if checkpoint_of(path)}, best=self.best)
+
+    def over(self, other: "Contents") -> "Contents":
+        return Contents(files=other.files | self.files, texts=other.texts | self.texts, best=self.best or other.best)
+
     def head_step(self) -> int | None:
         return next((numbers_of(each)[1] for each in reversed(self.checkpoints())), None)
 
@@ -78,6 +90,8 @@ class Index(Model):
     serial: Count = 0
     """The highest number of a checkpoint that anyone has begun to upload."""
     contents: Contents = Contents()
+    rescued: Contents = Contents()
+    """The part of that which has outlived a deletion of the directory."""
 
 
 def plan_start(index: Index | None, home: Home | None, ours: int, starts_over: bool) -> Plan:
@@ -93,9 +107,13 @@ def plan_start(index: Index | None, home: Home | None, ours: int, starts_over: b
 
 
 def next_contents(local: Contents, mirrored: Contents) -> Contents:
-    """With one checkpoint more than the mirror has, the newest first. So a slow bucket still gets the head."""
+    """With the newest checkpoint that the mirror lacks, and all that are pinned. So a slow bucket still gets those."""
     lacking = [each for each in local.checkpoints() if f"{each}/{MANIFEST}" not in mirrored.files]
-    return local.without(lacking[:-1])
+    return local.without(set(lacking[:-1]) - local.pinned())
+
+
+def is_mirrored(path: str) -> bool:
+    return bool(_PATHS.fullmatch(path))
 
 
 def checkpoint_of(path: str) -> str | None:

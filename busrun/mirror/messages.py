@@ -6,7 +6,7 @@ from typing import Literal
 from busrun.mirror.index import Home
 from busrun.protocol.model import Model
 
-_SECRETS = re.compile(r"(?<=://)[^/]*@|\?.*")
+_SECRETS = re.compile(r"(?<=://).*@|\?.*")
 
 
 class Job(Model):

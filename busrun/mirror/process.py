@@ -98,6 +98,7 @@ class Uploader:
         assert self._home
         contents = local.read_contents(self._directory)
         if contents.files and local.read_home(self._directory) is None:
+            self._writer.has_lost_directory = True
             local.write_home(self._directory, self._home)
         texts = {path: each for path, each in contents.texts.items() if not path.startswith(WAITING)}
         return contents.checkpoints(), texts, contents.best, local.segments_of(self._directory)

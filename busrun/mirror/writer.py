@@ -28,6 +28,7 @@ class Writer:
     def __init__(self, bucket: Bucket, starts_over: bool) -> None:
         self.index: Index | None = None
         """The last that it has written."""
+        self.has_lost_directory = False
         self._bucket, self._starts_over = bucket, starts_over
         self._id, self._number = new_id(), 0
         self._sent: set[str] = set()
@@ -37,6 +38,8 @@ class Writer:
         """From now on, an earlier writer can add nothing. What the mirror has is left as it is."""
         number, index = self._bucket.read_index()
         plan = plan_start(index, local.read_home(directory), local.last_serial(directory), self._starts_over)
+        if index and index.home and not self._starts_over and plan == "keep":
+            plan = "fetch" if local.is_head_damaged(directory, index.contents) else plan
         if plan == "refuse":
             raise NotOurs(f"it has another run than {directory}. Give this run a mirror of its own, or {START_OVER}")
         if index and index.writer != self._id:
@@ -96,20 +99,22 @@ class Writer:
         # Those of a checkpoint that has just appeared were written before it.
         segments |= local.segments_of(directory)
         # Deleting the directory must not empty the mirror.
-        wanted = next_contents(now, mirrored) if now.checkpoints() else mirrored
+        rescued = mirrored.lasting() if self.has_lost_directory else index.rescued if index.home == home else Contents()
+        wanted = next_contents(now, mirrored).over(_whole_part(rescued, present)) if now.checkpoints() else mirrored
         if new := [each for each in wanted.checkpoints() if each not in mirrored.checkpoints()]:
-            serial, step = numbers_of(new[0])
+            serial, step = max(map(numbers_of, new))
             tell(step)
             # So that a successor takes other names, and a late upload of ours spoils none of its files.
             self._commit(self._number, index := index.model_copy(update={"serial": max(index.serial, serial)}))
         self._upload(directory, home.run, _twins(mirrored, wanted), sorted(segments - present.keys()), present)
         if index.home and not is_same_run and index.contents.files:
             self._bucket.write(f"{index.home.run}/index.json", index.model_dump_json().encode())
-        self._commit(self._number, index.model_copy(update={"home": home, "contents": wanted}))
+        self._commit(self._number, index.model_copy(update={"home": home, "contents": wanted, "rescued": rescued}))
+        self.has_lost_directory = False
         stale = [each for each in present if each not in wanted.files and not each.startswith(f"{HISTORY}/")]
         for path in sorted(stale, key=lambda each: not each.endswith(MANIFEST)):
             self._bucket.delete(f"{home.run}/{path}")
-        return wanted == now or not now.checkpoints()
+        return wanted.files.keys() >= now.files.keys() or not now.checkpoints()
 
     def _own_index(self) -> Index:
         """Read anew: a write that seemed to fail may have happened, and the bucket may have been emptied."""

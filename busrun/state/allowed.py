@@ -69,6 +69,7 @@ _CLASSES = _Set(
     ]
 )
 [_REBUILD_MASKED] = _makers_of(numpy.ma.MaskedArray([0]))
+[_BITS_MAKER] = _makers_of(_GENERATOR.bit_generator)
 _MAKERS = _Set(
     [
         *_makers_of(np.zeros(0), np.float32(0), numpy.random.RandomState(0), _GENERATOR),
@@ -171,7 +172,8 @@ class JobTypes(AllowList):
         if function in _TORCHS or _is_declared_safe(function):
             return True
         if function in _MAKERS:
-            return all(not callable(each) or _is_numpys(each) for each in arguments or ())
+            # NumPy 1 passes a generator's maker the one for its bits.
+            return all(not callable(each) or _is_numpys(each) or each is _BITS_MAKER for each in arguments or ())
         return function in _CLASSES or function in self._constructed
 
     def takes_classes(self, function: object) -> bool:

@@ -40,7 +40,7 @@ def read_index(path: Path) -> Any:
     places = list(index.storage_data.values())
     if not all(type(each) is StorageInfo and type(vars(each).get("relative_path")) is str for each in places):
         raise Refused("is no index of shards")
-    if any(each.transform_descriptors for each in places):
+    if any(vars(each).get("transform_descriptors") for each in places):
         raise Refused("asks for a transform of its shards")
     for name in {each.relative_path for each in places}:
         if "\0" in name or (path.parent / name).resolve().parent != path.parent.resolve():

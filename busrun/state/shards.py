@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import re
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,6 +80,8 @@ def _checked_index(path: Path, _version: object) -> Any:
 def _read_into(blanks: Mapping[str, torch.Tensor], folder: Path) -> None:
     import torch.distributed.checkpoint as checkpointer
 
+    from busrun.torch_compat.shard_index import load_alone
+
     index = _index_of(folder)
 
     class Reader(checkpointer.FileSystemReader):
@@ -88,10 +89,8 @@ def _read_into(blanks: Mapping[str, torch.Tensor], folder: Path) -> None:
             return index
 
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            # It reads each tensor with `weights_only`.
-            checkpointer.load(dict(blanks), storage_reader=Reader(folder), no_dist=True)
+        # It reads each tensor with `weights_only`.
+        load_alone(dict(blanks), Reader(folder))
     except checkpointer.CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         named = re.search(r"GLOBAL (\S+)", str(cause))

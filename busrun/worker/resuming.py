@@ -14,6 +14,7 @@ from busrun.notices import say, warn
 from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.protocol.names import listing
 from busrun.protocol.settings import Resume
+from busrun.state.optimizers import OptimizerAdapter
 from busrun.state.plain import freeze
 from busrun.state.registry import Registry
 from busrun.state.staging import Staging
@@ -87,7 +88,7 @@ def read_together(worker: Worker, choose: Callable[[], Checkpoint | None]) -> Ch
             f"state under FullyShardedDataParallel fits only the same number. Start it on {checkpoint.ranks}, or "
             f"{START_OVER}."
         )
-    content, way = _for_other_ranks(checkpoint.content)
+    content, way = _for_other_ranks(_with_mean_gradients(checkpoint))
     if ranks.leads:
         say(
             f"the checkpoint is of {checkpoint.ranks} rank(s), and there are {ranks.size} now. Its state is loaded"
@@ -106,8 +107,25 @@ def _for_other_ranks(content: Content) -> tuple[Content, str]:
     if seen := content.get("seen"):
         way = f", and the rest of epoch {position['epoch']} is shared anew, so that each sample is seen once"
         return {**content, "seen": list(Seen(*seen)._replace(is_reshared=True))}, way
-    way = f", and epoch {position['epoch']} starts from its beginning, since its loader has no DistributedSampler"
-    return at_epoch_start(content), way if position["mid_epoch"] and position["batch"] else ""
+    if position.get("counts_steps"):
+        return content, ", and any pass over a DistributedSampler starts from its beginning"
+    way = f", and epoch {position['epoch']} starts from its beginning, since busrun cannot share its batches anew"
+    return at_epoch_start(content), way if position["batch"] else ""
+
+
+def _with_mean_gradients(checkpoint: Checkpoint) -> Content:
+    """Those that wait for an update are each rank's own under `no_sync`, and DDP is yet to average them."""
+    assert checkpoint.path
+    content = checkpoint.content
+    state = dict(content["state"])
+    for key, piece in content["state"].items():
+        waiting = piece["saved"]["gradients"] if piece["kind"] == OptimizerAdapter.kind else ()
+        if any(type(each) is torch.Tensor for each in waiting):
+            parts = (read_part(checkpoint.path, rank, checkpoint.ranks) for rank in range(checkpoint.ranks))
+            columns = zip(*(each.content["state"][key]["saved"]["gradients"] for each in parts), strict=True)
+            means = [sum(each) / len(each) if {*map(type, each)} == {torch.Tensor} else each[0] for each in columns]
+            state[key] = {**piece, "saved": {**piece["saved"], "gradients": means}}
+    return {**content, "state": state}
 
 
 def _lines(items: list[str]) -> str:

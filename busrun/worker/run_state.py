@@ -12,7 +12,7 @@ from busrun.checkpoint.since import Position
 from busrun.data.loader_order import LoaderOrder
 from busrun.data.other_loaders import OtherLoaders
 from busrun.data.own_position import would_begin_if_asked
-from busrun.data.resharing import seen_of
+from busrun.data.resharing import fitting_samplers, seen_of
 from busrun.data.samples import SampleCount
 from busrun.data.seeded_order import SeededOrder
 from busrun.found.node import ABSENT
@@ -182,6 +182,7 @@ class RunState:
                 "limit": self.loop.limit,
                 "loop_start": list(self.loop.start),
                 "loop_range": self.loop.range and list(self.loop.range),
+                "counts_steps": self.loop.counts_steps,
                 "changes": self.changes,
                 "to_skip": progress.to_skip,
                 "changed_after_loop": at_loop_end is not None and at_loop_end != self._parameter_versions(),
@@ -330,7 +331,11 @@ class RunState:
     ) -> Any:
         assert self.found and self.returning_to
         section = self.found_in(self.returning_to)
-        return self.found.restore(section, when, self._is_unedited(), restore_pieces, loader, places_source)
+        ranks, old_ranks = self.worker.ranks, self.returning_to.ranks
+        with (
+            contextlib.nullcontext() if old_ranks == ranks.size else fitting_samplers(ranks.rank, ranks.size, old_ranks)
+        ):
+            return self.found.restore(section, when, self._is_unedited(), restore_pieces, loader, places_source)
 
     def _is_unedited(self) -> bool:
         checkpoint, worker = self.returning_to, self.worker

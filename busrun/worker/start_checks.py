@@ -1,6 +1,7 @@
 """Refusing a start with which several processes would train apart, where the user means them to be one worker."""
 
 import re
+from pathlib import Path
 
 import torch
 
@@ -39,11 +40,11 @@ def _check_is_alone(options: Options) -> None:
         )
     if not (task := slurm_task()) or options.is_guest or options.is_bare or options.launch.token:
         return
-    # A sweep's or a federation's tasks are told apart by a number.
-    own_place = options.name + (options.settings.checkpoint_dir or "").rpartition("/")[2]
+    # A sweep's or a federation's tasks are told apart by their number, which people count from 0 or from 1.
+    numbers = re.findall(r"\d+", f"{options.name} {Path(options.settings.checkpoint_dir or '').name}")
     if not shares_a_place:
         say(f"this is task {task[0]} of srun's {task[1]}. They have no process group, so each is a run of its own.")
-    elif not re.search(r"\d", own_place):
+    elif {task[0], task[0] + 1}.isdisjoint(map(int, numbers)):
         raise BusrunError(
             f"this process is one of srun's {task[1]} tasks, and has no process group. To make them one worker, start "
             "them through torchrun, or call torch.distributed.init_process_group() first. To have them train apart, "

@@ -78,8 +78,8 @@ struct DeviceSwitch final : c10::impl::DeviceGuardImplInterface {
     setDevice(device);
     return before;
   }
-  Stream getStream(Device device) const override { return Stream(Stream::DEFAULT, device.has_index() ? device : getDevice()); }
-  Stream exchangeStream(Stream stream) const override { return stream; }
+  Stream getStream(Device device) const noexcept override { return Stream(Stream::DEFAULT, device.has_index() ? device : getDevice()); }
+  Stream exchangeStream(Stream stream) const noexcept override { return stream; }
   void record(void** event, const Stream&, const DeviceIndex, const c10::EventFlag) const override {
     raise_if_failed();
     *event = &allocator;
@@ -99,8 +99,9 @@ struct DeviceSwitch final : c10::impl::DeviceGuardImplInterface {
 };
 
 struct Backend final : at::PrivateUse1HooksInterface {
-  bool isBuilt() const override { return true; }
-  bool isAvailable() const override { return true; }
+  // torch 2.6 has neither of these two to override.
+  bool isBuilt() const { return true; }
+  bool isAvailable() const { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetAllocator(at::kCPU); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override { grow(storage, size); }

@@ -114,7 +114,7 @@ def test_refusals_change_nothing_and_loads_are_kept(live, start):
         bus.load_weights("trainer", zeros)
         bus.step("trainer")
         weights[step] = bus.weights("trainer")
-    before = entries_in(saved)
+    before = eventually(lambda: (kept := entries_in(saved))[0].step == 12 and kept)
     for place, why in (
         (3, "oldest checkpoint that is kept is of step 12"),
         (99, "only to step 16"),

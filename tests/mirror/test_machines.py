@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 import busrun
 from busrun.checkpoint.manifest import entries_in
@@ -127,6 +128,30 @@ def test_another_run_is_refused_and_starting_over_keeps_the_old_one(ranks, tmp_p
     assert set(before) < set(keys_in("mirror"))
     last = ranks.alone(jobs.train, machine="last", rate=0.5, **keywords | mirror)
     assert last.results() and "continuing from step 4" in last.output()
+
+
+def folds(mirror):
+    results = []
+    for fold in range(2):
+        model = torch.nn.Linear(1, 1)
+        with busrun.attach(state={"model": model}, bus=False, checkpoint_dir=f"fold{fold}", mirror=mirror) as run:
+            for _ in run.batches(range(1)):
+                model.bias.data.fill_(fold)
+        results.append(model.bias.item())
+    return results
+
+
+def test_the_runs_of_one_process_get_a_folder_each(ranks, tmp_path):
+    assert ranks.alone(folds, mirror=tmp_path / "mirror").results() == [[0, 1]]
+    assert sorted(each.name for each in Path("mirror").iterdir()) == ["trainer", "trainer,run-2"]
+
+
+def test_a_damaged_head_is_fetched_again(ranks, tmp_path):
+    keywords = {"machine": "first", "mirror": tmp_path / "mirror", "checkpoint_dir": "saved", "bus": False}
+    assert ranks.alone(jobs.train, events={7: "SIGTERM"}, **keywords).exit_codes() == [143]
+    (entries_in(Path("first/saved"))[-1].path / "state.pt").write_bytes(b"damaged")
+    again = ranks.alone(jobs.train, **keywords)
+    assert again.results() and "continuing from step 7" in again.output()
 
 
 @pytest.mark.parametrize("harm", ["a file is lost", "a path leads outside"])

@@ -1,6 +1,7 @@
 """The mirror's decisions, and its writer with a fault at each of its requests."""
 
 import itertools
+import shutil
 from pathlib import Path
 
 import pytest
@@ -105,6 +106,23 @@ def test_a_writer_that_was_taken_for_dead_writes_no_more(tmp_path):
     assert bucket.sizes("") == before
 
 
+def test_pins_go_with_the_head_and_outlive_the_directory_and_strangers_files_stay_behind(tmp_path):
+    directory, writer = train_to(3), Writer(Bucket(f"file://{tmp_path}/mirror", "trainer"), starts_over=False)
+    (pinned := entries_in(directory)[0].path).joinpath("pin-gold").touch()
+    (best := directory / "bests" / "step-1").mkdir(parents=True)
+    for name in ("score.json", "score (copy).json"):
+        (best / name).write_text("{}")
+    writer.claim(directory)
+    assert writer.update(directory, HERE, lambda _: None) and writer.index.contents.pinned() == {pinned.name}
+    newer = train_to(6)
+    for each in (pinned, best):
+        shutil.rmtree(each)
+    writer.has_lost_directory = True
+    while not writer.update(newer, HERE, lambda _: None):
+        pass
+    assert {f"{pinned.name}/state.pt", "bests/step-1/score.json"} < writer.index.contents.files.keys()
+
+
 def test_a_url_as_people_type_it(tmp_path):
     assert mirror_url(" s3://bucket/run/ ") == "s3://bucket/run" and mirror_url("") is None
     assert (
@@ -115,5 +133,5 @@ def test_a_url_as_people_type_it(tmp_path):
     )
     with pytest.raises(busrun.BusrunError, match="lacks a slash"):
         mirror_url("s3:/bucket")
-    url = "sftp://me:secret@host/runs?signature=x"
+    url = "sftp://me:sec/ret@host/runs?signature=x"
     assert without_secrets(f"cannot open {url}", url) == "cannot open sftp://host/runs"

@@ -256,7 +256,7 @@ def test_other_formats_of_torchs_are_refused():
 def test_shards_are_read_only_as_tensors_from_their_own_folder(forged, tmp_path):
     folder = tmp_path / "shards"
     with warnings.catch_warnings(action="ignore"):
-        checkpointer.save({"w": torch.ones(2)}, checkpoint_id=folder, no_dist=True)
+        checkpointer.save({"w": torch.ones(2)}, checkpoint_id=folder)
     index = pickle.loads((folder / ".metadata").read_bytes())
     [place] = index.storage_data.values()
     if forged == "posix.system":

@@ -26,10 +26,8 @@ class Host:
         self.name = f"busrun-{os.getpid()}-{name}"
         # Its own name too, or programs would look the machine's up.
         self.prefix = (
-            "ip",
-            "netns",
-            "exec",
-            self.name,
+            "nsenter",
+            f"--net=/run/netns/{self.name}",
             "unshare",
             "--uts",
             "sh",
@@ -124,6 +122,37 @@ def test_ranks_on_two_hosts_train_on_through_a_partition_from_the_coordinator(ne
     assert_identical(torch.load("result-2.pt")["weights"], expected[2]["weights"])
 
 
+def test_an_elastic_job_sees_each_sample_once_while_a_node_comes_and_goes(new_host, processes):
+    host = new_host("elastic")
+
+    def node(ranks):
+        return processes.start(
+            *("-m", "torch.distributed.run", "--nnodes=1:2", f"--nproc-per-node={ranks}", "--max-restarts=5"),
+            *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:29400", "--rdzv-id=job", "--local-addr=127.0.0.1"),
+            *("--rdzv-conf=last_call_timeout=2,keep_alive_interval=1", SCRIPTS / "elastic.py"),
+            prefix=host.prefix,
+            GLOO_SOCKET_IFNAME="lo",
+            # Without it, torchrun 2.13 itself never lets a second node in.
+            TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1,
+        )
+
+    def seen():
+        return json_lines(Path("seen.jsonl").read_text()) if Path("seen.jsonl").exists() else []
+
+    def trains_on(size):
+        eventually(lambda: [each for each, _ in seen()[-6:]] == [size] * 6, f"steps on {size} ranks")
+
+    first = node(2)
+    trains_on(2)
+    second = node(1)
+    trains_on(3)
+    second.terminate()
+    trains_on(2)
+    Path("hurry").touch()
+    assert first.ends().count("is shared anew") + second.output.count("is shared anew") == 2
+    assert sorted(index for _, indices in seen() for index in indices) == list(range(3000))
+
+
 SLURM_CONF = """
 ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
@@ -136,7 +165,7 @@ SlurmctldPidFile={0}/slurmctld.pid
 SlurmdPidFile={0}/slurmd.pid
 SlurmctldLogFile={0}/slurmctld.log
 SlurmdLogFile={0}/slurmd.log
-ProctrackType=proctrack/linuxproc
+ProctrackType=proctrack/{1}
 TaskPlugin=task/none
 MpiDefault=none
 SlurmdParameters=config_overrides
@@ -146,11 +175,14 @@ PartitionName=main Nodes=ALL Default=YES State=UP
 """
 
 
-def test_slurms_time_limit_warning_becomes_a_checkpoint_and_a_requeue(new_host, tmp_path, ranks):
+@pytest.mark.parametrize("tracking", ["linuxproc", "cgroup"])
+def test_slurms_time_limit_warning_becomes_a_checkpoint_and_a_requeue(new_host, tmp_path, ranks, tracking):
+    if tracking == "cgroup" and not os.access("/sys/fs/cgroup/freezer", os.W_OK):
+        pytest.skip("needs version 1's freezer cgroup")
     node, conf = new_host("slurm"), tmp_path / "slurm.conf"
     # Without an address other than 127.0.0.1, the resolver finds none at all.
     ip(f"-n {node.name} address add 127.0.0.2/8 dev lo")
-    conf.write_text(SLURM_CONF.format(tmp_path))
+    conf.write_text(SLURM_CONF.format(tmp_path, tracking))
     (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     for folder in ("state", "spool"):
         (tmp_path / folder).mkdir()

@@ -1,6 +1,7 @@
 """Another number of ranks, in mid-epoch."""
 
 import collections
+import contextlib
 import json
 import os
 import shutil
@@ -117,6 +118,63 @@ def test_a_trainer_shares_its_epoch_anew(ranks):
     assert ranks(3, trainer_class, stop=2).exit_codes() == [143] * 3
     ranks(2, trainer_class).results()
     assert counts_in(0) == dict.fromkeys(range(SAMPLES), 1)
+
+
+def carries_its_data(form, stop=None):
+    """A loader that the loop has made, or an iterator that it advances."""
+    busrun.configure(checkpoint_dir="saved")
+
+    def make():
+        return DataLoader(range(48), 2, sampler=DistributedSampler(range(48)))
+
+    def step(epoch, number, indices):
+        note(epoch, number, None, indices)
+        if busrun.current().step + 1 == stop:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    loader = make()
+    if form == "iterator":
+        batches = iter(loader)
+        for number in busrun.steps(11):
+            step(int(number >= 3), number, next(batches))
+        return
+    for epoch in busrun.epochs(3):
+        for indices in busrun.batches(loader):
+            step(epoch, None, indices)
+        loader = loader if epoch else make()
+
+
+@pytest.mark.parametrize(("form", "stop"), [("loader", 15), ("iterator", 3)])
+def test_no_rank_goes_on_with_rank_0s_old_share(ranks, form, stop):
+    assert ranks(2, carries_its_data, form=form, stop=stop).exit_codes() == [143] * 2
+    ranks(3, carries_its_data, form=form).results()
+    assert counts_in(1) == dict.fromkeys(range(48), 1)
+    if form == "loader":
+        assert counts_in(2) == counts_in(1)
+    else:
+        assert {number for number, *_ in seen_in(1)} == set(range(3, 11))
+
+
+def accumulates_by_hand(stop=None):
+    """The gradient counts how often each sample was seen."""
+    model = torch.nn.Embedding(24, 1)
+    wrapped, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters())
+    loader = DataLoader(range(24), 2, sampler=DistributedSampler(range(24)))
+    busrun.configure(checkpoint_dir="saved")
+    for _ in busrun.epochs(1):
+        for number, indices in busrun.batches(enumerate(loader, 1)):
+            with contextlib.nullcontext() if number == len(loader) else wrapped.no_sync():
+                (wrapped(indices).sum() * dist.get_world_size()).backward()
+            if number == stop:
+                os.kill(os.getpid(), signal.SIGTERM)
+        counts = model.weight.grad.flatten().tolist()
+        optimizer.step()
+    return counts
+
+
+def test_gradients_that_wait_are_those_of_all_old_ranks(ranks):
+    assert ranks(2, accumulates_by_hand, stop=3).exit_codes() == [143] * 2
+    assert ranks(3, accumulates_by_hand).results()[0] == [1.0] * 24
 
 
 def test_an_epoch_with_no_distributed_sampler_starts_again(ranks):

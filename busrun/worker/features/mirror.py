@@ -1,5 +1,6 @@
 """`mirror`: a copy of the checkpoints and the records in a bucket, from which an empty machine continues."""
 
+import collections
 import contextlib
 import math
 import queue
@@ -7,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from busrun.checkpoint.manifest import HISTORY
+from busrun.checkpoint.manifest import HISTORY, entries_in
 from busrun.checkpoint.store import CheckpointStore
 from busrun.mirror import directory as local
 from busrun.mirror.handle import MirrorProcess
@@ -19,12 +20,25 @@ from busrun.protocol.messages import new_id
 from busrun.protocol.snapshot import Mirrored
 from busrun.worker.features.base import Feature
 from busrun.worker.link.history_copy import HistoryCopy
+from busrun.worker.options import Options
 from busrun.worker.worker import Worker
 
 _NOTICE_SECONDS = 5.0
 # Each is longer than it takes to see that an earlier writer has died.
 _START_SECONDS, _EMPTY_START_SECONDS = 20.0, 60.0
 _FAILING_SECONDS = 30.0
+
+
+_directories: dict[tuple[str | None, str], list[Path | None]] = collections.defaultdict(list)
+
+
+def _folder_for(options: Options) -> str:
+    """A script may make several runs under one name, as for its folds, and a launcher several that train apart."""
+    earlier, directory = _directories[options.settings.mirror, options.name], options.checkpoint_directory()
+    earlier += [directory] * (directory not in earlier)
+    record = options.own_bus.folder.record if options.own_bus and options.own_bus.folder else None
+    parts = [options.name, *[f"run {earlier.index(directory) + 1}"] * (directory != earlier[0])]
+    return ",".join([*parts, *(record.part.split(", ")[1:] if record else ())]).replace(" ", "-")
 
 
 class Mirror(Feature):
@@ -35,6 +49,7 @@ class Mirror(Feature):
         self._worker, self._directory, self._wait_for_writes = worker, directory, wait_for_writes
         self._url = worker.options.settings.mirror
         self._name = printable(without_secrets(self._url, self._url))
+        self._folder = _folder_for(worker.options)
         self._history = HistoryCopy(worker, directory)
         self._process: MirrorProcess | None = None
         self._home: Home | None = None
@@ -78,6 +93,8 @@ class Mirror(Feature):
     def _fetch(self, store: CheckpointStore | None) -> None:
         (directory := self._directory()).mkdir(parents=True, exist_ok=True)
         can_do_without = local.last_serial(directory) or self._worker.options.resume == "never" or not store
+        if self._url.startswith("file://") and not (parent := Path(self._url.removeprefix("file://")).parent).exists():
+            say(printable(f"{parent} does not exist, and is made for the mirror. If that is a drive, mount it first."))
         self._process = process = self._start(opens=True)
         news = self._next_news("an answer from", _START_SECONDS if can_do_without else _EMPTY_START_SECONDS)
         if news.kind == "fetching":
@@ -100,9 +117,12 @@ class Mirror(Feature):
         self._hear(News(kind="state", problem=news.problem))
 
     def _take_download(self, store: CheckpointStore | None, directory: Path, home: Home) -> None:
-        had_checkpoints, bus = local.last_serial(directory), self._worker.options.bus
-        if store and (aside := store.put_run_aside()) and had_checkpoints:
-            say(f"the run has gone on from its mirror elsewhere. This directory's checkpoints are kept in {aside}.")
+        own, bus = entries_in(directory), self._worker.options.bus
+        if store and (aside := store.put_run_aside()) and own:
+            say(
+                f"the run has gone on elsewhere, or is damaged here, so it continues from its mirror. This directory's "
+                f"checkpoints, up to step {own[-1].step}, are kept in {aside}."
+            )
         try:
             local.move_download_in(directory, home)
             if bus and bus.directory:
@@ -116,12 +136,9 @@ class Mirror(Feature):
 
     def _start(self, opens: bool) -> MirrorProcess:
         options = self._worker.options
-        record = options.own_bus and options.own_bus.folder and options.own_bus.folder.record
-        # A script may make several runs under one name, as for its folds.
-        part = f", {record.part}" if record and record.part != "run 1" and not record.checkpoint_dir else ""
         job = Job(
             url=self._url,
-            folder=options.name + part.replace(", ", ",").replace(" ", "-"),
+            folder=self._folder,
             directory=str(self._directory()),
             starts_over=options.resume == "never",
             opens=opens,
@@ -137,6 +154,7 @@ class Mirror(Feature):
         if self._process is None or self._is_given_up:
             return
         self._order(ends=True)
+        self._worker.become("waiting", "it has ended, and waits for the upload to its mirror")
         began = time.monotonic()
 
         def has_failed_for_long() -> bool:
@@ -175,7 +193,7 @@ class Mirror(Feature):
         self._worker.mirror = now
         self._failing_since = min(self._failing_since, time.monotonic()) if now.problem else math.inf
         if now.problem and (self._is_given_up or not before.problem):
-            fate = "" if self._is_given_up else ", and it is tried again"
-            say(printable(f"cannot upload to the mirror {self._name}: {now.problem}. Training goes on{fate}."))
+            fate = "The run goes on without it" if self._is_given_up else "It is tried again"
+            say(printable(f"cannot upload to the mirror {self._name}: {now.problem}. {fate}."))
         elif before.problem and not now.problem:
             say(f"the mirror {self._name} takes uploads again.")

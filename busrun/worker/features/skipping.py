@@ -59,8 +59,8 @@ class Skipping(Feature):
 
 def draw_anew(worker: Worker) -> None:
     """For a loop that draws its own batches. Each seed follows from the old state, so ranks differ as before."""
-    nodes = worker.found.look().nodes.values() if worker.found else ()
-    private = [each.value for each in nodes if each.kind is Kind.RANDOM]
+    snapshot = worker.found.look() if worker.found else None
+    private = [each.value for each in (snapshot.nodes.values() if snapshot else ()) if each.kind is Kind.RANDOM]
     registered = [piece.value for piece in worker.registry.pieces.values() if kind_of(piece.value)]
     for generator in {id(each): each for each in (*GLOBAL_GENERATORS.values(), *private, *registered)}.values():
         one = Generators({"": generator})

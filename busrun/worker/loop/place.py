@@ -18,6 +18,8 @@ class Loop:
     range: tuple[int, int] | None = None
     """The start and the step of the range that it goes through, if it does."""
     next_range: tuple[int, int] | None = None
+    counts_steps: bool = False
+    """Whether a range is all that it has for batches."""
 
     def following(self, returning_to: SavedPosition | None, now: tuple[int, int]) -> Self:
         if not (returning_to and returning_to["loop"] == self.number + 1):

@@ -244,7 +244,7 @@ class Training:
         if not (self.begin_loop("epochs" if until_step is None else "steps", until_step, loader)):
             return
         state, progress = self._state, self._progress
-        self._state.loop.kind = "batches"
+        state.loop.kind, state.loop.counts_steps = "batches", self._is_one_pass
         try:
             if (
                 state.returning_to

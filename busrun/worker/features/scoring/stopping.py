@@ -148,6 +148,8 @@ class Stopping:
                 # They have come with a loaded state.
                 self._disk_thread.do(lambda: self._keep(highs, thaw(self.best.frozen)))
             self._disk_thread.do(lambda: self._file(bests, highs))
+            # They may have come back from among the discarded.
+            self._disk_thread.do(lambda: self._show(highs[-1] if highs else None))
 
     def _subject(self) -> list[str | None]:
         return [self.rule.evaluator, self.rule.metric, self.rule.mode]
