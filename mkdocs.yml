@@ -36,6 +36,7 @@ nav:
       - runs.md
       - state.md
       - checkpoints.md
+      - going-back.md
       - verify.md
       - control.md
       - console.md

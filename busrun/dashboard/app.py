@@ -31,6 +31,8 @@ from busrun.transport.directory import BusLocation
 _REDRAW_SECONDS = 0.25
 _CHART_SECONDS = 1.0
 _FIRST_CONTACT_SECONDS = 1.0
+_MORE_KEYS = {"b": "rollback", "n": "pin", "k": "skip"}
+"""They are shown in the heading, since the footer has no room for them in 80 columns."""
 
 
 class Dashboard(App[None]):
@@ -39,17 +41,14 @@ class Dashboard(App[None]):
     # Keys come in bursts over SSH. Only with priority is each one obeyed before the next is looked at: otherwise the
     # `r` of `p`, `lr=1e-4` would get here before the question does, and resume the worker.
     BINDINGS = [
-        Binding("i", "give('interrupt')", "hold", priority=True),
+        Binding("i", "give('interrupt')", "interrupt", priority=True),
         Binding("r", "give('resume')", "resume", priority=True),
         Binding("s", "give('step')", "step", priority=True),
-        # The footer has to fit into 80 columns.
-        Binding("c", "give('checkpoint')", "save", priority=True),
-        Binding("p", "ask('set')", "set", priority=True),
-        Binding("b", "ask('rollback')", "back", priority=True),
-        Binding("n", "ask('pin')", "pin", priority=True),
-        Binding("k", "ask('skip')", "skip", priority=True),
-        Binding("t", "terminate", "end", priority=True),
-        Binding("m", "metrics", "plot", priority=True),
+        Binding("c", "give('checkpoint')", "checkpoint", priority=True),
+        Binding("p", "ask('set')", "param", priority=True),
+        Binding("t", "terminate", "terminate", priority=True),
+        Binding("m", "metrics", "metrics", priority=True),
+        *(Binding(key, f"ask({command!r})", show=False, priority=True) for key, command in _MORE_KEYS.items()),
         Binding("tab", "focus_next", show=False, priority=True),
         Binding("q", "quit", "quit"),
         Binding("ctrl+c", "quit", show=False, priority=True),
@@ -190,9 +189,10 @@ class Dashboard(App[None]):
             )
         states = collections.Counter(snapshot.state for snapshot, _ in rows)
         counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
-        return heading.append(f" {counts or 'no workers yet'}  ").append(
-            printable(text.near(str(self._location))), "dim"
-        )
+        heading.append(f" {counts or 'no workers yet'}  ")
+        for key, command in _MORE_KEYS.items():
+            heading.append(key, "bold").append(f" {command} ")
+        return heading.append(f" {printable(text.near(str(self._location)))}", "dim")
 
     def _describe_selected(self) -> Text:
         if waits := list(self._under_way.values()):

@@ -47,7 +47,9 @@ class Bucket:
         self._files.pipe_file(self._with_folder(path), content)
 
     def upload(self, file: Path, path: str) -> None:
-        self._files.put_file(str(file), self._with_folder(path))
+        # By default, s3fs has up to 500 MB in memory at once. S3 takes at most 10,000 parts.
+        parts = {"chunksize": max(2**24, file.stat().st_size // 9000), "max_concurrency": 4}
+        self._files.put_file(str(file), self._with_folder(path), **(parts if "s3" in self._files.protocol else {}))
 
     def download(self, path: str, file: Path) -> None:
         self._files.get_file(self._path(path), str(file))

@@ -1,5 +1,6 @@
 """The processes that the chaos is let loose on."""
 
+import math
 import os
 import random
 import signal
@@ -49,7 +50,15 @@ def fork_if_asked():
         assert os.waitpid(child, 0)[1] == signal.SIGTERM
 
 
-def trainer(**attach):
+def is_struck():
+    """Once, as by a fault of the hardware."""
+    if is_due := leads() and Path("nan").exists():
+        Path("nan").unlink()
+    return is_due
+
+
+def trainer(only=None, **attach):
+    """It trains `only` on the batches of these numbers."""
     model = network()
     wrapped = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
@@ -57,6 +66,7 @@ def trainer(**attach):
     sampler = DistributedSampler(Noisy()) if dist.is_initialized() else None
     loader = DataLoader(Noisy(), 4, shuffle=sampler is None, sampler=sampler)
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "notes": (notes := [])}
+    trained = []
 
     def note(number):
         """The file shows each time that it has run, and the state those that count."""
@@ -70,8 +80,12 @@ def trainer(**attach):
             if sampler:
                 sampler.set_epoch(epoch)
             for inputs in run.batches(loader):
+                number = epoch * EPOCH_STEPS + run.batch
+                if only is not None and number not in only:
+                    continue
+                trained.append(number)
                 fork_if_asked()
-                loss = wrapped(inputs).square().mean()
+                loss = wrapped(inputs).square().mean() * (math.nan if attach and is_struck() else 1)
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
@@ -79,7 +93,7 @@ def trainer(**attach):
                 # So that the run outlasts the faults.
                 time.sleep(0.02 if attach and not Path("hurry").exists() else 0)
             scheduler.step()
-    return {"weights": model.state_dict(), "notes": notes, "idle": run.params["idle"]}
+    return {"weights": model.state_dict(), "notes": notes, "trained": trained, "idle": run.params["idle"]}
 
 
 def evaluator(bus):

@@ -18,12 +18,17 @@ import busrun
 from tests.chaos import jobs
 from tests.support import PATIENCE, assert_identical, eventually
 
-COMMANDS = (*["step"] * 3, *["call"] * 3, "interrupt", "resume", "resume", "checkpoint", "abort", "set", "evaluate")
+COMMANDS = (
+    *["step", "call"] * 3,
+    *["resume", "rollback"] * 2,
+    *("interrupt", "checkpoint", "abort", "set", "evaluate", "skip", "pin", "unpin"),
+)
+GOING_BACK = ("abort", "rollback")
 FAULTS = (
     *[(victim, how) for victim in ("coordinator", "trainer", "evaluator", "client") for how in ("SIGKILL", "SIGSTOP")],
     *[("coordinator", "SIGKILL"), ("trainer", "SIGTERM"), ("network", "lose requests"), ("network", "lose answers")]
     * 2,
-    *[("disk", "fill"), ("trainer", "fork")] * 2,
+    *[("disk", "fill"), ("trainer", "fork"), ("trainer", "nan")] * 2,
     *itertools.product(("connection file", "journal", "commands", "checkpoint"), ("delete", "damage")),
     ("locks", "delete"),
     (None, None),
@@ -47,8 +52,10 @@ class Storm:
         """What the param may be at the end."""
         self._evaluations = 0
         """How many scores `evaluate` has asked for, besides those that are due."""
+        self._skips = {}
+        """By round: how many batches, and what the client was told."""
         self._last_loss = -1
-        """The last round with an abort or a destroyed checkpoint, which take calls back."""
+        """The last round with a way back or a destroyed checkpoint, which take calls back."""
 
     def rage(self, rounds):
         self._revive()
@@ -66,22 +73,28 @@ class Storm:
             return all(self._codes(name) == {0} for name in self._workers)
 
         eventually(is_done, "the run to complete")
-        if jobs.STEPS not in self._live.steps():
+        Path("nan").unlink(missing_ok=True)
+        if len(self._workers["trainer"].results()[0]["trained"]) not in self._live.steps():
             # One that ended while the coordinator was away has its last records in its own folder.
             assert "when this worker is started again" in self._workers["trainer"].output()
             self._start("trainer")
 
-    def check(self, unbroken):
+    def check(self, train_unbroken):
         results = self._workers["trainer"].results()
+        trained = results[0]["trained"]
+        unbroken, last_step = train_unbroken(set(trained)), len(trained)
+        sure = [n for number, (n, told) in self._skips.items() if isinstance(told, list) and number > self._last_loss]
+        possible = [n for n, told in self._skips.values() if isinstance(told, list) or _is_open(told)]
+        assert trained == sorted(set(trained)) and sum(sure) <= jobs.STEPS - last_step <= sum(possible)
         for result in results:
             assert_identical(result["weights"], unbroken)
             assert result["idle"] in self._idles and result["notes"] == results[0]["notes"]
         steps = [(each.step, each.rank) for each in self._live.client.metrics("trainer")]
-        assert steps == [(step, rank) for step in range(1, jobs.STEPS + 1) for rank in range(self.size or 1)]
+        assert steps == [(step, rank) for step in range(1, last_step + 1) for rank in range(self.size or 1)]
         scores = self._live.client.metrics("evaluator")
-        due = range(jobs.EVERY, jobs.STEPS + 1, jobs.EVERY)
+        due = range(jobs.EVERY, last_step + 1, jobs.EVERY)
         assert list(dict.fromkeys(each.step for each in scores if each.step in due)) == list(due)
-        assert len(scores) <= len(due) + self._evaluations
+        assert len(scores) <= len(due) + self._evaluations + (last_step not in due)
         assert scores[-1].values == {"bias": unbroken["2.bias"].item()}
         self._check_notes(results[0]["notes"])
         left = [each for each in Path().rglob("*") if each.is_socket() or each.name.startswith(".")]
@@ -92,7 +105,11 @@ class Storm:
         command, (victim, how), n = choose.choice(COMMANDS), choose.choice(FAULTS), choose.randint(1, 7)
         delay, pause, rank = choose.choice((0, 0.001, 0.003, 0.01, 0.05)), choose.uniform(0, 0.3), choose.randrange(2)
         pause = LONG_STOP_SECONDS if choose.random() < 0.2 and self._long_stops and how == "SIGSTOP" else pause
-        arguments = {"step": [n], "call": ["note", {"number": number}], "set": [{"idle": number}]}.get(command, [])
+        arguments = {
+            **{"step": [n], "skip": [n], "call": ["note", {"number": number}], "set": [{"idle": number}]},
+            **{"pin": [f"pin{n % 2}"], "unpin": [f"pin{n % 2}"]},
+            "rollback": [max(bus.status("trainer", timeout=PATIENCE)[0].step - n, 0)],
+        }.get(command, [])
         held = self._hold() if command == "step" else None
         print(f"round {number}: {command} {arguments}, then after {delay} s {how} on {victim} for {pause:.2f} s")
         target = "evaluator" if command == "evaluate" else "trainer"
@@ -102,16 +119,20 @@ class Storm:
             time.sleep(0.0005)
         time.sleep(delay)
         self._strike(victim, how, pause, process, rank)
-        self._last_loss = number if victim == "checkpoint" or command == "abort" else self._last_loss
+        self._last_loss = number if victim == "checkpoint" or command in GOING_BACK else self._last_loss
         eventually(lambda: self._revive() or trainers.add(self._pid()) or not process.is_alive(), "the command's end")
         [told] = client.results() if process.exitcode != -signal.SIGKILL else [None]
         print(f"  told: {told if not isinstance(told, list) else 'applied'}")
         assert not (isinstance(told, str) and "timed out" in told), told
         if command == "set" and (isinstance(told, list) or _is_open(told)):
             self._idles = {number} if isinstance(told, list) else self._idles | {number}
-        if command == "abort" or victim == "checkpoint":
+        if command in GOING_BACK or victim == "checkpoint":
             self._idles |= set(range(number + 1))
         self._evaluations += command == "evaluate"
+        if command == "skip":
+            self._skips[number] = n, told
+        if command == "rollback" and isinstance(told, list):
+            assert {each.step for each in told} == set(arguments) and "does not match" not in told[0].reason
         if command == "call":
             self._notes[number] = told, trainers
         if held and isinstance(told, list) and told[0].pid == held.pid:
@@ -125,8 +146,8 @@ class Storm:
             self._proxy.swallow(towards_coordinator=how == "lose requests")
             time.sleep(pause)
             self._proxy.cut()
-        elif how == "fork":
-            Path("fork").touch()
+        elif how in ("fork", "nan"):
+            Path(how).touch()
         elif how == "fill":
             self._files.fill_for(pause)
         elif how in ("delete", "damage"):
@@ -163,7 +184,7 @@ class Storm:
             # A rank fails when another is killed. Nothing else may fail.
             assert codes <= {0, 143, -signal.SIGTERM} or -signal.SIGKILL in codes, earlier.output()
         if name == "trainer":
-            options = {"checkpoint_dir": self._files.checkpoints, "checkpoint_every": 7}
+            options = {"checkpoint_dir": self._files.checkpoints, "checkpoint_every": 7, "recover": True}
             started = self._launcher(self.size, jobs.trainer, bus=self._workers_way, **options)
         else:
             started = self._launcher.alone(jobs.evaluator, bus=self._workers_way)

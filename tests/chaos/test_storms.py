@@ -22,7 +22,7 @@ def test_nothing_is_lost(seed, processes, ranks, tmp_path, request):
             storm = Storm(seed, live, ranks, proxy, file, Files(disk, live), bool(request.config.getoption("--seeds")))
             storm.rage(rounds=12)
             storm.finish()
-            storm.check(ranks(storm.size, jobs.trainer).results()[0]["weights"])
+            storm.check(lambda only: ranks(storm.size, jobs.trainer, only=only).results()[0]["weights"])
         live.coordinator.terminate()
         live.coordinator.ends()
     assert_nothing_runs_in(tmp_path)

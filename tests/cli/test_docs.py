@@ -48,6 +48,31 @@ def test_the_tutorial_and_the_way_out_of_a_divergence(processes):
     assert "The runs match" in verdict and "the script computes the same" in verdict
 
 
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_the_quick_start_is_ruined_and_brought_back_to_the_score_of_an_unharmed_one(processes):
+    def scores(bus):
+        return {
+            each["step"]: each["values"]
+            for each in json_lines(cli("history", "evaluator", "--json", "--bus", bus).stdout)
+        }
+
+    config = ROOT / "configs" / "quickstart.toml"
+    assert processes.busrun("run", config, "--name", "unharmed").wait(400) == 0
+    run = processes.busrun("run", config)
+    run.says("trainer: running")
+    [session] = re.findall(
+        r"<!-- session: ruining -->\n```sh\n(.*?)```", "".join(x.read_text() for x in PAGES), re.DOTALL
+    )
+    for line in session.splitlines():
+        if "rollback" in line:
+            ruined = max(scores("runs/quickstart").items())
+        assert processes.busrun(*shlex.split(line, comments=True)[1:]).wait(400) == 0
+    assert run.wait(400) == 0 and ruined[1]["bits_per_byte"] > ruined[1]["bigram"]
+    print("ruined:", ruined, "mended:", mended := max(scores("runs/quickstart").items()))
+    assert mended == max(scores("runs/unharmed").items())
+
+
 def test_the_classes_stop_early(processes):
     assert "\nterminated {'loss': " in processes.start("classes.py", imported=nursery.WITH_OPTIMIZERS).ends()
 

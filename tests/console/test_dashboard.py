@@ -51,6 +51,24 @@ def pilot(live, steps, size=(80, 24), **options):
     asyncio.run(run())
 
 
+def test_keys_pin_skip_and_roll_back(live):
+    live.held_trainer()
+    live.client.step("trainer", 4)
+
+    async def steps(screen):
+        await screen.shows("4/30", "b rollback n pin k skip")
+        await screen.press("n", "7", "enter")
+        await screen.shows("cannot pin with these arguments")
+        await screen.press("x", "enter")
+        await screen.shows("> pin label=7x, from owner: applied at step 4")
+        await screen.press("k", "enter")
+        await screen.shows("> skip, from owner: applied at step 4", "│ skip")
+        await screen.press("b", "2", "enter")
+        await screen.shows("2/30", "it was rolled back to step 2", "│ rollback")
+
+    pilot(live, steps)
+
+
 def test_the_keys_steer_a_trainer_and_the_screen_follows(live):
     live.held_trainer(epochs=10**6, step_seconds=0.005)
     live.evaluator()

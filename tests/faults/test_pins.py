@@ -63,13 +63,13 @@ def test_a_pin_that_an_abort_has_discarded_stays_on_disk(workers):
         if label:
             bus.pin("trainer", label)
         bus.abort("trainer", "start")
-    with pytest.raises(busrun.BusrunError, match=r"is kept as .*discarded"):
-        bus.abort("trainer", "first")
     listed = CliRunner().invoke(main, ["checkpoints", "--json", "--bus", str(workers.live.path)]).stdout
     assert [(each["step"], each["labels"]) for each in map(json.loads, listed.splitlines())] == [
         (1, ["first"]),
+        (1, []),
         (0, ["start"]),
     ]
+    assert bus.abort("trainer", "first")[0].step == 1
 
 
 @pytest.mark.parametrize("label", ["", "12", "1.5", "1e3", "1_000", "-1", "../x", "a b", "x\n", "x" * 65])
