@@ -10,6 +10,7 @@ from pydantic import JsonValue, ValidationError
 from busrun.checkpoint.manifest import FORMAT, check_format
 from busrun.files import MISSING, read_patiently, write_atomically
 from busrun.protocol.errors import BusrunError
+from busrun.protocol.messages import Score
 from busrun.protocol.model import Model
 from busrun.protocol.records import Mark
 from busrun.protocol.settings import LaunchNote
@@ -28,7 +29,7 @@ class CommandLine(Model, ser_json_inf_nan="constants"):
     """If torchrun is to start them."""
     note: LaunchNote
     sources: dict[str, str]
-    """The checksums of the script and of its own modules, by path."""
+    """The checksums of the script, its own modules and the config files among its arguments, by path."""
 
 
 class ForkNote(Model, ser_json_inf_nan="constants"):
@@ -36,7 +37,11 @@ class ForkNote(Model, ser_json_inf_nan="constants"):
     parent: Parent
     epoch: int
     """It has its values from the first safe point at that step and in this epoch or a later one."""
+    at: int | str | None
+    """As it was asked for."""
     values: dict[str, JsonValue]
+    scores: list[Score]
+    """The source's, of the steps that the fork makes again with no evaluator."""
     lineage: list[Mark]
     """Of the source's records."""
     has_begun: bool = False

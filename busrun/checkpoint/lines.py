@@ -74,7 +74,13 @@ class Reach:
             return self.route_from(([each for each in finite if not each.after_command] or finite)[-1].entry)
         line = next((each for each in (self._present, *self._discarded) if place <= each.last_step), None)
         if line is None:
-            raise BusrunError(f"it has come only to step {self._present.last_step}, and nothing later was discarded")
+            now, furthest = self._present.last_step, max((each.last_step for each in self._discarded), default=0)
+            kept = (
+                f"what was discarded can be had back up to step {furthest}"
+                if furthest > now
+                else "nothing later is kept"
+            )
+            raise BusrunError(f"it has come only to step {now}, and {kept}")
         before = [each for each in self._along(line) if each.entry.step <= place]
         # What commands have changed at that step comes after it.
         starts = [each for each in before if each.entry.step < place or not each.after_command]

@@ -7,7 +7,7 @@ import os
 import shutil
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -157,20 +157,22 @@ class CheckpointStore:
                 self._prune()
         return path
 
-    def go_back(self, route: Route, since: Since, present: Content, large: Mapping[int, Large], line: Line) -> str:
-        """Make the route's start the head, durably. Returns the name under which the present state is kept."""
+    def keep_aside(self, present: Content, large: Mapping[int, Large]) -> str:
         path = self._next_path(present)
-        discarded = path.parent / DISCARDED
-        write_checkpoint(discarded / path.name, present, large, Occasion(reason="aborted"), self._writers)
+        write_checkpoint(path.parent / DISCARDED / path.name, present, large, Occasion(reason="aborted"), self._writers)
+        return path.name
+
+    def go_back(self, route: Route, since: Since, present_line: Callable[[], Line], kept_aside: str) -> None:
+        """Make the route's start the head, durably. What it leaves can be had back only if its end was `kept_aside`."""
 
         def move() -> None:
-            entries, wanted = self.entries(), route.checkpoints()
+            wanted, discarded, line = route.checkpoints(), self.path / DISCARDED, present_line()
             if not Path(route.start).exists():
                 raise BusrunError(f"the checkpoint {route.start} has been deleted")
-            leaving = [each for each in entries if each.path.name not in wanted]
-            note = line.model_copy(update={"checkpoints": [*line.checkpoints, path.name]}).model_dump_json().encode()
+            leaving = [each for each in self.entries() if each.path.name not in wanted]
+            note = line.model_copy(update={"checkpoints": [*line.checkpoints, kept_aside]}).model_dump_json().encode()
             try:
-                for folder in (discarded / path.name, *(each.path for each in leaving)):
+                for folder in (discarded / kept_aside, *(each.path for each in leaving)) if kept_aside else ():
                     write_atomically(folder / LINE, note)
                 with writing_since(self.path, since):
                     # These first, so that there is a checkpoint at every moment.
@@ -179,12 +181,12 @@ class CheckpointStore:
                     self._move(leaving, discarded)
             except OSError as error:
                 raise CannotWrite(f"cannot move checkpoints in {self.path}: {error.strerror}") from error
-            for entry in entries_in(discarded)[: -self._keep]:
-                if entry.path.name not in line.checkpoints:
-                    _delete_unless_pinned(entry)
+            entries = entries_in(discarded)
+            earlier = [each for each in entries[: -self._keep] if each.path.name not in line.checkpoints]
+            for entry in earlier if kept_aside else [each for each in entries if each.path.name in line.checkpoints]:
+                _delete_unless_pinned(entry)
 
         self._ranks.decide("going back", move)
-        return path.name
 
     def _head(self) -> Path | None:
         return next((entry.path for entry in reversed(self.entries())), None)

@@ -2,13 +2,17 @@
 
 import contextlib
 import json
+import os
+import re
 import subprocess
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from busrun.client.session import Deadline, Session
 from busrun.helper_process import helper_command
+from busrun.notices import PREFIX, BusrunWarning, printable, warn
 from busrun.protocol.arguments import ForkRequest
 from busrun.protocol.errors import BusrunError, NoCoordinator, TimedOut
 from busrun.protocol.lifecycle import FINISHED, LIVE
@@ -17,6 +21,10 @@ from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import BusLocation
 
 _POLL_SECONDS = 0.1
+_BEGUN = (LIVE | FINISHED) - {"starting"}
+_NOTICE = re.compile(rf"^{PREFIX}(?:0: {BusrunWarning.__name__}:)?(.*)", re.MULTILINE)
+_DOUBTS = re.compile("came out otherwise|does not match|exact|early stopping")
+"""Its caller does not see its output, and has to hear that it may be another run than its source."""
 
 
 def start_fork(
@@ -24,6 +32,13 @@ def start_fork(
 ) -> list[Snapshot]:
     """Its launcher hosts a coordinator if there is none, and outlives this process."""
     command = helper_command("busrun.launch.detached_fork", bus, json.dumps(request.model_dump()))
+    log = bus.directory.log(request.name) if bus.directory else Path(os.devnull)
+    logged_before = log.stat().st_size if log.exists() else 0
+
+    def notices() -> list[str]:
+        text = log.read_bytes()[logged_before:].decode(errors="replace") if log.exists() else ""
+        return [printable(each.strip()) for each in _NOTICE.findall(text)]
+
     launcher = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True)
     threading.Thread(target=launcher.wait, name="busrun-fork", daemon=True).start()
     assert launcher.stdout
@@ -34,16 +49,15 @@ def start_fork(
         told = None
         while deadline.left() != 0:
             is_over, ranks = launcher.returncode is not None, _ranks_of(session, request.name)
-            if ranks and all(
-                each.parent and each.state in LIVE | FINISHED and each.state != "starting" for each in ranks
-            ):
-                return ranks
-            if is_over and launcher.returncode == 0:
+            has_begun = ranks and all(each.parent and each.state in _BEGUN for each in ranks)
+            if has_begun or (is_over and launcher.returncode == 0):
+                for doubt in filter(_DOUBTS.search, notices()):
+                    warn(f"the fork {request.name}: {doubt}")
                 return ranks
             if is_over:
-                log = bus.directory.log(request.name) if bus.directory else "its log"
-                cause = f": {ranks[0].reason}" if ranks and ranks[0].reason else ""
-                raise BusrunError(f"the fork {request.name} has ended before it ran{cause}. See {log}.")
+                causes = [each.removeprefix("error: ") for each in notices() if each.startswith("error: ")]
+                cause = next(iter([*causes, *(each.reason for each in ranks if each.reason)]), "it has failed")
+                raise BusrunError(f"the fork {request.name} has ended before it ran: {cause.rstrip('.')}. See {log}.")
             if ranks and ranks[0].state == "running" and (reason := ranks[0].reason) and reason != told:
                 tell(f"{request.name}: {(told := reason)}")
             time.sleep(_POLL_SECONDS)

@@ -19,9 +19,9 @@ from busrun.launch.plan import WorkerPlan
 from busrun.notices import say
 from busrun.protocol.arguments import ForkRequest
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.events import BranchEvent, Event, RecordsEvent
+from busrun.protocol.events import BranchEvent, RecordsEvent
 from busrun.protocol.lifecycle import FINISHED, LIVE
-from busrun.protocol.messages import Records, new_id
+from busrun.protocol.messages import Records, Score, new_id
 from busrun.protocol.names import unknown_worker
 from busrun.protocol.records import Mark, lies_within, pack_rows, unpack_rows
 from busrun.protocol.settings import ForkPlace
@@ -80,13 +80,17 @@ def _checked(line: CommandLine) -> CommandLine:
 
 
 def _is_continued(namesake: Snapshot | None, directory: Path, request: ForkRequest, is_offline: bool) -> bool:
+    """One that has ended before it had its values is made anew."""
     note = read_fork_note(directory)
+    is_live = namesake is not None and namesake.state in LIVE and not is_offline
+    is_finished = namesake is not None and namesake.state in FINISHED
     is_same = note and (note.parent.source, note.values) == (request.source, request.values)
-    is_same = is_same and note and (isinstance(request.at, str) or request.at in (None, note.parent.step))
-    is_stopped = namesake is None or not (namesake.state in FINISHED or (namesake.state in LIVE and not is_offline))
-    if (namesake or directory.exists()) and not (is_same and is_stopped):
-        raise BusrunError(f"the name {request.name} is taken. Choose another")
-    return bool(is_same)
+    if note and note.has_begun and is_same and request.at in (None, note.at, note.parent.step):
+        if not (is_live or is_finished):
+            return True
+    elif (note and not (note.has_begun or is_live or is_finished)) or not (namesake or directory.exists()):
+        return False
+    raise BusrunError(f"the name {request.name} is taken. Choose another")
 
 
 def _copy_run(
@@ -96,11 +100,15 @@ def _copy_run(
     since, last_step = read_since(home), max(source.step, entries_in(home)[-1].step)
     reach = read_reach(home, present_line(home, last_step, since))
     route = reach.route_with_commands(last_step) if request.at is None else reach.route_to(request.at)
-    events = list(reader.past([source.worker], ("records", "branch")))
+    if request.values and source.state == "completed" and route.step == last_step:
+        raise BusrunError("it has completed, so no step is left for those values. Fork it --at an earlier step")
+    judges = [each.worker for each in reader.snapshots() if each.follows == source.worker]
+    events = list(reader.past([source.worker, *judges], ("records", "branch")))
     branches = [each for each in events if isinstance(each, BranchEvent) and each.worker == source.worker]
     lineage = route.line.lineage or [
         mark for each in branches[-1:] for mark in (*each.ancestors, Mark(each.branch, 2**63 - 1))
     ]
+    batches = [each for each in events if isinstance(each, RecordsEvent) and lies_within(each.basis, None, lineage)]
     # From now, it has the commands of this very step too.
     kept = route.line.since.up_to(route.step + (request.at is None), route.serial)
     partial = directory.with_name(f".{directory.name}.partial")
@@ -110,11 +118,21 @@ def _copy_run(
         first_step = _link_checkpoints(home, route, partial)
         write_since(partial, kept.model_copy(update={"terminated": None}), may_use_spare=False)
         parent, epoch = Parent(source=source.worker, step=route.step), source.epoch if request.at is None else 0
-        write_note(partial, ForkNote(parent=parent, epoch=epoch, values=request.values, lineage=lineage))
+        scores = [
+            Score(evaluator=each.worker, step=record.step, basis=each.basis, values=record.values)
+            for each in batches
+            for record in (each.records() if each.worker in judges else ())
+            if each.basis and first_step <= record.step <= route.step
+        ]
+        note = ForkNote(
+            parent=parent, epoch=epoch, at=request.at, values=request.values, scores=scores, lineage=lineage
+        )
+        write_note(partial, note)
         fork = source.model_copy(
             update={"worker": request.name, "state": "starting", "reason": None, "checkpoint": None}
         )
-        _copy_history(events, lineage, first_step, fork, bus)
+        _copy_history([each for each in batches if each.worker == source.worker], first_step, fork, bus)
+        shutil.rmtree(directory, ignore_errors=True)
         partial.rename(directory)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -140,15 +158,11 @@ def _link_checkpoints(home: Path, route: Route, target: Path) -> int:
     return entries_in(target)[-1].step
 
 
-def _copy_history(
-    events: Sequence[Event], lineage: list[Mark], last_step: int, fork: Snapshot, bus: BusDirectory
-) -> None:
+def _copy_history(events: Sequence[RecordsEvent], last_step: int, fork: Snapshot, bus: BusDirectory) -> None:
     """As records that the fork has spilled. It makes the later steps again, and logs them itself."""
     by_rank: dict[int, list[Records]] = collections.defaultdict(list)
     copy = new_id()
     for number, event in enumerate(events):
-        if not (isinstance(event, RecordsEvent) and lies_within(event.basis, None, lineage)):
-            continue
         if rows := [row for row in unpack_rows(event.rows) if row[0] <= last_step]:
             by_rank[event.rank].append(Records(mark=Mark(copy, number), basis=event.basis, rows=pack_rows(rows)))
     for rank, batches in by_rank.items():

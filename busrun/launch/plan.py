@@ -15,8 +15,8 @@ from busrun.launch.config import Config, FederationConfig
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import Role
 from busrun.protocol.messages import Follower
-from busrun.protocol.model import Model
-from busrun.protocol.names import check_name
+from busrun.protocol.model import Model, clip
+from busrun.protocol.names import check_name, is_secret
 from busrun.protocol.rounds import Plan
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings
 
@@ -79,7 +79,11 @@ class WorkerPlan:
             **self.variables,
             **({"BUSRUN_RESUME": resume} if resume else {}),
             "BUSRUN_BUS": bus,
-            LAUNCH_VARIABLE: as_ascii(self.note.model_copy(update={"token": token})),
+            LAUNCH_VARIABLE: as_ascii(
+                self.note.model_copy(
+                    update={"token": token, "directory": clip(self.directory or str(Path.cwd()), 4096)}
+                )
+            ),
         }
 
 
@@ -105,7 +109,7 @@ def plan_worker(path: Path, config: Config, name: str, inherited: Mapping[str, s
         return _plan_federation(path, config, config.federation)
     worker, home = config.workers[name], path.absolute().parent
     federation = config.federation if name in config.sites() else None
-    essence: dict[str, JsonValue] = {f"env.{key}": value for key, value in worker.env.items()}
+    essence: dict[str, JsonValue] = {f"env.{key}": value for key, value in worker.env.items() if not is_secret(key)}
     if worker.job:
         call = JobCall(config=str(path), worker=name, job=worker.job, shared=config.settings, own=worker.settings)
         command = [sys.executable, "-m", "busrun.launch.job", as_ascii(call)]

@@ -70,3 +70,9 @@ def model_key(modules: Sequence[str]) -> str:
         return modules[0]
     found = f"several modules ({listing(modules)}) and none of them" if modules else "no module that"
     raise BusrunError(f"the state has {found} is called 'model'. Register the one that is meant under that key.")
+
+
+def is_secret(variable: str) -> bool:
+    """By whole words, since MAX_TOKENS and NUM_PASSES are settings."""
+    words = r"(API|ACCESS)?KEY|TOKEN|SECRETS?|PASS(WORD|WD)?|CREDENTIALS?|AUTH|COOKIE|DSN|WEBHOOK"
+    return bool(re.search(rf"(^|[_.])({words})($|_)", variable, re.IGNORECASE))

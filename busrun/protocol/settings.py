@@ -154,6 +154,8 @@ class LaunchNote(Model):
     private: list[str] = []
     gpus: int | None = None
     source: str | None = None
+    directory: str | None = None
+    """The working directory that it was started in."""
     probe: Probe | None = None
     fork: ForkPlace | None = None
 

@@ -7,6 +7,7 @@ from busrun.checkpoint.files import CannotWrite
 from busrun.checkpoint.manifest import Damaged
 from busrun.checkpoint.since import SINCE, SPARE, Change, Since, read_since, write_since, write_spare
 from busrun.checkpoint.store import CheckpointStore
+from busrun.gate import NEVER
 from busrun.notices import warn
 from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.worker.worker import Worker
@@ -87,6 +88,10 @@ class CommandLog:
     def note_forced_ending(self, reason: str) -> None:
         """For any thread. The ranks do not sync."""
         self._write(self.since.model_copy(update={"terminated": reason}), may_use_spare=True)
+
+    def forget_after(self, number: int) -> None:
+        """The ranks do not sync."""
+        self._write(self.since.up_to(0, NEVER, number), may_use_spare=True)
 
     def put_back(self) -> None:
         """For any thread, should its file have been deleted with the checkpoints."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from busrun.protocol.names import is_secret
 from busrun.state.accelerators import model_name
 from busrun.state.registry import Registry
 from busrun.torch_compat.objects import SCHEDULER_COUNTERS
@@ -88,7 +89,8 @@ def differences(old: Mapping[str, Described], new: Mapping[str, Described], *par
         lines += [
             f"{key}: was {before.get(key, '(not set)')}, is {now.get(key, '(not set)')}"
             for key in sorted(keys)
-            if before.get(key) != now.get(key)
+            # The first release noted a config's secrets too.
+            if before.get(key) != now.get(key) and not (key.startswith("config env.") and is_secret(key))
         ]
     return lines
 

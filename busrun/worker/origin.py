@@ -78,7 +78,7 @@ def describe_start(options: Options, registry: Registry, snapshot: Snapshot | No
         "arguments": {"arguments": shlex.join(arguments) or "(none)"},
         "settings": settings,
         LOADERS: dict(_batches_in(snapshot)) if snapshot else {},
-        SOURCE: {**dict(_sources(script, snapshot)), **dict(_config_files(arguments))},
+        SOURCE: {**dict(_sources(script, snapshot)), **dict(config_files(arguments))},
     }
     return RunRecord(
         script=script_name(),
@@ -170,7 +170,7 @@ def _sources(script: Path | None, snapshot: Snapshot | None) -> Iterator[tuple[s
         yield "its cells", xxhash.xxh3_64_hexdigest(ascii(sorted(texts)).encode())
 
 
-def _config_files(arguments: list[str]) -> Iterator[tuple[str, str]]:
+def config_files(arguments: list[str]) -> Iterator[tuple[str, str]]:
     for path in (Path(each.rpartition("=")[2].removeprefix("@")) for each in arguments):
         with contextlib.suppress(OSError, ValueError):
             if path.suffix in _CONFIG_FILES and path.is_file() and path.stat().st_size <= _MOST_FILE_BYTES:

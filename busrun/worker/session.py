@@ -178,9 +178,10 @@ class Session:
             warn("recover is off: it needs checkpoints, and so a bus or a checkpoint_dir.")
         if claim is None or "abort" in self._driver.lacks:
             return []
-        features = [Rollback(worker, control, going_back, pacing), Skipping(worker, control, replay, pacing)]
+        features = [Rollback(worker, control, going_back, pacing), Skipping(state, control, replay, pacing)]
         features += [Recovery(rule, worker, control, state, self.checkpoints, going_back, replay)] if rule else []
-        return [*features, Forking(worker, control, claim, going_back, replay)] if worker.link else features
+        stopping = self.scoring.stopping if self.scoring else None
+        return [*features, Forking(worker, control, claim, going_back, replay, stopping)] if worker.link else features
 
     def _mirror(self, directory: Callable[[], Path] | None, wait_for_writes: Callable[[], None]) -> Mirror | None:
         if not self.worker.options.settings.mirror:
@@ -233,6 +234,8 @@ class Session:
         if control.ending is None or isinstance(error, Exception):
             assert error is not None
             self.loops.note_failure(error)
+            for feature in self._features:
+                feature.note_failure()
             ending, details = _ending_for(error, self.signals)
             details = details and control.trace.report() + details
             # A collective fails with a RuntimeError when another rank has died, a moment before that is known here.

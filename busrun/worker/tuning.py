@@ -65,22 +65,22 @@ class Tuning:
     def plan(self, values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Rate]]:
         """Check every value, and change nothing."""
         params, rates = {}, {}
-        self.check_names(values)
+        self.check(values)
         if not self._declared.keys() >= values.keys():
             self._follow()
         for key, value in values.items():
             if key in self._optimizers:
                 rates[key] = self._plan_rate(key, value)
             elif key in self._factors:
-                rates[self._factors[key]] = self._amount(key, value), 1.0
+                rates[self._factors[key]] = float(value), 1.0
             else:
-                (self._convert if key in self._declared else self.numbers.check)(key, value)
                 params[key] = value
         return params, rates
 
-    def check_names(self, values: Mapping[str, Any]) -> None:
+    def check(self, values: Mapping[str, Any]) -> None:
+        """As far as that is the same at any step."""
         known = [*self._declared, *self._optimizers, *self._factors, *self.numbers.names]
-        for key in values:
+        for key, value in values.items():
             if key not in known:
                 guess = nearest(key, known)
                 raise BusrunError(
@@ -88,6 +88,10 @@ class Tuning:
                 )
             if (rate := self._factors.get(key)) in self._optimizers and rate in values:
                 raise BusrunError(f"{rate} and {key} both set the rate. Give one of them.")
+            if key in self._optimizers or key in self._factors:
+                self._check_amount(key, value)
+            else:
+                (self._convert if key in self._declared else self.numbers.check)(key, value)
 
     def converted(self, params: Mapping[str, Any]) -> dict[str, Any]:
         return {key: self._convert(key, value) for key, value in params.items() if key in self._declared}
@@ -120,19 +124,17 @@ class Tuning:
         rate = self._scheduled[name][0] if name in self._scheduled else optimizer.param_groups[0]["lr"]
         return math.nan if rate is None else float(rate)
 
-    def _amount(self, name: str, value: object) -> float:
+    def _check_amount(self, name: str, value: object) -> None:
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
             raise BusrunError(f"{name} takes a number, 0 or more, not {value!r}. {self._settable()}")
-        return float(value)
 
-    def _plan_rate(self, name: str, value: object) -> Rate:
-        amount = self._amount(name, value)
+    def _plan_rate(self, name: str, value: float) -> Rate:
         scheduled = self._scheduled_rate(name)
         if not scheduled > 0:
             raise BusrunError(
                 f"{name} is a factor over the schedule, whose rate is {scheduled:g} at this step. Make a step first."
             )
-        return amount, scheduled
+        return float(value), scheduled
 
     def _convert(self, key: str, value: Any) -> Any:
         declared = self._declared[key]

@@ -106,8 +106,12 @@ class Storm:
         delay, pause, rank = choose.choice((0, 0.001, 0.003, 0.01, 0.05)), choose.uniform(0, 0.3), choose.randrange(2)
         pause = LONG_STOP_SECONDS if choose.random() < 0.2 and self._long_stops and how == "SIGSTOP" else pause
         arguments = {
-            **{"step": [n], "skip": [n], "call": ["note", {"number": number}], "set": [{"idle": number}]},
-            **{"pin": [f"pin{n % 2}"], "unpin": [f"pin{n % 2}"]},
+            "step": [n],
+            "skip": [n],
+            "call": ["note", {"number": number}],
+            "set": [{"idle": number}],
+            "pin": [f"pin{n % 2}"],
+            "unpin": [f"pin{n % 2}"],
             "rollback": [max(bus.status("trainer", timeout=PATIENCE)[0].step - n, 0)],
         }.get(command, [])
         held = self._hold() if command == "step" else None

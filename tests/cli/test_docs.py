@@ -65,7 +65,7 @@ def test_the_quick_start_is_ruined_and_brought_back_to_the_score_of_an_unharmed_
         r"<!-- session: ruining -->\n```sh\n(.*?)```", "".join(x.read_text() for x in PAGES), re.DOTALL
     )
     for line in session.splitlines():
-        if "rollback" in line:
+        if line.startswith("busrun rollback"):
             ruined = max(scores("runs/quickstart").items())
         assert processes.busrun(*shlex.split(line, comments=True)[1:]).wait(400) == 0
     assert run.wait(400) == 0 and ruined[1]["bits_per_byte"] > ruined[1]["bigram"]

@@ -66,7 +66,7 @@ def three_lines(harms=None, drop=(), settings=None, **keywords):
     for epoch in busrun.epochs(EPOCHS):
         if dist.is_initialized():
             loader.sampler.set_epoch(epoch)
-        total = 0.0
+        total, passes = 0.0, 0
         for number, (inputs, targets) in busrun.batches(enumerate(loader, epoch * BATCHES + 1)):
             if number in drop:
                 continue
@@ -75,10 +75,10 @@ def three_lines(harms=None, drop=(), settings=None, **keywords):
             optimizer.zero_grad()
             (loss := harmed(mse_loss(wrapped(inputs), targets), (harms or {}).get(number))).backward()
             optimizer.step()
-            made, total = made + 1, total + loss.item()
+            made, passes, total = made + 1, passes + 1, total + loss.item()
             busrun.log(loss=loss, seconds=time.time())
         scheduler.step()
-        busrun.log(score=total)
+        busrun.log(score=total / passes)
     run = busrun.current()
     return model.state_dict() | (run.best_weights() if "early_stopping" in keywords else {})
 
@@ -113,6 +113,37 @@ def draws_its_own(bad=None, accumulate=1, **keywords):
         drawn.append((step, torch.rand(()).item(), torch.rand((), generator=own).item()))
         busrun.log(loss=math.nan if drawn[-1][1] == bad else model(torch.ones(1)))
     return drawn
+
+
+def advances_an_iterator(**keywords):
+    def forever():
+        while True:
+            yield from DataLoader(range(5))
+
+    batches = forever()
+    busrun.configure(**keywords)
+    seen = []
+    for _ in busrun.steps(6):
+        seen += next(batches).tolist()
+    return seen
+
+
+def spoils_unseen(scales, bad=None, drop=None, **keywords):
+    """A bad batch shows in no logged value that counts: it passes for an overflow, or its loss is not logged."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu", enabled=scales)
+    busrun.configure(checkpoint_every=4, **keywords)
+    for number, inputs in busrun.batches(list(enumerate(torch.randn(12, 4, 2)))):
+        if number == drop:
+            continue
+        optimizer.zero_grad()
+        scaler.scale(loss := model(inputs * (math.nan if number == bad else 1)).square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        if scales or number % 7 == 0:
+            busrun.log(loss=loss)
+    return model.state_dict()
 
 
 def with_scaler(**keywords):

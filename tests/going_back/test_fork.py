@@ -1,11 +1,13 @@
 """`fork`, of scripts in real processes."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import busrun
 from tests import nursery
@@ -20,7 +22,7 @@ import torch
 import busrun
 
 sys.modules["torch._dynamo"] = torch._dynamo = SimpleNamespace(disable=lambda f, *_, **__: f, graph_break=lambda: None)
-torch.manual_seed(int(os.environ["MY_SEED"]))
+torch.manual_seed(int(os.environ["MAX_TOKENS"]))
 model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
@@ -41,10 +43,11 @@ assert os.environ.get("MY_TOKEN") or "BUSRUN_NAME" in os.environ
 @pytest.fixture
 def script(processes, tmp_path):
     (path := tmp_path / "train.py").write_text(SCRIPT)
-    yield lambda **env: processes.start(path, 4, imported=nursery.WITH_TORCH, MY_SEED=3, MY_TOKEN="hush", **env)
+    yield lambda **env: processes.start(path, 4, imported=nursery.WITH_TORCH, MAX_TOKENS=3, MY_TOKEN="hush", **env)
     for launcher in psutil.Process().children():
-        if "detached_fork" in str(launcher.cmdline()):
-            launcher.terminate()
+        with contextlib.suppress(psutil.Error):
+            if "detached_fork" in str(launcher.cmdline()):
+                launcher.terminate()
 
 
 def files_in(folder):
@@ -58,11 +61,14 @@ def test_a_fork_is_what_its_source_would_have_been_with_those_values(live, scrip
     bus.set("trainer", {"lr_factor": 2})
     bus.step("trainer", 9)
     bus.set("trainer", {"eps": 0.1})
+    eventually(lambda: bus.status("trainer")[0].checkpoint.endswith("step-12"))
     before = files_in(saved / "trainer")
     assert not any(b"hush" in each for each in before.values())
     for arguments, why in (((99,), "only to step 14"), (("x",), "no pins")):
         with pytest.raises(busrun.BusrunError, match=why):
             bus.fork("trainer", "gentle", *arguments)
+    with pytest.raises(busrun.BusrunError, match="lr takes a number"):
+        bus.fork("trainer", "gentle", 6, {"lr": "low"}, timeout=PATIENCE)
     [fork] = bus.fork("trainer", "gentle", 6, {"lr": 0.001}, timeout=PATIENCE)
     assert (fork.parent.source, fork.parent.step) == ("trainer", 6)
     bus.wait("gentle", state="completed", timeout=PATIENCE)
@@ -77,6 +83,21 @@ def test_a_fork_is_what_its_source_would_have_been_with_those_values(live, scrip
     eventually(lambda: is_gone(fork.pid))
     assert_identical(torch.load("gentle.pt"), torch.load("trainer.pt"))
     assert history("gentle") == history() and len(history()) == 20
+
+
+def test_a_fork_has_the_best_weights_by_its_sources_evaluator(live):
+    rule = {"metric": "steps_in_weights", "mode": "max", "evaluator": "evaluator"}
+    bus, attach = live.client, {"early_stopping": rule, "checkpoint_every": None}
+    live.evaluator(attach={"every": 4, "score": "all"})
+    bus.wait("evaluator", state="waiting", timeout=PATIENCE)
+    live.held_trainer(attach=attach, epochs=2)
+    bus.step("trainer", 13)
+    eventually(lambda: (best := bus.status("trainer")[0].best) and best.step == 12)
+    with pytest.warns(UserWarning, match="^the fork other: early stopping") as said:
+        bus.fork("trainer", "other", 10, timeout=PATIENCE)
+    assert any("follows the source and not this fork" in str(each.message) for each in said)
+    [ended] = bus.wait("other", state="completed", timeout=PATIENCE)
+    assert ended.best.step == 8 and load_file(Path(ended.best.path, "model.safetensors"))["steps"] == 8
 
 
 def test_a_finished_run_of_plain_python_is_forked_with_no_coordinator_unless_its_script_has_changed(script, processes):

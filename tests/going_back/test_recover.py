@@ -59,6 +59,14 @@ def test_with_no_bus_a_loop_that_draws_its_own_batches_recovers(ranks):
     assert len(drawn) == 6 and drawn[:3] == plain[:3] and drawn[3] != plain[3]
 
 
+@pytest.mark.parametrize("scales", [False, True])
+def test_weights_and_buffers_that_are_spoilt_unseen_are_found_too(live, ranks, scales):
+    by_hand = ranks.alone(jobs.spoils_unseen, scales=scales, drop=9, bus=False)
+    started = ranks.alone(jobs.spoils_unseen, scales=scales, bad=9, recover=True, bus=live.path)
+    assert_identical(started.results()[0], by_hand.results()[0])
+    assert recoveries(live) == [(10, "skip")]
+
+
 def test_a_scalers_overflows_do_not_count(live, ranks):
     assert ranks.alone(jobs.with_scaler, recover={"metric": "norm"}, bus=live.path).results() == [jobs.STEPS]
     assert not math.isfinite(live.client.metrics()[0].values["norm"]) and recoveries(live) == []

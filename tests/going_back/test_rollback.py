@@ -170,6 +170,26 @@ def test_skips_and_an_optimizers_numbers_are_as_by_hand_also_after_a_kill(live, 
     assert_identical(ranks.alone(jobs.three_lines, bus=live.path).results()[0], by_hand.results()[0])
 
 
+def test_a_skip_that_cannot_be_or_that_fails_the_script_leaves_nothing(live, start, ranks):
+    bus, started = live.client, start(jobs.three_lines)
+    bus.step("trainer", 3)
+    with pytest.raises(busrun.BusrunError, match="only the batches of 21 step"):
+        bus.skip("trainer", 22)
+    with pytest.raises(busrun.BusrunError):
+        bus.skip("trainer", 10)
+    assert started.exit_codes() == [1] and "is taken back" in started.output()
+    unbroken = ranks.alone(jobs.three_lines, bus=False)
+    assert_identical(ranks.alone(jobs.three_lines, bus=live.path).results()[0], unbroken.results()[0])
+
+
+def test_a_skip_advances_the_iterator_that_a_loop_of_steps_takes_its_batches_from(live, start):
+    started = start(jobs.advances_an_iterator)
+    live.client.step("trainer", 2)
+    live.client.skip("trainer", 4)
+    live.client.resume("trainer")
+    assert started.results() == [[0, 1, 1, 2, 3, 4]]
+
+
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_a_loop_that_draws_its_own_batches_gets_other_numbers_and_makes_all_its_steps(live, start, ranks, accumulate):
     job = functools.partial(jobs.draws_its_own, accumulate=accumulate)

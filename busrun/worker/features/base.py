@@ -111,6 +111,9 @@ class Feature:
     def reopen(self) -> None:
         """The run had completed, and goes on with another loop."""
 
+    def note_failure(self) -> None:
+        """The script has left by an exception. The ranks do not sync."""
+
     def note_forced_end(self, reason: str) -> None:
         """On another thread, and with no sync of the ranks."""
 

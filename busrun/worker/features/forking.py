@@ -1,37 +1,37 @@
 """A worker's part in `fork`: noting how it was started and, as a fork, going on to where it gets its values."""
 
 import contextlib
-import multiprocessing
-import os
-import re
-import sys
-from pathlib import Path
+import functools
 
 from busrun.checkpoint.claim import Claim
-from busrun.checkpoint.forks import CommandLine, ForkNote, checksum_of, read_fork_note, write_note
+from busrun.checkpoint.forks import ForkNote, read_fork_note, write_note
 from busrun.gate import NEVER
+from busrun.notices import say
 from busrun.protocol import arguments as commands
+from busrun.worker.command_line import command_line_of
 from busrun.worker.control import Control
 from busrun.worker.features.base import Feature
 from busrun.worker.features.going_back import GoingBack
 from busrun.worker.features.pacing import is_way_out
 from busrun.worker.features.replay import CommandReplay
+from busrun.worker.features.scoring.stopping import Stopping
 from busrun.worker.link.repeats import check_repeats
-from busrun.worker.origin import own_files, script_file
 from busrun.worker.requests import RankRequests
 from busrun.worker.worker import Worker
-
-_CHANGE_THE_BITS = re.compile(r"(OMP|MKL)_NUM_THREADS|PYTHONPATH|PYTHONHASHSEED|CUBLAS_WORKSPACE_CONFIG")
-_OF_THE_PROCESS = re.compile(r"(BUSRUN|SLURM|TORCHELASTIC|MASTER|LOCAL|GROUP|CUDA)_\w+|RANK|WORLD_SIZE|PATH|HOME|PWD|_")
-_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH|COOKIE|DSN|WEBHOOK", re.IGNORECASE)
 
 
 class Forking(Feature):
     def __init__(
-        self, worker: Worker, control: Control, claim: Claim, going_back: GoingBack, replay: CommandReplay
+        self,
+        worker: Worker,
+        control: Control,
+        claim: Claim,
+        going_back: GoingBack,
+        replay: CommandReplay,
+        stopping: Stopping | None,
     ) -> None:
         self._worker, self._control, self._claim = worker, control, claim
-        self._going_back, self._replay = going_back, replay
+        self._going_back, self._replay, self._stopping = going_back, replay, stopping
         self._ahead: ForkNote | None = None
         self._first_step = 0
 
@@ -43,7 +43,9 @@ class Forking(Feature):
         if note.has_begun:
             worker.parent = note.parent
             return
-        worker.tuning.check_names(note.values)
+        worker.tuning.check(note.values)
+        if self._stopping and self._stopping.rule.evaluator and worker.ranks.leads:
+            say(f"early stopping goes by {self._stopping.rule.evaluator}, which follows the source and not this fork.")
         self._ahead, self._first_step = note, worker.progress.step
         self._control.activity = f"it makes the steps of {note.parent.source} again, up to {note.parent.step}"
         if self._going_back.ended_before and self._going_back.ended_before[0] == "terminated":
@@ -53,7 +55,15 @@ class Forking(Feature):
         return self._ahead is None or is_way_out(arguments, self._control)
 
     def next_due(self) -> int:
-        return self._ahead.parent.step if self._ahead else NEVER
+        if (note := self._ahead) is None:
+            return NEVER
+        return min([note.parent.step, *(each.step for each in note.scores if each.step > self._worker.progress.step)])
+
+    def prepare(self) -> None:
+        stopping, scores, step = self._stopping, self._ahead.scores if self._ahead else (), self._worker.progress.step
+        for score in (each for each in scores if each.step == step):
+            if stopping and score.evaluator == stopping.rule.evaluator:
+                self._worker.ranks.decide("a score", functools.partial(stopping.judge_present_weights, score))
 
     def settle(self, requests: RankRequests) -> None:
         worker, note = self._worker, self._ahead
@@ -73,30 +83,5 @@ class Forking(Feature):
     def _read_and_write_notes(self) -> str | None:
         # A full disk must not keep it from training, and an argument may be no text.
         with contextlib.suppress(OSError, ValueError):
-            write_note(self._claim.path, _command_line(self._worker))
+            write_note(self._claim.path, command_line_of(self._worker))
         return note.model_dump_json() if (note := read_fork_note(self._claim.path)) else None
-
-
-def _command_line(worker: Worker) -> CommandLine:
-    script, module = script_file(), getattr(sys.modules["__main__"].__spec__, "name", None)
-    files = [Path(each).absolute() for each in own_files(script, None) if Path(each).is_file()]
-    words = {word for each in files for word in re.findall(rb"""["'](\w+)["']""", each.read_bytes())}
-    launch = worker.options.launch
-    variables = {
-        key: value
-        for key, value in os.environ.items()
-        if _CHANGE_THE_BITS.fullmatch(key)
-        or f"env.{key}" in launch.config
-        or (os.fsencode(key) in words and not (_OF_THE_PROCESS.fullmatch(key) or _SECRET.search(key) or "@" in value))
-    }
-    program = ["-m", module] if module else [str(script.absolute())] if script else []
-    is_launched = worker.ranks.size > 1 or "TORCHELASTIC_RUN_ID" in os.environ
-    settings = {key: each for key, each in launch.settings.items() if key != "mirror"}
-    return CommandLine(
-        command=[sys.executable, *program, *sys.argv[1:]] if script else [],
-        directory=str(Path.cwd()),
-        variables=variables,
-        ranks=worker.ranks.size if is_launched and not multiprocessing.parent_process() else None,
-        note=launch.model_copy(update={"token": None, "followers": [], "fork": None, "settings": settings}),
-        sources={str(each): checksum_of(each) for each in files},
-    )

@@ -136,8 +136,11 @@ class GoingBack(Feature):
 
         return Route.model_validate_json(self._ranks.decide("the way back", decide))
 
-    def go(self, route: Route, command: str | None = None, keeps_later_commands: bool = False) -> str:
-        """To the route's start, with the loop to unwind next. Returns the name under which the present is kept."""
+    def go(self, route: Route, command: str | None = None, is_retry: bool = False) -> str:
+        """To the route's start, with the loop to unwind next. Returns the name under which the present is kept.
+
+        For a retry of the same steps, all commands stay, and the present is not kept.
+        """
         checkpoints, saver = self._checkpoints, self._checkpoints.saver
         assert saver
         stored = read_together(self._worker, lambda: saver.read(Path(route.start)))
@@ -145,9 +148,9 @@ class GoingBack(Feature):
         checkpoint = self._ranks.together("going back", lambda: self._checked(stored))
         # The user's code runs on the way back, and expects its model on the GPU.
         self._offloading.bring_back()
-        step = NEVER if keeps_later_commands else route.step
+        step = NEVER if is_retry else route.step
         since = route.line.since.up_to(step, route.serial, checkpoint.position["changes"])
-        left_at = saver.go_back(route, since, checkpoints.capture_run, self._present_line)
+        left_at = saver.go_back(route, since, None if is_retry else checkpoints.capture_run, self._present_line)
         if (moved := saver.store.path / Path(route.start).name) != Path(route.start):
             # It has come back from the discarded ones, and its shards are read by their path.
             checkpoint = read_together(self._worker, lambda: saver.read(moved)) or checkpoint

@@ -27,6 +27,7 @@ from busrun.worker.worker import Worker
 
 # With no bus, nothing else looks at the records.
 _STEPS_BETWEEN_LOOKS = 100
+_STEPS_BACK = 100
 _WEIGHTS = "the weights were not finite"
 
 Plan = Literal["search", "repeat", "judge", "skip", "hold"]
@@ -62,6 +63,8 @@ class Recovery(Feature):
         self._skips = 0, 0
         """The last step at which it has skipped, and how often."""
         self._is_turning = False
+        self._spoilt_at_start = self._spoilt_tensors()
+        """Those that the script has made so."""
 
     def open(self) -> None:
         self._watch.has_scaler = any(each.is_enabled() for each in instances_of(torch.amp.GradScaler))
@@ -109,22 +112,26 @@ class Recovery(Feature):
         """Of all ranks. It waits for values on a GPU only where the loop is about to wait anyway."""
         worker, progress, saver = self._worker, self._progress, self._checkpoints.saver
 
-        def is_about_to_wait() -> bool:
+        def look() -> tuple[bool, bool]:
             is_last = progress.step == progress.total_steps or progress.epoch == self._state.loop.limit
-            is_due = is_last or (saver and saver.is_due(progress.step)) or not worker.queue.is_empty()
-            return bool(self._case or is_due or requests.has_stepped or requests.is_ending)
+            is_saved = bool(is_last or requests.is_ending or (saver and saver.is_due(progress.step)))
+            return is_saved, bool(self._case or requests.has_stepped or not worker.queue.is_empty())
 
         def gather(wait: bool) -> list[Any]:
             worker.recorder.flush(progress.step, wait)
-            watch = self._watch
-            bad = watch.bad or (watch.overflow if wait and watch.overflow and not _has_finite_weights(worker) else None)
-            where = socket.gethostname() + (f" (rank {self._ranks.rank})" if self._ranks.size > 1 else "")
-            return [each for each in self._ranks.gather("the values", bad and [*bad, where]) if each]
+            bad = self._watch.bad
+            return [each for each in self._ranks.gather("the values", bad and [*bad, self._where()]) if each]
 
-        must_wait = self._ranks.decide("the values", is_about_to_wait)
+        is_saved, is_asked = self._ranks.decide("the values", look)
         # Another rank's earlier one may still be on its GPU.
-        found = gather(must_wait) and gather(wait=True)
-        return _Case(*min(found)) if found else None
+        if found := gather(is_saved or is_asked) and gather(wait=True):
+            return _Case(*min(found))
+        # A batch may spoil them with no bad value: one that is not logged, or that passes for a scaler's overflow.
+        is_spoilt = is_saved and not self._case and not self._is_finite()
+        return _Case(progress.step + 1, _WEIGHTS, self._where(), "search") if is_spoilt else None
+
+    def _where(self) -> str:
+        return socket.gethostname() + (f" (rank {self._ranks.rank})" if self._ranks.size > 1 else "")
 
     def _go_on_with(self, case: _Case, is_bad: bool) -> bool:
         step = self._progress.step
@@ -159,7 +166,7 @@ class Recovery(Feature):
         self._case, self._is_turning = case, True
         try:
             route = self._going_back.find(lambda reach: reach.route_with_commands(case.step - 1, is_finite=True))
-            self._going_back.go(route, keeps_later_commands=True)
+            self._going_back.go(route, is_retry=True)
         finally:
             self._is_turning = False
         self._control.activity = f"it recovers from step {case.step}, at which {case.what}"
@@ -171,9 +178,9 @@ class Recovery(Feature):
         text = self._report(case, "hold", why)
         if not self._worker.link:
             raise BusrunError(f"{text}. Its last sound checkpoint is kept.")
-        self._control.hold(
-            f"{text}. Go back further with `busrun rollback`, or `set` a lower rate, and resume", "recover"
-        )
+        steps = self._ranks.decide("a recovery", self._checkpoints.steps)
+        earlier = f"busrun rollback {self._worker.options.name} --to {max(case.step - _STEPS_BACK, min(steps))}"
+        self._control.hold(f"{text}. Go back further, as with `{earlier}`, set a lower rate, and resume", "recover")
 
     def _report(self, case: _Case, action: Literal["repeat", "skip", "hold"], outcome: str) -> str:
         self._close()
@@ -188,11 +195,20 @@ class Recovery(Feature):
         self._case = self._control.activity = None
 
     def _is_finite(self) -> bool:
-        return all(self._ranks.gather("the weights", _has_finite_weights(self._worker)))
+        is_finite = self._spoilt_tensors() <= self._spoilt_at_start
+        return all(self._ranks.gather("the weights", is_finite))
 
-
-def _has_finite_weights(worker: Worker) -> bool:
-    worker.follow_variables()
-    parameters = (each for module in worker.registry.modules.values() for each in module.parameters())
-    parts = (getattr(each, "to_local", each.detach)() for each in parameters if not torch.nn.parameter.is_lazy(each))
-    return all(each.isfinite().all() for each in parts)
+    def _spoilt_tensors(self) -> set[str]:
+        """A buffer may well have infinities, as a mask does."""
+        self._worker.follow_variables()
+        spoilt = set()
+        for key, module in self._worker.registry.modules.items():
+            for name, each in (*module.named_parameters(key), *module.named_buffers(key)):
+                if (
+                    not (torch.nn.parameter.is_lazy(each) or each.is_meta or each.is_sparse)
+                    and each.is_floating_point()
+                ):
+                    part = getattr(each, "to_local", each.detach)()
+                    if not (part.isfinite().all() if isinstance(each, torch.nn.Parameter) else ~part.isnan().any()):
+                        spoilt.add(name)
+        return spoilt

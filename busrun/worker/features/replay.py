@@ -1,11 +1,13 @@
 """A trainer's commands that a restart makes again: `set`, `skip`, and a terminate with no checkpoint."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from busrun.checkpoint.since import Change
 from busrun.gate import NEVER
 from busrun.protocol import arguments as commands
+from busrun.protocol.errors import BusrunError
 from busrun.worker.command_log import CommandLog
 from busrun.worker.commands import QueuedCommand
 from busrun.worker.features.base import Feature, Handlers
@@ -52,6 +54,11 @@ class CommandReplay(Feature):
 
     def skip(self, steps: int) -> None:
         self._add(params={}, rates={}, skip=steps)
+
+    def forget_last(self) -> None:
+        """With no sync of the ranks."""
+        with contextlib.suppress(BusrunError):
+            self._command_log.forget_after(self._state.changes - 1)
 
     def _set(self, _command: QueuedCommand, given: commands.Set) -> Applied:
         self.set(given.values)

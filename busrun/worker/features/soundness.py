@@ -22,7 +22,7 @@ class Bad(NamedTuple):
 class Watch:
     def __init__(self, rule: Recover) -> None:
         self.bad: Bad | None = None
-        self.overflow: Bad | None = None
+        self._overflow: Bad | None = None
         """The first of the last values, if none of those is finite and a GradScaler may yet mend that."""
         self.has_scaler = False
         self._rule, self._last_step, self._overflows = rule, -1, 0
@@ -36,10 +36,10 @@ class Watch:
                 continue
             self._last_step = step
             if not math.isfinite(value):
-                self.overflow, self._overflows = self.overflow or Bad(step, f"{key} was {value}"), self._overflows + 1
-                self.bad = self.overflow if not self.has_scaler or self._overflows >= MOST_OVERFLOWS else None
+                self._overflow, self._overflows = self._overflow or Bad(step, f"{key} was {value}"), self._overflows + 1
+                self.bad = self._overflow if not self.has_scaler or self._overflows >= MOST_OVERFLOWS else None
             else:
-                self.overflow, self._overflows = None, 0
+                self._overflow, self._overflows = None, 0
                 if spike is not None:
                     self.bad = self._judge(step, value, spike)
                     window.append(value)
@@ -52,13 +52,13 @@ class Watch:
             self._last_step,
             list(self._window),
             self._overflows,
-            *(each and list(each) for each in (self.overflow, self.bad)),
+            *(each and list(each) for each in (self._overflow, self.bad)),
         ]
 
     def restore(self, saved: list[Any] | None) -> None:
         self._last_step, window, self._overflows, overflow, bad = saved or (-1, [], 0, None, None)
         self._window = collections.deque(window, maxlen=WINDOW)
-        self.overflow, self.bad = overflow and Bad(*overflow), bad and Bad(*bad)
+        self._overflow, self.bad = overflow and Bad(*overflow), bad and Bad(*bad)
 
     def _judge(self, step: int, value: float, spike: float) -> Bad | None:
         window = self._window

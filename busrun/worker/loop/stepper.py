@@ -57,7 +57,8 @@ class Stepper:
         self.until = NEVER
         self.looks_ahead = True
         """Otherwise only `look_ahead` does, since a loader may draw from the same generators as the step."""
-        self.after_skip: Callable[[], None] = lambda: None
+        self.has_skipped = False
+        self.after_skip: Callable[[int], None] = lambda _passes: None
         self._source: Iterator[Any] | None = None
         self._following: Any = _UNKNOWN
         self._point = point
@@ -70,6 +71,7 @@ class Stepper:
         point, files_by_step = self._point, self._files_by_step
         gate, progress, has_mail = point.worker.gate, point.worker.progress, point.worker.has_mail
         batch: Any = _END
+        self.has_skipped = False
         try:
             while True:
                 # Before the fetch, so that holding neither consumes nor loses a batch.
@@ -77,7 +79,6 @@ class Stepper:
                     if not (yield from point.pass_through()):
                         return False
                     if progress.to_skip and progress.step < self.until:
-                        batch = None
                         if self._skip(source, accumulate):
                             continue
                         return True
@@ -129,7 +130,8 @@ class Stepper:
         progress = self._point.worker.progress
         if count := sum(1 for _ in itertools.islice(source, accumulate)):
             progress.batch, progress.to_skip = progress.batch + count, progress.to_skip - 1
-            self.after_skip()
+            self.has_skipped = True
+            self.after_skip(count)
         return bool(count)
 
     def _window(self, batch: Any, source: Iterator[Any], length: int | None, accumulate: int) -> Iterator[Any]:

@@ -1,5 +1,7 @@
 """A script's own loops, `epochs` and `batches`, which a Trainer runs too."""
 
+import functools
+import itertools
 import math
 import weakref
 from collections.abc import Generator, Iterator
@@ -222,7 +224,7 @@ class Training:
                 opens_now = False
                 yield _OPENED
             source = self._source(feed, accumulate, None)
-            epoch, step = self._progress.epoch, self._progress.step
+            epoch, step, first_batch = self._progress.epoch, self._progress.step, self._progress.batch
             self._has_made_no_pass = False
             if (yield from stepper.run(*source, accumulate)):
                 self._has_made_no_pass = self._progress.step == step and self._progress.batch > 0
@@ -231,11 +233,14 @@ class Training:
                 return
             position = state.returning_to.position
             # An abort stays inside this loop where it can, since leaving it runs the epoch's closing code.
-            untouched = not stepper.has_made_a_pass and position["step"] == step
+            untouched = not (stepper.has_made_a_pass or stepper.has_skipped) and position["step"] == step
             can_rewind = (untouched and not (position["batch"] and isinstance(loader, Iterator))) or state.can_rewind(
                 loader
             )
             if not (position["mid_epoch"] and position["epoch"] == epoch and can_rewind):
+                if not (first_batch or stepper.has_made_a_pass or self._point.driver.makes_steps):
+                    # The closing code may divide by the number of passes. This one is undone with it.
+                    yield from itertools.islice(loader, 1)
                 return
 
     def _on_their_own(
@@ -319,7 +324,9 @@ class Training:
 
     def _batches_of(self, feed: Feed) -> tuple[Iterator[Any], int | None]:
         worker, progress, first_step = self._point.worker, self._progress, self._state.loop.start[0]
-        self._stepper.after_skip = (lambda: draw_anew(worker)) if wrappers.only_counts(feed.loader) else lambda: None
+        self._stepper.after_skip = (
+            functools.partial(draw_anew, worker) if wrappers.only_counts(feed.loader) else lambda _: None
+        )
         if self._counts_steps:
             # It goes by the steps that were made, whatever was skipped.
             return iter(lambda: progress.step - first_step, None), feed.exact_length

@@ -171,9 +171,11 @@ class Saver:
         self._writer = threading.Thread(target=write, name="busrun-checkpoint", daemon=True)
         self._writer.start()
 
-    def go_back(self, route: Route, since: Since, capture: Capture, line: Callable[[], Line]) -> str:
-        """As the store's. The line is read once the present state's last records have gone out."""
-        name = self.store.go_back(route, since, self.capture(capture), self._staging.large, line())
+    def go_back(self, route: Route, since: Since, capture: Capture | None, line: Callable[[], Line]) -> str:
+        """Returns the name under which the present state is kept, if there is a way to `capture` it."""
+        name = self.store.keep_aside(self.capture(capture), self._staging.large) if capture else ""
+        # The line is read once the present state's last records have gone out.
+        self.store.go_back(route, since, line, name)
         # The checkpoint's pages are about to be read, and take the room of the buffers.
         self._staging = KeptBuffers()
         return name

@@ -99,6 +99,12 @@ class Stopping:
             raise UsageError(f"early_stopping: {score.evaluator}: {unknown('metric', self.rule.metric, score.values)}")
         self._judge(score.step, score.values[self.rule.metric], name_for(score.step, score.basis), weights)
 
+    def judge_present_weights(self, score: Score) -> None:
+        """By a score that another run has had for the same ones."""
+        if score.step > self._count.last_step:
+            copy = self._copy_weights()
+            self.judge(score.model_copy(update={"basis": self._worker.recorder.mark()}), lambda: copy)
+
     def check_metric(self, is_last_chance: bool) -> None:
         """After an epoch, by when most scripts have logged all that they log."""
         metric, logged = self.rule.metric, self._worker.recorder.keys
