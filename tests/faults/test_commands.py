@@ -57,7 +57,8 @@ def test_commands_push_no_checkpoint_out_and_an_abort_undoes_them(workers):
     for step in range(4):
         bus.step("trainer", 1 + step % 2)
         bus.call("trainer", "note", {"text": "x"})
-    assert checkpoint_steps(workers.live.path / "checkpoints" / "trainer") == [0, 5, 11]
+    # Of the commands' own, the last `keep` stay: a rollback cannot make a call again.
+    assert checkpoint_steps(workers.live.path / "checkpoints" / "trainer") == [0, 5, 9, 11]
     assert (bus.abort("trainer")[0].step, bus.call("trainer", "look")) == (5, before)
 
 

@@ -1,5 +1,6 @@
 """Runs that move between machines through their mirror."""
 
+import contextlib
 import json
 import shutil
 import signal
@@ -81,9 +82,17 @@ def test_sets_pins_and_aborts_reach_the_mirror_and_survive_a_kill_on_two_ranks(l
     bus.abort("trainer", to=9)
     bus.step("trainer", 1)
     bus.set("trainer", {"lr": 0.5})
-    eventually(lambda: any("0.5" in each.read_text() for each in Path("mirror").glob("*/index/*.json")))
-    eventually(lambda: mirrored_steps(keys_in("mirror")) == [2, 9])
-    shutil.copytree("mirror", "as it was")
+
+    def copy_has_all():
+        shutil.rmtree("as it was", ignore_errors=True)
+        # The uploader prunes meanwhile, and a copy counts only if it is of one moment.
+        with contextlib.suppress(FileNotFoundError, shutil.Error):
+            keys = keys_in("mirror")
+            shutil.copytree("mirror", "as it was")
+            has_set = any("0.5" in each.read_text() for each in Path("as it was").glob("*/index/*.json"))
+            return has_set and keys == keys_in("mirror") and mirrored_steps(keys) == [2, 9]
+
+    eventually(copy_has_all)
     bus.resume("trainer")
     expected = first.results()
     keywords = {"mirror": tmp_path / "as it was", "frozen": 300_000, "own_bus": True}

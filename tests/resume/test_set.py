@@ -41,7 +41,9 @@ def test_the_rate_is_a_factor_over_any_schedule_and_survives_a_restart(live, sch
     train(schedule, plain)
     worker = held(live, train, schedule, rates)
     [before] = live.client.step("trainer", 3)
-    assert live.client.set("trainer", {"lr": 0.003})[0].params == {"lr": 0.003}
+    # Over a rate of 1, a rate and a factor are the same.
+    as_factor = {"lr_factor": 0.003} if before.params["lr"] == 1 else {}
+    assert live.client.set("trainer", {"lr": 0.003})[0].params == {"lr": 0.003, **as_factor}
     live.client.step("trainer", 3)
     live.client.terminate("trainer")
     worker.result(PATIENCE)
@@ -64,7 +66,7 @@ def test_what_cannot_be_set_is_refused_whole(live):
     worker = held(live, loop)
     refused = [{"lr": 1}, {"nosie": 1}, {"noise": "high"}, {"noise": True}, {"count": 1.5}, {"g.lr": -1}, {"g.lr": "x"}]
     for values in refused:
-        with pytest.raises(busrun.BusrunError, match=r"What can be set: count \(int\), d\.lr .* noise \(float\)"):
+        with pytest.raises(busrun.BusrunError, match=r"What can be set: count \(int\), .*d\.lr .* noise \(float\)"):
             live.client.set("trainer", {"mode": "changed", **values})
     with pytest.raises(busrun.BusrunError, match="rate is 0 at this step"):
         live.client.set("trainer", {"d.lr": 1})
