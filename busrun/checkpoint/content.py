@@ -36,7 +36,7 @@ class Content(TypedDict):
     """The GPUs that this rank's modules were on."""
     state: dict[str, Any]
     params: Any
-    rates: dict[str, tuple[float, float]]
+    rates: dict[str, tuple[float, float | None]]
     numbers: NotRequired[dict[str, Any]]
     random: Any
     epoch_random: Any

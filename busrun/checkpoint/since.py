@@ -27,7 +27,7 @@ class Change(Model):
     number: int
     position: Position
     params: dict[str, JsonValue]
-    rates: dict[str, tuple[float, float]]
+    rates: dict[str, tuple[float, float | None]]
     skip: int = 0
 
 

@@ -22,8 +22,8 @@ from busrun.worker.optimizer_numbers import OptimizerNumbers
 _MOST_SHOWN = 256
 _MOST_SHOWN_BYTES = 2048
 
-Rate = tuple[float, float]
-"""The rate that was asked for, and the rate that the user's schedule gave at that moment."""
+Rate = tuple[float, float | None]
+"""The rate that was asked for, and the rate that the user's schedule gave at that moment. Or a factor, and None."""
 
 
 class Tuning:
@@ -58,7 +58,7 @@ class Tuning:
         rates = {name: _scaled(self._scheduled_rate(name), self.rates.get(name)) for name in self._optimizers}
         params = {key: _brief(value) for key, value in list(self.params.items())[:_MOST_SHOWN]}
         factors = {
-            key: rate[0] for key, name in self._factors.items() if (rate := self.rates.get(name)) and rate[1] == 1
+            key: rate[0] for key, name in self._factors.items() if (rate := self.rates.get(name)) and rate[1] is None
         }
         return {**displayable(params), **rates, **factors, **self.numbers.shown()}
 
@@ -72,7 +72,7 @@ class Tuning:
             if key in self._optimizers:
                 rates[key] = self._plan_rate(key, value)
             elif key in self._factors:
-                rates[self._factors[key]] = float(value), 1.0
+                rates[self._factors[key]] = float(value), None
             else:
                 params[key] = value
         return params, rates
@@ -196,4 +196,4 @@ def _brief(value: Any) -> Any:
 
 def _scaled(scheduled: Any, rate: Rate | None) -> Any:
     # In this order, a schedule that has not moved gives exactly the rate that was asked for.
-    return scheduled if rate is None else rate[0] * (scheduled / rate[1])
+    return scheduled if rate is None else rate[0] * (scheduled / (rate[1] or 1))

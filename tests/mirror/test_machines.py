@@ -17,10 +17,14 @@ from tests.support import PATIENCE, assert_identical, cli, eventually, is_gone, 
 
 
 def history(bus):
-    return [
-        (each["step"], each["rank"], each["values"])
-        for each in json_lines(cli("history", "--bus", bus, "--json").stdout)
-    ]
+    records = json_lines(cli("history", "--bus", bus, "--json").stdout)
+    assert records
+    return [(each["step"], each["rank"], each["values"]) for each in records]
+
+
+def history_on(machine):
+    [bus] = Path(machine).glob("runs/*/")
+    return history(bus)
 
 
 def mirrored_steps(keys):
@@ -40,12 +44,12 @@ def test_an_empty_machine_continues_from_s3_with_its_history(ranks, bucket):
     second = ranks.alone(jobs.train, machine="second", **keywords)
     assert_identical(second.results()[0], unbroken.results()[0])
     assert "continuing from step 8" in second.output()
-    assert history("second/runs/python") == history("unbroken/runs/python")
+    assert history_on("second") == history_on("unbroken")
     assert mirrored_steps(bucket.keys()) == [18, 20]
     # The machine that comes after the end has nothing to train.
     third = ranks.alone(jobs.train, machine="third", **keywords)
     assert_identical(third.results()[0], unbroken.results()[0])
-    assert history("third/runs/python") == history("unbroken/runs/python")
+    assert history_on("third") == history_on("unbroken")
 
 
 def test_a_bucket_that_is_down_costs_no_step_shows_in_status_and_catches_up(live, ranks, bucket):
@@ -98,7 +102,7 @@ def test_sets_pins_and_aborts_reach_the_mirror_and_survive_a_kill_on_two_ranks(l
     keywords = {"mirror": tmp_path / "as it was", "frozen": 300_000, "own_bus": True}
     for result, unbroken in zip(ranks(2, jobs.train, machine="second", **keywords).results(), expected, strict=True):
         assert_identical(result, unbroken)
-    assert history("second/runs/python") == history(live.path)
+    assert history_on("second") == history(live.path)
     [pinned] = Path("second").rglob("pin-warm")
     assert (pinned.parent / "rank-1.pt").exists()
 

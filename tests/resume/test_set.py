@@ -41,9 +41,7 @@ def test_the_rate_is_a_factor_over_any_schedule_and_survives_a_restart(live, sch
     train(schedule, plain)
     worker = held(live, train, schedule, rates)
     [before] = live.client.step("trainer", 3)
-    # Over a rate of 1, a rate and a factor are the same.
-    as_factor = {"lr_factor": 0.003} if before.params["lr"] == 1 else {}
-    assert live.client.set("trainer", {"lr": 0.003})[0].params == {"lr": 0.003, **as_factor}
+    assert live.client.set("trainer", {"lr": 0.003})[0].params == {"lr": 0.003}
     live.client.step("trainer", 3)
     live.client.terminate("trainer")
     worker.result(PATIENCE)
