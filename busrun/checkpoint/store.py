@@ -170,10 +170,11 @@ class CheckpointStore:
             if not Path(route.start).exists():
                 raise BusrunError(f"the checkpoint {route.start} has been deleted")
             leaving = [each for each in self.entries() if each.path.name not in wanted]
-            note = line.model_copy(update={"checkpoints": [*line.checkpoints, kept_aside]}).model_dump_json().encode()
             try:
-                for folder in (discarded / kept_aside, *(each.path for each in leaving)) if kept_aside else ():
-                    write_atomically(folder / LINE, note)
+                if kept_aside:
+                    note = line.model_copy(update={"checkpoints": [*line.checkpoints, kept_aside]}).model_dump_json()
+                    for folder in (discarded / kept_aside, *(each.path for each in leaving)):
+                        write_atomically(folder / LINE, note.encode())
                 with writing_since(self.path, since):
                     # These first, so that there is a checkpoint at every moment.
                     for entry in (each for each in entries_in(discarded) if each.path.name in wanted):
@@ -182,8 +183,11 @@ class CheckpointStore:
             except OSError as error:
                 raise CannotWrite(f"cannot move checkpoints in {self.path}: {error.strerror}") from error
             entries = entries_in(discarded)
-            earlier = [each for each in entries[: -self._keep] if each.path.name not in line.checkpoints]
-            for entry in earlier if kept_aside else [each for each in entries if each.path.name in line.checkpoints]:
+            if kept_aside:
+                unwanted = [each for each in entries[: -self._keep] if each.path.name not in line.checkpoints]
+            else:
+                unwanted = [each for each in entries if each.path.name in line.checkpoints]
+            for entry in unwanted:
                 _delete_unless_pinned(entry)
 
         self._ranks.decide("going back", move)

@@ -84,13 +84,15 @@ def _is_continued(namesake: Snapshot | None, directory: Path, request: ForkReque
     note = read_fork_note(directory)
     is_live = namesake is not None and namesake.state in LIVE and not is_offline
     is_finished = namesake is not None and namesake.state in FINISHED
-    is_same = note and (note.parent.source, note.values) == (request.source, request.values)
-    if note and note.has_begun and is_same and request.at in (None, note.at, note.parent.step):
-        if not (is_live or is_finished):
+    if note and not (is_live or is_finished):
+        if not note.has_begun:
+            return False
+        is_same = (note.parent.source, note.values) == (request.source, request.values)
+        if is_same and request.at in (None, note.at, note.parent.step):
             return True
-    elif (note and not (note.has_begun or is_live or is_finished)) or not (namesake or directory.exists()):
-        return False
-    raise BusrunError(f"the name {request.name} is taken. Choose another")
+    if namesake or directory.exists():
+        raise BusrunError(f"the name {request.name} is taken. Choose another")
+    return False
 
 
 def _copy_run(

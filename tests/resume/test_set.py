@@ -63,8 +63,9 @@ def test_what_cannot_be_set_is_refused_whole(live):
 
     worker = held(live, loop)
     refused = [{"lr": 1}, {"nosie": 1}, {"noise": "high"}, {"noise": True}, {"count": 1.5}, {"g.lr": -1}, {"g.lr": "x"}]
+    settable = r"What can be set: count \(int\), d\.dampening \(float\), d\.lr .* noise \(float\)"
     for values in refused:
-        with pytest.raises(busrun.BusrunError, match=r"What can be set: count \(int\), .*d\.lr .* noise \(float\)"):
+        with pytest.raises(busrun.BusrunError, match=settable):
             live.client.set("trainer", {"mode": "changed", **values})
     with pytest.raises(busrun.BusrunError, match="rate is 0 at this step"):
         live.client.set("trainer", {"d.lr": 1})

@@ -199,16 +199,18 @@ class Recovery(Feature):
         return all(self._ranks.gather("the weights", is_finite))
 
     def _spoilt_tensors(self) -> set[str]:
-        """A buffer may well have infinities, as a mask does."""
         self._worker.follow_variables()
-        spoilt = set()
-        for key, module in self._worker.registry.modules.items():
-            for name, each in (*module.named_parameters(key), *module.named_buffers(key)):
-                if (
-                    not (torch.nn.parameter.is_lazy(each) or each.is_meta or each.is_sparse)
-                    and each.is_floating_point()
-                ):
-                    part = getattr(each, "to_local", each.detach)()
-                    if not (part.isfinite().all() if isinstance(each, torch.nn.Parameter) else ~part.isnan().any()):
-                        spoilt.add(name)
-        return spoilt
+        return {
+            name
+            for key, module in self._worker.registry.modules.items()
+            for name, tensor in (*module.named_parameters(key), *module.named_buffers(key))
+            if _is_spoilt(tensor)
+        }
+
+
+def _is_spoilt(tensor: torch.Tensor) -> bool:
+    """A buffer may well have infinities, as a mask does."""
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_sparse or not tensor.is_floating_point():
+        return False
+    part = getattr(tensor, "to_local", tensor.detach)()
+    return not part.isfinite().all() if isinstance(tensor, torch.nn.Parameter) else bool(part.isnan().any())
