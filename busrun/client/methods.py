@@ -41,8 +41,12 @@ def signature_of(kind: type[Arguments]) -> inspect.Signature:
 
 def _method_for(kind: type[Arguments], client: type) -> Callable[..., Any]:
     name, signature = kind.spec.name, signature_of(kind)
+    needs_only_target = not any(each.is_required() for each in kind.model_fields.values())
 
     def method(*positional: Any, **keywords: Any) -> Any:
+        # Binding takes a twentieth of an interrupt's round trip.
+        if needs_only_target and len(positional) == 2 and keywords.keys() <= {"timeout"}:
+            return positional[0]._command(name, positional[1], keywords.get("timeout"))
         try:
             given = signature.bind(*positional, **keywords).arguments
         except TypeError as error:

@@ -19,7 +19,7 @@ logger = logging.getLogger("busrun")
 class Trace:
     def __init__(self, name: str, rank: int) -> None:
         self._who = f"{name} rank {rank}"
-        self._last: collections.deque[tuple[float, int, object, str]] = collections.deque(maxlen=_KEPT)
+        self._last: collections.deque[tuple[float, int, object, states.State | str]] = collections.deque(maxlen=_KEPT)
         self._level = os.environ.get("BUSRUN_LOG")
         _configure(self._level)
 
@@ -27,15 +27,18 @@ class Trace:
         # A result or a change may be large, and must not be kept alive.
         is_heavy = isinstance(event, states.Applied | states.Changed)
         shown = label or (type(event).__name__ if is_heavy else event)
-        self._last.append((time.time(), step, shown, after := describe(state)))
+        self._last.append(
+            (time.time(), step, shown, describe(state) if isinstance(state.work, states.Saving) else state)
+        )
         # `dictConfig` disables every logger that it does not name.
         logger.disabled &= not self._level
         if logger.isEnabledFor(logging.DEBUG):
-            logger.debug("%s, step %d: %s -> %s", self._who, step, printable(_spelled(shown)), after)
+            logger.debug("%s, step %d: %s -> %s", self._who, step, printable(_spelled(shown)), describe(state))
 
     def report(self) -> str:
         lines = [
-            f"  {time.strftime('%H:%M:%S', time.localtime(when))} step {step}: {_spelled(event)} -> {state}\n"
+            f"  {time.strftime('%H:%M:%S', time.localtime(when))} step {step}: {_spelled(event)} -> "
+            f"{state if isinstance(state, str) else describe(state)}\n"
             for when, step, event, state in list(self._last)
         ]
         return f"The last transitions:\n{''.join(lines)}" if lines else ""

@@ -1,5 +1,6 @@
 """The processes that the chaos is let loose on."""
 
+import importlib.util
 import math
 import os
 import random
@@ -17,6 +18,7 @@ import busrun
 
 EPOCHS, EPOCH_STEPS, EVERY = 30, 10, 25
 STEPS = EPOCHS * EPOCH_STEPS
+SETTINGS = {"checkpoint_every": 7, "recover": True}
 
 
 class Noisy(Dataset):
@@ -94,6 +96,13 @@ def trainer(only=None, **attach):
                 time.sleep(0.02 if attach and not Path("hurry").exists() else 0)
             scheduler.step()
     return {"weights": model.state_dict(), "notes": notes, "trained": trained, "idle": run.params["idle"]}
+
+
+def trainer_as_script(**attach):
+    """A fork needs a command line."""
+    main, spec = sys.modules["__main__"], importlib.util.find_spec("tests.chaos.train")
+    main.__spec__, main.__file__ = spec, spec.origin
+    return trainer(**SETTINGS, **attach)
 
 
 def evaluator(bus):

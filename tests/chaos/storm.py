@@ -7,6 +7,7 @@ import collections
 import contextlib
 import itertools
 import os
+import pickle
 import random
 import signal
 import time
@@ -21,7 +22,7 @@ from tests.support import PATIENCE, assert_identical, eventually
 COMMANDS = (
     *["step", "call"] * 3,
     *["resume", "rollback"] * 2,
-    *("interrupt", "checkpoint", "abort", "set", "evaluate", "skip", "pin", "unpin"),
+    *("interrupt", "checkpoint", "abort", "set", "evaluate", "skip", "pin", "unpin", "fork"),
 )
 GOING_BACK = ("abort", "rollback")
 FAULTS = (
@@ -54,6 +55,8 @@ class Storm:
         """How many scores `evaluate` has asked for, besides those that are due."""
         self._skips = {}
         """By round: how many batches, and what the client was told."""
+        self._forks = {}
+        """By name: the result of each that has run."""
         self._last_loss = -1
         """The last round with a way back or a destroyed checkpoint, which take calls back."""
 
@@ -96,6 +99,9 @@ class Storm:
         assert list(dict.fromkeys(each.step for each in scores if each.step in due)) == list(due)
         assert len(scores) <= len(due) + self._evaluations + (last_step not in due)
         assert scores[-1].values == {"bias": unbroken["2.bias"].item()}
+        for name, fork in self._forks.items():
+            assert_identical(fork["weights"], train_unbroken(set(fork["trained"])))
+            assert fork["idle"] == -1 and self._live.steps(name) == list(range(1, len(fork["trained"]) + 1))
         self._check_notes(results[0]["notes"])
         left = [each for each in Path().rglob("*") if each.is_socket() or each.name.startswith(".")]
         assert left == []
@@ -105,6 +111,10 @@ class Storm:
         command, (victim, how), n = choose.choice(COMMANDS), choose.choice(FAULTS), choose.randint(1, 7)
         delay, pause, rank = choose.choice((0, 0.001, 0.003, 0.01, 0.05)), choose.uniform(0, 0.3), choose.randrange(2)
         pause = LONG_STOP_SECONDS if choose.random() < 0.2 and self._long_stops and how == "SIGSTOP" else pause
+        if command == "fork" and (self.size or victim in ("coordinator", "journal")):
+            # A fork would have one rank, or would find no coordinator and host one.
+            command = "step"
+        earlier = max(bus.status("trainer", timeout=PATIENCE)[0].step - n, 0)
         arguments = {
             "step": [n],
             "skip": [n],
@@ -112,12 +122,14 @@ class Storm:
             "set": [{"idle": number}],
             "pin": [f"pin{n % 2}"],
             "unpin": [f"pin{n % 2}"],
-            "rollback": [max(bus.status("trainer", timeout=PATIENCE)[0].step - n, 0)],
+            "rollback": [earlier],
+            "fork": [f"fork{number}", earlier, {"idle": -1}],
         }.get(command, [])
         held = self._hold() if command == "step" else None
         print(f"round {number}: {command} {arguments}, then after {delay} s {how} on {victim} for {pause:.2f} s")
         target = "evaluator" if command == "evaluate" else "trainer"
-        client = self._launcher.alone(jobs.client, bus=self._file, command=command, arguments=[target, *arguments])
+        way = self._live.path if command == "fork" else self._file
+        client = self._launcher.alone(jobs.client, bus=way, command=command, arguments=[target, *arguments])
         process, trainers = client.processes[0], {self._pid()}
         while process.is_alive() and not Path(f"client-{process.pid}").exists():
             time.sleep(0.0005)
@@ -137,6 +149,8 @@ class Storm:
             self._skips[number] = n, told
         if command == "rollback" and isinstance(told, list):
             assert {each.step for each in told} == set(arguments) and "does not match" not in told[0].reason
+        if command == "fork":
+            self._see_fork_through(arguments[0], told)
         if command == "call":
             self._notes[number] = told, trainers
         if held and isinstance(told, list) and told[0].pid == held.pid:
@@ -144,6 +158,19 @@ class Storm:
             assert {each.step for each in told} == {held.step + n}
             after = bus.status("trainer", timeout=PATIENCE)[0]
             assert after.pid != held.pid or after.step == held.step + n
+
+    def _see_fork_through(self, name, told):
+        def has_ended():
+            # A full disk holds it.
+            with contextlib.suppress(busrun.BusrunError):
+                self._live.client.resume(name, timeout=5)
+            launchers = [each for each in psutil.process_iter(["cmdline", "cwd"]) if each.info["cwd"] == os.getcwd()]
+            return not any("detached_fork" in str(each.info["cmdline"]) for each in launchers)
+
+        eventually(has_ended, "the fork's end")
+        if (result := Path(name, "result")).exists():
+            self._forks[name] = pickle.loads(result.read_bytes())
+        assert name in self._forks or not isinstance(told, list), (self._live.path / "logs" / f"{name}.log").read_text()
 
     def _strike(self, victim, how, pause, client, rank):
         if victim == "network":
@@ -188,8 +215,8 @@ class Storm:
             # A rank fails when another is killed. Nothing else may fail.
             assert codes <= {0, 143, -signal.SIGTERM} or -signal.SIGKILL in codes, earlier.output()
         if name == "trainer":
-            options = {"checkpoint_dir": self._files.checkpoints, "checkpoint_every": 7, "recover": True}
-            started = self._launcher(self.size, jobs.trainer, bus=self._workers_way, **options)
+            options = {"bus": self._workers_way, "checkpoint_dir": self._files.checkpoints}
+            started = self._launcher(self.size, jobs.trainer_as_script, **options)
         else:
             started = self._launcher.alone(jobs.evaluator, bus=self._workers_way)
         self._workers[name], pids = started, {each.pid for each in started.processes}
