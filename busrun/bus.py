@@ -15,7 +15,7 @@ from busrun.protocol.arguments import Stack, parse_arguments, parse_fork
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.events import RecordsEvent, history
 from busrun.protocol.lifecycle import FINISHED, State
-from busrun.protocol.messages import Outcome, Ping, Status, Weights
+from busrun.protocol.messages import Outcome, PeftAdapter, Ping, Status, Weights
 from busrun.protocol.names import is_glob, listing, model_key
 from busrun.protocol.ranks import label_of
 from busrun.protocol.records import Record
@@ -127,14 +127,17 @@ class Bus(PlainCommands):
 
     def weights(self, name: str, *, timeout: float | None = None) -> dict[str, Any]:
         """The state dict of a worker's model, on the CPU. For a trainer that has finished, its final one."""
+        return self._weights(name, timeout)[0]
+
+    def _weights(self, name: str, timeout: float | None) -> tuple[dict[str, Any], PeftAdapter | None]:
         from busrun.state.weights import unpack_weights
 
         if not isinstance(name, str) or is_glob(name):
             raise UsageError(f"weights come from one worker, so give its name, not {name!r}.")
         deadline = Deadline(timeout)
         with self._borrow_weights(name, None, deadline) as weights:
-            blob = weights.modules[model_key(list(weights.modules))]
-            return unpack_weights(blobs.download(self._session, blob, deadline))
+            key = model_key(list(weights.modules))
+            return unpack_weights(blobs.download(self._session, weights.modules[key], deadline)), weights.peft.get(key)
 
     def load_weights(
         self, target: Target, weights: Mapping[str, Any], *, timeout: float | None = None

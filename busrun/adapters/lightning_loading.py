@@ -67,16 +67,9 @@ class Loader:
             ) from None
         return self._strategy.load_checkpoint(path, weights_only=not is_checked)
 
-    def why_refused(self, path: Path) -> str | None:
-        """What a restart would have against it. No tensor is read."""
-        try:
-            with randomness_kept():
-                # A plugin may still be writing it in the background.
-                if path.exists():
-                    self._check(path)
-        except Refused as error:
-            return str(error)
-        return None
+    def load_own(self, path: Path) -> Any:
+        """One that busrun has written, with no plugin between. Raises Refused."""
+        return _load(path, self._allowed)
 
     def _is_read_by_torch(self) -> bool:
         plugin = self._strategy.checkpoint_io
@@ -104,8 +97,8 @@ class Loader:
 
 def _attributes(module: torch.nn.Module, callbacks: list[object]) -> list[object]:
     """Only where a hook of the job's could save them, since each class that is allowed has its `__setstate__` run."""
-    savers = [each for each in (module, *callbacks) if _has_own(each, "on_save_checkpoint")]
-    layers = [each for each in module.modules() if savers or _has_own(each, "get_extra_state")]
+    savers = [each for each in (module, *callbacks) if has_own(each, "on_save_checkpoint")]
+    layers = [each for each in module.modules() if savers or has_own(each, "get_extra_state")]
     values = [value for each in (*savers, *layers) for value in vars(each).values()]
     # A function that is kept to be called, as torch.load may be, is not for a file to put elsewhere.
     return [
@@ -114,7 +107,7 @@ def _attributes(module: torch.nn.Module, callbacks: list[object]) -> list[object
     ]
 
 
-def _has_own(part: object, hook: str) -> bool:
+def has_own(part: object, hook: str) -> bool:
     return _package_of(getattr(type(part), hook, torch.nn.Module)) not in _FRAMEWORKS
 
 

@@ -46,8 +46,7 @@ class ResumableLoader(Front):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator, so that it can still be placed after a framework has called `iter`.
-        if not self.is_placed:
-            self.place_at(self.epoch + 1)
+        self.move_on()
         self.is_placed = False
         feed = self._order.open(self.plain, self.epoch, self.batch, set_epoch=False)
         if self.batch and self.batch == feed.exact_length:
@@ -59,9 +58,10 @@ class ResumableLoader(Front):
             self.batch += 1
             yield batch
 
-    @property
-    def is_in_use(self) -> bool:
-        return self._order.feed is not None
+    def move_on(self) -> None:
+        """To the next epoch, if one was under way."""
+        if not self.is_placed:
+            self.place_at(self.epoch + 1)
 
     def place_at(self, epoch: int) -> None:
         self._order.close_feed()

@@ -5,10 +5,10 @@ import collections
 from collections.abc import Sequence
 from pathlib import Path
 
-from busrun.adopting.frameworks import Job, calls_on, find_jobs, state_of
+from busrun.adopting.frameworks import Job, find_jobs
 from busrun.adopting.loops import Candidate, candidate_at, find_candidates, losses_in
 from busrun.adopting.outline import Outline, last_name
-from busrun.adopting.rewriting import Edits, rewrite, with_callback, with_first_choice
+from busrun.adopting.rewriting import Edits, rewrite, with_callback
 from busrun.adopting.sources import Source
 from busrun.protocol.errors import BusrunError, UsageError
 
@@ -118,39 +118,15 @@ def _edit_job(job: Job, outline: Outline, edits: dict[Source, Edits]) -> None:
     ):
         return
     if job.framework == "ignite":
-        if "model" not in (state := state_of(job, outline)):
-            raise BusrunError(
-                f"cannot tell which model the engine at {job} trains. After that line, write: "
-                f'{module}.attach({job.variable}, state={{"model": ..., "optimizer": ...}})'
-            )
-        entries = ", ".join(f'"{key}": {name}' for key, name in state.items())
-        edits[site.source].after[site.statement] = f"{module}.attach({job.variable}, state={{{entries}}})"
+        edits[site.source].after[site.statement] = f"{module}.attach({job.variable})"
     else:
-        _add_callback(job, outline, edits[site.source], f"{module}.Callback()")
+        _add_callback(job, edits[site.source], f"{module}.Callback()")
     edits[site.source].imports = [module]
 
 
-def _add_callback(job: Job, outline: Outline, edits: Edits, callback: str) -> None:
+def _add_callback(job: Job, edits: Edits, callback: str) -> None:
     site, call = job.site, job.site.node
     assert isinstance(call, ast.Call)
-    if job.framework == "transformers":
-        # It continues only if `train` is told from where.
-        chained = (each for each in outline.calls if getattr(getattr(each.node, "func", None), "value", None) is call)
-        trains = [*calls_on(job, "train", outline), *(each for each in chained if last_name(each.node) == "train")]
-        is_attribute = "." in (job.variable or "")
-        name = (
-            f"{job.variable.rpartition('.')[0]}.busrun_callback" if job.variable and is_attribute else "busrun_callback"
-        )
-        trains = [each for each in trains if is_attribute or site.function in (None, each.function)]
-        if not trains or any(not each.arg for one in trains for each in getattr(one.node, "keywords", ())):
-            raise BusrunError(
-                f"cannot tell where the trainer at {job} is told to train. Give it the callback {callback}, and "
-                "pass that one's .checkpoint to train() as resume_from_checkpoint."
-            )
-        edits.before[site.statement], callback = f"{name} = {callback}", name
-        edits.calls += [
-            (each.node, with_first_choice("resume_from_checkpoint", f"{name}.checkpoint")) for each in trains
-        ]
     given = [each.value for each in call.keywords if each.arg in ("callbacks", None)]
     is_spelled = all(isinstance(each, ast.List | ast.Tuple) or ast.unparse(each) == "None" for each in given)
     if is_spelled and not any(isinstance(each, ast.Starred) for each in call.args):

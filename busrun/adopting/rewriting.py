@@ -22,9 +22,8 @@ class Edits:
 
     imports: list[str] = field(default_factory=list)
     loops: dict[ast.AST, Wrapper] = field(default_factory=dict)
-    before: dict[ast.AST, str] = field(default_factory=dict)
     after: dict[ast.AST, str] = field(default_factory=dict)
-    """A line of code for a statement."""
+    """A line of code to follow a statement."""
     calls: list[tuple[ast.AST, CallEdit]] = field(default_factory=list)
 
 
@@ -35,7 +34,7 @@ def rewrite(source: Source, edits: Edits) -> bytes:
         raise UsageError(f"LibCST cannot rewrite {source.path}: {error}. Make the edits by hand.") from None
     changed = MetadataWrapper(module).visit(_Rewriter(source, edits, module))
     needs_count = any(isinstance(node, ast.While) and each == "epochs" for node, each in edits.loops.items())
-    places = (*edits.loops, *edits.before, *edits.after, *(place for place, _ in edits.calls))
+    places = (*edits.loops, *edits.after, *(place for place, _ in edits.calls))
     first_line = min(getattr(each, "lineno", 0) for each in places)
     return _with_imports(changed, source, first_line, [*["itertools"] * needs_count, *edits.imports]).bytes
 
@@ -94,22 +93,18 @@ class _Rewriter(cst.CSTTransformer):
         self, original_node: cst.SimpleStatementSuite, updated_node: cst.SimpleStatementSuite
     ) -> cst.BaseSuite:
         """A body on the line of its `for` or `if`."""
-        before, after = (self._added(original_node.body, each) for each in (self._edits.before, self._edits.after))
-        first, last = ([small for line in lines for small in line.body] for lines in (before, after))
-        return updated_node.with_changes(body=[*first, *updated_node.body, *last])
+        added = [small for line in self._added(original_node.body) for small in line.body]
+        return updated_node.with_changes(body=[*updated_node.body, *added])
 
     def _with_lines(self, originals: Sequence[cst.CSTNode], statements: Sequence[cst.BaseStatement]) -> Statements:
         lines: Statements = []
         for original, statement in zip(originals, statements, strict=True):
             parts = original.body if isinstance(original, cst.SimpleStatementLine) else [original]
-            if before := self._added(parts, self._edits.before):
-                # It goes under the comment that the statement has.
-                before[0] = before[0].with_changes(leading_lines=getattr(statement, "leading_lines", ()))
-                statement = statement.with_changes(leading_lines=())
-            lines += [*before, statement, *self._added(parts, self._edits.after)]
+            lines += [statement, *self._added(parts)]
         return lines
 
-    def _added(self, parts: Sequence[cst.CSTNode], lines: dict[ast.AST, str]) -> list[cst.SimpleStatementLine]:
+    def _added(self, parts: Sequence[cst.CSTNode]) -> list[cst.SimpleStatementLine]:
+        lines = self._edits.after
         codes = [code for place, code in lines.items() if any(self._is_at(each, place) for each in parts)]
         return [cst.ensure_type(cst.parse_statement(each), cst.SimpleStatementLine) for each in codes]
 
@@ -162,25 +157,6 @@ def with_argument(keyword: str, code: str) -> CallEdit:
         equal = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
         added = cst.Arg(cst.parse_expression(code), cst.Name(keyword), equal)
         return call.with_changes(args=_appended(call.args, added, call.whitespace_before_args))
-
-    return edit
-
-
-def with_first_choice(keyword: str, code: str) -> CallEdit:
-    """For a call's first argument. What the script gives there serves if `code` is None."""
-
-    def edit(call: cst.Call) -> cst.Call:
-        named = (each for each in call.args if each.keyword and each.keyword.value == keyword)
-        given = next(named, None) or next((each for each in call.args[:1] if not (each.keyword or each.star)), None)
-        if given is None:
-            return with_argument(keyword, code)(call)
-        own = given.value
-        if isinstance(own, cst.IfExp | cst.NamedExpr | cst.Lambda) and not own.lpar:
-            own = own.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
-        either = cst.BooleanOperation(cst.parse_expression(code), cst.Or(), own)
-        return call.with_changes(
-            args=[each.with_changes(value=either) if each is given else each for each in call.args]
-        )
 
     return edit
 

@@ -3,7 +3,7 @@
 from typing import Any, NotRequired, TypedDict
 
 FOUND = "found"
-"""The section of found state. A framework's job has none, and nor have the first release's checkpoints."""
+"""The section of found state. The first release's checkpoints have none."""
 
 
 class SavedPosition(TypedDict):

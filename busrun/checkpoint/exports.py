@@ -1,9 +1,10 @@
 """Weights in files that need no busrun to read."""
 
 import contextlib
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,14 +13,42 @@ from safetensors.torch import load_file, save_file
 from busrun.checkpoint.files import read_checkpoint
 from busrun.checkpoint.manifest import MANIFEST, Damaged
 from busrun.checkpoint.store import read_newest
+from busrun.files import write_atomically
 from busrun.notices import warn
 from busrun.protocol.errors import BusrunError, UsageError
+from busrun.protocol.messages import PeftAdapter
 from busrun.protocol.names import listing, model_key
+from busrun.state.lora import stored_name
 from busrun.state.registry import NATIVE
 from busrun.state.shards import laid_out
 
+_MODEL, _ADAPTER, _ADAPTER_CONFIG = "model.safetensors", "adapter_model.safetensors", "adapter_config.json"
 
-def weights_in_checkpoint(path: Path) -> dict[str, Any]:
+
+class Export(NamedTuple):
+    weights: dict[str, Any]
+    peft: PeftAdapter | None
+
+    def write(self, path: Path) -> list[Path]:
+        """Into a file or a folder. PEFT's `from_pretrained` takes the folder."""
+        peft = self.peft
+        if peft is None:
+            write_safetensors(self.weights, file := path / _MODEL if path.is_dir() else path)
+            return [file]
+        file = path / _ADAPTER if path.is_dir() or not path.suffix else path
+        files = [file, *[file.with_name(_ADAPTER_CONFIG)] * (file.name == _ADAPTER)]
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_safetensors({stored_name(key, peft): each for key, each in self.weights.items()}, file)
+            for config in files[1:]:
+                write_atomically(config, peft.config.encode())
+                shutil.copymode(file, config)
+        except OSError as error:
+            raise BusrunError(f"cannot write in {file.parent}: {error.strerror}.") from None
+        return files
+
+
+def weights_in_checkpoint(path: Path) -> Export:
     """`path` is a checkpoint, or a directory of them."""
     try:
         checkpoint = read_checkpoint(path) if (path / MANIFEST).exists() else read_newest(path)[0]
@@ -29,11 +58,12 @@ def weights_in_checkpoint(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is neither a checkpoint nor a directory of checkpoints.")
     if checkpoint.content["state"].get("model", {}).get("kind") == NATIVE:
         raise BusrunError(
-            f"the weights of {checkpoint.path} are in its framework's own checkpoint. Load that with the framework, "
-            "or export from the worker's name while it runs."
+            f"an earlier release has left the weights of {checkpoint.path} to its framework's own checkpoint. Load "
+            "that with the framework, or export from the worker's name while it runs."
         )
     modules = {key: piece["saved"] for key, piece in checkpoint.content["state"].items() if piece["kind"] == "module"}
-    return laid_out(modules[model_key(list(modules))]["weights"], {})
+    saved = modules[model_key(list(modules))]
+    return Export(laid_out(saved["weights"], {}), PeftAdapter(**saved["peft"]) if "peft" in saved else None)
 
 
 def write_safetensors(weights: Mapping[str, Any], path: Path, metadata: Mapping[str, str] | None = None) -> None:
@@ -63,6 +93,11 @@ def read_safetensors(path: Path) -> dict[str, torch.Tensor]:
         return load_file(path)
     except (OSError, SafetensorError) as error:
         raise UsageError(f"{path} is not a safetensors file ({error}). `busrun export` writes one.") from None
+
+
+def file_in(folder: Path) -> Path | None:
+    """That `export` or PEFT has written there."""
+    return next((each for each in (folder / _ADAPTER, folder / _MODEL) if each.is_file()), None)
 
 
 def read_round(path: Path) -> int:

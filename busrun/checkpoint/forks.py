@@ -60,8 +60,8 @@ def read_command_line(directory: Path) -> CommandLine:
         line = CommandLine.model_validate_json(read_patiently(path, Path.read_bytes))
     except (*MISSING, ValidationError):
         raise BusrunError(
-            f"{directory} has no note of how its worker was started. A framework's job has none, and nor has a run of "
-            "an earlier release until it is started again"
+            f"{directory} has no note of how its worker was started. A script's later stages have none, and nor has a "
+            "run of an earlier release until it is started again"
         ) from None
     check_format(path, line.format)
     return line

@@ -24,15 +24,18 @@ from busrun.console.reader import BusReader
 from busrun.files import user_path
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.lifecycle import FINISHED, LIVE
+from busrun.protocol.messages import PeftAdapter
 from busrun.protocol.names import NAME_PATTERN, check_known, matches
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import choose_bus
 
+Fetched = tuple[dict[str, Any], PeftAdapter | None]
+
 
 @click.command()
 @click.argument("source", shell_complete=complete_workers)
-@click.argument("file", type=LocalPath(dir_okay=False), required=False)
-@click.option("-o", "--out", type=LocalPath(dir_okay=False), help="The same as FILE.")
+@click.argument("file", type=LocalPath(), required=False)
+@click.option("-o", "--out", type=LocalPath(), help="The same as FILE.")
 @click.option("--at", metavar="STEP", help="The label or the step of one of the worker's checkpoints.")
 @bus_option
 @timeout_option
@@ -49,11 +52,11 @@ def export(
     """Write a model's weights as safetensors.
 
     SOURCE is a worker's name, a pin's label, a checkpoint, or a directory of checkpoints. A worker that has ended is
-    read from its last checkpoint.
+    read from its last checkpoint. For a model with a PEFT adapter, name a folder, which gets PEFT's own two files.
 
     Example: busrun export trainer model.safetensors
     """
-    from busrun.checkpoint.exports import weights_in_checkpoint, write_safetensors
+    from busrun.checkpoint.exports import Export, weights_in_checkpoint
 
     destination = out or file
     if destination is None:
@@ -61,13 +64,15 @@ def export(
     path = user_path(source)
     is_saved = "/" in source or (path / MANIFEST).exists() or entries_in(path)
     if at is not None:
-        found: Path | dict[str, Any] = _checkpoint_at(at, [path] if is_saved else _directories(bus, source))
+        found: Path | Fetched = _checkpoint_at(at, [path] if is_saved else _directories(bus, source))
     else:
         found = path if is_saved else _pinned(source, bus) or _fetch(source, bus, timeout)
-    write_safetensors(weights_in_checkpoint(found) if isinstance(found, Path) else found, destination)
+    files = (weights_in_checkpoint(found) if isinstance(found, Path) else Export(*found)).write(destination)
     origin = str(found) if isinstance(found, Path) else source
     click.echo(
-        json_line({"file": str(destination), "source": origin}) if as_json else f"Wrote {destination}, from {origin}."
+        json_line({"file": str(files[0]), "source": origin})
+        if as_json
+        else f"Wrote {' and '.join(map(str, files))}, from {origin}."
     )
 
 
@@ -101,7 +106,7 @@ def _checkpoint_at(place: str, directories: list[Path]) -> Path:
     return by_step[int(place)]
 
 
-def _fetch(name: str, bus: str | None, timeout: float | None) -> Path | dict[str, Any]:
+def _fetch(name: str, bus: str | None, timeout: float | None) -> Path | Fetched:
     """A worker's weights, or the place of its checkpoint."""
     location = choose_bus(bus)
     directory = location.directory
@@ -111,8 +116,8 @@ def _fetch(name: str, bus: str | None, timeout: float | None) -> Path | dict[str
         for snapshot in connected.status(name, timeout=timeout):
             ended_early = snapshot.worker == name and snapshot.state not in LIVE | FINISHED
             if ended_early and snapshot.checkpoint and Path(snapshot.checkpoint).exists():
-                return Path(snapshot.checkpoint).parent
-        return connected.weights(name, timeout=timeout)
+                return next(each for each in Path(snapshot.checkpoint).parents if not (each / MANIFEST).exists())
+        return connected._weights(name, timeout)
 
 
 @click.command()
@@ -122,18 +127,18 @@ def _fetch(name: str, bus: str | None, timeout: float | None) -> Path | dict[str
 def load(bus: Bus, target: str, file: str, timeout: float | None) -> list[Snapshot]:
     """Replace a live model's weights with those in a safetensors file.
 
-    In place of FILE it takes the label of one of the worker's pins.
+    In place of FILE it takes a folder with a PEFT adapter, or the label of one of the worker's pins.
 
     Example: busrun load trainer model.safetensors
     """
-    from busrun.checkpoint.exports import read_safetensors, weights_in_checkpoint
+    from busrun.checkpoint.exports import file_in, read_safetensors, weights_in_checkpoint
 
-    if (path := user_path(file)).is_file():
+    if (path := file_in(user_path(file)) or user_path(file)).is_file():
         return bus.load_weights(target, read_safetensors(path), timeout=timeout)
     homes = _directories(str(bus._session.bus), target) if re.fullmatch(NAME_PATTERN, file) else []
     if not (pinned := [each for each in homes if file in pins_in(each)]):
         raise UsageError(f"the file {file} does not exist, and {target} has no pin with that label.")
-    return bus.load_weights(target, weights_in_checkpoint(_checkpoint_at(file, pinned)), timeout=timeout)
+    return bus.load_weights(target, weights_in_checkpoint(_checkpoint_at(file, pinned)).weights, timeout=timeout)
 
 
 COMMANDS = (export, load)

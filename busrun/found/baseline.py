@@ -137,7 +137,7 @@ class Baseline:
         """Of an array, as the snapshot has it."""
         value = node.value if node.detail is None else node.detail
         if id(value) not in self.digests:
-            self.digests[id(value)] = arrays.digest_of(value, may_sample=bool(node.context & Context.DATA))
+            self.digests[id(value)] = _digest(value, node.context)
         return self.digests[id(value)]
 
     def _describe(self, node: Node, known: Known, snapshot: Snapshot, weights: Container[int]) -> None:
@@ -155,8 +155,9 @@ class Baseline:
         elif node.kind is Kind.SEALED:
             known.digest = of_sealed(value)
         elif node.kind is Kind.ARRAY and id(value) not in weights and _may_stay(value):
-            known.digest, size = arrays.digest_of(value, bool(node.context & Context.DATA)), arrays.size_of(value)
-            known.inside = arrays.writes_to(value) if node.context & Context.DATA and arrays.is_sampled(value) else None
+            known.digest, size = _digest(value, node.context), arrays.size_of(value)
+            is_sampled = node.context & Context.BASE or (node.context & Context.DATA and arrays.is_sampled(value))
+            known.inside = arrays.writes_to(value) if is_sampled else None
             if SMALL_BYTES < size <= _SPARE_BYTES - self._spare_bytes and not node.context:
                 self._spare_bytes += size
                 known.spare = value.detach().to("cpu", copy=True) if torch.is_tensor(value) else arrays.copy_of(value)
@@ -203,6 +204,13 @@ class Baseline:
         if type(part) is Node:
             return type(token) is Known and token.get() is part.value
         return type(token) is not Known and is_same(token, part)
+
+
+def _digest(value: Any, context: int) -> int:
+    # A base may have gigabytes on a GPU. What writes to one past torch's count, as a merge does, changes all its rows.
+    if context & Context.BASE and value.ndim > 1:
+        return arrays.digest_of(value.detach()[:: max(len(value) // _SAMPLE, 1)])
+    return arrays.digest_of(value, may_sample=bool(context & Context.DATA))
 
 
 def _inside(items: list[Any], node: Node, snapshot: Snapshot) -> int | None:

@@ -29,7 +29,7 @@ _TORCHS = tuple(
         *("utils.hooks", "utils.data.dataloader", "utils.data.dataset", "utils.data.sampler", "utils.data.distributed"),
     )
 )
-_COMPUTING = ("torch.nn.functional.", "torch._C._nn.", "torch.utils.data._utils.collate.")
+_COMPUTING = ("torch.nn.functional.", "torch._C._nn.", "torch.utils.data._utils.collate.", "torch.optim.swa_utils.")
 _PARTS_OF_TRAINING = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 
 Code = tuple[types.CodeType, dict[str, Any]]

@@ -234,6 +234,8 @@ class Encoder:
 
     def _unchanged(self, node: Node, value: Any) -> list[Any] | None:
         size, pool = arrays.size_of(value), node.context & Context.WEIGHTS
+        if node.context & Context.BASE:
+            return None
         if size > _INLINE_BYTES and (constant := arrays.constant_in(value)) is not None:
             return ["constant", constant]
         if size > self._room[pool] or (size > SMALL_BYTES and not pool):

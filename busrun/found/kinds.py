@@ -17,7 +17,7 @@ import threading
 import types
 import typing
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from concurrent.futures import Future
 from multiprocessing.sharedctypes import SynchronizedBase
 from pathlib import Path
@@ -27,6 +27,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
+from busrun.found.borders import Borders
 from busrun.found.interpreter import RangeIterator
 from busrun.found.values import SCALARS, spelling_of
 from busrun.torch_compat.loader_iterators import ANY_LOADER_ITERATOR, LOADER_ITERATORS
@@ -135,8 +136,11 @@ _CONTAINERS = ((dict, Kind.DICT), ((list, collections.deque, set), Kind.LIST), (
 class Sorter:
     """Tells the script's own code from its libraries', and remembers each type's kind."""
 
-    def __init__(self) -> None:
+    def __init__(self, borders: Borders | None = None) -> None:
         self.kinds: dict[type, Kind] = dict.fromkeys(SCALARS, Kind.VALUE)
+        self.hidden: dict[type, Container[str] | None] = {}
+        """For each type that has been sorted, the attributes that are its framework's."""
+        self._borders = borders or Borders()
         self._own_folders: tuple[str, ...] = ()
         self._own_bases: dict[type, list[type]] = {}
 
@@ -167,7 +171,8 @@ class Sorter:
         return self._own_bases[kind]
 
     def sort(self, kind: type) -> Kind:
-        self.kinds[kind] = found = self._kind_of(kind)
+        self.kinds[kind] = found = Kind.PROCESS if self._borders.is_apart(kind) else self._kind_of(kind)
+        self.hidden[kind] = self._borders.hidden_in(kind)
         return found
 
     def _kind_of(self, kind: type) -> Kind:
@@ -192,9 +197,11 @@ class Sorter:
         homes = [
             each for each in homes if not (self.is_own(kind) and each.startswith(("busrun.examples.", "contextlib.")))
         ]
+        # A tokenizer's output is a batch like any other.
+        is_data = issubclass(kind, collections.UserDict) or (issubclass(kind, Dataset) and self.is_own(kind))
         for packages, found in ((_OF_THE_PROCESS, Kind.PROCESS), (_SEALED, Kind.SEALED)):
             is_listed = any(home.startswith(f"{package}.") for home in homes for package in packages)
-            if is_listed and not (issubclass(kind, Dataset) and self.is_own(kind)):
+            if is_listed and not is_data:
                 return found
         if found := next((found for bases, found in _CONTAINERS if issubclass(kind, bases)), None):
             return found

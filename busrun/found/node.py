@@ -20,6 +20,8 @@ class Context:
     WEIGHTS: Final = 2
     """A module or an optimizer."""
     SHARDED: Final = 4
+    BASE: Final = 8
+    """The frozen base under PEFT's adapters. Like data, it is made by the script and known by its fingerprint."""
 
 
 class Node:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import heapq
 import io
 import itertools
 import types
@@ -42,7 +43,8 @@ def restore_generator(round: Round, match: Match) -> Any:
     """Its place in its code cannot be set. It is run to the same `yield`, and then given its variables and loops."""
     saved, node = match.saved, match.node
     if saved.detail is None:
-        finished = match.present if node else (each for each in range(0))
+        # Any generator but one of busrun's, which the next checkpoint would take for a part of the process.
+        finished: Any = match.present if node else heapq.merge()
         finished.close()
         return finished
     (name, stop), generator = saved.detail, match.present

@@ -53,6 +53,7 @@ class Rules:
     """Objects of busrun's that a script extends, each with the attributes that are not the script's."""
     saved_elsewhere: Container[int] = ()
     """Optimizers whose `state` is."""
+    frozen_base: Container[int] = ()
     columns: Columns = field(default_factory=Columns)
 
 
@@ -116,6 +117,8 @@ class Snapshot:
             elif len(self.nodes) > _MOST_NODES and not parent.is_bulk:
                 kind = Kind.OPAQUE
             node = self.nodes[id(value)] = Node(value, kind, None, parent, key, parent.context)
+            if kind is Kind.ARRAY and id(value) in self.rules.frozen_base:
+                node.context |= Context.BASE | Context.DATA
             if kind in _READERS and (kind is not Kind.ARRAY or _has_parts(value)):
                 self._unread.append(node)
         return node
@@ -184,8 +187,8 @@ class Snapshot:
             node.hidden = _own_state(node, rules)
         elif isinstance_of(value, Dataset):
             node.context |= Context.DATA
-        elif id(value) in rules.opened_up:
-            node.hidden = frozenset(key for key in attributes if key in rules.opened_up[id(value)])
+        if hidden := rules.opened_up.get(id(value)) or rules.sorter.hidden.get(type(value)):
+            node.hidden |= {key for key in attributes if key in hidden}
         for key in node.hidden:
             attributes.pop(key, None)
         node.slots = self._slots(node, attributes)

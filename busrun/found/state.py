@@ -6,13 +6,14 @@ from typing import Any, Literal
 
 import torch
 
-from busrun.found.baseline import Baseline
+from busrun.found.baseline import WHOLE, Baseline
+from busrun.found.borders import Borders
 from busrun.found.bytecode import mentions
 from busrun.found.definitions import Definitions
 from busrun.found.encoding import Encoder, Knowledge
 from busrun.found.fingerprints import fingerprints_in
 from busrun.found.frames import Frames
-from busrun.found.graph import FORMAT, Graph, pack, unpack
+from busrun.found.graph import FORMAT, Graph, Saved, pack, unpack
 from busrun.found.iterators import is_iterator
 from busrun.found.kinds import Kind, Sorter
 from busrun.found.matching import Restoration
@@ -24,6 +25,7 @@ from busrun.found.restoring import obstacle_among, restore_graph
 from busrun.found.snapshot import Rules, Snapshot, matcher
 from busrun.found.telling import Teller
 from busrun.protocol.errors import BusrunError
+from busrun.state.lora import frozen_base
 from busrun.state.randomness import GLOBAL_GENERATORS, randomness_kept
 from busrun.state.registry import Registry
 from busrun.state.staging import Staging
@@ -48,12 +50,13 @@ class FoundState:
         roots: Callable[[], Mapping[str, Any]] | None = None,
         opened_up: Mapping[int, Any] | None = None,
         blockless_caller: str | None = None,
+        borders: Borders | None = None,
     ) -> None:
         """With no `roots`, it begins at the variables of the functions that are running."""
         self.reads_gradients = False
         """Whether the script may look at gradients that an optimizer has used, as in an epoch's closing code."""
         self._teller = Teller()
-        self._rules = Rules(Sorter(), matcher(list(ignore)), opened_up=opened_up or {})
+        self._rules = Rules(Sorter(borders), matcher(list(ignore)), opened_up=opened_up or {})
         self._roots, self._frames = roots, None if roots else Frames(self._rules.sorter, blockless_caller)
         self._baseline = Baseline()
         self._knowledge = Knowledge(self._baseline, Definitions(self._rules.sorter))
@@ -119,7 +122,7 @@ class FoundState:
         self._loops, self._loop_end, self._at_last_end = self._loops + 1, None, None
 
     def begin_epoch(self) -> None:
-        self._epoch = self._feed = None
+        self._epoch = None
         self._baseline.release()
         self._epoch = self._hold(self._look(loader=ABSENT), is_for_later=True)
 
@@ -135,7 +138,10 @@ class FoundState:
         self._teller.doubt_data(snapshot.codes)
 
     def end_feed(self) -> None:
-        self._loader, self.source, self._epoch, self._feed = ABSENT, ABSENT, None, None
+        self._loader, self.source, self._feed = ABSENT, ABSENT, None
+
+    def end_epoch(self) -> None:
+        self._epoch = None
 
     @property
     def can_rewind(self) -> bool:
@@ -156,7 +162,7 @@ class FoundState:
     def let_go(self) -> None:
         """Of the script's data."""
         self.end_feed()
-        self._loop_end = self._at_last_end = None
+        self._epoch = self._loop_end = self._at_last_end = None
         self._knowledge.columns = {}
         self._baseline.release()
 
@@ -248,7 +254,7 @@ class FoundState:
         elif when in content:
             graph = graph.under(Graph(*content[when]))
         if places_source:
-            self.source = loader if is_iterator(loader) else ABSENT
+            self.source = loader if is_iterator(loader) else self.source
         elif _LOADER in graph.scopes:
             graph.scopes[_LOADER] = {key: each for key, each in graph.scopes[_LOADER].items() if key != _SOURCE}
         self._baseline.learn(content["marks"])
@@ -262,6 +268,12 @@ class FoundState:
             loader = self._run(restoration, loader)
         self._teller.report(restoration.report, trusts_script)
         return loader
+
+    def distrust_start(self, section: Mapping[str, Any]) -> None:
+        """The script has loaded a later checkpoint of its own, so what had not changed by this one is set as well."""
+        stored = (Saved(*each) for each in _read(section)["checkpoint"][1].values())
+        holders = (Kind.OBJECT, Kind.DICT, Kind.LIST)
+        self._baseline.learn({each.origin: [WHOLE] for each in stored if each.origin and each.kind in holders})
 
     def skip_loop(self, section: Mapping[str, Any], number: int) -> None:
         """An earlier process has been through it. The code after it reads what it left, as far as that is small."""
@@ -304,6 +316,8 @@ class FoundState:
         """By default with the loader that is in use."""
         registry, snapshot = self._registry, Snapshot(self._rules)
         self._rules.saved_elsewhere = {id(each.value) for each in registry.optimizers.values()} if registry else ()
+        modules = registry.modules.values() if registry else ()
+        self._rules.frozen_base = {id(each) for module in modules for each in frozen_base(module).values()}
         if self._frames:
             self._frames.add_to(snapshot, also or self._at_loop_head, are_waiting)
         elif self._roots:
@@ -356,7 +370,8 @@ class FoundState:
         """Returns the parameters whose gradients a registered optimizer looks after."""
         assert self._registry
         modules, optimizers = self._registry.modules.values(), self._registry.optimizers.values()
-        self._knowledge.weights = {id(each) for module in modules for each in saved_tensors(module)}
+        saved = (id(each) for module in modules for each in saved_tensors(module))
+        self._knowledge.weights = {each for each in saved if each not in self._rules.frozen_base}
         return {id(each) for piece in optimizers for each in piece.parameters()}
 
     def _follows_another(self, snapshot: Snapshot) -> bool:

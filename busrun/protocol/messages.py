@@ -55,6 +55,18 @@ class Blob(Model):
     crc32: Count
 
 
+class PeftAdapter(Model):
+    """What it takes to write a module's weights as PEFT's own files."""
+
+    name: str
+    config: str
+    """The text of adapter_config.json."""
+    prefix: str
+    """Of the keys in the module that PEFT has adapted."""
+    stored_prefix: str
+    """What stands in its place in PEFT's file."""
+
+
 class Weights(Model):
     """A worker's modules as they were at one safe point."""
 
@@ -63,6 +75,7 @@ class Weights(Model):
     modules: dict[str, Blob]
     available: list[str] = []
     """The keys of all the worker's modules, sent or not."""
+    peft: dict[str, PeftAdapter] = {}
 
 
 class Follower(Model):

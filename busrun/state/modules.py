@@ -1,6 +1,7 @@
 """A module's weights under the same keys whether it is plain, wrapped for data parallelism or compiled."""
 
 import contextlib
+import copy
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,9 @@ import torch
 from torch import nn
 
 from busrun.protocol.errors import BusrunError
+from busrun.protocol.messages import PeftAdapter
 from busrun.protocol.names import listing
+from busrun.state import lora
 from busrun.state.shards import Shard, Stored, laid_out
 from busrun.torch_compat.objects import COMPILED_CHILD, EXTRA_STATE, has_own_loading
 
@@ -41,7 +44,24 @@ def has_flat_shards(module: nn.Module) -> bool:
 
 def weights_of(module: nn.Module) -> dict[str, Any]:
     with _whole_on_all_ranks(module):
-        return {canonical(key): value for key, value in unwrap(module).state_dict().items()}
+        weights = without_frozen_base(module, unwrap(module).state_dict())
+    return {canonical(key): value for key, value in weights.items()}
+
+
+def without_frozen_base(module: nn.Module, state_dict: Any) -> Any:
+    if not (base := lora.frozen_base(unwrap(module))):
+        return state_dict
+    kept = copy.copy(state_dict)
+    for key in state_dict:
+        # A quantized weight has its scales under its own name.
+        if key in base or key.rpartition(".weight.")[0] + ".weight" in base:
+            del kept[key]
+    return kept
+
+
+def peft_adapter_of(module: nn.Module) -> PeftAdapter | None:
+    adapter = lora.adapter_of(unwrap(module))
+    return adapter and adapter.model_copy(update={"prefix": canonical(adapter.prefix)})
 
 
 def parameters_of(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -95,6 +115,8 @@ def is_unbuilt(module: nn.Module) -> bool:
 def misfit(module: nn.Module, weights: Mapping[str, Any]) -> str | None:
     """How the weights differ from what the module needs."""
     own, elastic = weights_of(module), _self_loading_buffers(module)
+    if base := _base_of(module):
+        own |= {key: base[key] for key in base.keys() & weights.keys()}
     reshaped = [
         f"{key} is {_shape(weights[key])} there and {_shape(value)} here"
         for key, value in own.items()
@@ -111,14 +133,29 @@ def misfit(module: nn.Module, weights: Mapping[str, Any]) -> str | None:
 
 def load_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
     """All of them or none: `load_state_dict` alone copies what fits before it raises."""
+    if adapter := peft_adapter_of(module):
+        own_names = {lora.stored_name(key, adapter): key for key in weights_of(module)}
+        weights = {own_names.get(key, key): each for key, each in weights.items()}
     if problem := misfit(module, weights):
         raise BusrunError(f"the weights do not fit the model ({problem}).")
-    inner = unwrap(module)
+    inner, base = unwrap(module), _base_of(module)
+    # A base that has been written to would go into every checkpoint.
+    weights = {key: each for key, each in weights.items() if key not in base or not _equals(base[key], each)}
     with _whole_on_all_ranks(module):
         # The module's own state dict has its spelling of the keys, and the version notes that loading looks at.
         state = inner.state_dict()
+        for key in [key for key in state if canonical(key) not in weights]:
+            del state[key]
         state.update(laid_out({key: weights[canonical(key)] for key in state}, state))
-        inner.load_state_dict(state)
+        inner.load_state_dict(state, strict=not base)
+
+
+def _base_of(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {canonical(key): each for key, each in lora.frozen_base(unwrap(module)).items()}
+
+
+def _equals(own: torch.Tensor, given: object) -> bool:
+    return isinstance(given, torch.Tensor) and own.dtype == given.dtype and torch.equal(own, given.to(own.device))
 
 
 @contextlib.contextmanager

@@ -22,6 +22,7 @@ from busrun.state.staging import Staging
 from busrun.state.state_adapters import ContainerAdapter, GeneratorAdapter, ModuleAdapter, StateAdapter, TensorAdapter
 
 NATIVE = "native"
+"""The kind of a piece that a checkpoint leaves to found state or, in the first release, to its framework's files."""
 
 
 class Registry:
@@ -38,8 +39,6 @@ class Registry:
         self.pieces = {
             key: _piece_for(key, value, named_parameters) for key, value in state.items() if value is not None
         }
-        self.saved_natively: set[str] = set()
-        """The keys that a framework's own checkpoint holds, and busrun's leaves out."""
         pieces = self.pieces.items()
         self.optimizers = {key: each for key, each in pieces if isinstance(each, OptimizerAdapter)}
         self.generators = Generators({key: each.value for key, each in pieces if isinstance(each, GeneratorAdapter)})
@@ -84,9 +83,7 @@ class Registry:
 
     def capture(self, staging: Staging, leaving_out: Container[str] = ()) -> dict[str, Any]:
         return {
-            key: {"kind": NATIVE}
-            if key in self.saved_natively or key in leaving_out
-            else {"kind": piece.kind, "saved": piece.capture(staging)}
+            key: {"kind": NATIVE} if key in leaving_out else {"kind": piece.kind, "saved": piece.capture(staging)}
             for key, piece in self.pieces.items()
         }
 

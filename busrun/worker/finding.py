@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
+from busrun.found.borders import Borders
 from busrun.found.interpreter import is_supported
 from busrun.found.state import FoundState
 from busrun.notices import warn
@@ -30,11 +31,21 @@ def find_state(
     return None
 
 
-def found_registry(found: FoundState | None) -> Registry:
+def find_frameworks_state(
+    options: Options, roots: Callable[[], Mapping[str, Any]], borders: Borders
+) -> FoundState | None:
+    if is_supported():
+        return FoundState(options.settings.ignore, roots, borders=borders)
+    if not options.is_bare:
+        raise UsageError(f"{_NOT_HERE}. A framework's job needs one of those.")
+    return None
+
+
+def found_registry(found: FoundState | None, besides: Mapping[str, Any] | None = None) -> Registry:
     if found is None:
-        return Registry({})
+        return Registry(besides or {})
     state, schedulers = found.find_principals()
-    registry = Registry(state, is_found=True)
+    registry = Registry({**state, **(besides or {})}, is_found=True)
     # Found state saves them. The registry tells by their settings whether the run was edited.
     registry.schedulers |= schedulers
     return registry

@@ -29,7 +29,7 @@ from busrun.protocol.model import clip
 from busrun.run_folders.choosing import LOADERS, SOURCE
 from busrun.run_folders.record import RunRecord
 from busrun.state.registry import Registry
-from busrun.worker.identity import describe_run
+from busrun.worker.identity import Described
 from busrun.worker.options import Options
 
 _CONFIG_FILES = frozenset({".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".gin", ".py"})
@@ -64,12 +64,14 @@ def script_name() -> str:
     return re.sub(r"[^\w.@+=-]+", "_", name).strip("_.-")[:48] or "python"
 
 
-def describe_start(options: Options, registry: Registry, snapshot: Snapshot | None) -> RunRecord:
+def describe_start(
+    options: Options, described: Mapping[str, Described], registry: Registry, snapshot: Snapshot | None
+) -> RunRecord:
     _runs_opened[os.getpid()] += 1
     parts = [f"run {_runs_opened[os.getpid()]}"]
     parts += [f"rank {os.environ['RANK']}"] if launched_ranks() > 1 and not is_in_group() else []
     parts += [f"task {task[0]}"] if (task := slurm_task()) and not is_in_group() else []
-    described, script = describe_run(options, registry), script_file()
+    script = script_file()
     arguments = sys.argv[1:] if script else []
     settings = {**described["params"], **described["starting"], **dict(_layers(registry))}
     settings |= {f"${key}": text for key, text in os.environ.items() if _TELLING_VARIABLES.fullmatch(key)}

@@ -15,6 +15,7 @@ from busrun.run_folders.folder import RunFolder, take_folder
 from busrun.run_folders.record import RECORD, RunRecord, number_of
 from busrun.state.registry import Registry
 from busrun.transport.directory import RUNS, locate
+from busrun.worker.identity import Described, describe_run
 from busrun.worker.options import Options
 from busrun.worker.origin import describe_start, forget_runs, script_name
 from busrun.worker.script_end import after_each_cell
@@ -31,6 +32,9 @@ class OwnBus:
     coordinator: OwnCoordinator | None = None
     is_hosted: bool = True
     lingers: bool = False
+    is_shared: bool = False
+    """By a script's stages. It stays open when one of them ends."""
+    is_finished: bool = False
 
     def is_coming_up(self) -> bool:
         return self.is_hosted and (self.coordinator is None or self.coordinator.is_alive())
@@ -42,6 +46,9 @@ class OwnBus:
                 self.folder.note_start()
 
     def close(self, is_finished: bool) -> None:
+        self.is_finished = is_finished
+        if self.is_shared:
+            return
         if self.coordinator and self.lingers:
             stop_lingering()
             _lingering.append(self.coordinator)
@@ -51,6 +58,8 @@ class OwnBus:
             self.folder.close(is_finished)
 
     def give_up(self) -> None:
+        if self.is_shared:
+            return
         if self.coordinator:
             self.coordinator.stop(work_is_over=False)
         if self.folder:
@@ -58,7 +67,11 @@ class OwnBus:
 
 
 def with_own_bus(
-    options: Options, registry: Registry, found: FoundState | None, before: Options | None = None
+    options: Options,
+    registry: Registry,
+    found: FoundState | None,
+    before: Options | None = None,
+    description: dict[str, Described] | None = None,
 ) -> Options:
     """All ranks call it. A run that goes on from one `before` it in this process stays in that one's folder."""
     if options.own_bus or not (options.wants_own_bus or _is_in_own_folder(options)):
@@ -68,7 +81,10 @@ def with_own_bus(
     earlier = before.own_bus.folder if before and before.own_bus else None
 
     def describe() -> RunRecord:
-        return earlier.record if earlier else describe_start(options, registry, found.look() if found else None)
+        if earlier:
+            return earlier.record
+        described = description or describe_run(options, registry)
+        return describe_start(options, described, registry, found.look() if found else None)
 
     def host() -> str | None:
         try:

@@ -12,6 +12,7 @@ from busrun.checkpoint.since import Position
 from busrun.data.loader_order import LoaderOrder
 from busrun.data.other_loaders import OtherLoaders
 from busrun.data.own_position import would_begin_if_asked
+from busrun.data.passes import Passes
 from busrun.data.resharing import fitting_samplers, seen_of
 from busrun.data.samples import SampleCount
 from busrun.data.seeded_order import SeededOrder
@@ -51,7 +52,8 @@ class RunState:
             "seeded": SeededOrder(worker.registry.holds, resumable, lenient, worker.ranks.rank, replaying, is_found),
             "loader": LoaderOrder(resumable or makes_steps, lenient, replaying),
         }
-        self.data = self._orders[worker.options.settings.order]
+        self._passes = driver.passes
+        self.data: SeededOrder | LoaderOrder | Passes = driver.passes or self._orders[worker.options.settings.order]
         self.way_back = contextlib.ExitStack()
         self.found = worker.found
         if self.found:
@@ -85,6 +87,8 @@ class RunState:
         if self.loop.kind is None or checkpoint.position["loop"] != self.loop.number:
             return "that checkpoint is from a loop that the script has left."
         section, feed = self.found_in(checkpoint), self.data.feed
+        if self._passes and not section:
+            return "an earlier release of busrun wrote that checkpoint, and a framework's job can only start from it."
         if (
             self.loop.kind == "batches"
             and feed
@@ -123,6 +127,9 @@ class RunState:
     def close_feed(self) -> None:
         self.data.close_feed()
         if self.found:
+            self.found.end_epoch()
+        # A framework's pass over its loader may outlast the epoch.
+        if self.found and not self._passes:
             self.found.end_feed()
 
     def skip_loop(self, at_its_end: Checkpoint | None) -> None:
@@ -219,7 +226,7 @@ class RunState:
         self.restore(None)
         recorder.branch_from(thaw(checkpoint.content["records"]))
         data = thaw(checkpoint.content["data"])
-        self.data = self._orders[data.get("order", "seeded")]
+        self.data = self._passes or self._orders[data.get("order", "seeded")]
         self.data.restore(data)
         if self.found:
             self.found.source = ABSENT

@@ -17,7 +17,7 @@ from busrun.worker import states as s
 from busrun.worker.commands import QueuedCommand
 from busrun.worker.control import Control
 from busrun.worker.features.base import Feature, overriding
-from busrun.worker.loop.driver import PARKED, Answer, Leave, LoopDriver, SaveFirst
+from busrun.worker.loop.driver import PARKED, Answer, Leave, LoopDriver
 from busrun.worker.requests import RankRequests, agree
 from busrun.worker.signals import Signals
 from busrun.worker.worker import Worker
@@ -55,12 +55,7 @@ class SafePoint:
             return Answer.GO_ON
         while not control.ending:
             worker.gate.attention = False
-            try:
-                answer = self._sync_once()
-            except SaveFirst:
-                # Work that it came from stays first in line.
-                answer = self._come_again(Answer.SAVE_FIRST)
-                worker.gate.attention = True
+            answer = self._sync_once()
             # Also between two rounds, so that an acknowledgement need not wait for the next.
             if answer in (None, Answer.GO_ON) and worker.link:
                 worker.link.give_turn()
@@ -220,7 +215,9 @@ class SafePoint:
             command = self.worker.queue.begin_next(
                 lambda arguments: all(each.can_begin(arguments) for each in self._gating)
             )
-            next_due = min(feature.next_due() for feature in self._with_due_step)
+            # Otherwise another round of this sync comes before the next step.
+            goes_on = not (command or self._control.held)
+            next_due = min(feature.next_due() for feature in self._with_due_step) if goes_on else 0
             return command and ranks.size > 1 and command.describe(), self._control.find_obstacle(), next_due
 
         description, obstacle, next_due = ranks.decide("a command", look)
@@ -230,12 +227,11 @@ class SafePoint:
         return command, obstacle, next_due
 
     def _unwind_if_need_be(self) -> Answer | None:
-        return self._come_again(Answer.UNWIND) if self._control.must_unwind and not self._control.ending else None
-
-    def _come_again(self, answer: Answer) -> Answer:
+        if not self._control.must_unwind or self._control.ending:
+            return None
         self._ranks.end_sync()
         self._ranks.schedule()
-        return answer
+        return Answer.UNWIND
 
     # The machine's work
 
@@ -247,9 +243,6 @@ class SafePoint:
             work = control.work.popleft()
             try:
                 result = self._do(work)
-            except SaveFirst:
-                control.work.appendleft(work)
-                raise
             except BaseException as error:
                 # The script may catch it, as with Ctrl-C. A save is then made again, and a command is refused.
                 if not isinstance(work, s.Fail | s.ServeScript):

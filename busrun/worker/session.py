@@ -141,7 +141,7 @@ class Session:
         going_back = GoingBack(worker, control, driver, state, checkpoints, commands, offloading, features, mirror)
         pacing = Pacing(control, worker.progress, offloading, checkpoints.save_now)
         # They act in this order: those that may want a checkpoint, or change what goes into one, come before it.
-        features += [pacing, Changes(worker, control, driver, offloading, checkpoints), WeightRequests(worker, control)]
+        features += [pacing, Changes(worker, control, offloading, checkpoints), WeightRequests(worker, control)]
         if driver.lacks.isdisjoint(FOR_SITES) and not options.launch.probe:
             features.append(Site(worker, control, driver, state, checkpoints, pacing, offloading))
         self.scoring = Scoring(worker, control, state, claim, checkpoints, commands, driver)
@@ -162,7 +162,7 @@ class Session:
         worker, control, features, offloading = self.worker, self.control, self._features, self.offloading
         evaluation, kept = Evaluation(worker, control), EvaluatorChanges(worker)
         features += [Pacing(control, worker.progress, offloading, save=lambda: None), WeightRequests(worker, control)]
-        features += [Changes(worker, control, self._driver, offloading, kept), evaluation, kept, offloading]
+        features += [Changes(worker, control, offloading, kept), evaluation, kept, offloading]
         if mirror := self._mirror(worker.options.prepare_checkpoint_directory if worker.link else None, lambda: None):
             features.append(mirror)
         self.point = SafePoint(worker, control, self._driver, self.signals, features)
@@ -181,7 +181,9 @@ class Session:
         features = [Rollback(worker, control, going_back, pacing), Skipping(state, control, replay, pacing)]
         features += [Recovery(rule, worker, control, state, self.checkpoints, going_back, replay)] if rule else []
         stopping = self.scoring.stopping if self.scoring else None
-        return [*features, Forking(worker, control, claim, going_back, replay, stopping)] if worker.link else features
+        if worker.link and "fork" not in self._driver.lacks:
+            features.append(Forking(worker, control, claim, going_back, replay, stopping))
+        return features
 
     def _mirror(self, directory: Callable[[], Path] | None, wait_for_writes: Callable[[], None]) -> Mirror | None:
         if not self.worker.options.settings.mirror:

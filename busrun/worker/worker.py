@@ -158,7 +158,7 @@ class Worker:
         modules = self.whole_weights(keys)
         for key, weights in modules.items():
             for name in names_kept_back(self.registry.modules[key], self.private):
-                del weights[name]
+                weights.pop(name, None)
         return modules
 
     def measure_memory(self) -> None:

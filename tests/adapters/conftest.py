@@ -41,7 +41,7 @@ class Jobs:
         """The result without busrun."""
         key = repr((framework, keywords))
         if key not in _bare_runs:
-            _bare_runs[key] = self.start("train", framework=framework, **keywords).results()[0]
+            _bare_runs[key] = self.start("train", framework=framework, folder="bare", **keywords).results()[0]
         return _bare_runs[key]
 
 

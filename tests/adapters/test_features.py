@@ -1,25 +1,167 @@
 """Features that know nothing of frameworks work under them."""
 
+import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
-import busrun
+from tests.adapters.test_restarts import BEST
+from tests.disks import Disk
 from tests.faults.conftest import checkpoint_steps
+from tests.support import PATIENCE, assert_identical, cli, long
+
+FRAMEWORKS = ["ignite", "lightning", "transformers"]
+each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
+on_one_and_two_ranks = pytest.mark.parametrize("size", [0, 2])
 
 
-@pytest.mark.parametrize("framework", ["ignite", "lightning"])
-def test_a_pin_is_not_pruned(jobs, live, framework):
-    bus, _ = live.client, jobs.held(framework, {"keep": 1})
+@each_framework
+@on_one_and_two_ranks
+def test_abort_and_rollback_take_steps_and_sets_back(jobs, live, framework, size):
+    bus, job = live.client, jobs.held(framework, {"checkpoint_every": 3, "keep": 2}, size=size)
     bus.step("trainer", 2)
-    [pinned] = bus.pin("trainer", "warm")
+    [pinned, *_] = bus.pin("trainer", "warm")
+    weights = bus.weights("trainer")
+    bus.set("trainer", {"lr_factor": 3})
+    bus.step("trainer", 8)
+    assert {(each.step, each.epoch, each.batch) for each in bus.abort("trainer")} == {(9, 2, 2)}
+    assert {each.step for each in bus.rollback("trainer", 7)} == {7}
+    assert {each.step for each in bus.rollback("trainer", "warm")} == {2}
+    assert_identical(bus.weights("trainer"), weights)
     bus.resume("trainer")
-    bus.wait("trainer", state="completed")
-    assert checkpoint_steps(live.path / "checkpoints" / "trainer") == [2, 12]
-    assert Path(pinned.checkpoint).exists()
+    for result in job.results():
+        assert_identical(result["weights"], jobs.bare(framework, size=size)["weights"])
+    assert sorted({each.step for each in bus.metrics("trainer") if "loss" in each.values}) == list(range(1, 13))
+    assert checkpoint_steps(live.path / "checkpoints" / "trainer")[0] == 2 and "exact" not in job.output()
+    assert cli("export", pinned.checkpoint.removesuffix("/lightning.ckpt"), "warm.safetensors").returncode == 0
+    assert_identical({key: load_file("warm.safetensors")[key] for key in weights}, weights)
 
 
-def test_a_transformers_job_refuses_a_pin_that_its_trainer_could_delete(jobs, live):
-    jobs.held("transformers")
-    with pytest.raises(busrun.BusrunError, match="does not take 'pin'"):
-        live.client.pin("trainer", "warm")
+@pytest.mark.parametrize("framework", ["monai", "lightning", "transformers"])
+@pytest.mark.parametrize("size", [0, long(2)])
+def test_a_skip_moves_the_batch_and_not_the_step_and_survives_a_kill(jobs, live, framework, size):
+    bus, job = live.client, jobs.held(framework, size=size)
+    bus.step("trainer", 1)
+    assert {(each.step, each.epoch, each.batch) for each in bus.skip("trainer")} == {(1, 0, 4)}
+    bus.step("trainer", 1)
+    # Over the epoch's end.
+    assert {(each.step, each.epoch, each.batch) for each in bus.skip("trainer", 2)} == {(2, 1, 2)}
+    bus.step("trainer", 4)
+    weights = bus.weights("trainer")
+    for process in job.processes:
+        process.kill()
+    job.exit_codes()
+    job = jobs.held(framework, size=size)
+    bus.step("trainer", 6)
+    assert_identical(bus.weights("trainer"), weights)
+    bus.resume("trainer")
+    assert {each["steps"] for each in job.results()} == {9}
+
+
+@each_framework
+@pytest.mark.parametrize("size", [0, long(2)])
+def test_recover_makes_a_bad_step_again(jobs, framework, size):
+    job = jobs.alone(framework, {"recover": True}, size=size, events={6: "nan"})
+    assert_identical(job.results()[0]["weights"], jobs.bare(framework, size=size)["weights"])
+    assert "recover: at step 6" in job.output() and "a passing fault" in job.output()
+
+
+@pytest.mark.parametrize("framework", ["ignite", "monai", "lightning", "transformers"])
+def test_trainers_are_sites(jobs, live, framework):
+    for name in ("site-0", "site-1"):
+        jobs.held(framework, {"name": name})
+    snapshots = live.client.federate("site-*", 3, 3)
+    assert [(each.step, each.state) for each in snapshots] == [(9, "interrupted")] * 2
+    # An epoch's steps have 4, 4, 4 and 1 samples.
+    assert [each.values["samples"] for each in live.client.metrics("federation")] == [24, 18, 18]
+    # Two sites that are alike average to themselves.
+    jobs.held(framework)
+    live.client.step("trainer", 9)
+    assert_identical(live.client.weights("site-0"), live.client.weights("trainer"))
+
+
+@pytest.mark.parametrize("framework", [long("ignite"), "lightning", long("transformers")])
+def test_an_empty_machine_continues_from_the_mirror(jobs, tmp_path, framework):
+    mirror = {"mirror": f"file://{tmp_path}/bucket"}
+    assert jobs.alone(framework, mirror, events={6: "SIGTERM"}).exit_codes() == [143]
+    job = jobs.alone(framework, {**mirror, "checkpoint_dir": tmp_path / "elsewhere"})
+    assert_identical(job.results()[0]["weights"], jobs.bare(framework)["weights"])
+    assert "continuing from step 6" in job.output()
+
+
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_a_full_disk_holds_the_job(jobs, live, tmp_path, framework):
+    with Disk(tmp_path / "disk", size="16m") as disk:
+        if not disk.is_mounted:
+            pytest.skip("a full disk needs the right to mount a tmpfs")
+        bus, job = live.client, jobs.held(framework, {"checkpoint_dir": disk.path / "saved", "checkpoint_every": 2})
+        bus.checkpoint("trainer")
+        with disk.full():
+            bus.resume("trainer")
+            [held] = bus.wait("trainer", state="interrupted", timeout=PATIENCE)
+            assert "No space left" in held.reason
+        bus.resume("trainer")
+        assert_identical(job.results()[0]["weights"], jobs.bare(framework)["weights"])
+
+
+@pytest.mark.parametrize(
+    ("framework", "options"),
+    [("lightning", {"saves": "output"}), ("transformers", {**BEST, "greater_is_better": True})],
+    ids=str,
+)
+def test_the_frameworks_best_checkpoint_comes_back_with_busruns(jobs, framework, options):
+    # It is that of the first epoch.
+    options |= {"worsens": True} if framework == "lightning" else {}
+    assert jobs.alone(framework, events={10: "SIGTERM"}, **options).exit_codes() == [143]
+    shutil.rmtree("output")
+    [result], bare = jobs.alone(framework, **options).results(), jobs.bare(framework, **options)
+    assert_identical(result["weights"], bare["weights"])
+    assert result["extra"][:2] == bare["extra"][:2]
+
+
+@each_framework
+def test_another_number_of_ranks_begins_the_epoch_again(jobs, framework):
+    assert jobs.alone(framework, size=2, events={6: "SIGTERM"}).exit_codes() == [143] * 2
+    job = jobs.alone(framework)
+    assert job.results()[0]["steps"] >= 12 and "epoch 1 starts from its beginning" in job.output()
+
+
+@pytest.mark.parametrize(
+    "lora", [{}, long({"use_dora": True, "modules_to_save": ["ln_f"], "target_modules": ["c_attn", "wpe"]})], ids=str
+)
+def test_with_lora_only_what_trains_is_saved_sent_and_exported(jobs, live, lora):
+    bus, job = live.client, jobs.held("transformers", lora=lora, events={7: "SIGTERM"})
+    follower = jobs.start("follow", framework="transformers", bus=live.path, lora=lora)
+    bus.wait("evaluator", state="waiting")
+    bus.step("trainer", 5)
+    weights, [snapshot] = bus.weights("trainer"), bus.checkpoint("trainer")
+    assert all("lora_" in key or "modules_to_save" in key for key in weights)
+    saved = torch.load(Path(snapshot.checkpoint, "state.pt"), weights_only=True)
+    assert sum(each.nbytes for each in saved["found"]["stored"] if torch.is_tensor(each)) < 10_000
+    assert cli("export", "trainer", "live", "--bus", live.path).returncode == 0
+    assert cli("export", snapshot.checkpoint, "saved").returncode == 0
+    [loaded] = jobs.start("peft_files", lora=lora, folder="peft", export="live").results()
+    assert_identical({key: loaded[key] for key in weights}, weights)
+    files = [load_file(f"{folder}/adapter_model.safetensors") for folder in ("live", "saved", "peft")]
+    assert_identical(files[0], files[1])
+    assert_identical(files[0], files[2])
+    bus.step("trainer", 1)
+    assert cli("load", "trainer", "peft", "--bus", live.path).returncode == 0
+    assert_identical(bus.weights("trainer"), weights)
+    bus.rollback("trainer", 4)
+    bus.resume("trainer")
+    assert job.exit_codes() == [143]
+    job = jobs.start("train", framework="transformers", attach={"bus": live.path}, lora=lora)
+    assert_identical(job.results()[0]["weights"], jobs.bare("transformers", lora=lora)["weights"])
+    assert_identical(follower.results()[0][1], jobs.bare("transformers", lora=lora)["weights"])
+    assert "exact" not in job.output() and "otherwise" not in job.output()
+
+
+def test_sites_with_lora_average_their_adapters(jobs, live):
+    for number in range(2):
+        jobs.held("transformers", {"name": f"site-{number}"}, lora={}, seed=number)
+    live.client.federate("site-*", 2, 3)
+    assert_identical(live.client.weights("site-0"), live.client.weights("site-1"))
+    assert all("lora_" in key for key in live.client.weights("federation"))

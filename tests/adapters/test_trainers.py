@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import busrun
 from tests.support import assert_identical, eventually
 
 each_framework = pytest.mark.parametrize("framework", ["ignite", "monai", "lightning", "transformers"])
@@ -22,11 +21,6 @@ def test_a_steered_run_equals_the_bare_one_in_weights_and_events(jobs, live, fra
     assert "loss" in bus.metrics("trainer")[2].values
     assert Path(bus.checkpoint("trainer")[0].checkpoint).exists()
     bus.load_weights("trainer", bus.weights("trainer"))
-    with pytest.raises(busrun.BusrunError, match="does not take 'abort'"):
-        bus.abort("trainer")
-    if framework in ("lightning", "transformers"):
-        with pytest.raises(busrun.BusrunError, match="cannot be a site of `federate`"):
-            bus.federate("trainer", 1, 1)
     [snapshot] = bus.step("trainer", 1)
     assert (snapshot.step, snapshot.epoch, snapshot.batch) == (4, 1, 0)
     bus.resume("trainer")
@@ -42,15 +36,11 @@ def test_a_steered_run_equals_the_bare_one_in_weights_and_events(jobs, live, fra
 
 
 @each_framework
-def test_preemptions_and_a_kill_change_no_bit(jobs, framework):
-    for step, event, code in ((3, "SIGTERM", 143), (4, "SIGUSR1", 138), (8, "SIGKILL", -9), (9, "SIGTERM", 143)):
-        job = jobs.alone(framework, {"checkpoint_every": 3}, events={step: event})
-        assert job.exit_codes() == [code], job.output()
+def test_a_completed_run_stays_so_until_it_has_more_epochs(jobs, framework):
+    assert jobs.alone(framework, events={9: "SIGUSR1"}).exit_codes() == [138]
     job = jobs.alone(framework)
     assert_identical(job.results()[0]["weights"], jobs.bare(framework)["weights"])
     assert "continuing from step 9 (epoch 2, batch 2)" in job.output()
-    assert "exact" not in job.output()
-
     again = jobs.alone(framework)
     assert_identical(again.results()[0]["weights"], jobs.bare(framework)["weights"])
     assert "this run completed at step 12" in again.output()
@@ -92,7 +82,7 @@ def test_two_ranks_hold_at_one_step_and_continue_after_one_is_preempted(jobs, li
     assert "exact" not in job.output()
 
 
-@pytest.mark.parametrize("framework", ["ignite", "lightning"])
+@pytest.mark.parametrize("framework", ["ignite", "lightning", "transformers"])
 def test_an_exception_fails_the_worker(jobs, live, framework):
     job = jobs.start("train", framework=framework, attach={"bus": live.path}, events={2: "fail"})
     assert job.exit_codes() == [1]

@@ -164,8 +164,8 @@ class Storm:
             # A full disk holds it.
             with contextlib.suppress(busrun.BusrunError):
                 self._live.client.resume(name, timeout=5)
-            launchers = [each for each in psutil.process_iter(["cmdline", "cwd"]) if each.info["cwd"] == os.getcwd()]
-            return not any("detached_fork" in str(each.info["cmdline"]) for each in launchers)
+            here = (each.info for each in psutil.process_iter(["cmdline", "cwd"]))
+            return not any(each["cwd"] == str(Path.cwd()) and "detached_fork" in str(each["cmdline"]) for each in here)
 
         eventually(has_ended, "the fork's end")
         if (result := Path(name, "result")).exists():

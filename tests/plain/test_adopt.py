@@ -133,18 +133,16 @@ CASES = {
         +import busrun.adapters.transformers
          class Mine(Trainer): pass
          # Now train.
-        +busrun_callback = busrun.adapters.transformers.Callback()
          trainer = Mine(model, callbacks=callbacks)
-        -trainer.train(resume_from_checkpoint=own)
-        +trainer.add_callback(busrun_callback)
-        +trainer.train(resume_from_checkpoint=busrun_callback.checkpoint or own)
+        +trainer.add_callback(busrun.adapters.transformers.Callback())
+         trainer.train(resume_from_checkpoint=own)
     """,
     "ignite": """
          from ignite.engine import Engine, create_supervised_trainer
         +import busrun.adapters.ignite
          scheduler = StepLR(opt)
          trainer = create_supervised_trainer(net, opt, loss)
-        +busrun.adapters.ignite.attach(trainer, state={"model": net, "optimizer": opt, "scheduler": scheduler})
+        +busrun.adapters.ignite.attach(trainer)
          evaluator = Engine(score)
     """,
 }

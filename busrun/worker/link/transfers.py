@@ -3,9 +3,12 @@
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
 
+from torch import nn
+
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Weights
 from busrun.protocol.records import Mark
+from busrun.state.modules import peft_adapter_of
 from busrun.threads import JobThread
 from busrun.transport import bulk
 from busrun.transport.channel import Broken, Channel
@@ -22,10 +25,11 @@ class _Dismissed(Exception):
 
 
 def upload_weights(
-    channel: Channel, parcel: Parcel, step: int, basis: Mark | None, available: Iterable[str]
+    channel: Channel, parcel: Parcel, step: int, basis: Mark | None, available: Mapping[str, nn.Module]
 ) -> Weights:
     blobs = {key: bulk.upload(channel, pieces) for key, pieces in parcel.items()}
-    return Weights(step=step, basis=basis, modules=blobs, available=list(available))
+    peft = {key: adapter for key in parcel.keys() & available.keys() if (adapter := peft_adapter_of(available[key]))}
+    return Weights(step=step, basis=basis, modules=blobs, available=list(available), peft=peft)
 
 
 def download_modules(channel: Channel, weights: Weights) -> dict[str, memoryview]:

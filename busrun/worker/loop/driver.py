@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any, Final, Literal
 
 from busrun.checkpoint.files import Checkpoint, Enclose
+from busrun.data.passes import Passes
 from busrun.gate import NEVER
 from busrun.protocol.errors import BusrunError
+from busrun.state.staging import Staging
 from busrun.worker.identity import Described
 
 PARKED: Final = object()
 """Comes in place of an epoch or a batch when the loop is to hand its thread back. Ask again to go on."""
-
-
-FRAMEWORK: Final = "the framework's own state"
 
 
 class Answer(enum.Enum):
@@ -25,16 +24,10 @@ class Answer(enum.Enum):
     UNWIND = enum.auto()
     """Leave the loop, to go back to a checkpoint or to drop an evaluation."""
     PARK = enum.auto()
-    SAVE_FIRST = enum.auto()
-    """Have the framework write its own checkpoint, and come again."""
 
 
 class Leave(BaseException):
     """Carries the loop from a safe point to the end of the `with` block. `except Exception` does not stop it."""
-
-
-class SaveFirst(BaseException):
-    """From `save_natively`: the framework saves only once its hook has returned."""
 
 
 class LoopDriver:
@@ -50,6 +43,8 @@ class LoopDriver:
     """Whether another loop may begin after the run has completed."""
 
     def __init__(self) -> None:
+        self.passes: Passes | None = None
+        """A framework's, which loads by itself."""
         self.carried: Checkpoint | None = None
         """Where an earlier loop of this process left off. It takes the place of the checkpoints on disk."""
         self.description: dict[str, Described] | None = None
@@ -87,27 +82,14 @@ class LoopDriver:
         """On rank 0: busrun's checkpoint for the place that the framework starts from."""
         return head
 
-    def resumes_from(self, checkpoint: Checkpoint) -> Path:
-        assert checkpoint.path
-        return checkpoint.path
+    def shown_as(self, checkpoint: Path) -> Path:
+        """In a snapshot."""
+        return checkpoint
 
-    def save_natively(self, is_complete: bool) -> tuple[Enclose | None, Callable[[Path], Path]]:
-        """What goes into the next checkpoint, and a function from that to the path that the framework resumes from."""
-        return None, lambda path: path
-
-    def native_state(self) -> Any:
-        """What only its own checkpoint saves, and is not registered."""
+    def enclose(self, staging: Staging) -> Enclose | None:
+        """On all ranks, once the state is copied: what writes the framework's own file into that checkpoint."""
         return None
 
     def verified_state(self) -> dict[str, Any]:
-        """The part of that which any two runs have alike, by name, for `busrun verify`."""
+        """What it saves by itself and any two runs have alike, by name, for `busrun verify`."""
         return {}
-
-    def restore_native(self, state: Any) -> None:
-        pass
-
-    def note_changed(self, keys: list[str]) -> None:
-        """A command has changed these keys of the state, and a checkpoint is next."""
-
-    def note_written(self) -> None:
-        """On the writer's thread of rank 0."""

@@ -21,6 +21,7 @@ def open_feed(state: RunState, loader: Any, set_epoch: bool) -> Feed:
     if isinstance(state.data, LoaderOrder):
         with state.way_back:
             return _open_in_loaders_order(state, state.data, loader)
+    assert isinstance(state.data, SeededOrder)
     return _open_seeded(state, state.data, loader, set_epoch)
 
 
@@ -77,6 +78,7 @@ def _open_reshared(state: RunState, loader: Any, set_epoch: bool, seen: Seen) ->
         data.forget_loader()
         if isinstance(data, LoaderOrder):
             return data.open(loader, 0, lambda: None)[0]
+        assert isinstance(data, SeededOrder)
         return data.open(loader, progress.epoch, 0, set_epoch)
     feed, progress.batch = rest
     if state.found:

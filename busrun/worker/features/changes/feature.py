@@ -16,7 +16,6 @@ from busrun.worker.features.base import Feature, Handlers
 from busrun.worker.features.changes.calls import call_exposed
 from busrun.worker.features.changes.undo import Undo
 from busrun.worker.features.offload import Offloading
-from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.states import Applied, Changed, Deferred
 from busrun.worker.worker import Worker
 
@@ -38,10 +37,8 @@ class _Change(NamedTuple):
 
 
 class Changes(Feature):
-    def __init__(
-        self, worker: Worker, control: Control, driver: LoopDriver, offloading: Offloading, keeper: Keeper
-    ) -> None:
-        self._worker, self._control, self._driver = worker, control, driver
+    def __init__(self, worker: Worker, control: Control, offloading: Offloading, keeper: Keeper) -> None:
+        self._worker, self._control = worker, control
         self._offloading, self._keeper = offloading, keeper
 
     def handlers(self) -> Handlers:
@@ -66,7 +63,7 @@ class Changes(Feature):
     def _change(self, command: QueuedCommand, work: Callable[[], JsonValue]) -> Applied | Changed | Deferred:
         worker, keeper = self._worker, self._keeper
         worker.follow_variables()
-        before = Undo(worker, self._driver, keeper.lend_buffers())
+        before = Undo(worker, keeper.lend_buffers())
         try:
             result, failure = work(), None
         except BusrunError as error:

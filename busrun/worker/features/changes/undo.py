@@ -1,8 +1,6 @@
 """The state as it was before a command that runs the user's code: to tell what that changed, and to take it back."""
 
 import contextlib
-import copy
-import pickle
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,6 @@ from busrun.state.plain import freeze, thaw
 from busrun.state.shards import Shard
 from busrun.state.staging import Staging, Views
 from busrun.state.weights import bytes_of
-from busrun.worker.loop.driver import FRAMEWORK, LoopDriver
 from busrun.worker.worker import Worker
 
 _UNREADABLE = object()
@@ -25,23 +22,18 @@ _VARIABLES = "the loop's variables"
 class Undo:
     """What cannot be read, and so could not be saved either, is passed over."""
 
-    def __init__(self, worker: Worker, driver: LoopDriver, buffers: Staging) -> None:
+    def __init__(self, worker: Worker, buffers: Staging) -> None:
         self.buffers = buffers
-        self._registry, self._params, self._driver = worker.registry, worker.tuning.params, driver
+        self._registry, self._params = worker.registry, worker.tuning.params
         self._found = worker.found
         self._pieces, self._saved_params = self._capture_pieces(buffers), self._capture_params(buffers)
         self._variables = self._capture_variables(buffers)
-        self._native: Any = _UNREADABLE
-        with contextlib.suppress(Exception):
-            self._native = copy.deepcopy(driver.native_state())
-        self._native_bytes = self._pickle_native()
 
     def changed_state(self) -> list[str]:
-        """Keys of `state`, _VARIABLES for found state, and FRAMEWORK for what only a framework saves."""
+        """Keys of `state`, and _VARIABLES for found state."""
         now = self._capture_pieces(Views())
         changed = [key for key, each in now.items() if not are_equal(each, self._pieces[key])]
-        changed += [_VARIABLES] * (not are_equal(self._capture_variables(Views()), self._variables))
-        return changed + [FRAMEWORK] * (self._pickle_native() != self._native_bytes)
+        return changed + [_VARIABLES] * (not are_equal(self._capture_variables(Views()), self._variables))
 
     def changed_params(self) -> list[str]:
         now, before = self._capture_params(Views()), self._saved_params
@@ -53,9 +45,7 @@ class Undo:
         # In the order of any restore.
         for key in sorted(changed, key=lambda key: (key != _VARIABLES, key not in self._registry.modules)):
             with contextlib.suppress(Exception):
-                if key == FRAMEWORK:
-                    self._driver.restore_native(self._native)
-                elif key == _VARIABLES and self._found:
+                if key == _VARIABLES and self._found:
                     self._found.restore(self._variables, "checkpoint", False, lambda: None, None)
                 else:
                     self._registry.pieces[key].restore(self._pieces[key])
@@ -64,8 +54,8 @@ class Undo:
                 del self._params[key]
             elif self._saved_params[key] is not _UNREADABLE:
                 self._params[key] = thaw(self._saved_params[key])
-        # Equal objects need not have equal pickles, nor equal graphs.
-        return not (changed and set(self.changed_state()) - {FRAMEWORK, _VARIABLES})
+        # Equal objects need not have equal graphs.
+        return not (changed and set(self.changed_state()) - {_VARIABLES})
 
     def _capture_pieces(self, staging: Staging) -> dict[str, Any]:
         captured = dict.fromkeys(self._registry.pieces, _UNREADABLE)
@@ -86,12 +76,6 @@ class Undo:
             with contextlib.suppress(BusrunError):
                 captured[key] = freeze(value, f"params[{key!r}]", staging.copy_with_device)
         return captured
-
-    def _pickle_native(self) -> bytes | None:
-        """Only to compare. It may have any objects."""
-        with contextlib.suppress(Exception):
-            return pickle.dumps(self._driver.native_state())
-        return None
 
 
 def are_equal(one: Any, other: Any) -> bool:

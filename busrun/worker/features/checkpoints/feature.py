@@ -10,7 +10,7 @@ import torch
 
 from busrun.checkpoint.claim import Claim
 from busrun.checkpoint.content import Content
-from busrun.checkpoint.files import CannotCapture, CannotWrite, Checkpoint, Occasion
+from busrun.checkpoint.files import CannotCapture, CannotWrite, Checkpoint, Enclose, Occasion
 from busrun.checkpoint.store import CheckpointStore
 from busrun.gate import NEVER
 from busrun.notices import say, warn
@@ -139,7 +139,7 @@ class Checkpoints(Feature):
         return requests
 
     def restore(self, checkpoint: Checkpoint, is_start: bool) -> None:
-        self._worker.checkpoint = str(self._driver.resumes_from(checkpoint)) if checkpoint.path else None
+        self._worker.checkpoint = str(self._driver.shown_as(checkpoint.path)) if checkpoint.path else None
         self._saved_at, self.saved_sets = None, self._state.changes
         if self.saver:
             self.saver.continue_from(checkpoint.step)
@@ -170,7 +170,6 @@ class Checkpoints(Feature):
             self.saver.take_back(buffers)
 
     def keep_state(self, keys: list[str], params: list[str]) -> None:
-        self._driver.note_changed(keys)
         self._begin(Occasion(after_command=True))
         self._finish()
         self._command_log.add_break()
@@ -211,7 +210,7 @@ class Checkpoints(Feature):
     def _save(self, written: Written, occasion: Occasion) -> None:
         """Returns once the state is copied. `written` may be called on the writer's thread."""
         assert self.saver
-        # The last write may yet need a framework's files as they are.
+        # Its result comes before this one's.
         self.saver.wait()
         try:
             self._start_writer(self.saver, written, occasion)
@@ -226,15 +225,17 @@ class Checkpoints(Feature):
             self._is_wanted, self._failed_captures = self._is_wanted and occasion.after_command, 0
 
     def _start_writer(self, saver: Saver, written: Written, occasion: Occasion) -> None:
-        natively = functools.partial(self._driver.save_natively, occasion.outcome == "completed")
-        # A framework's save has collectives, which one rank cannot repeat alone.
-        enclose, resume_from = natively() if self._ranks.size > 1 else capture_patiently(natively, self._is_first())
+        enclose: Enclose | None = None
         listeners = [*filter(None, (feature.when_saved() for feature in self._features))]
-        listeners += [self._driver.note_written] if self._ranks.leads else []
+
+        def capture(staging: Staging) -> Content:
+            nonlocal enclose
+            content, enclose = self.capture_run(staging), self._driver.enclose(staging)
+            return content
 
         def note(result: Path | CannotWrite) -> None:
             if isinstance(result, Path):
-                self._worker.checkpoint = os.fspath(resume_from(result))
+                self._worker.checkpoint = os.fspath(self._driver.shown_as(result))
                 self._watch()
                 for listener in listeners:
                     listener()
@@ -249,7 +250,7 @@ class Checkpoints(Feature):
 
         # No restart from this checkpoint would make the weights again that are due before it.
         after = self._worker.disk_thread.bookmark()
-        saver.save(self.capture_run, after, note, occasion, check_and_enclose)
+        saver.save(capture, after, note, occasion, check_and_enclose)
 
     def _note_failure(self, error: CannotWrite | None) -> None:
         if self.saver and isinstance(error, CannotCapture) and self._failed_captures < _MOST_FAILED_CAPTURES:

@@ -12,7 +12,7 @@ import torch
 from torch.optim import Adagrad, Optimizer
 
 from busrun.state.exchange import Exchange
-from busrun.state.modules import canonical, unwrap
+from busrun.state.modules import canonical, unwrap, without_frozen_base
 from busrun.state.plain import thaw
 from busrun.state.randomness import randomness_kept
 from busrun.state.registry import Registry
@@ -152,7 +152,7 @@ class Recovery:
         for key, module in registry.modules.items():
             inner = unwrap(module)
             own = dict((*inner.named_parameters(), *inner.named_buffers()))
-            for name in own.keys() & inner.state_dict(keep_vars=True).keys():
+            for name in own.keys() & without_frozen_base(inner, inner.state_dict(keep_vars=True)).keys():
                 is_shared = module is model and canonical(name) in names
                 (shared if is_shared else local)[f"{key}.{canonical(name)}"] = own[name]
         local |= {

@@ -1,0 +1,318 @@
+"""An attached engine as a trainer. Its own loop runs, and busrun stands around the batches of each epoch."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from ignite.engine import DeterministicEngine, Events
+from ignite.handlers import DiskSaver
+
+from busrun.adapters import first_release
+from busrun.adapters.framework import Framework, Upgrade
+from busrun.adapters.hosted import Adapter, is_number
+from busrun.adapters.ignite_engine import BORDERS, Handlers, roots_of
+from busrun.adapters.training import Training, Unwind
+from busrun.checkpoint.files import Checkpoint
+from busrun.data import wrappers
+from busrun.data.feed import length_of
+from busrun.data.passes import Source
+from busrun.protocol.errors import BusrunError
+from busrun.state.instances import instances_of
+from busrun.torch_compat.loader_iterators import LOADER_ITERATORS, reads_stream
+from busrun.worker.loop.driver import Leave
+
+_MONAIS_DATA = frozenset(("image", "label", "pred"))
+_MONAIS_OUTPUT = _MONAIS_DATA | {"loss"}
+
+
+class _Skipped(Unwind):
+    """The engine counts an epoch's batches in a variable of its own, and takes another count only as it enters them."""
+
+
+class TrainerRun(Framework):
+    key, borders = "engine", BORDERS
+
+    def __init__(self, engine: Any, adapter: Adapter) -> None:
+        super().__init__()
+        self.is_interrupted = False
+        """By the script's own `engine.interrupt()`, after which it calls `run` again."""
+        self._engine, self._handlers, self._training = engine, Handlers(engine, Unwind), Training(adapter, self)
+        self._named_state = adapter.named_state
+        self._has_completed = self._has_planned = False
+        self._window = self._last_window = 0
+        """The batches of this step so far, and those of the last whole one, by which a `skip` goes."""
+        self._output: Any = None
+        self._plain_iterate = engine._setup_dataloader_iter
+        self._taken = self._handlers.add(
+            {
+                Events.STARTED: self._start,
+                Events.ITERATION_COMPLETED: self._end_iteration,
+                Events.EPOCH_COMPLETED: self._end_epoch,
+                Events.TERMINATE: self._begin_closing,
+                Events.COMPLETED: self._complete,
+            }
+        )
+        replacements = {
+            "interrupt_resume_enabled": True,
+            "_run_once_on_dataset_as_gen": functools.partial(self._run_batches, engine._run_once_on_dataset_as_gen),
+            "_setup_dataloader_iter": self.begin_pass,
+            "set_data": functools.partial(self._set_data, engine.set_data),
+        }
+        if isinstance(engine, DeterministicEngine):
+            replacements["_setup_seed"] = functools.partial(self._seed_pass, engine._setup_seed)
+            replacements["_setup_engine"] = functools.partial(self._set_up, engine._setup_engine)
+        self._taken.enter_context(patch.multiple(engine, **replacements))
+
+    def drive(self, run_engine: Callable[[], Any]) -> Any:
+        engine, training, handlers = self._engine, self._training, self._handlers
+        self.is_interrupted = False
+        try:
+            with training.failing_with_it():
+                result = run_engine()
+                handlers.after_run()
+                self.is_interrupted = engine.last_event_name == Events.INTERRUPT
+                if self.is_interrupted:
+                    training.hosted.worker.become("running", "its script has interrupted the engine")
+                elif handlers.is_stopping or self._has_completed or engine.should_terminate:
+                    self._complete()
+                else:
+                    training.close(BusrunError("the engine has ended on an exception, which a handler has swallowed."))
+        finally:
+            if not self.is_interrupted:
+                self._taken.close()
+        return result
+
+    # The run
+
+    def _start(self) -> None:
+        engine, state, training = self._engine, self._engine.state, self._training
+        # MONAI makes its scaler anew in each run.
+        scaler = getattr(engine, "scaler", None)
+        named = self._named_state
+        training.open(training.registry({"scaler": scaler} if named and scaler and "scaler" not in named else None))
+        for saver in instances_of(DiskSaver):
+            self._taken.enter_context(patch.object(saver, "remove", functools.partial(_remove_once, saver)))
+        training.progress.epoch_length = length = state.epoch_length
+        start = 0, state.epoch, state.iteration % length if length else 0
+        unit, limit = ("steps", last) if (last := _max_iters(state)) else ("epochs", state.max_epochs or 1)
+        if training.begin(unit, limit, start, "its engine's state" if state.iteration else None):  # type: ignore[arg-type]
+            self._next_epoch()
+        else:
+            self._handlers.stop(skip_completed=training.has_closed)
+
+    def _next_epoch(self) -> None:
+        engine, training = self._engine, self._training
+        if not training.next_epoch(lambda: engine._is_done(engine.state)):
+            self._handlers.stop(skip_completed=False) if training.hosted.has_left else self._begin_closing()
+        elif training.state.returning_to and training.passes.wanted:
+            # Or it would begin a pass in vain.
+            engine._dataloader_iter = training.passes
+
+    def _run_batches(self, run_plainly: Callable[[], Any]) -> Generator[Any, None, float]:
+        engine, training = self._engine, self._training
+        try:
+            training.progress.epoch_length = engine.state.epoch_length
+            if not training.state.returning_to:
+                training.progress.batch = engine._init_iter or 0
+            training.enter_batches()
+            with contextlib.suppress(_Skipped):
+                self._before_batch()
+        except Unwind:
+            return self._leave_epoch()
+        except BaseException as error:
+            self._handlers.fail(error)
+        while not self._handlers.is_stopping and training.progress.batch != engine.state.epoch_length:
+            engine._init_iter = training.progress.batch
+            try:
+                return (yield from run_plainly())  # type: ignore[no-any-return]
+            except _Skipped:
+                continue
+            except Unwind:
+                return self._leave_epoch()
+        engine._init_iter = None
+        yield from engine._maybe_terminate_or_interrupt()
+        return 0.0
+
+    def _leave_epoch(self) -> float:
+        self._engine._init_iter, self._engine.should_terminate_single_epoch = None, "skip_epoch_completed"
+        try:
+            self._next_epoch()
+        except BaseException as error:
+            self._handlers.fail(error)
+        return 0.0
+
+    def _end_iteration(self) -> None:
+        engine, state, training = self._engine, self._engine.state, self._training
+        hosted, progress = training.hosted, training.progress
+        training.note_batch(state.batch, training.passes.size_of(state.batch))
+        # The usual outputs come first, since a few microseconds are a percent of a small step.
+        output = state.output
+        if type(output) is float:
+            hosted.worker.recorder.log({"loss": output})
+        elif type(output) is dict and output.keys() == _MONAIS_OUTPUT:
+            hosted.worker.recorder.log({"loss": output["loss"]})
+        else:
+            hosted.log_numbers(_named(output))
+        if state.metrics:
+            hosted.log_news(state.metrics)
+        self._window += 1
+        training.end_batch(ends_step := training.state.updated_in(progress.step + 1))
+        if not ends_step:
+            return
+        self._window, self._last_window = 0, max(self._window, self._last_window)
+        if progress.batch == 1 or not self._has_planned:
+            self._plan()
+        # An epoch's last step has its safe point after the closing handlers.
+        is_last = progress.batch == state.epoch_length or state.iteration == _max_iters(state)
+        if (verify := hosted.session.verify) and progress.batch >= (verify.epoch_steps or progress.batch + 1):
+            is_last or engine.terminate_epoch()
+        if not (is_last or engine.should_terminate or engine.should_terminate_single_epoch):
+            self._before_batch()
+
+    def _before_batch(self) -> None:
+        training, batch = self._training, self._training.progress.batch
+        try:
+            training.before_batch(self._pass_over)
+        except Leave as end:
+            training.hosted.leave(end)
+            self._handlers.stop(skip_completed=False)
+        if training.progress.batch != batch:
+            raise _Skipped
+
+    def _pass_over(self) -> tuple[int, bool]:
+        engine, state, count = self._engine, self._engine.state, 0
+        left = state.epoch_length - self._training.progress.batch if state.epoch_length else None
+        while count < (self._last_window or getattr(engine, "accumulation_steps", 1)) and count != left:
+            if next(engine._dataloader_iter, self) is self:
+                if left is None:
+                    break
+                engine._fire_event(Events.DATALOADER_STOP_ITERATION)
+                self.begin_pass()
+                next(engine._dataloader_iter, None)
+            count += 1
+        state.iteration += count
+        return count, 0 < count != left
+
+    def _end_epoch(self) -> None:
+        state, training = self._engine.state, self._training
+        training.progress.filing_step = training.progress.step
+        training.hosted.log_news(state.metrics)
+        training.end_epoch(state.epoch)
+        if not self._engine.should_terminate:
+            self._next_epoch()
+
+    def _begin_closing(self) -> None:
+        self._training.begin_closing()
+
+    def _complete(self) -> None:
+        engine, self._has_completed = self._engine, True
+        is_early = engine.should_terminate and engine.state.iteration != _max_iters(engine.state)
+        self._training.finish("the script has terminated its engine" if is_early else None)
+
+    def _plan(self) -> None:
+        self._has_planned, state, progress = True, self._engine.state, self._training.progress
+        iterations = _max_iters(state) or (state.epoch_length or 0) * (state.max_epochs or 0)
+        # Only if each iteration has been a step is it known how many there will be.
+        progress.total_steps = iterations if iterations and progress.step == state.iteration else None
+
+    # Its state
+
+    def roots(self) -> dict[str, Any]:
+        return roots_of(self._engine)
+
+    def capture(self) -> dict[str, Any]:
+        # The epoch's closing handlers may come next, and read it.
+        return {"window": self._last_window, "output": _numbers_in(self._engine.state.output)}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        self._last_window, self._output = saved["window"], saved["output"]
+
+    def arrive(self, checkpoint: Checkpoint) -> None:
+        engine, training, self._window = self._engine, self._training, 0
+        engine.state.output, engine.last_event_name = self._output, Events.ITERATION_COMPLETED
+        engine.state.epoch = training.progress.epoch + checkpoint.position["mid_epoch"]
+        if training.passes.is_under_way:
+            engine._dataloader_iter = training.passes
+        else:
+            engine._dataloader_iter, engine._init_iter = None, None if checkpoint.ranks == _ranks(training) else 0
+        training.hosted.log_news(engine.state.metrics)
+
+    def upgrade(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> Upgrade:
+        return first_release.ignite(self._engine, self._training, self.begin_pass, checkpoint, saved)
+
+    # Its data
+
+    def loader(self) -> Any:
+        return self._engine.state.dataloader
+
+    def length(self) -> int | None:
+        return length_of(self.loader())
+
+    def iterate(self) -> Iterator[Any]:
+        self._plain_iterate()
+        return self._engine._dataloader_iter  # type: ignore[no-any-return]
+
+    def source(self, iterator: Iterator[Any]) -> Source:
+        parts = wrappers.parts_of(iterator)
+        is_plain = self.loader() is None or all(
+            type(each) in LOADER_ITERATORS and not reads_stream(each) for each in parts
+        )
+        return Source(iterator, self.length(), not is_plain, lambda: parts)
+
+    def begin_pass(self) -> None:
+        self._training.prepare_pass(self.loader())
+        self._plain_iterate()
+        self._take_pass()
+
+    def _set_data(self, set_plainly: Callable[[Any], None], data: Any) -> None:
+        self._training.prepare_pass(data)
+        set_plainly(data)
+        self._take_pass()
+
+    def _seed_pass(self, seed_plainly: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        seed_plainly(*arguments, **keywords)
+        self._training.prepare_pass(self.loader())
+
+    def _set_up(self, set_up_plainly: Callable[[], None]) -> None:
+        set_up_plainly()
+        self._take_pass()
+
+    def _take_pass(self) -> None:
+        self._training.take_pass(self._engine._dataloader_iter)
+        self._engine._dataloader_iter = self._training.passes
+
+
+def _ranks(training: Training) -> int:
+    return training.hosted.worker.ranks.size
+
+
+def _remove_once(saver: Any, filename: str) -> None:
+    """The steps that are made again may have removed it the first time."""
+    if Path(saver.dirname, filename).exists():
+        type(saver).remove(saver, filename)
+
+
+def _numbers_in(output: Any) -> Any:
+    if type(output) in (list, tuple):
+        return type(output)(map(_numbers_in, output))
+    if isinstance(output, dict):
+        return {key: _numbers_in(each) for key, each in output.items() if type(key) in (str, int)}
+    return (output if type(output) in (float, int) else torch.tensor(float(output))) if is_number(output) else None
+
+
+def _named(output: Any) -> Mapping[Any, Any]:
+    if isinstance(output, list) and output and isinstance(output[0], dict):
+        # MONAI has split the batch into samples, each with the batch's loss, and perhaps with a label that is a number.
+        output = output[0]
+    if not isinstance(output, dict):
+        return {"loss": output}
+    return {key: value for key, value in output.items() if key not in _MONAIS_DATA}
+
+
+def _max_iters(state: object) -> int | None:
+    """Ignite 0.5.2 has none."""
+    return getattr(state, "max_iters", None)

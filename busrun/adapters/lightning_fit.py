@@ -1,0 +1,378 @@
+"""One `fit` of Lightning's. busrun takes the place of its loop over epochs, and stands before each fetch of a batch.
+
+Only there are the last step's validation and the other callbacks all done.
+"""
+
+import contextlib
+import inspect
+import itertools
+import multiprocessing
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from busrun.adapters import best_files, first_release
+from busrun.adapters import lightning_state as state
+from busrun.adapters.framework import STEP_LOSS, Framework, Upgrade
+from busrun.adapters.hosted import Adapter
+from busrun.adapters.lightning_file import FILE, LightningFile
+from busrun.adapters.loader import ResumableLoader
+from busrun.adapters.training import Training, Unwind
+from busrun.checkpoint.files import Checkpoint, Enclose
+from busrun.data.passes import Source
+from busrun.gate import NEVER
+from busrun.protocol.errors import UsageError
+from busrun.state.randomness import global_states, randomness_kept, restore_global_states
+from busrun.state.staging import Staging
+from busrun.torch_compat.loader_iterators import holding_first_tasks
+from busrun.worker.identity import describe_run
+from busrun.worker.loop.driver import Leave
+
+
+class Fit(Framework):
+    key, borders = "lightning", state.BORDERS
+
+    def __init__(self, trainer: Any, callback: Adapter) -> None:
+        super().__init__()
+        self._trainer, self._callback, self._loop = trainer, callback, trainer.fit_loop
+        self._training = Training(callback, self)
+        _check_can_host(trainer, self._training.options.is_bare)
+        self._sigterm_handler = signal.getsignal(signal.SIGTERM)
+        self._file: LightningFile | None = None
+        self._first_loaders: dict[str, Any] = {}
+        self._reload: dict[str, Any] | None = None
+        """The epoch for which the loaders in hand were made, and the random state before that."""
+        self._wanted_reload: Mapping[str, Any] | None = None
+        self._has_new_pass = self._is_in_batches = self._is_stopped = self._has_restored = False
+        self._global_step: int | None = None
+        """Before the batch that has yet to be counted."""
+        self._taken, self._holding = contextlib.ExitStack(), contextlib.ExitStack()
+        loop = self._loop
+        self._plain_run, self._set_up_plainly, self._load_states = (
+            loop.run,
+            loop.setup_data,
+            loop._load_combined_loader_states,
+        )
+        replacements = {
+            "run": self._run,
+            "setup_data": self._set_up_data,
+            "_load_combined_loader_states": self._prepare,
+        }
+        self._taken.enter_context(patch.multiple(loop, **replacements))
+        # Its first pass begins before it is known whether a checkpoint's takes its place.
+        self._holding.enter_context(holding_first_tasks())
+        if (probe := self._training.options.launch.probe) and probe.epoch_steps:
+            _cut_epochs(trainer, probe.epoch_steps * trainer.accumulate_grad_batches)
+
+    def describe(self) -> None:
+        """Before Lightning gives the optimizers what a `ckpt_path` has."""
+        self.description = describe_run(
+            self._training.options, self._training.registry(state.principals(self._trainer))
+        )
+
+    def give_back(self) -> None:
+        self._holding.close()
+        self._taken.close()
+
+    # The run
+
+    def _run(self) -> None:
+        loop, training = self._loop, self._training
+        # A tuner's trial steps are made with other callbacks.
+        if not any(each is self._callback for each in self._trainer.callbacks):
+            self._plain_run()
+            return
+        loop.setup_data()
+        if loop.max_batches == 0 or loop._combined_loader is None:
+            return
+        if is_trained := not loop.skip:
+            loop.reset()
+            loop.on_run_start()
+        with training.failing_with_it():
+            if self._open():
+                while training.next_epoch(lambda: self._is_stopped or loop.done):
+                    self._run_epoch()
+                training.begin_closing()
+            elif training.has_closed:
+                is_trained = False
+            loop._restarting = False
+            if is_trained:
+                loop.on_run_end()
+            self.log_news()
+            is_early = self._trainer.should_stop
+            training.finish("Lightning has stopped it early" if is_early else None)
+
+    def _open(self) -> bool:
+        trainer, loop, training = self._trainer, self._loop, self._training
+        if trainer.lightning_module.automatic_optimization:
+            training.watch_step_loss()
+        if not training.passes.is_under_way:
+            training.prepare_pass(self.loader())
+        training.take_pass(loop._data_fetcher)
+        self._first_loaders, self._has_new_pass = state.loaders(trainer), False
+        # Lightning's own handler for SIGTERM begins a collective, in which ranks that have ended would not join.
+        if "SIGTERM" in training.options.settings.signals and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self._sigterm_handler or signal.SIG_DFL)
+        self._file = LightningFile(trainer)
+        if training.open(training.registry(state.principals(trainer)), _launch_number(trainer)):
+            training.state.way_back.enter_context(self._holding.pop_all())
+        self._holding.close()
+        self._plan()
+        epochs = NEVER if trainer.max_epochs in (None, -1) else trainer.max_epochs
+        unit, limit = ("steps", trainer.max_steps) if trainer.max_steps >= 0 else ("epochs", epochs)
+        return training.begin(unit, limit, (trainer.global_step, trainer.current_epoch, 0), trainer.ckpt_path)  # type: ignore[arg-type]
+
+    def _plan(self) -> None:
+        progress, total, length = self._training.progress, self._trainer.estimated_stepping_batches, self.length()
+        progress.total_steps, progress.epoch_length = int(total) if 0 <= total < NEVER else None, length
+
+    def _run_epoch(self) -> None:
+        loop, training = self._loop, self._training
+        self._is_in_batches = False
+        try:
+            self._make_loaders_again()
+            loop.on_advance_start()
+            if self._has_new_pass or not training.passes.is_under_way:
+                self._take_new_pass()
+            with self._trainer.profiler.profile("run_training_epoch"):
+                loop.epoch_loop.run(_Fetcher(loop._data_fetcher, self.begin_pass, self._next_batch))
+            self._count_batch()
+            loop.on_advance_end()
+        except Unwind:
+            return
+        except Leave as end:
+            training.hosted.leave(end)
+            return
+        except StopIteration:
+            # As a hook's way to end the fit.
+            self._is_stopped = True
+        finally:
+            self._global_step = None
+            loop.on_iteration_done()
+        self.log_news()
+        training.end_pass()
+        training.end_epoch(self._trainer.current_epoch)
+
+    def _next_batch(self) -> Any:
+        training = self._training
+        if not self._is_in_batches:
+            self._is_in_batches = True
+            if not training.state.returning_to:
+                training.progress.batch = self._loop.epoch_loop.batch_progress.current.ready
+            training.enter_batches()
+            training.progress.epoch_length = self.length()
+        self._count_batch()
+        if not training.before_batch(self._pass_over):
+            raise StopIteration
+        fetched = next(training.passes)
+        training.note_batch(fetched[0], training.passes.size_of(fetched[0]))
+        self._global_step = self._trainer.global_step
+        return fetched
+
+    def _count_batch(self) -> None:
+        """Here and not in a hook, which a batch of None does not get."""
+        if self._global_step is not None:
+            self.log_news()
+            self._training.end_batch(self._trainer.global_step != self._global_step)
+            self._global_step = None
+
+    def _pass_over(self) -> tuple[int, bool]:
+        """The validation and the epoch's schedulers that were due in those batches are not passed over."""
+        epoch_loop, fetcher, count = self._loop.epoch_loop, self._loop._data_fetcher, 0
+        for _ in itertools.islice(self._training.passes, self._trainer.accumulate_grad_batches):
+            count += 1
+            epoch_loop.batch_progress.increment_by(1, is_last_batch=fetcher.done)
+            if is_last := epoch_loop._num_ready_batches_reached():
+                epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+            stepped = epoch_loop._batches_that_stepped
+            with patch.object(epoch_loop, "update_lr_schedulers", lambda *_, **__: None):
+                epoch_loop.on_advance_end(fetcher)
+            epoch_loop._batches_that_stepped = stepped
+            if is_last:
+                break
+        self.log_news()
+        return count, bool(count) and not epoch_loop.done
+
+    def note_outputs(self, outputs: Any) -> None:
+        if self._training.logs_step_loss and outputs and not self._training.hosted.has_left:
+            self._training.hosted.log_numbers({STEP_LOSS: outputs.get("loss")})
+
+    def log_news(self) -> None:
+        # `trainer.callback_metrics` would compute them all a second time.
+        if not self._training.hosted.has_left:
+            self._training.hosted.log_news(self._trainer._logger_connector._callback_metrics)
+
+    # Its state
+
+    def roots(self) -> dict[str, Any]:
+        return {**state.roots(self._trainer), **self._first_loaders}
+
+    def capture(self) -> dict[str, Any]:
+        return {**state.capture(self._trainer), "reload": self._reload}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        state.restore(self._trainer, saved, is_first=not self._has_restored)
+        self._wanted_reload, self._has_restored = saved["reload"], True
+
+    def verified_state(self) -> dict[str, Any]:
+        return state.best_scores(self._trainer)
+
+    def before_arriving(self, checkpoint: Checkpoint) -> None:
+        assert self._file
+        self._file.call_load_hooks(checkpoint)
+        if not checkpoint.position["mid_epoch"]:
+            self._make_loaders_again(even_if_due=bool(self._training.passes.wanted))
+
+    def arrive(self, checkpoint: Checkpoint) -> None:
+        trainer, loop, fetcher = self._trainer, self._loop, self._loop._data_fetcher
+        if (best := state.best_file(trainer)) and not best[0].exists() and checkpoint.path:
+            callback = trainer.checkpoint_callback
+            callback.best_model_path = str(Path(callback.dirpath, best[0].name))
+            best_files.give_back(checkpoint.path, Path(callback.dirpath)) if trainer.is_global_zero else None
+        # Its wrappers of the optimizers, which a hook may have replaced.
+        trainer.strategy.optimizers = trainer.strategy.optimizers
+        if not checkpoint.position["mid_epoch"]:
+            # On another number of ranks, an epoch that was under way is opened once more.
+            if checkpoint.ranks != trainer.world_size:
+                state.close_epoch(loop)
+        elif fetcher.length is not None:
+            fetcher.fetched = loop.epoch_loop.batch_progress.current.ready
+            fetcher.done = fetcher.fetched >= fetcher.length
+        self.log_news()
+
+    def reopen(self) -> None:
+        self._trainer.should_stop = False
+
+    def choose(self, head: Checkpoint | None, at_or_before: Callable[[int], Checkpoint | None]) -> Checkpoint | None:
+        """A `ckpt_path` that is one of this run's own names the checkpoint to continue from."""
+        given = self._trainer.ckpt_path and Path(self._trainer.ckpt_path).resolve().parent
+        if head and head.path and given and given.parent == head.path.resolve().parent and given != head.path.resolve():
+            return at_or_before(int(given.name.rpartition("-")[2]))
+        return head
+
+    def shown_as(self, checkpoint: Path) -> Path:
+        return checkpoint / FILE if (checkpoint / FILE).exists() else checkpoint
+
+    def enclose(self, staging: Staging) -> Enclose | None:
+        assert self._file
+        own = None if self._training.hosted.worker.registry.is_sharded() else self._file.stage(staging)
+        best = best_files.enclosing(state.best_file(self._trainer) if self._trainer.is_global_zero else ())
+        return lambda checkpoint: [*(own(checkpoint) if own else ()), *best(checkpoint)]
+
+    def upgrade(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> Upgrade:
+        assert self._file
+        file = self._file
+        return first_release.lightning(self._trainer, lambda: file.load(checkpoint), self.begin_pass, checkpoint, saved)
+
+    # Its data
+
+    def loader(self) -> Any:
+        loaders = self._loop._combined_loader.flattened
+        return loaders[0] if len(loaders) == 1 else tuple(loaders)
+
+    def length(self) -> int | None:
+        return batches if isinstance(batches := self._loop.max_batches, int) else None
+
+    def iterate(self) -> Iterator[Any]:
+        return iter(self._loop._data_fetcher)
+
+    def source(self, iterator: Any) -> Source:
+        return Source(
+            iterator, self.length(), iterator.length is None, lambda: iterator.combined_loader._iterator.iterators
+        )
+
+    def batches_ahead(self) -> int:
+        return len(self._loop._data_fetcher.batches) if self._training.passes.is_under_way else 0
+
+    @contextlib.contextmanager
+    def placing(self) -> Iterator[Any]:
+        yield self._loop._data_fetcher
+
+    def begin_pass(self) -> None:
+        self._training.prepare_pass(self.loader())
+        self._training.take_pass(self.iterate())
+
+    def _set_up_data(self) -> None:
+        loop = self._loop
+        if loop._combined_loader is None or loop._should_reload_train_dl:
+            self._reload = {"epoch": self._trainer.current_epoch, "random": global_states()}
+        self._set_up_plainly()
+
+    def _prepare(self) -> None:
+        """It has made its loaders, and begins on them next."""
+        if isinstance(loader := self.loader(), ResumableLoader):
+            loader.place_at(self._trainer.current_epoch)
+        self._load_states()
+        self._training.prepare_pass(loader)
+        self._has_new_pass = True
+
+    def _take_new_pass(self) -> None:
+        if self._has_new_pass:
+            self._training.take_pass(self._loop._data_fetcher)
+        elif self._trainer.current_epoch == 0:
+            # On another number of ranks. Lightning takes it that the first epoch's pass has begun.
+            self.begin_pass()
+        self._has_new_pass = False
+
+    def _make_loaders_again(self, even_if_due: bool = False) -> None:
+        """On the way back, those that Lightning had made for an earlier epoch and was still using."""
+        loop, wanted = self._loop, self._wanted_reload
+        if not (self._training.state.returning_to and wanted and self._trainer.reload_dataloaders_every_n_epochs):
+            return
+        if (self._reload and self._reload["epoch"] == wanted["epoch"]) or (
+            loop._should_reload_train_dl and not even_if_due
+        ):
+            return
+        with randomness_kept(), patch.object(loop.epoch_progress.current, "processed", wanted["epoch"]):
+            restore_global_states(wanted["random"])
+            loop._combined_loader = None
+            loop.setup_data()
+        self._has_new_pass = False
+
+
+class _Fetcher:
+    """Stands in for Lightning's in its loop over batches."""
+
+    def __init__(self, fetcher: Any, begin: Callable[[], None], fetch: Callable[[], Any]) -> None:
+        vars(self).update(_fetcher=fetcher, _begin=begin, _fetch=fetch)
+
+    def __iter__(self) -> "_Fetcher":
+        self._begin()
+        return self
+
+    def __next__(self) -> Any:
+        return self._fetch()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fetcher, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._fetcher, name, value)
+
+
+def _check_can_host(trainer: Any, is_bare: bool) -> None:
+    if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
+        raise UsageError(
+            "training_step takes dataloader_iter, so busrun cannot tell which batches it has had. Have it take a batch."
+        )
+    if not is_bare and any(each.__name__ == "DeepSpeedStrategy" for each in type(trainer.strategy).__mro__):
+        raise UsageError("busrun cannot save the state of DeepSpeed's engine. Use DDP or FSDP, or leave busrun out.")
+
+
+def _launch_number(trainer: Any) -> int | None:
+    """With ddp_spawn, each call has new processes, which their parent numbers."""
+    if type(trainer.strategy.launcher).__name__ != "_MultiProcessingLauncher":
+        return None
+    first_rank = multiprocessing.current_process()._identity[-1] - trainer.local_rank
+    return int((first_rank - 1) // trainer.num_devices + 1)
+
+
+def _cut_epochs(trainer: Any, batches: int) -> None:
+    # Both are counts of batches if they are integers, and otherwise shares of an epoch.
+    limit = trainer.limit_train_batches
+    trainer.limit_train_batches = batches = min(limit, batches) if isinstance(limit, int) else batches
+    if isinstance(trainer.val_check_interval, int):
+        trainer.val_check_interval = min(trainer.val_check_interval, batches)

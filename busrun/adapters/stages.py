@@ -1,0 +1,100 @@
+"""A script that trains several times, in stages or folds. Each is a run of its own, and all are on one bus."""
+
+import collections
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from busrun.distributed.roll_call import decided_by_rank_0
+from busrun.files import write_atomically
+from busrun.notices import say
+from busrun.protocol.names import check_name
+from busrun.worker.options import Options
+from busrun.worker.script_end import at_script_end
+from busrun.worker.session import Session
+
+_AFTER = "after"
+"""In a later stage's checkpoint directory: which run of the stage before it follows on."""
+
+
+@dataclasses.dataclass
+class _Script:
+    counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    """How many stages have had each name and each directory."""
+    with_bus: Options | None = None
+    """Of the stage that has opened the script's own bus."""
+    last: "Stage | None" = None
+
+
+_scripts: dict[int, _Script] = {}
+"""By process."""
+
+
+class Stage:
+    def __init__(self, options: Options, asks_to_resume: bool, launch: int | None = None) -> None:
+        """`launch` is its number, where each has a new process."""
+        self._script = script = _this_script()
+        before, script.last = script.last, self
+        self._run, self._was_stopped = "", False
+        name, directory = options.name, options.settings.checkpoint_dir
+        self._keys: list[str] = [f"name {name}", *([f"directory {directory}"] if directory else [])]
+        is_again = asks_to_resume and before and before._was_stopped and before._keys == self._keys
+        self._follows: str = before._run if before and not is_again else ""
+        script.counts.update([] if is_again else self._keys)
+        by_name, *by_directory = (launch or script.counts[key] for key in self._keys)
+        if by_name > 1:
+            options = dataclasses.replace(options, name=check_name(f"{name[:52]}-stage{by_name}"))
+        if directory and by_directory[0] > 1:
+            inner = str(Path(directory, f"stage{by_directory[0]}"))
+            options = dataclasses.replace(
+                options, settings=options.settings.model_copy(update={"checkpoint_dir": inner})
+            )
+        self._options, self.is_later = options, by_name > 1
+        self._has_own_directory = (by_directory or [by_name])[0] == 1
+
+    def open(self, with_own_bus: Callable[[Options], Options], open_session: Callable[[Options], Session]) -> Session:
+        options, shared = self._options, self._script.with_bus
+        if shared and (options.wants_own_bus or options.bus == shared.bus):
+            options = dataclasses.replace(options, bus=shared.bus, own_bus=shared.own_bus)
+        options = with_own_bus(options)
+        directory = None if self._has_own_directory else options.checkpoint_directory()
+        if directory and decided_by_rank_0(lambda: "stale" if self._is_stale(directory / _AFTER) else None):
+            options = dataclasses.replace(options, resume="never")
+        session = open_session(options)
+        if options.own_bus:
+            options.own_bus.is_shared, self._script.with_bus = True, options
+        if session.worker.ranks.leads:
+            if self.is_later and options.bus:
+                say(f"the script trains once more, as the worker {options.name}.")
+            if directory and self._follows:
+                with contextlib.suppress(OSError):
+                    write_atomically(directory / _AFTER, self._follows.encode())
+        return session
+
+    def note_end(self, session: Session) -> None:
+        ending, worker = session.control.ending, session.worker
+        self._was_stopped = bool(ending and (ending.command or ending.state == "preempted"))
+        if worker.ranks.leads:
+            self._run = f"{worker.recorder.capture()['lineage'][0][0]} at step {worker.progress.step}"
+
+    def _is_stale(self, note: Path) -> bool:
+        """Its checkpoints are from before the stage before it was started over, or continued."""
+        with contextlib.suppress(OSError):
+            return bool(self._follows) and note.read_bytes() != self._follows.encode()
+        return False
+
+
+def _this_script() -> _Script:
+    key = os.getpid()
+
+    def end(error: BaseException | None) -> None:
+        if (options := _scripts.pop(key).with_bus) and (bus := options.own_bus):
+            bus.is_shared = False
+            bus.close(is_finished=bus.is_finished and error is None)
+
+    if key not in _scripts:
+        _scripts[key] = _Script()
+        at_script_end(end)
+    return _scripts[key]

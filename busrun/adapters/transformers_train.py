@@ -1,0 +1,374 @@
+"""One `train` of Transformers'. busrun stands in for its loop over epochs, and before each step's batches."""
+
+import contextlib
+import inspect
+import itertools
+import json
+import math
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import transformers
+from accelerate import skip_first_batches
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+from accelerate.utils import find_batch_size
+
+from busrun.adapters import best_files, first_release
+from busrun.adapters.framework import STEP_LOSS, Framework, Upgrade, by_class
+from busrun.adapters.hosted import Adapter, is_number
+from busrun.adapters.training import Training, Unwind
+from busrun.checkpoint.files import Checkpoint, Enclose
+from busrun.data.feed import length_of
+from busrun.data.passes import Source
+from busrun.found.borders import Borders
+from busrun.found.interpreter import read_variables, write_variables
+from busrun.found.node import ABSENT
+from busrun.protocol.errors import UsageError
+from busrun.state.randomness import randomness_kept
+from busrun.state.staging import Staging
+from busrun.worker.identity import describe_run
+from busrun.worker.loop.driver import Leave
+from busrun.worker.loop.stepper import Batches
+
+_ESSENTIAL_ARGUMENTS = (
+    *("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "optim", "max_grad_norm"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "seed", "data_seed"),
+)
+_REPORTERS = [name for name in vars(transformers.integrations.integration_utils) if name.endswith("Callback")]
+_BORDERS = Borders(
+    packages=("transformers", "accelerate", "torch"),
+    apart=(
+        *("Accelerator", "CallbackHandler", "TrainerControl", "TrainingArguments", "ProcessorMixin"),
+        *("ProgressCallback", "NotebookProgressCallback", *(each for each in _REPORTERS if each != "TrainerCallback")),
+    ),
+    only={
+        "Trainer": (
+            *("state", "lr_scheduler", "current_flos", "_tr_loss", "_total_loss_scalar", "_globalstep_last_logged"),
+            *("_initial_global_step", "_initial_num_input_tokens_seen", "_eval_dataloaders"),
+            *("data_collator", "train_dataset", "eval_dataset", "compute_metrics", "compute_loss_func"),
+        )
+    },
+    without={
+        "TrainerState": (
+            "log_history",
+            "max_steps",
+            "num_train_epochs",
+            "is_local_process_zero",
+            "is_world_process_zero",
+        ),
+        "DataLoader": ("__iter__",),
+    },
+)
+
+
+class Resumed(NamedTuple):
+    """Where the run began, if that was at a checkpoint of the Trainer's own."""
+
+    path: str
+    epoch: int
+    batch: int
+
+
+class Train(Framework):
+    key, borders = "transformers", _BORDERS
+
+    def __init__(self, trainer: Any, callback: Adapter) -> None:
+        super().__init__()
+        self._trainer, self._training = trainer, Training(callback, self)
+        self._check_can_host()
+        self._given: dict[str, Any] = {}
+        """What the Trainer calls each epoch with."""
+        self._loader: Any = None
+        self._resumed: Resumed | None = None
+        self._early_logs: list[Mapping[str, Any]] = []
+        self._is_in_batches = self._is_over = self._was_stopped_early = self._is_closing = False
+        self._logs_before_closing: int | None = None
+        self._window_size = 0
+        """The batches of the step that has yet to be counted."""
+        handler = trainer.callback_handler
+        self._run_epoch_plainly, self._begin_epoch = trainer._run_epoch, handler.on_epoch_begin
+        self._finalize_plainly, self._get_batches = trainer._finalize_training, trainer.get_batch_samples
+        self._step_plainly = trainer.training_step
+        replacements = {
+            "_run_epoch": self._run,
+            "_finalize_training": self._finalize,
+            "get_batch_samples": self._window,
+        }
+        self._training.watch_step_loss()
+        if self._training.logs_step_loss:
+            replacements["training_step"] = self._make_step
+        self._taken = contextlib.ExitStack()
+        self._taken.enter_context(patch.multiple(trainer, **replacements))
+        # It is called for the first epoch before that is known.
+        self._taken.enter_context(patch.object(handler, "on_epoch_begin", lambda _args, _state, control: control))
+
+    def give_back(self) -> None:
+        self._taken.close()
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        if not self._training.is_open:
+            self._early_logs.append(dict(values))
+        elif not self._training.hosted.has_left:
+            self._training.hosted.log_numbers(values)
+
+    def _check_can_host(self) -> None:
+        trainer = self._trainer
+        if not hasattr(trainer, "_run_epoch"):
+            raise UsageError(f"busrun needs Transformers 5.3 or later, and this is {transformers.__version__}.")
+        if trainer.is_deepspeed_enabled and not self._training.options.is_bare:
+            raise UsageError(
+                "busrun cannot save the state of DeepSpeed's engine. Use DDP or FSDP, or leave busrun out."
+            )
+        if self._training.options.launch.probe:
+            trainer.args.push_to_hub = False
+
+    # The run
+
+    def _run(self, **given: Any) -> None:
+        """In place of the first epoch, it runs them all."""
+        trainer, training = self._trainer, self._training
+        self._given, self._loader = given, given["train_dataloader"]
+        with self._failing_with_it():
+            if self._open():
+                while training.next_epoch(self._is_done):
+                    self._run_epoch()
+                if not training.hosted.has_left:
+                    self._was_stopped_early, self._is_closing = self._is_stopped_early(), True
+                    # What follows runs again at a restart, to give `train` its result.
+                    training.state.loop.kind, self._logs_before_closing = None, len(trainer.state.log_history)
+                    training.state.end_loop()
+        trainer.control.should_training_stop = True
+
+    def _finalize(self, *arguments: Any, **keywords: Any) -> Any:
+        with self._failing_with_it():
+            result = self._finalize_plainly(*arguments, **keywords)
+            is_early = self._is_closing and self._was_stopped_early
+            self._training.finish("a callback has stopped it early" if is_early else None)
+        self.give_back()
+        return result
+
+    @contextlib.contextmanager
+    def _failing_with_it(self) -> Iterator[None]:
+        with contextlib.ExitStack() as on_failure, self._training.failing_with_it():
+            on_failure.callback(self.give_back)
+            yield
+            on_failure.pop_all()
+
+    def _open(self) -> bool:
+        trainer, training, given = self._trainer, self._training, self._given
+        args, state, path = trainer.args, trainer.state, given["resume_from_checkpoint"]
+        start = state.global_step, given["epochs_trained"], given["steps_trained_in_current_epoch"]
+        self._resumed = Resumed(str(path), *start[1:]) if path else None
+        if (probe := training.options.launch.probe) and probe.epoch_steps:
+            given["steps_in_epoch"] = min(given["steps_in_epoch"], probe.epoch_steps * args.gradient_accumulation_steps)
+        if args.dataloader_persistent_workers and args.eval_strategy != "no":
+            # The Trainer keeps them, and a restart can put back only the workers of loaders that it has.
+            with randomness_kept():
+                for name in trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None]:
+                    trainer.get_eval_dataloader(name)
+        registry = training.registry({"model": trainer.model, "optimizer": trainer.optimizer})
+        # The Trainer may have restored the optimizer by now, which then no longer shows how the run began.
+        starting = {name: repr(getattr(args, name, None)) for name in _ESSENTIAL_ARGUMENTS}
+        self.description = describe_run(training.options, registry) | {"starting": starting}
+        training.open(registry)
+        training.progress.total_steps = state.max_steps
+        training.progress.epoch_length = self.length() and given["steps_in_epoch"]
+        if not training.begin("steps", state.max_steps, start, path):
+            return False
+        for values in self._early_logs:
+            self.log(values)
+        return True
+
+    def _is_done(self) -> bool:
+        trainer = self._trainer
+        return bool(
+            trainer.control.should_training_stop or self._training.progress.epoch >= trainer.state.num_train_epochs
+        )
+
+    def _is_stopped_early(self) -> bool:
+        trainer = self._trainer
+        return bool(trainer.control.should_training_stop and trainer.state.global_step < trainer.state.max_steps)
+
+    def _run_epoch(self) -> None:
+        trainer, training, given = self._trainer, self._training, self._given
+        epoch, self._is_in_batches, self._window_size = training.progress.epoch, False, 0
+        trainer.control.should_training_stop = False
+        trainer.control = self._begin_epoch(trainer.args, trainer.state, trainer.control)
+        self._loader = self._loader_for(epoch)
+        steps_left = math.ceil((given["steps_in_epoch"] - training.progress.batch) / self._accumulation())
+        changes = {"epoch": epoch, "resume_from_checkpoint": None, "num_update_steps_per_epoch": steps_left}
+        try:
+            self._run_epoch_plainly(**given | changes | {"train_dataloader": Batches(self._loader, self._begin_pass)})
+        except Unwind:
+            return
+        except Leave as end:
+            training.hosted.leave(end)
+            return
+        self._count_window()
+        training.end_pass()
+        training.end_epoch(epoch + 1)
+        self._loader = given["train_dataloader"]
+
+    def _loader_for(self, epoch: int) -> Any:
+        """As the Trainer goes on from a checkpoint of its own."""
+        trainer, loader, resumed = self._trainer, self._given["train_dataloader"], self._resumed
+        if resumed is None or resumed.epoch != epoch:
+            return loader
+        if resumed.batch:
+            return getattr(trainer, "get_resumed_dataloader", skip_first_batches)(loader, resumed.batch)
+        if not self._training.state.returning_to:
+            trainer._load_rng_state(resumed.path)
+        return loader
+
+    def _window(self, _batches: Iterator[Any], _count: int, device: Any) -> tuple[list[Any], Any]:
+        """In place of `get_batch_samples`: the next step's."""
+        training, progress = self._training, self._training.progress
+        if self._is_in_batches:
+            self._count_window()
+            batch = progress.batch
+        else:
+            self._is_in_batches, batch = True, 0
+            training.enter_batches()
+        has_more = self._batches_left() > 0 and training.before_batch(self._pass_over)
+        if batch != progress.batch:
+            _move_epoch_to(progress.batch)
+        if not has_more:
+            self._is_over = True
+            return [], None
+        batches, items = self._get_batches(training.passes, min(self._accumulation(), self._batches_left()), device)
+        if self._resumed and self._resumed[1:] == (progress.epoch, progress.batch) and progress.batch:
+            self._trainer._load_rng_state(self._resumed.path)
+        for each in batches:
+            training.note_batch(each, _samples_in(each))
+        self._window_size, self._is_over = len(batches), not batches
+        return batches, items
+
+    def _count_window(self) -> None:
+        progress, size, self._window_size = self._training.progress, self._window_size, 0
+        progress.step, progress.batch = self._trainer.state.global_step, progress.batch + size
+
+    def _pass_over(self) -> tuple[int, bool]:
+        wanted = min(self._accumulation(), left := self._batches_left())
+        count = sum(1 for _ in itertools.islice(self._training.passes, wanted))
+        self._trainer.state.epoch = self._training.progress.epoch + 1 - (left - count) / self._given["steps_in_epoch"]
+        return count, 0 < count < left
+
+    def _make_step(self, *arguments: Any, **keywords: Any) -> Any:
+        loss = self._step_plainly(*arguments, **keywords)
+        self._training.hosted.log_numbers({STEP_LOSS: loss * self._window_size})
+        return loss
+
+    def _accumulation(self) -> int:
+        return int(self._trainer.args.gradient_accumulation_steps)
+
+    def _batches_left(self) -> int:
+        return 0 if self._is_over else int(self._given["steps_in_epoch"] - self._training.progress.batch)
+
+    # Its state
+
+    def roots(self) -> dict[str, Any]:
+        trainer = self._trainer
+        return {
+            "model": trainer.model,
+            "optimizer": getattr(trainer.optimizer, "optimizer", trainer.optimizer),
+            **by_class(trainer.callback_handler.callbacks),
+            "trainer": trainer,
+            "trainer.accelerator.scaler": trainer.accelerator.scaler,
+            "train_dataloader": self._given["train_dataloader"],
+            "the classes that it may make": (transformers.BatchEncoding, transformers.BatchFeature),
+        }
+
+    def capture(self) -> dict[str, Any]:
+        is_stopped = self._is_stopped_early() and not self._is_closing
+        # As in the Trainer's own checkpoint. Its durations would make `busrun verify` doubt found state.
+        history = self._trainer.state.log_history[: self._logs_before_closing]
+        return {
+            "resumed": self._resumed and list(self._resumed),
+            "is_stopped_early": is_stopped,
+            "log_history": json.dumps(history, default=lambda each: float(each) if is_number(each) else str(each)),
+        }
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        self._trainer.state.log_history[:] = json.loads(saved["log_history"])
+        self._resumed, self._was_stopped_early = (
+            saved["resumed"] and Resumed(*saved["resumed"]),
+            saved["is_stopped_early"],
+        )
+
+    def verified_state(self) -> dict[str, Any]:
+        return {"trainer.state.log_history": [each.get("loss") for each in self._trainer.state.log_history]}
+
+    def arrive(self, checkpoint: Checkpoint) -> None:
+        control, state = self._trainer.control, self._trainer.state
+        control.should_training_stop = self._was_stopped_early or state.global_step >= state.max_steps
+        control.should_log = control.should_evaluate = control.should_save = False
+        if (folder := self._best_folder()) and checkpoint.path and not Path(state.best_model_checkpoint).is_dir():
+            state.best_model_checkpoint = str(folder)
+            best_files.give_back(checkpoint.path, folder) if self._trainer.args.should_save else None
+
+    def enclose(self, staging: Staging) -> Enclose | None:
+        if not (self._best_folder() and self._training.hosted.worker.ranks.leads):
+            return None
+        files = Path(self._trainer.state.best_model_checkpoint).glob("*")
+        return best_files.enclosing(each for each in files if each.suffix not in (".pt", ".pth"))
+
+    def _best_folder(self) -> Path | None:
+        args, state = self._trainer.args, self._trainer.state
+        is_loaded = args.load_best_model_at_end and state.best_model_checkpoint and state.best_global_step
+        return Path(args.output_dir, f"checkpoint-{int(state.best_global_step)}") if is_loaded else None
+
+    def upgrade(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> Upgrade:
+        path = first_release.transformers(self._trainer, checkpoint, saved)
+        self._resumed = Resumed(path, checkpoint.position["epoch"], checkpoint.position["batch"]) if path else None
+        return Upgrade(is_mid_epoch=False, finish=lambda: None)
+
+    # Its data
+
+    def loader(self) -> Any:
+        return self._loader
+
+    def length(self) -> int | None:
+        return length_of(self._given["train_dataloader"])
+
+    def source(self, iterator: Any) -> Source:
+        def inner() -> list[Any]:
+            frame = iterator.gi_frame if inspect.isgenerator(iterator) else None
+            return list(read_variables(frame).values()) if frame else [iterator]
+
+        return Source(iterator, self.length(), True, inner)
+
+    def can_place(self) -> bool:
+        """That one's generator has collectives."""
+        return not issubclass(type(self._loader), DataLoaderDispatcher)
+
+    @contextlib.contextmanager
+    def placing(self) -> Iterator[Any]:
+        """Accelerate's generator has to be run to its first `yield`, and is not to load two batches for that."""
+        with contextlib.ExitStack() as stack:
+            if issubclass(type(self._loader), DataLoaderShard):
+                stack.enter_context(patch.dict(vars(self._loader.base_dataloader), __iter__=lambda: iter((None, None))))
+            yield ABSENT
+
+    def _begin_pass(self) -> Iterator[Any]:
+        training, self._is_over = self._training, False
+        if not training.state.returning_to:
+            training.prepare_pass(self._loader)
+            training.take_pass(self.iterate())
+        return training.passes
+
+
+def _move_epoch_to(batch: int) -> None:
+    """The Trainer counts an epoch's batches in a variable of `_run_epoch`."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "_run_epoch")
+    write_variables(next(each for each in frames if "epoch_iterator" in each.f_code.co_varnames), {"step": batch - 1})
+
+
+def _samples_in(batch: Any) -> int | None:
+    """As the Trainer itself counts them."""
+    with contextlib.suppress(TypeError, ValueError, IndexError):
+        return int(find_batch_size(batch))
+    return None

@@ -1,0 +1,130 @@
+"""A framework's passes over its loader. It begins them by itself, and one may last for any number of epochs."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from busrun.data.changes import split_of
+from busrun.data.feed import EpochNotes, Feed, Notes, length_of
+from busrun.data.retracing import Retracing
+from busrun.data.samples import collated_size
+from busrun.data.worker_randomness import have_it_noted
+from busrun.torch_compat.loader_iterators import LOADER_ITERATORS
+
+ORDER = "framework"
+
+Replay = Callable[[Callable[[], Iterator[Any]]], Iterator[Any]]
+"""Begins a pass with that function, and goes through as many batches as the checkpoint had had."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a framework takes its batches from."""
+
+    iterator: Iterator[Any]
+    length: int | None
+    loads_ahead: bool
+    """Whether it may do so in this process."""
+    inner: Callable[[], Iterable[Any]]
+    """Gives what it draws from, once it has begun."""
+
+
+class Passes:
+    def __init__(self, lenient: bool) -> None:
+        self.feed: Feed | None = None
+        """An empty one, for as long as the framework is inside an epoch."""
+        self.epochs = EpochNotes(lenient)
+        self.given = 0
+        """How many batches this pass has given."""
+        self.wanted: Mapping[str, Any] | None = None
+        """On the way back: the pass that was under way at the checkpoint."""
+        self._loader: Any = None
+        self._retracing: Retracing | None = None
+        self._batches: Iterator[Any] = iter(())
+        self._inner: Callable[[], Iterable[Any]] | None = None
+        self._size: Callable[[Any], int | None] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        batch = next(self._batches)
+        self.given += 1
+        if self._inner:
+            for each in self._inner():
+                if type(each) in LOADER_ITERATORS:
+                    have_it_noted(each)
+            self._inner = None
+        return batch
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._retracing is not None
+
+    def size_of(self, batch: Any) -> int | None:
+        """Of the batch that it has just given, if the loader tells."""
+        return self._size(batch) if self._size else None
+
+    def prepare(self, loader: Any) -> None:
+        """Just before `iter`."""
+        self._loader, self._retracing, self.given = loader, Retracing(), 0
+
+    def take(self, source: Source, is_final: bool) -> None:
+        """Just after it. One that is not final is about to give way to the checkpoint's."""
+        notes = self._notes(source.length)
+        if is_final:
+            self.epochs.begin(notes)
+        self._draw_from(source, notes)
+
+    def go_back(self, loader: Any, length: int | None, place: Callable[[Replay], Source]) -> None:
+        """`place` puts the framework's iterator where the wanted pass stood."""
+        assert self.wanted
+        self._loader, self._retracing, self.given = loader, Retracing(self.wanted["random"]), self.wanted["given"]
+        notes, retracing = self._notes(length), self._retracing
+        earlier = self.epochs.begin(notes)
+        self._draw_from(place(lambda begin: retracing.replay(begin, self.given, notes, earlier)), notes)
+
+    def end(self) -> None:
+        self._loader = self._retracing = self._inner = self._size = None
+        self._batches = iter(())
+
+    def enter_epoch(self) -> None:
+        self.feed = Feed((), Notes(None, None), (each for each in ()), None)
+
+    # As the other orders have them
+
+    def capture(self) -> dict[str, Any]:
+        under_way = self._retracing and {"given": self.given, "random": self._retracing.capture()}
+        return {"order": ORDER, **self.epochs.capture(under_way is not None), "pass": under_way}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        self.feed, self.wanted = None, saved.get("pass")
+        if saved.get("order") == ORDER:
+            self.epochs.restore(saved)
+
+    def close_feed(self) -> None:
+        self.feed = None
+
+    def forget_loader(self) -> None:
+        self.epochs.last = self.wanted = None
+
+    def close(self) -> None:
+        """The framework may still draw from its pass."""
+        self.feed = None
+
+    def _notes(self, length: int | None) -> Notes:
+        dataset = getattr(self._loader, "dataset", None)
+        return Notes(length_of(dataset), length, split_of(dataset))
+
+    def _draw_from(self, source: Source, notes: Notes) -> None:
+        assert self._retracing
+        self._batches = self._retracing.noting(source.iterator, self.given, notes, not source.loads_ahead)
+        self._inner, loader = source.inner, self._loader
+        is_counted = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+        if is_counted and (size := loader.batch_size) and (samples := length_of(loader.sampler)):
+            self._size = lambda _: min(size, samples - (self.given - 1) % math.ceil(samples / size) * size)
+        else:
+            self._size = collated_size(loader)

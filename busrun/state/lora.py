@@ -1,0 +1,70 @@
+"""A model with PEFT's adapters, such as LoRA. The script loads its frozen base, which is no part of its weights."""
+
+import enum
+import json
+import re
+import sys
+from collections.abc import Iterator
+
+from torch import nn
+
+from busrun.protocol.messages import PeftAdapter
+from busrun.state.shards import is_sharded
+
+_BASE = "base_model.model."
+
+
+def frozen_base(module: nn.Module) -> dict[str, nn.Parameter]:
+    """By each of their names. Not a sharded one, which only the ranks together can compare with a checkpoint's."""
+    base = {}
+    for prefix, holder in _holders(module):
+        names = ((each, name.partition(".")[0]) for each in holder.modules() for name in _adapters_in(each))
+        parts = (getattr(each, name, None) for each, name in names)
+        adapters = {id(each) for part in parts if isinstance(part, nn.Module) for each in part.parameters()}
+        for name, each in holder.named_parameters(prefix.rstrip("."), remove_duplicate=False):
+            if not (each.requires_grad or id(each) in adapters or is_sharded(each) or "_fsdp_flattened" in vars(each)):
+                base[name] = each
+    return base
+
+
+def adapter_of(module: nn.Module) -> PeftAdapter | None:
+    """If it has just one."""
+    holders = list(_holders(module))
+    if len(holders) != 1 or len(configs := holders[0][1].peft_config) != 1:  # type: ignore[arg-type]
+        return None
+    (prefix, holder), [(name, config)] = holders[0], configs.items()  # type: ignore[union-attr,operator]
+    kinds = {each.__name__ for each in type(holder).__mro__}
+    stored = "" if "PeftModel" in kinds else "base_model." if "BaseTuner" in kinds else _BASE
+    text = json.dumps({**config.to_dict(), "inference_mode": True}, indent=2, sort_keys=True, default=_as_json)
+    return PeftAdapter(name=name, config=text, prefix=prefix, stored_prefix=stored)
+
+
+def stored_name(key: str, adapter: PeftAdapter) -> str:
+    """As PEFT's own file has it."""
+    if not key.startswith(adapter.prefix):
+        return key
+    name, key = re.escape(adapter.name), key.removeprefix(adapter.prefix)
+    key = re.sub(rf"\.lora_magnitude_vector\.{name}\.weight$", ".lora_magnitude_vector", key)
+    own_names = rf"\.modules_to_save\.{name}(?=\.)|\.{name}(?=(\.[^.]+)?$)"
+    return adapter.stored_prefix + re.sub(own_names, "", key)
+
+
+def _holders(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The outermost submodules that PEFT has adapted, each with what its keys begin with."""
+    # Not imported here: a script that uses it has done that.
+    if (layer := getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTunerLayer", None)) is None:
+        return
+    if isinstance(getattr(module, "peft_config", None), dict):
+        if any(isinstance(each, layer) for each in module.modules()):
+            yield prefix, module
+        return
+    for name, child in module.named_children():
+        yield from _holders(child, f"{prefix}{name}.")
+
+
+def _adapters_in(layer: nn.Module) -> tuple[str, ...]:
+    return tuple(vars(layer).get("adapter_layer_names") or getattr(type(layer), "adapter_layer_names", ()))
+
+
+def _as_json(value: object) -> object:
+    return sorted(value) if isinstance(value, set) else value.value if isinstance(value, enum.Enum) else str(value)

@@ -1,0 +1,108 @@
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from torch.utils.data import Dataset
+from transformers import GPT2LMHeadModel, Trainer
+
+import busrun.adapters.ignite
+import busrun.adapters.lightning
+import busrun.adapters.transformers
+from tests.adapters.parts import Stream, happen, note_hooks, note_load, seed, tell_of_ranks, world
+
+
+def tiny_gpt(lora=None):
+    seed()
+    width = 64 if lora is not None else 8
+    model = GPT2LMHeadModel(transformers.GPT2Config(vocab_size=16, n_positions=8, n_embd=width, n_layer=1, n_head=2))
+    if lora is None:
+        return model
+    config = peft.LoraConfig(r=1, fan_in_fan_out=True, task_type="CAUSAL_LM", **lora)
+    return peft.get_peft_model(model, config)
+
+
+class Texts(Dataset):
+    def __init__(self, count, log=None):
+        self.tokens, self.log = torch.randint(16, (count, 8), generator=torch.Generator().manual_seed(0)), log
+
+    def __len__(self):
+        return len(self.tokens)
+
+    def __getitem__(self, index):
+        note_load(self.log, index)
+        return {"input_ids": self.tokens[index], "labels": self.tokens[index]}
+
+
+def masking(samples):
+    batch = transformers.default_data_collator(samples)
+    return transformers.BatchEncoding({**batch, "input_ids": batch["input_ids"] * (torch.rand(8) > 0.2)})
+
+
+class Weighing(Trainer):
+    """It has a count of its own."""
+
+    events, calls = None, 0
+
+    def compute_loss(self, model, *arguments, **keywords):
+        loss = super().compute_loss(model, *arguments, **keywords)
+        if not model.training:
+            return loss
+        self.calls += 1
+        return loss * happen(self.events, self.state.global_step + 1) / (1 + self.calls % 3)
+
+
+def transformers_job(
+    attach,
+    events=None,
+    epochs=3,
+    streams=False,
+    device="cpu",
+    lora=None,
+    patience=None,
+    resumes=None,
+    output="output",
+    log=None,
+    **options,
+):
+    tell_of_ranks()
+    transformers.logging.disable_progress_bar()
+    options = {"eval_strategy": "epoch", "save_strategy": "no", "logging_steps": 1, **options}
+    arguments = transformers.TrainingArguments(
+        output,
+        num_train_epochs=epochs,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        learning_rate=0.01,
+        use_cpu=device == "cpu",
+        disable_tqdm=True,
+        report_to="none",
+        **options,
+    )
+    model, (notes, seen) = tiny_gpt(lora), note_hooks(transformers.TrainerCallback)
+    worker = attach is not None and busrun.adapters.transformers.Callback(**attach)
+    stopping = patience and transformers.EarlyStoppingCallback(patience, 9.0)
+    texts = Texts(13 * world(), log)
+    trainer = Weighing(
+        model,
+        arguments,
+        masking,
+        train_dataset=Stream(texts) if streams else texts,
+        eval_dataset=Texts(2),
+        callbacks=[*filter(None, [worker, stopping]), notes],
+    )
+    trainer.events = events
+    if resumes == "last":
+        resumes = Path(output).is_dir() and transformers.trainer_utils.get_last_checkpoint(output)
+    result = trainer.train(resume_from_checkpoint=resumes or None)
+    logged = [(each["step"], each["epoch"], each["loss"]) for each in trainer.state.log_history if "loss" in each]
+    files = sorted(each.name for each in Path(output).glob("*"))
+    extra = result.training_loss, logged, trainer.state.best_metric, files
+    return model, seen, trainer.state.global_step, worker, (None, None), extra
+
+
+def peft_files(lora, folder, export):
+    """Loads an export with PEFT, and saves that as PEFT does."""
+    loaded = peft.PeftModel.from_pretrained(tiny_gpt(lora).unload(), export)
+    loaded.save_pretrained(folder, save_embedding_layers=False)
+    return loaded.state_dict()
