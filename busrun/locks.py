@@ -5,6 +5,7 @@ import os
 import threading
 from pathlib import Path
 
+import psutil
 from filelock import FileLock, Timeout
 
 from busrun.heartbeat import beat, living_host
@@ -15,6 +16,9 @@ BEAT_SECONDS = 2.0
 class Lock:
     def __init__(self, path: Path, patience: float) -> None:
         """Takes it. Raises Timeout if it is held, and OSError if it cannot be made."""
+        # Before one is made anew, which its holder would take for a sign that the directory is another's now.
+        if not os.access(path, os.F_OK) and _is_held_elsewhere(path):
+            raise Timeout(str(path))
         self._lock = FileLock(path, timeout=patience, thread_local=False)
         self._lock.acquire()
         self._released, self._process = threading.Event(), os.getpid()
@@ -56,7 +60,7 @@ class Lock:
 
 def is_held(path: Path) -> bool:
     if not os.access(path, os.F_OK):
-        return False
+        return _is_held_elsewhere(path)
     try:
         with FileLock(path, timeout=0):
             pass
@@ -73,8 +77,11 @@ def _is_held_elsewhere(path: Path) -> bool:
             return _holder_file(path).read_bytes()
         return None
 
-    # On this host, the lock itself has shown that.
-    return living_host(read, BEAT_SECONDS, is_dead_here=lambda _: True) is not None
+    def is_dead_here(pid: int) -> bool:
+        # The lock itself has shown that, unless its file was deleted.
+        return os.access(path, os.F_OK) or pid == os.getpid() or not psutil.pid_exists(pid)
+
+    return living_host(read, BEAT_SECONDS, is_dead_here) is not None
 
 
 def _holder_file(path: Path) -> Path:

@@ -11,7 +11,10 @@ import torch
 import busrun
 from busrun import files
 from busrun.checkpoint import files as checkpoint
+from busrun.coordinator.directory_guard import AlreadyRunning
+from busrun.coordinator.server import Coordinator
 from busrun.protocol.errors import NoCoordinator, UsageError, WrongKey
+from busrun.transport.directory import BusDirectory
 from tests.faults import jobs
 from tests.faults.conftest import Workers, checkpoint_steps, paused
 from tests.support import LiveBus, cli, eventually, json_lines
@@ -137,3 +140,11 @@ def test_a_read_error_condemns_no_checkpoint(monkeypatch, victim, passes):
                 first_step(2)
     assert first_step(3) == (6 if passes else 3)
     assert not Path("own/damaged").exists()
+
+
+def test_a_coordinator_whose_lock_file_is_deleted_is_not_taken_for_gone(live):
+    (live.path / "coordinator.lock").unlink()
+    with pytest.raises(AlreadyRunning):
+        Coordinator(BusDirectory(live.path))
+    eventually((live.path / "coordinator.lock").exists)
+    assert live.client.status() == [] and not list(live.path.parent.glob("*.deleted*"))
