@@ -29,6 +29,7 @@ from busrun.console.json_lines import record_json
 from busrun.console.merging import Merger, average_ranks, unmerged
 from busrun.console.reader import BusReader
 from busrun.console.text import history_table
+from busrun.notices import printable
 from busrun.protocol import events
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.names import check_known, listing
@@ -121,6 +122,8 @@ def history(
     location, names = choose_bus(bus), patterns(target or "*")
     with BusReader(location, tell) as reader:
         found = events.history(reader.past(names, ("records", "branch")), abandoned)
+        commands = (each for each in reader.past(names, ("command",)) if isinstance(each, events.CommandEvent))
+        recoveries = [f"{each.worker}: recover: {each.message}" for each in commands if each.command == "recover"]
     records = list(lines.with_metrics(found, metrics))
     # Abandoned branches overlap, and an average would hide what each one measured.
     each_rank = each_rank or (abandoned and any(each.rank for each in records))
@@ -146,6 +149,8 @@ def history(
         tell(f"wrote {len(records)} records. See them with: tensorboard --logdir {shlex.quote(str(tensorboard))}")
     elif records:
         click.echo("\n".join(map(record_json, records) if as_json else history_table(records, each_rank)))
+    for recovery in recoveries:
+        (tell if as_csv or as_json or tensorboard else click.echo)(printable(recovery))
 
 
 @contextlib.contextmanager

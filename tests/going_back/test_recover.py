@@ -33,6 +33,7 @@ def test_it_ends_as_if_the_bad_batches_had_been_left_out_by_hand(live, ranks, si
     for result, expected in zip(started.results(), by_hand.results(), strict=True):
         assert_identical(result, expected)
     assert recoveries(live) == done
+    assert cli("history", "--bus", live.path).stdout.count("trainer: recover: at step") == len(done)
     losses = [each.values["loss"] for each in live.client.metrics()]
     assert len(losses) == (jobs.STEPS - len(drop)) * (size or 1) and max(losses) < 100
     if "once" in harms.values():
