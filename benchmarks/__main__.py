@@ -31,6 +31,8 @@ BENCHMARKS = (
     loop.trainer_step,
     loop.step_noise,
     adapters.adapter_steps,
+    adapters.adapter_checkpoints,
+    adapters.lora_export,
     loop.launch,
     control.held_command,
     control.interrupt,
@@ -74,7 +76,7 @@ def duration(seconds: float) -> str:
 
 UNITS: dict[str, Callable[[float], str]] = {
     "seconds": duration,
-    "bytes": lambda count: f"{count / 1e6:.0f} MB",
+    "bytes": lambda count: f"{count / 1e6:.0f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB",
     "bytes/s": lambda count: f"{count / 1e6:.0f} MB/s",
     "records/s": lambda count: f"{count / 1e3:.0f}k records/s",
 }

@@ -18,7 +18,7 @@ class BusrunWarning(UserWarning):
 
 def say(text: str) -> None:
     # After a hang-up the terminal is gone, and the checkpoint must still be written.
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError), _on_its_own_line():
         print(f"{PREFIX} {text}", file=sys.stderr, flush=True)
 
 
@@ -27,7 +27,14 @@ def warn(text: str) -> None:
         with contextlib.suppress(OSError), Path(path).open("a") as file:
             print(json.dumps(text), file=file)
     # The cause is the user's set-up, not a line of busrun, so no source line is quoted.
-    warnings.warn_explicit(text, BusrunWarning, filename="busrun", lineno=0)
+    with _on_its_own_line():
+        warnings.warn_explicit(text, BusrunWarning, filename="busrun", lineno=0)
+
+
+def _on_its_own_line() -> contextlib.AbstractContextManager[object]:
+    """Past a progress bar, which leaves its line open. With no lock, since a signal's handler may speak."""
+    bars = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+    return bars.external_write_mode(sys.stderr, nolock=True) if bars else contextlib.nullcontext()
 
 
 def printable(text: str, keep: str = "") -> str:

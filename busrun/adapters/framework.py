@@ -25,8 +25,6 @@ class Upgrade(NamedTuple):
 class Framework(LoopDriver):
     """One call of the framework's. Its state is found from `roots`, but for what it has to `capture` by itself."""
 
-    key: str
-    """Of that in the checkpoint."""
     borders: Borders
 
     def roots(self) -> dict[str, Any]:
@@ -59,7 +57,8 @@ class Framework(LoopDriver):
 
     def iterate(self) -> Iterator[Any]:
         """Begin a pass anew."""
-        return iter(self.loader())
+        loader: Iterable[Any] = self.loader()
+        return iter(loader)
 
     def source(self, iterator: Iterator[Any]) -> Source:
         raise NotImplementedError

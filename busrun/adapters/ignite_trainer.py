@@ -56,7 +56,7 @@ class TrainerRun(Framework):
                 Events.COMPLETED: self._complete,
             }
         )
-        replacements = {
+        replacements: dict[str, Any] = {
             "interrupt_resume_enabled": True,
             "_run_once_on_dataset_as_gen": functools.partial(self._run_batches, engine._run_once_on_dataset_as_gen),
             "_setup_dataloader_iter": self.begin_pass,

@@ -56,7 +56,7 @@ class Fit(Framework):
             loop.setup_data,
             loop._load_combined_loader_states,
         )
-        replacements = {
+        replacements: dict[str, Any] = {
             "run": self._run,
             "setup_data": self._set_up_data,
             "_load_combined_loader_states": self._prepare,
@@ -277,7 +277,8 @@ class Fit(Framework):
         return batches if isinstance(batches := self._loop.max_batches, int) else None
 
     def iterate(self) -> Iterator[Any]:
-        return iter(self._loop._data_fetcher)
+        fetcher: Iterator[Any] = iter(self._loop._data_fetcher)
+        return fetcher
 
     def source(self, iterator: Any) -> Source:
         return Source(
@@ -326,7 +327,7 @@ class Fit(Framework):
             loop._should_reload_train_dl and not even_if_due
         ):
             return
-        with randomness_kept(), patch.object(loop.epoch_progress.current, "processed", wanted["epoch"]):
+        with randomness_kept(), patch.object(loop.epoch_progress.current, "completed", wanted["epoch"]):
             restore_global_states(wanted["random"])
             loop._combined_loader = None
             loop.setup_data()

@@ -93,7 +93,7 @@ class Train(Framework):
         self._run_epoch_plainly, self._begin_epoch = trainer._run_epoch, handler.on_epoch_begin
         self._finalize_plainly, self._get_batches = trainer._finalize_training, trainer.get_batch_samples
         self._step_plainly = trainer.training_step
-        replacements = {
+        replacements: dict[str, Any] = {
             "_run_epoch": self._run,
             "_finalize_training": self._finalize,
             "get_batch_samples": self._window,
@@ -350,7 +350,7 @@ class Train(Framework):
         """Accelerate's generator has to be run to its first `yield`, and is not to load two batches for that."""
         with contextlib.ExitStack() as stack:
             if issubclass(type(self._loader), DataLoaderShard):
-                stack.enter_context(patch.dict(vars(self._loader.base_dataloader), __iter__=lambda: iter((None, None))))
+                stack.enter_context(patch.object(self._loader.base_dataloader, "__iter__", lambda: iter((None, None))))
             yield ABSENT
 
     def _begin_pass(self) -> Iterator[Any]:

@@ -92,7 +92,7 @@ class Passes:
         self._batches = iter(())
 
     def enter_epoch(self) -> None:
-        self.feed = Feed((), Notes(None, None), (each for each in ()), None)
+        self.feed = Feed((), Notes(None, None), (each for each in range(0)), None)
 
     # As the other orders have them
 

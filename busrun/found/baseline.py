@@ -149,7 +149,7 @@ class Baseline:
             # The order of a set is not the same in every process.
             sample = [] if isinstance(value, set | frozenset) else bulk.spread(node.items[-1], _SAMPLE)
             known.digest = of_items([len(value), *sample], snapshot.rules, snapshot.nodes)
-            known.inside = _inside(node.items[-1], node, snapshot)
+            known.inside = _inside(node.items[-1], node, snapshot, self._by_id)
         elif node.kind is Kind.RANDOM:
             known.digest = fingerprint(node.detail)
         elif node.kind is Kind.SEALED:
@@ -187,7 +187,7 @@ class Baseline:
         if WHOLE not in marks and not self._has_same_items(node, known):
             changes.append(WHOLE)
         if known.inside is not None and known.items and INSIDE not in marks:
-            changes += [INSIDE] * (_inside(known.items[-1], node, snapshot) != known.inside)
+            changes += [INSIDE] * (_inside(known.items[-1], node, snapshot, self._by_id) != known.inside)
         return changes
 
     def _has_same_items(self, node: Node, known: Known) -> bool:
@@ -213,13 +213,16 @@ def _digest(value: Any, context: int) -> int:
     return arrays.digest_of(value, may_sample=bool(context & Context.DATA))
 
 
-def _inside(items: list[Any], node: Node, snapshot: Snapshot) -> int | None:
-    """Where going through all of them would take long, some stand for the rest."""
+def _inside(items: list[Any], node: Node, snapshot: Snapshot, apart: Container[int]) -> int | None:
+    """Where going through all of them would take long, some stand for the rest.
+
+    What is `apart` has an origin of its own. An item that the loop holds for now has none, and counts as before.
+    """
     if not bulk.can_change_inside(items, snapshot.rules.sorter):
         return None
     if (content := bulk.plain_bytes(items)) is not None:
         return hash(content)
-    return hash((bulk.glance_at(items), of_items(bulk.probes_in(items, node), snapshot.rules, snapshot.nodes)))
+    return hash((bulk.glance_at(items), of_items(bulk.probes_in(items, node), snapshot.rules, apart)))
 
 
 def _may_stay(value: Any) -> bool:

@@ -5,6 +5,9 @@ import inspect
 from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass, field
 
+_OF_ANY_PROCESS = frozenset({"_original_object_hash"})
+"""Transformers' note on a generation config. It is a hash of strings, and so another in each process."""
+
 
 @dataclass(frozen=True)
 class Borders:
@@ -23,6 +26,7 @@ class Borders:
     def hidden_in(self, kind: type) -> Container[str] | None:
         bases = self._bases(kind)
         names = frozenset(name for base in bases for name in self.without.get(base.__name__, ()))
+        names |= _OF_ANY_PROCESS if kind.__name__ == "GenerationConfig" else set()
         if not (limited := [base for base in bases if base.__name__ in self.only]):
             return names or None
         searched = frozenset(self.only[limited[0].__name__])

@@ -20,7 +20,7 @@ import busrun.adapters.transformers
 from tests.adapters.ignite_jobs import evaluate, ignite_job, monai_job  # noqa: F401
 from tests.adapters.lightning_jobs import Module, lightning_job, train_drawing  # noqa: F401
 from tests.adapters.parts import Points, network
-from tests.adapters.transformers_jobs import peft_files, tiny_gpt, transformers_job  # noqa: F401
+from tests.adapters.transformers_jobs import peft_files, run_lora_example, save_pretrained, tiny_gpt, transformers_job  # noqa: F401
 
 
 def train(framework, attach=None, folder=".", **keywords):

@@ -1,6 +1,7 @@
 import pytest
+from safetensors.torch import load_file
 
-from tests.support import write_examples
+from tests.support import assert_identical, cli, write_examples
 
 
 @pytest.mark.parametrize("framework", ["ignite", "monai", "lightning", "transformers"])
@@ -12,3 +13,25 @@ def test_the_manuals_diff_puts_the_job_on_the_bus(jobs, live, tmp_path, framewor
     if framework == "ignite":
         jobs.start("run_example", script="score_with_ignite.py", bus=live.path).results()
         assert [(each.step, list(each.values)) for each in live.client.metrics("evaluator")] == [(6, ["accuracy"])]
+
+
+@pytest.mark.long
+def test_the_lora_example_is_paused_retuned_rolled_back_killed_and_finished(jobs, live):
+    jobs.start("save_pretrained", folder="base").results()
+    unbroken = jobs.start("run_lora_example", bus=live.path, worker="unbroken")
+    bus, job = live.client, jobs.start("run_lora_example", bus=live.path, worker="trainer")
+    bus.wait("trainer", step=2)
+    [held] = bus.interrupt("trainer")
+    bus.set("trainer", {"lr": 0.5})
+    bus.step("trainer", 5)
+    bus.rollback("trainer", held.step - 1)
+    bus.step("trainer", 3)
+    bus.checkpoint("trainer")
+    job.processes[0].kill()
+    job.exit_codes()
+    job = jobs.start("run_lora_example", bus=live.path, worker="trainer")
+    job.results(), unbroken.results()
+    assert f"continuing from step {held.step + 2}" in job.output() and "exact" not in job.output()
+    for name in ("trainer", "unbroken"):
+        assert cli("export", name, name, "--bus", live.path).returncode == 0
+    assert_identical(*(load_file(f"{name}/adapter_model.safetensors") for name in ("trainer", "unbroken")))

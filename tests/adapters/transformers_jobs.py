@@ -1,6 +1,9 @@
+import importlib
+import os
 from pathlib import Path
 
 import peft
+import tokenizers
 import torch
 import transformers
 from torch.utils.data import Dataset
@@ -106,3 +109,18 @@ def peft_files(lora, folder, export):
     loaded = peft.PeftModel.from_pretrained(tiny_gpt(lora).unload(), export)
     loaded.save_pretrained(folder, save_embedding_layers=False)
     return loaded.state_dict()
+
+
+def save_pretrained(folder):
+    """A model and a tokenizer of bytes, so that nothing is downloaded."""
+    bytewise = tokenizers.pre_tokenizers.ByteLevel
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({each: n for n, each in enumerate(bytewise.alphabet())}, []))
+    tokenizer.pre_tokenizer = bytewise()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    config = transformers.GPT2Config(vocab_size=257, n_positions=48, n_embd=32, n_layer=1, n_head=2)
+    GPT2LMHeadModel(config).save_pretrained(folder)
+
+
+def run_lora_example(bus, worker):
+    os.environ |= {"BUSRUN_BUS": str(bus), "BUSRUN_NAME": worker}
+    importlib.import_module("busrun.examples.lora").train("base", steps=200, output=f"{worker}-output")

@@ -85,7 +85,7 @@ class Carried:
             is_wanted = self._state.found is None or (piece.kind == "object" and not would_begin_if_asked(piece.value))
             if key in registry.schedulers:
                 yield names[key], "training", fingerprint(piece.read())
-            elif is_wanted and key not in registry.modules | registry.optimizers and piece.value is not self._driver:
+            elif is_wanted and key not in registry.modules | registry.optimizers and key != self._driver.key:
                 yield from _in_parts(names[key], piece.read())
         for key, optimizer in registry.optimizers.items():
             yield f"the settings of {names[key]}", "training", fingerprint(optimizer.read()["param_groups"])

@@ -35,6 +35,8 @@ class LoopDriver:
 
     lacks: frozenset[str] = frozenset()
     """Commands that it cannot carry out, and "mirror" if its checkpoint directory is not all of its state."""
+    key = ""
+    """Of a piece of state that is its own, and not the script's."""
     makes_steps = False
     """Whether the step is its own, and clears the gradients first. Its state can then be captured with no disk."""
     waits_for_scores = False
