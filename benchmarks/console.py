@@ -49,7 +49,7 @@ async def _press_keys(directory: Path, points: int) -> float:
     app, seconds = Dashboard(locate(directory), ["*"]), []
     async with app.run_test(size=(120, 40)):
         table, curves = app.query_one(Workers), app.board.curves
-        while not (table.selected and curves.keys("worker-0000") and curves.size([("worker-0000", "loss")]) >= points):
+        while not (table.selected and curves.keys("worker-0000") and not app.feed.is_loading):
             await asyncio.sleep(0.1)
         for number in range(100):
             due = time.perf_counter() + 0.13

@@ -13,7 +13,6 @@ import busrun
 from benchmarks import raw, swarm
 from benchmarks.harness import Row, live_bus, medians, process, timed
 from busrun.client.session import Deadline
-from busrun.client.subscription import Subscription
 from busrun.protocol.events import RecordsEvent
 
 SOAK_SECONDS = 600
@@ -77,7 +76,7 @@ def _journal_seconds(records: int) -> list[float]:
 
 def _replay(bus: busrun.Bus, records: int) -> None:
     """As `monitor` reads them."""
-    events = Subscription(bus._session, ["*"], ["records"]).catch_up(Deadline(None))
+    events = bus._reader.events(["*"], ["records"]).past(Deadline(None))
     assert sum(1 for each in events if isinstance(each, RecordsEvent) for _ in each.records()) == records
 
 

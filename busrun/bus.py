@@ -1,21 +1,22 @@
 """What a control script holds: every command of a bus, as a method. The plain ones come from their declarations."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from busrun.client import blobs, commands
 from busrun.client.commands import Target, patterns
 from busrun.client.methods import with_plain_commands
-from busrun.client.session import Deadline, Session
-from busrun.client.subscription import Subscription
+from busrun.client.session import Deadline
+from busrun.history.reader import BusReader, Events, choose_columns
 from busrun.notices import warn
 from busrun.protocol.arguments import Stack, parse_arguments, parse_fork
-from busrun.protocol.errors import BusrunError, UsageError
-from busrun.protocol.events import RecordsEvent, history
-from busrun.protocol.lifecycle import FINISHED, State
-from busrun.protocol.messages import Outcome, PeftAdapter, Ping, Status, Weights
+from busrun.protocol.errors import BusrunError, NoCoordinator, UsageError
+from busrun.protocol.events import RecordsEvent
+from busrun.protocol.lifecycle import FINISHED, LIVE, State
+from busrun.protocol.messages import Columns, Outcome, PeftAdapter, Ping, Weights
 from busrun.protocol.names import is_glob, listing, model_key
 from busrun.protocol.ranks import label_of
 from busrun.protocol.records import Record
@@ -23,6 +24,8 @@ from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import BusLocation, choose_bus
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from busrun.client.typed import PlainCommands
     from busrun.federation import Strategy
     from busrun.protocol.settings import Resume
@@ -33,7 +36,8 @@ else:
 def connect(path: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> "Bus":
     """Connect to a bus directory or connection file: by default $BUSRUN_BUS, or the only live bus under ./runs/.
 
-    Raises BusrunError if no coordinator answers within `timeout` seconds, by default 3.
+    A run that has ended needs no coordinator for `status`, `history`, `metrics` and `weights`. Otherwise this raises
+    BusrunError if none answers within `timeout` seconds, by default 3.
     """
     return Bus(choose_bus(path), timeout=timeout)
 
@@ -50,8 +54,17 @@ class Bus(PlainCommands):
     def __init__(
         self, location: BusLocation, tell: Callable[[str], None] = lambda _: None, timeout: float | None = None
     ) -> None:
-        self._session = Session(location, tell)
-        self._session.ask(Ping(), Deadline(timeout))
+        self._reader = BusReader(location, tell, warn)
+        self._session, deadline = self._reader.session, Deadline(timeout)
+        known = self._reader.snapshots() if self._reader.offline() else []
+        if not known:
+            self._session.ask(Ping(), deadline)
+        elif timeout is not None and any(each.state in LIVE for each in known):
+            with contextlib.suppress(NoCoordinator):
+                self._session.ask(Ping(), deadline)
+        else:
+            # The caller may have started the next coordinator a moment ago.
+            self._session.first_contact = deadline
 
     def __enter__(self) -> Self:
         return self
@@ -64,13 +77,18 @@ class Bus(PlainCommands):
 
     def status(self, target: Target = "*", *, timeout: float | None = None) -> list[Snapshot]:
         """The latest snapshots, of ended workers too. No worker is asked, so a long step does not delay it."""
-        return self._session.ask(Status(target=patterns(target)), Deadline(timeout)).snapshots
+        return self._reader.status(patterns(target), Deadline(timeout))
 
     def wait(
         self, target: Target, step: int | None = None, state: State | None = None, *, timeout: float | None = None
     ) -> list[Snapshot]:
         """Wait for workers to join and reach a step, a state or both. Raises if one ends without getting there."""
-        return commands.wait(self._session, target, step, state, Deadline(timeout))
+        deadline = Deadline(timeout)
+        if state in FINISHED and self._reader.is_over():
+            chosen = self._reader.status(patterns(target), deadline)
+            if chosen and all(each.state == state and each.step >= (step or 0) for each in chosen):
+                return chosen
+        return commands.wait(self._session, target, step, state, deadline)
 
     def stack(self, target: Target = "*", *, timeout: float | None = 5.0) -> list[str]:
         """Each rank's Python stacks under a heading, or why it gives none. It needs no safe point."""
@@ -135,6 +153,10 @@ class Bus(PlainCommands):
         if not isinstance(name, str) or is_glob(name):
             raise UsageError(f"weights come from one worker, so give its name, not {name!r}.")
         deadline = Deadline(timeout)
+        if (directory := self._reader.offline()) and (last := self.status(name, timeout=timeout)[0]).state not in LIVE:
+            from busrun.history.weights import last_weights
+
+            return last_weights(directory, last)
         with self._borrow_weights(name, None, deadline) as weights:
             key = model_key(list(weights.modules))
             return unpack_weights(blobs.download(self._session, weights.modules[key], deadline)), weights.peft.get(key)
@@ -203,10 +225,41 @@ class Bus(PlainCommands):
             raise UsageError("abandoned records cannot be followed: leave out one of `follow` and `abandoned`.")
         deadline, names = Deadline(timeout), patterns(target)
         if not follow:
-            self.status(names, timeout=deadline.left())  # Refuses a misspelt name.
-        subscription = Subscription(self._session, names, ("records", "branch"), warn=warn)
-        past = history(subscription.catch_up(deadline), abandoned)
-        return _followed(past, subscription) if follow else past
+            return list(self._reader.history(names, Columns(), deadline)[0].table(abandoned).records())
+        from busrun.history.table import History
+
+        # A worker that has yet to join is no mistake here.
+        events, history = self._reader.events(names, ("records", "branch"), Columns()), History(Columns())
+        history.add(events.past(deadline))
+        return itertools.chain(history.table().records(), self._live_records(events))
+
+    def history(
+        self,
+        target: Target = "*",
+        metrics: str | Iterable[str] | None = None,
+        *,
+        first_step: int | None = None,
+        last_step: int | None = None,
+        timeout: float | None = None,
+    ) -> "dict[str, NDArray[Any]]":
+        """The records as NumPy columns: `worker`, `rank`, `step`, `time`, and one for each metric.
+
+        pandas and polars take it as it is. `metrics` are names or globs, and only those are read. A step that has one
+        of them has a row, with NaN for the others.
+        """
+        wanted = choose_columns(metrics, first_step, last_step)
+        history, _ = self._reader.history(patterns(target), wanted, Deadline(timeout))
+        table = history.table()
+        if not table.columns and (problem := history.describe_no_match()):
+            warn(problem)
+        return table.arrays()
+
+    def _live_records(self, events: Events) -> Iterator[Record]:
+        if self._reader.is_over():
+            return
+        for event in itertools.chain.from_iterable(events.follow(as_batches=True)):
+            if isinstance(event, RecordsEvent):
+                yield from event.records()
 
     def _command(self, name: str, target: Target, timeout: float | None, **args: Any) -> list[Snapshot]:
         return [outcome.snapshot for outcome in self._give(name, target, Deadline(timeout), **args)]
@@ -267,11 +320,3 @@ def _as_plain(values: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(values, Mapping):
         return values  # To be refused with the other mistakes.
     return {key: each.tolist() if hasattr(each, "tolist") else each for key, each in values.items()}
-
-
-def _followed(past: list[Record], subscription: Subscription) -> Iterator[Record]:
-    yield from past
-    for page in subscription.follow():
-        for event in page:
-            if isinstance(event, RecordsEvent):
-                yield from event.records()

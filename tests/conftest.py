@@ -20,6 +20,7 @@ for variable in [name for name in os.environ if name.startswith("BUSRUN_")]:
 # Two test processes share two cores with the workers that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 torch.set_num_threads(1)
 # Under nohup or in a background job they would be ignored, and every worker would inherit that.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)

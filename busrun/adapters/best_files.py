@@ -1,9 +1,11 @@
 """The files of a framework's best checkpoint, which its job may load at its end.
 
-Steps that are then discarded may have had it deleted for a better one, and another machine has never had it. So each
-of busrun's checkpoints has a second name for them, and gives them back where they are missing.
+Steps that are then discarded may have had it deleted or written over, and another machine has never had it. So each of
+busrun's checkpoints has them too, and puts them back.
 """
 
+import contextlib
+import filecmp
 import os
 import shutil
 from collections.abc import Iterable
@@ -11,40 +13,68 @@ from pathlib import Path
 from typing import BinaryIO
 
 from busrun.checkpoint.files import Enclose
+from busrun.checkpoint.manifest import PARTIAL
 from busrun.notices import warn
 
 FOLDER = "framework-best"
 
-
-def enclosing(files: Iterable[Path]) -> Enclose:
-    """They are opened now, since the job may delete them before the checkpoint is written."""
-    opened = [each.open("rb") for each in files if each.is_file()]
-
-    def enclose(checkpoint: Path) -> list[Path]:
-        return [_keep(each, checkpoint / FOLDER / Path(each.name).name) for each in opened]
-
-    return enclose
+Version = tuple[str, int, int, int]
 
 
-def give_back(checkpoint: Path, folder: Path) -> None:
+class BestFiles:
+    """Each is copied once, since the job may write over its own. Later checkpoints link to that copy."""
+
+    def __init__(self) -> None:
+        self._copies: dict[Version, Path] = {}
+
+    def enclosing(self, files: Iterable[Path]) -> Enclose:
+        """They are opened now, since the job may delete them before the checkpoint is written."""
+        opened = {_version(file): file for file in (each.open("rb") for each in files if each.is_file())}
+
+        def enclose(partial: Path) -> list[Path]:
+            kept = [each for each, file in opened.items() if self._keep(each, file, partial / FOLDER)]
+            whole = partial.with_name(partial.name.removeprefix(PARTIAL))
+            self._copies = {each: whole / FOLDER / each[0] for each in kept}
+            return [partial / FOLDER / name for name, *_ in kept]
+
+        return enclose
+
+    def _keep(self, version: Version, file: BinaryIO, folder: Path) -> bool:
+        folder.mkdir(exist_ok=True)
+        with file:
+            with contextlib.suppress(KeyError, OSError):
+                os.link(self._copies[version], folder / version[0])
+                return True
+            with (folder / version[0]).open("wb") as copy:
+                shutil.copyfileobj(file, copy)
+            if is_torn := _version(file) != version:
+                (folder / version[0]).unlink()
+        return not is_torn
+
+
+def is_as_kept(checkpoint: Path, folder: Path) -> bool:
+    """Whether that folder has the files as the checkpoint has them."""
+    return folder.is_dir() and not _differing(checkpoint, folder)
+
+
+def put_back(checkpoint: Path, folder: Path) -> None:
     """Into a folder that the job has chosen, and never the checkpoint."""
     try:
-        for kept in (checkpoint / FOLDER).glob("*"):
-            if kept.is_file() and not (folder / kept.name).exists():
-                folder.mkdir(parents=True, exist_ok=True)
-                # A copy, since the job may write over it.
-                shutil.copyfile(kept, partial := folder / f".{kept.name}.partial")
-                partial.replace(folder / kept.name)
+        for kept in _differing(checkpoint, folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(kept, partial := folder / f".{kept.name}.partial")
+            partial.replace(folder / kept.name)
     except OSError as error:
-        warn(f"the job's best checkpoint is missing from {folder}, and cannot be put back: {error.strerror}.")
+        warn(f"the job's best checkpoint cannot be put back in {folder}: {error.strerror}.")
 
 
-def _keep(file: BinaryIO, target: Path) -> Path:
-    target.parent.mkdir(exist_ok=True)
-    with file:
-        try:
-            os.link(file.name, target)
-        except OSError:
-            with target.open("wb") as copy:
-                shutil.copyfileobj(file, copy)
-    return target
+def _differing(checkpoint: Path, folder: Path) -> list[Path]:
+    names = [each.name for each in (checkpoint / FOLDER).glob("*") if each.is_file()]
+    filecmp.clear_cache()
+    _, different, missing = filecmp.cmpfiles(checkpoint / FOLDER, folder, names, shallow=False)
+    return [checkpoint / FOLDER / name for name in (*different, *missing)]
+
+
+def _version(file: BinaryIO) -> Version:
+    status = os.fstat(file.fileno())
+    return Path(file.name).name, status.st_ino, status.st_size, status.st_mtime_ns

@@ -12,6 +12,7 @@ from busrun.worker.loop.driver import LoopDriver
 
 STEP_LOSS = "step_loss"
 """What `recover` goes by, since a framework logs the loss under any name, or as a mean with NaN left out."""
+NO_DEEPSPEED = "busrun cannot save the state of DeepSpeed's engine. Use DDP or FSDP, or leave busrun out."
 
 
 class Upgrade(NamedTuple):
@@ -78,6 +79,11 @@ class Framework(LoopDriver):
     def placing(self) -> Iterator[Any]:
         """Around that. It gives the iterator to set, if no other will do."""
         yield ABSENT
+
+
+def folder_of_fork(sources: str, fork: str) -> str:
+    """The same for a fork that trains several times."""
+    return f"{sources.rstrip('/').removesuffix(f'-{fork}')}-{fork}"
 
 
 def by_class(callbacks: Iterable[Any]) -> dict[str, Any]:

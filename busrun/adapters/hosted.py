@@ -62,6 +62,8 @@ class Adapter:
         """The live values of the script's own params."""
         self.outcome: Finish | None = None
         """After the framework's call: how the run ended."""
+        self.stage_numbers: list[int] | None = None
+        """If the parent of this process has counted the stage."""
 
     def declare_samples(self, count: int) -> None:
         """For a site: add to the samples that it has trained on in this round, in place of its loader's count."""

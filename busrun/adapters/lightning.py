@@ -11,8 +11,11 @@ with needs_extra("lightning", "lightning", "pytorch_lightning"):
     import pytorch_lightning
 
     from busrun.adapters.lightning_fit import Fit
+    from busrun.adapters.lightning_spawn import number_spawned_fits
 
 __all__ = ["Callback"]
+
+number_spawned_fits()
 
 
 class Callback(TrainerAdapter, lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
@@ -54,7 +57,7 @@ class Callback(TrainerAdapter, lightning.pytorch.Callback, pytorch_lightning.Cal
     def _let_go_of_fit(self) -> None:
         if fit := self._fit:
             self._fit = None
-            fit.give_back()
+            fit.unpatch()
 
 
 def _exit_as_interrupted(trainer: Any) -> None:

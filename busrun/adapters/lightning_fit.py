@@ -6,7 +6,6 @@ Only there are the last step's validation and the other callbacks all done.
 import contextlib
 import inspect
 import itertools
-import multiprocessing
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -16,15 +15,17 @@ from unittest.mock import patch
 
 from busrun.adapters import best_files, first_release
 from busrun.adapters import lightning_state as state
-from busrun.adapters.framework import STEP_LOSS, Framework, Upgrade
+from busrun.adapters.framework import NO_DEEPSPEED, STEP_LOSS, Framework, Upgrade
 from busrun.adapters.hosted import Adapter
 from busrun.adapters.lightning_file import FILE, LightningFile
 from busrun.adapters.loader import ResumableLoader
 from busrun.adapters.training import Training, Unwind
 from busrun.checkpoint.files import Checkpoint, Enclose
+from busrun.checkpoint.manifest import entries_in
 from busrun.data.passes import Source
 from busrun.gate import NEVER
 from busrun.protocol.errors import UsageError
+from busrun.state.plain import thaw
 from busrun.state.randomness import global_states, randomness_kept, restore_global_states
 from busrun.state.staging import Staging
 from busrun.torch_compat.loader_iterators import holding_first_tasks
@@ -42,14 +43,17 @@ class Fit(Framework):
         _check_can_host(trainer, self._training.options.is_bare)
         self._sigterm_handler = signal.getsignal(signal.SIGTERM)
         self._file: LightningFile | None = None
+        self._best_files = best_files.BestFiles()
         self._first_loaders: dict[str, Any] = {}
         self._reload: dict[str, Any] | None = None
         """The epoch for which the loaders in hand were made, and the random state before that."""
+        self._chosen: str | None = None
+        """The checkpoint of this run's that the script has named."""
         self._wanted_reload: Mapping[str, Any] | None = None
         self._has_new_pass = self._is_in_batches = self._is_stopped = self._has_restored = False
         self._global_step: int | None = None
         """Before the batch that has yet to be counted."""
-        self._taken, self._holding = contextlib.ExitStack(), contextlib.ExitStack()
+        self._patches, self._holding = contextlib.ExitStack(), contextlib.ExitStack()
         loop = self._loop
         self._plain_run, self._set_up_plainly, self._load_states = (
             loop.run,
@@ -61,7 +65,7 @@ class Fit(Framework):
             "setup_data": self._set_up_data,
             "_load_combined_loader_states": self._prepare,
         }
-        self._taken.enter_context(patch.multiple(loop, **replacements))
+        self._patches.enter_context(patch.multiple(loop, **replacements))
         # Its first pass begins before it is known whether a checkpoint's takes its place.
         self._holding.enter_context(holding_first_tasks())
         if (probe := self._training.options.launch.probe) and probe.epoch_steps:
@@ -69,13 +73,15 @@ class Fit(Framework):
 
     def describe(self) -> None:
         """Before Lightning gives the optimizers what a `ckpt_path` has."""
+        if fork := self._training.options.launch.fork:
+            state.give_folders_of_its_own(self._trainer, fork.name)
         self.description = describe_run(
             self._training.options, self._training.registry(state.principals(self._trainer))
         )
 
-    def give_back(self) -> None:
+    def unpatch(self) -> None:
         self._holding.close()
-        self._taken.close()
+        self._patches.close()
 
     # The run
 
@@ -117,13 +123,16 @@ class Fit(Framework):
         if "SIGTERM" in training.options.settings.signals and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._sigterm_handler or signal.SIG_DFL)
         self._file = LightningFile(trainer)
-        if training.open(training.registry(state.principals(trainer)), _launch_number(trainer)):
+        if checkpoint := training.open(training.registry(state.principals(trainer))):
             training.state.way_back.enter_context(self._holding.pop_all())
         self._holding.close()
         self._plan()
         epochs = NEVER if trainer.max_epochs in (None, -1) else trainer.max_epochs
         unit, limit = ("steps", trainer.max_steps) if trainer.max_steps >= 0 else ("epochs", epochs)
-        return training.begin(unit, limit, (trainer.global_step, trainer.current_epoch, 0), trainer.ckpt_path)  # type: ignore[arg-type]
+        goes_on = training.begin(unit, limit, (trainer.global_step, trainer.current_epoch, 0), trainer.ckpt_path)  # type: ignore[arg-type]
+        if checkpoint and not goes_on:
+            self._put_best_back(checkpoint)
+        return goes_on
 
     def _plan(self) -> None:
         progress, total, length = self._training.progress, self._trainer.estimated_stepping_batches, self.length()
@@ -211,7 +220,7 @@ class Fit(Framework):
         return {**state.roots(self._trainer), **self._first_loaders}
 
     def capture(self) -> dict[str, Any]:
-        return {**state.capture(self._trainer), "reload": self._reload}
+        return {**state.capture(self._trainer), "reload": self._reload, "chosen": self._chosen}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         state.restore(self._trainer, saved, is_first=not self._has_restored)
@@ -228,10 +237,7 @@ class Fit(Framework):
 
     def arrive(self, checkpoint: Checkpoint) -> None:
         trainer, loop, fetcher = self._trainer, self._loop, self._loop._data_fetcher
-        if (best := state.best_file(trainer)) and not best[0].exists() and checkpoint.path:
-            callback = trainer.checkpoint_callback
-            callback.best_model_path = str(Path(callback.dirpath, best[0].name))
-            best_files.give_back(checkpoint.path, Path(callback.dirpath)) if trainer.is_global_zero else None
+        self._put_best_back(checkpoint)
         # Its wrappers of the optimizers, which a hook may have replaced.
         trainer.strategy.optimizers = trainer.strategy.optimizers
         if not checkpoint.position["mid_epoch"]:
@@ -243,15 +249,31 @@ class Fit(Framework):
             fetcher.done = fetcher.fetched >= fetcher.length
         self.log_news()
 
+    def _put_best_back(self, checkpoint: Checkpoint) -> None:
+        trainer, callback = self._trainer, self._trainer.checkpoint_callback
+        if not (checkpoint.path and getattr(callback, "dirpath", None)):
+            return
+        for best in state.best_file(trainer) if trainer.is_global_zero else ():
+            # A fork's source may delete its own.
+            may_stay = best.exists() and not self._training.options.launch.fork
+            if not (may_stay and best_files.is_as_kept(checkpoint.path, best.parent)):
+                best_files.put_back(checkpoint.path, Path(callback.dirpath))
+                callback.best_model_path = str(Path(callback.dirpath, best.name))
+        callback.best_model_path = trainer.strategy.broadcast(callback.best_model_path)
+
     def reopen(self) -> None:
         self._trainer.should_stop = False
 
     def choose(self, head: Checkpoint | None, at_or_before: Callable[[int], Checkpoint | None]) -> Checkpoint | None:
         """A `ckpt_path` that is one of this run's own names the checkpoint to continue from."""
-        given = self._trainer.ckpt_path and Path(self._trainer.ckpt_path).resolve().parent
-        if head and head.path and given and given.parent == head.path.resolve().parent and given != head.path.resolve():
-            return at_or_before(int(given.name.rpartition("-")[2]))
-        return head
+        given = Path(self._trainer.ckpt_path or "").resolve().parent
+        entries = entries_in(head.path.resolve().parent) if head and head.path else []
+        if not (head and entries and (named := next((each for each in entries if each.path == given), None))):
+            return head
+        self._chosen, saved = given.name, thaw(head.content["state"].get(self.key, {}).get("saved", {}))
+        # A job that is preempted again and again has the same path each time.
+        was_followed = saved.get("own", {}).get("chosen") == given.name and head.outcome is None
+        return head if was_followed or named == entries[-1] else at_or_before(named.step)
 
     def shown_as(self, checkpoint: Path) -> Path:
         return checkpoint / FILE if (checkpoint / FILE).exists() else checkpoint
@@ -259,7 +281,7 @@ class Fit(Framework):
     def enclose(self, staging: Staging) -> Enclose | None:
         assert self._file
         own = None if self._training.hosted.worker.registry.is_sharded() else self._file.stage(staging)
-        best = best_files.enclosing(state.best_file(self._trainer) if self._trainer.is_global_zero else ())
+        best = self._best_files.enclosing(state.best_file(self._trainer) if self._trainer.is_global_zero else ())
         return lambda checkpoint: [*(own(checkpoint) if own else ()), *best(checkpoint)]
 
     def upgrade(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> Upgrade:
@@ -360,15 +382,7 @@ def _check_can_host(trainer: Any, is_bare: bool) -> None:
             "training_step takes dataloader_iter, so busrun cannot tell which batches it has had. Have it take a batch."
         )
     if not is_bare and any(each.__name__ == "DeepSpeedStrategy" for each in type(trainer.strategy).__mro__):
-        raise UsageError("busrun cannot save the state of DeepSpeed's engine. Use DDP or FSDP, or leave busrun out.")
-
-
-def _launch_number(trainer: Any) -> int | None:
-    """With ddp_spawn, each call has new processes, which their parent numbers."""
-    if type(trainer.strategy.launcher).__name__ != "_MultiProcessingLauncher":
-        return None
-    first_rank = multiprocessing.current_process()._identity[-1] - trainer.local_rank
-    return int((first_rank - 1) // trainer.num_devices + 1)
+        raise UsageError(NO_DEEPSPEED)
 
 
 def _cut_epochs(trainer: Any, batches: int) -> None:

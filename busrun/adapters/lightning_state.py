@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
-from busrun.adapters.framework import by_class
+from busrun.adapters.framework import by_class, folder_of_fork
 from busrun.found.borders import Borders
+from busrun.notices import warn
+from busrun.protocol.names import listing
 
 _RESTART = ("_restarting", "_loaded_from_state_dict", "_resuming_from_checkpoint", "_restart_stage")
 BORDERS = Borders(
@@ -41,7 +43,7 @@ BORDERS = Borders(
 # Its own `load_state_dict` drops them if its folder is another, as it is for each start with a logger.
 _OF_MODEL_CHECKPOINT = (
     *("best_model_score", "current_score", "kth_value", "best_k_models", "best_model_path", "kth_best_model_path"),
-    *("last_model_path", "_last_global_step_saved", "_last_checkpoint_saved"),
+    *("last_model_path", "_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation"),
 )
 _OF_A_RESULT = ("value", "cumulated_batch_size", "_forward_cache", "_computed", "_update_count")
 _OF_ITS_LOG_CALL = (
@@ -83,12 +85,11 @@ def loaders(trainer: Any) -> dict[str, Any]:
 
 
 def capture(trainer: Any) -> dict[str, Any]:
+    results = {key: each for key, each in trainer.fit_loop.epoch_loop._results.items() if not each.has_reset}
+    if grouped := [each.meta.name for each in results.values() if each.meta.on_epoch and each.meta.sync.group]:
+        warn(f"a resume in mid-epoch is not exact for the mean of {listing(grouped)}, which has a sync_dist_group.")
     return {
-        "results": {
-            key: _result(each)
-            for key, each in trainer.fit_loop.epoch_loop._results.items()
-            if not each.has_reset and each.meta.sync.group is None
-        },
+        "results": {key: _result(each) for key, each in results.items() if each.meta.sync.group is None},
         "best": {
             name: {key: getattr(each, key) for key in _OF_MODEL_CHECKPOINT}
             for name, each in _callbacks(trainer, "ModelCheckpoint").items()
@@ -114,10 +115,16 @@ def best_scores(trainer: Any) -> dict[str, Any]:
 
 
 def best_file(trainer: Any) -> list[Path]:
-    """What `ckpt_path="best"` would load, if a metric decides that and it is a local file."""
+    """What `ckpt_path="best"` would load, if it is a local file."""
     callback = trainer.checkpoint_callback
-    path = str((getattr(callback, "monitor", None) and callback.best_model_path) or "")
+    path = str(getattr(callback, "best_model_path", None) or "")
     return [Path(path)] if path and "://" not in path else []
+
+
+def give_folders_of_its_own(trainer: Any, fork: str) -> None:
+    """Or it would write over its source's best checkpoint, and delete it."""
+    for each in _callbacks(trainer, "ModelCheckpoint").values():
+        each.dirpath = folder_of_fork(str(each.dirpath), fork)
 
 
 def close_epoch(fit_loop: Any) -> None:

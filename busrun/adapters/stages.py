@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import os
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from busrun.distributed.roll_call import decided_by_rank_0
 from busrun.files import write_atomically
 from busrun.notices import say
 from busrun.protocol.names import check_name
+from busrun.state.registry import Registry
 from busrun.worker.options import Options
 from busrun.worker.script_end import at_script_end
 from busrun.worker.session import Session
@@ -33,17 +35,18 @@ _scripts: dict[int, _Script] = {}
 
 
 class Stage:
-    def __init__(self, options: Options, asks_to_resume: bool, launch: int | None = None) -> None:
-        """`launch` is its number, where each has a new process."""
+    def __init__(self, options: Options, registry: Registry, asks_to_resume: bool, numbers: list[int] | None) -> None:
+        """It is given its `numbers` where each has a new process."""
         self._script = script = _this_script()
         before, script.last = script.last, self
         self._run, self._was_stopped = "", False
         name, directory = options.name, options.settings.checkpoint_dir
-        self._keys: list[str] = [f"name {name}", *([f"directory {directory}"] if directory else [])]
+        self._keys = _keys_of(options)
+        layers = (each for module in registry.modules.values() for each in module.modules())
+        self._layers = weakref.WeakValueDictionary({id(each): each for each in layers if list(each.parameters(False))})
         is_again = asks_to_resume and before and before._was_stopped and before._keys == self._keys
         self._follows: str = before._run if before and not is_again else ""
-        script.counts.update([] if is_again else self._keys)
-        by_name, *by_directory = (launch or script.counts[key] for key in self._keys)
+        by_name, *by_directory = numbers or count_stage(options, is_new=not is_again)
         if by_name > 1:
             options = dataclasses.replace(options, name=check_name(f"{name[:52]}-stage{by_name}"))
         if directory and by_directory[0] > 1:
@@ -51,22 +54,25 @@ class Stage:
             options = dataclasses.replace(
                 options, settings=options.settings.model_copy(update={"checkpoint_dir": inner})
             )
-        self._options, self.is_later = options, by_name > 1
-        self._has_own_directory = (by_directory or [by_name])[0] == 1
+        self._options, self._is_renamed = options, by_name > 1
+        self.is_later = self._is_renamed or bool(before and not is_again)
+        # With a name or a directory of its own, it may be another job of a sweep.
+        goes_on = before and any(key in before._layers for key in self._layers)
+        self._stands_alone = (by_directory or [by_name])[0] == 1 and not goes_on
 
     def open(self, with_own_bus: Callable[[Options], Options], open_session: Callable[[Options], Session]) -> Session:
         options, shared = self._options, self._script.with_bus
         if shared and (options.wants_own_bus or options.bus == shared.bus):
             options = dataclasses.replace(options, bus=shared.bus, own_bus=shared.own_bus)
         options = with_own_bus(options)
-        directory = None if self._has_own_directory else options.checkpoint_directory()
+        directory = None if self._stands_alone else options.checkpoint_directory()
         if directory and decided_by_rank_0(lambda: "stale" if self._is_stale(directory / _AFTER) else None):
             options = dataclasses.replace(options, resume="never")
         session = open_session(options)
         if options.own_bus:
             options.own_bus.is_shared, self._script.with_bus = True, options
         if session.worker.ranks.leads:
-            if self.is_later and options.bus:
+            if self._is_renamed and options.bus:
                 say(f"the script trains once more, as the worker {options.name}.")
             if directory and self._follows:
                 with contextlib.suppress(OSError):
@@ -84,6 +90,18 @@ class Stage:
         with contextlib.suppress(OSError):
             return bool(self._follows) and note.read_bytes() != self._follows.encode()
         return False
+
+
+def count_stage(options: Options, is_new: bool = True) -> list[int]:
+    """Its number among the stages of its name and, if it has one, of its checkpoint directory."""
+    counts, keys = _this_script().counts, _keys_of(options)
+    counts.update(keys if is_new else [])
+    return [counts[key] for key in keys]
+
+
+def _keys_of(options: Options) -> list[str]:
+    directory = options.settings.checkpoint_dir
+    return [f"name {options.name}", *([f"directory {directory}"] if directory else [])]
 
 
 def _this_script() -> _Script:

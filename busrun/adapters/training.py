@@ -50,7 +50,7 @@ class Training:
         self.passes = framework.passes = Passes(lenient=options.resume == "always")
         self.is_open = self.logs_step_loss = False
         self.is_between_steps = True
-        self._is_saved = bool(options.checkpoint_directory() or options.wants_own_bus)
+        self._will_be_saved = bool(options.checkpoint_directory() or options.wants_own_bus)
         self._stage: Stage | None = None
         self._saved: Mapping[str, Any] = {}
         self._upgrade: Upgrade | None = None
@@ -74,9 +74,10 @@ class Training:
 
     # The run
 
-    def open(self, registry: Registry, launch: int | None = None) -> Checkpoint | None:
+    def open(self, registry: Registry) -> Checkpoint | None:
         """Returns the checkpoint that it continues from."""
-        framework, self._stage = self._framework, Stage(self.options, self._adapter.asks_to_resume(), launch)
+        framework, adapter = self._framework, self._adapter
+        self._stage = Stage(self.options, registry, adapter.asks_to_resume(), adapter.stage_numbers)
         # Its script would begin with the first stage.
         framework.lacks = frozenset({"fork"} if self._stage.is_later else ())
 
@@ -88,7 +89,7 @@ class Training:
         )
         self.hosted, self.is_open, self.found = self._adapter.host(session), True, session.worker.found
         self.loop, self.state, self.progress = session.loop, session.loop.state, session.worker.progress
-        self._gate, self._has_mail, self._is_saved = session.worker.gate, session.worker.has_mail, bool(self.found)
+        self._gate, self._has_mail = session.worker.gate, session.worker.has_mail
         return self.state.returning_to
 
     def begin(self, unit: Unit, limit: int, start: tuple[int, int, int], loaded: object = None) -> bool:
@@ -97,7 +98,8 @@ class Training:
         if checkpoint is None:
             self.loop.move_to(*start)
         elif self.found and (section := state.found_in(checkpoint)):
-            self.found.distrust_start(section) if loaded else None
+            if loaded:
+                self.found.distrust_start(section)
         else:
             self._upgrade = self._framework.upgrade(checkpoint, self._saved)
             checkpoint.position["mid_epoch"] = self._upgrade.is_mid_epoch
@@ -150,7 +152,8 @@ class Training:
                 if state.returning_to and not state.returning_to.position["mid_epoch"]:
                     self._arrive()
                 if not state.returning_to:
-                    self._reach(is_sync=True) if self.is_between_steps else None
+                    if self.is_between_steps:
+                        self._reach(is_sync=True)
                     if is_done():
                         return False
             except Unwind:
@@ -211,7 +214,7 @@ class Training:
         """Just before the framework calls `iter`."""
         if isinstance(loader, ResumableLoader):
             loader.move_on()
-        if self.found and self._is_saved:
+        if self.found and (self.is_open or self._will_be_saved):
             self.found.begin_feed(loader, has_opening_code=True)
         self.passes.prepare(loader)
 

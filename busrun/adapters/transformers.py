@@ -32,7 +32,7 @@ class Callback(TrainerAdapter, TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_parts: Any) -> None:
         if self._train:
-            self._train.give_back()
+            self._train.unpatch()
         self._train = Train(_calling_trainer(state), self)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_parts: Any) -> None:

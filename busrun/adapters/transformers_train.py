@@ -9,16 +9,18 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import torch
 import transformers
 from accelerate import skip_first_batches
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
-from accelerate.utils import find_batch_size
+from accelerate.utils import TensorInformation, find_batch_size
 
 from busrun.adapters import best_files, first_release
-from busrun.adapters.framework import STEP_LOSS, Framework, Upgrade, by_class
+from busrun.adapters.framework import NO_DEEPSPEED, STEP_LOSS, Framework, Upgrade, by_class, folder_of_fork
 from busrun.adapters.hosted import Adapter, is_number
 from busrun.adapters.training import Training, Unwind
 from busrun.checkpoint.files import Checkpoint, Enclose
@@ -50,7 +52,7 @@ _BORDERS = Borders(
             *("state", "lr_scheduler", "current_flos", "_tr_loss", "_total_loss_scalar", "_globalstep_last_logged"),
             *("_initial_global_step", "_initial_num_input_tokens_seen", "_eval_dataloaders"),
             *("data_collator", "train_dataset", "eval_dataset", "compute_metrics", "compute_loss_func"),
-        )
+        ),
     },
     without={
         "TrainerState": (
@@ -80,12 +82,19 @@ class Train(Framework):
         super().__init__()
         self._trainer, self._training = trainer, Training(callback, self)
         self._check_can_host()
+        if fork := self._training.options.launch.fork:
+            # Or it would write over its source's best checkpoint, and delete it.
+            trainer.args.output_dir = folder_of_fork(trainer.args.output_dir, fork.name)
+            Path(trainer.args.output_dir).mkdir(parents=True, exist_ok=True)
         self._given: dict[str, Any] = {}
         """What the Trainer calls each epoch with."""
         self._loader: Any = None
         self._resumed: Resumed | None = None
         self._early_logs: list[Mapping[str, Any]] = []
         self._is_in_batches = self._is_over = self._was_stopped_early = self._is_closing = False
+        self._first_numbers = _numbers_in(trainer.args)
+        self._is_restored = self._has_ended_before = False
+        self._best_files = best_files.BestFiles()
         self._logs_before_closing: int | None = None
         self._window_size = 0
         """The batches of the step that has yet to be counted."""
@@ -101,13 +110,13 @@ class Train(Framework):
         self._training.watch_step_loss()
         if self._training.logs_step_loss:
             replacements["training_step"] = self._make_step
-        self._taken = contextlib.ExitStack()
-        self._taken.enter_context(patch.multiple(trainer, **replacements))
+        self._patches = contextlib.ExitStack()
+        self._patches.enter_context(patch.multiple(trainer, **replacements))
         # It is called for the first epoch before that is known.
-        self._taken.enter_context(patch.object(handler, "on_epoch_begin", lambda _args, _state, control: control))
+        self._patches.enter_context(patch.object(handler, "on_epoch_begin", lambda _args, _state, control: control))
 
-    def give_back(self) -> None:
-        self._taken.close()
+    def unpatch(self) -> None:
+        self._patches.close()
 
     def log(self, values: Mapping[str, Any]) -> None:
         if not self._training.is_open:
@@ -120,9 +129,7 @@ class Train(Framework):
         if not hasattr(trainer, "_run_epoch"):
             raise UsageError(f"busrun needs Transformers 5.3 or later, and this is {transformers.__version__}.")
         if trainer.is_deepspeed_enabled and not self._training.options.is_bare:
-            raise UsageError(
-                "busrun cannot save the state of DeepSpeed's engine. Use DDP or FSDP, or leave busrun out."
-            )
+            raise UsageError(NO_DEEPSPEED)
         if self._training.options.launch.probe:
             trainer.args.push_to_hub = False
 
@@ -144,17 +151,25 @@ class Train(Framework):
         trainer.control.should_training_stop = True
 
     def _finalize(self, *arguments: Any, **keywords: Any) -> Any:
+        if not self._given:
+            # The Trainer's own checkpoint has left it no epoch. This is a stage all the same.
+            variables = {**read_variables(_frame_of("_inner_training_loop", "epochs_trained")), "epoch": None}
+            parameters = inspect.signature(transformers.Trainer._run_epoch).parameters
+            self._run(**{name: variables[name] for name in parameters if name != "self"})
+        if self._has_ended_before:
+            # Its weights are the best already, and a later fold may have written over that folder.
+            self._patches.enter_context(patch.object(self._trainer, "_load_best_model", lambda: None))
         with self._failing_with_it():
             result = self._finalize_plainly(*arguments, **keywords)
             is_early = self._is_closing and self._was_stopped_early
             self._training.finish("a callback has stopped it early" if is_early else None)
-        self.give_back()
+        self.unpatch()
         return result
 
     @contextlib.contextmanager
     def _failing_with_it(self) -> Iterator[None]:
         with contextlib.ExitStack() as on_failure, self._training.failing_with_it():
-            on_failure.callback(self.give_back)
+            on_failure.callback(self.unpatch)
             yield
             on_failure.pop_all()
 
@@ -178,6 +193,7 @@ class Train(Framework):
         training.progress.total_steps = state.max_steps
         training.progress.epoch_length = self.length() and given["steps_in_epoch"]
         if not training.begin("steps", state.max_steps, start, path):
+            self._has_ended_before = training.hosted.outcome == "completed" and self._is_restored
             return False
         for values in self._early_logs:
             self.log(values)
@@ -279,7 +295,7 @@ class Train(Framework):
             "trainer": trainer,
             "trainer.accelerator.scaler": trainer.accelerator.scaler,
             "train_dataloader": self._given["train_dataloader"],
-            "the classes that it may make": (transformers.BatchEncoding, transformers.BatchFeature),
+            "the classes that it may make": (transformers.BatchEncoding, transformers.BatchFeature, TensorInformation),
         }
 
     def capture(self) -> dict[str, Any]:
@@ -289,10 +305,13 @@ class Train(Framework):
         return {
             "resumed": self._resumed and list(self._resumed),
             "is_stopped_early": is_stopped,
+            "arguments": dict(_numbers_in(self._trainer.args).items() - self._first_numbers.items()),
             "log_history": json.dumps(history, default=lambda each: float(each) if is_number(each) else str(each)),
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
+        self._is_restored = True
+        vars(self._trainer.args).update(self._first_numbers | dict(saved["arguments"]))
         self._trainer.state.log_history[:] = json.loads(saved["log_history"])
         self._resumed, self._was_stopped_early = (
             saved["resumed"] and Resumed(*saved["resumed"]),
@@ -306,15 +325,22 @@ class Train(Framework):
         control, state = self._trainer.control, self._trainer.state
         control.should_training_stop = self._was_stopped_early or state.global_step >= state.max_steps
         control.should_log = control.should_evaluate = control.should_save = False
-        if (folder := self._best_folder()) and checkpoint.path and not Path(state.best_model_checkpoint).is_dir():
-            state.best_model_checkpoint = str(folder)
-            best_files.give_back(checkpoint.path, folder) if self._trainer.args.should_save else None
+        if (folder := self._best_folder()) and (kept := checkpoint.path):
+
+            def put_back() -> str:
+                is_fork = self._training.options.launch.fork
+                if not is_fork and best_files.is_as_kept(kept, Path(state.best_model_checkpoint)):
+                    return str(state.best_model_checkpoint)
+                best_files.put_back(kept, folder)
+                return str(folder)
+
+            state.best_model_checkpoint = self._training.hosted.worker.ranks.decide("the best checkpoint", put_back)
 
     def enclose(self, staging: Staging) -> Enclose | None:
         if not (self._best_folder() and self._training.hosted.worker.ranks.leads):
             return None
         files = Path(self._trainer.state.best_model_checkpoint).glob("*")
-        return best_files.enclosing(each for each in files if each.suffix not in (".pt", ".pth"))
+        return self._best_files.enclosing(each for each in files if each.suffix not in (".pt", ".pth"))
 
     def _best_folder(self) -> Path | None:
         args, state = self._trainer.args, self._trainer.state
@@ -342,15 +368,16 @@ class Train(Framework):
         return Source(iterator, self.length(), True, inner)
 
     def can_place(self) -> bool:
-        """That one's generator has collectives."""
-        return not issubclass(type(self._loader), DataLoaderDispatcher)
+        """On several ranks, that one's generator has collectives."""
+        return not issubclass(type(self._loader), DataLoaderDispatcher) or self._trainer.args.world_size == 1
 
     @contextlib.contextmanager
     def placing(self) -> Iterator[Any]:
         """Accelerate's generator has to be run to its first `yield`, and is not to load two batches for that."""
         with contextlib.ExitStack() as stack:
-            if issubclass(type(self._loader), DataLoaderShard):
-                stack.enter_context(patch.object(self._loader.base_dataloader, "__iter__", lambda: iter((None, None))))
+            if issubclass(type(self._loader), DataLoaderShard | DataLoaderDispatcher):
+                stand_ins = [torch.zeros(1)] * 2
+                stack.enter_context(patch.object(self._loader.base_dataloader, "__iter__", lambda: iter(stand_ins)))
             yield ABSENT
 
     def _begin_pass(self) -> Iterator[Any]:
@@ -363,8 +390,18 @@ class Train(Framework):
 
 def _move_epoch_to(batch: int) -> None:
     """The Trainer counts an epoch's batches in a variable of `_run_epoch`."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "_run_epoch")
-    write_variables(next(each for each in frames if "epoch_iterator" in each.f_code.co_varnames), {"step": batch - 1})
+    write_variables(_frame_of("_run_epoch", "epoch_iterator"), {"step": batch - 1})
+
+
+def _frame_of(function: str, variable: str) -> FrameType:
+    """The Trainer's own, and not that of a subclass which calls it."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == function)
+    return next(each for each in frames if variable in each.f_code.co_varnames)
+
+
+def _numbers_in(arguments: object) -> dict[str, Any]:
+    """A callback may change them. The rest of the arguments belong to the process."""
+    return {name: each for name, each in vars(arguments).items() if type(each) in (int, float, bool) and name[0] != "_"}
 
 
 def _samples_in(batch: Any) -> int | None:

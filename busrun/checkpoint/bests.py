@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from busrun.checkpoint.exports import read_safetensors, write_safetensors
-from busrun.checkpoint.manifest import BEST, DISCARDED, EARLIER_BESTS, FORMAT
+from busrun.checkpoint.exports import write_safetensors
+from busrun.checkpoint.manifest import BEST, DISCARDED, EARLIER_BESTS, FORMAT, SCORE
 from busrun.files import sync, write_atomically
 from busrun.protocol.snapshot import Best
 
@@ -40,10 +40,10 @@ class Bests:
             write_safetensors(weights, path)
             sync(path)
         score = {"format": FORMAT, **best.model_dump(exclude={"path"})}
-        write_atomically(folder / "score.json", json.dumps(score, indent=2).encode() + b"\n")
+        write_atomically(folder / SCORE, json.dumps(score, indent=2).encode() + b"\n")
 
     def has(self, name: str) -> bool:
-        return (self._home / name / "score.json").exists()
+        return (self._home / name / SCORE).exists()
 
     def point_at(self, name: str | None) -> None:
         if name is None:
@@ -82,7 +82,3 @@ def _point(link: Path, name: str) -> None:
     new.unlink(missing_ok=True)
     new.symlink_to(Path(EARLIER_BESTS, name))
     new.replace(link)
-
-
-def read_best(folder: Path) -> Modules:
-    return {urllib.parse.unquote(path.stem): read_safetensors(path) for path in folder.glob("*.safetensors")}

@@ -14,7 +14,7 @@ from busrun.locks import Lock
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 
-_LOCK = "lock"
+LOCK = "lock"
 
 
 class Claim:
@@ -34,7 +34,7 @@ class Claim:
             if self._held:
                 folder, _, lock_status = self._held
                 found = folder.find()
-                if not (found and is_same_file(found / _LOCK, lock_status)):
+                if not (found and is_same_file(found / LOCK, lock_status)):
                     self._renew(found)
                 elif found != self._path:
                     self._path, self.moves = found, self.moves + 1
@@ -44,7 +44,7 @@ class Claim:
         """Where the directory that it holds is now, if that is still its own."""
         held = self._held
         found = held and held[0].find()
-        is_anothers = held and found and (found / _LOCK).exists() and not is_same_file(found / _LOCK, held[2])
+        is_anothers = held and found and (found / LOCK).exists() and not is_same_file(found / LOCK, held[2])
         return None if is_anothers else found
 
     def point_to(self, path: Path) -> None:
@@ -71,8 +71,8 @@ class Claim:
 
     def _take(self, path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
-        lock = Lock(path / _LOCK, patience=0.5)
-        held = Folder(path), lock, (path / _LOCK).stat()
+        lock = Lock(path / LOCK, patience=0.5)
+        held = Folder(path), lock, (path / LOCK).stat()
         self.release()
         self._held, self._path = held, path
 
@@ -80,7 +80,7 @@ class Claim:
         before, path = self._path, own or self._home()
         self.moves += 1
         # A lock that is not this one is the trace of another process.
-        if not ((path / _LOCK).exists() or (own is None and entries_in(path))):
+        if not ((path / LOCK).exists() or (own is None and entries_in(path))):
             with contextlib.suppress(Timeout):
                 self._take(path)
                 if own is None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from busrun.checkpoint.files import read_checkpoint
-from busrun.checkpoint.manifest import MANIFEST, Damaged
+from busrun.checkpoint.manifest import MANIFEST, SCORE, Damaged, entries_in
 from busrun.checkpoint.store import read_newest
 from busrun.files import write_atomically
 from busrun.notices import warn
@@ -49,7 +50,10 @@ class Export(NamedTuple):
 
 
 def weights_in_checkpoint(path: Path) -> Export:
-    """`path` is a checkpoint, or a directory of them."""
+    """`path` is a checkpoint, or a directory of them, or one of best weights."""
+    if (path / SCORE).exists():
+        best = read_best(path)
+        return Export(weights := best[model_key(list(best))], _adapter_beside(path, weights))
     try:
         checkpoint = read_checkpoint(path) if (path / MANIFEST).exists() else read_newest(path)[0]
     except Damaged as error:
@@ -64,6 +68,17 @@ def weights_in_checkpoint(path: Path) -> Export:
     modules = {key: piece["saved"] for key, piece in checkpoint.content["state"].items() if piece["kind"] == "module"}
     saved = modules[model_key(list(modules))]
     return Export(laid_out(saved["weights"], {}), PeftAdapter(**saved["peft"]) if "peft" in saved else None)
+
+
+def read_best(folder: Path) -> dict[str, dict[str, torch.Tensor]]:
+    return {urllib.parse.unquote(path.stem): read_safetensors(path) for path in folder.glob("*.safetensors")}
+
+
+def _adapter_beside(best: Path, weights: Mapping[str, Any]) -> PeftAdapter | None:
+    """Best weights have no note of it, and the checkpoints of their run do."""
+    is_adapted = any(".lora_" in key for key in weights)
+    homes = [each for each in best.absolute().parents[:2] if entries_in(each)] if is_adapted else []
+    return weights_in_checkpoint(homes[0]).peft if homes else None
 
 
 def write_safetensors(weights: Mapping[str, Any], path: Path, metadata: Mapping[str, str] | None = None) -> None:

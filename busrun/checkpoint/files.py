@@ -14,16 +14,18 @@ from busrun.checkpoint.manifest import (
     FROZEN_FORMAT,
     MANIFEST,
     MANIFEST_FORMAT,
+    PARTIAL,
     STATE,
     Damaged,
     Manifest,
+    check_files,
     digest,
     frozen_among,
     read_manifest,
 )
 from busrun.checkpoint.parts import digests_of, filled_in, take_out_shards, without_repeats
 from busrun.checkpoint.tensor_files import load_file, write_file
-from busrun.files import MISSING, Unreadable, read_patiently, sync
+from busrun.files import Unreadable, sync
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import Finish
 from busrun.state.exchange import ALONE, Exchange
@@ -34,8 +36,6 @@ Result = TypeVar("Result")
 
 Enclose = Callable[[Path], Iterable[Path]]
 """Puts a framework's own files into a checkpoint's directory, on rank 0, and returns them."""
-
-PARTIAL = ".partial-"
 
 
 class CannotWrite(BusrunError):
@@ -169,14 +169,7 @@ def write_checkpoint(
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """Rank 0's part, after a check of all of them."""
-    manifest = read_manifest(path)
-    for name, checksum in {STATE: manifest.state_checksum, **manifest.parts}.items():
-        try:
-            if read_patiently(path / name, digest) != checksum:
-                raise Damaged(f"its {name} does not match its checksum")
-        except MISSING as error:
-            raise Damaged(f"its {name} cannot be read ({error.strerror})") from None
-    return read_part(path, 0, manifest.ranks)
+    return read_part(path, 0, check_files(path).ranks)
 
 
 def read_part(path: Path, rank: int, ranks: int) -> Checkpoint:

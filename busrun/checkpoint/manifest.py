@@ -26,10 +26,12 @@ MANIFEST = "manifest.json"
 STATE = "state.pt"
 BEST = "best"
 EARLIER_BESTS = "bests"
+SCORE = "score.json"
 DISCARDED = "discarded"
 HISTORY = "history"
 """With a mirror: a copy of the worker's records."""
 MIRRORED = "mirrored.json"
+PARTIAL = ".partial-"
 PIN = "pin-"
 """Before a label, it names an empty file in the checkpoint that has that label."""
 
@@ -116,6 +118,17 @@ def read_manifest(checkpoint: Path) -> Manifest:
         return Manifest.model_validate(fields)
     except ValidationError as error:
         raise Damaged(f"its {MANIFEST} is malformed ({first_problem(error)})") from None
+
+
+def check_files(checkpoint: Path) -> Manifest:
+    manifest = read_manifest(checkpoint)
+    for name, checksum in {STATE: manifest.state_checksum, **manifest.parts}.items():
+        try:
+            if read_patiently(checkpoint / name, digest) != checksum:
+                raise Damaged(f"its {name} does not match its checksum")
+        except MISSING as error:
+            raise Damaged(f"its {name} cannot be read ({error.strerror})") from None
+    return manifest
 
 
 def is_after_command(entry: Entry) -> bool:

@@ -15,7 +15,6 @@ import torch
 from busrun.checkpoint.claim import Claim
 from busrun.checkpoint.content import Content
 from busrun.checkpoint.files import (
-    PARTIAL,
     CannotWrite,
     Checkpoint,
     Enclose,
@@ -33,6 +32,7 @@ from busrun.checkpoint.manifest import (
     EARLIER_BESTS,
     HISTORY,
     MIRRORED,
+    PARTIAL,
     STATE,
     Damaged,
     Entry,

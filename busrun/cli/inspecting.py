@@ -9,7 +9,7 @@ from busrun.client.commands import patterns
 from busrun.console import text
 from busrun.console.json_lines import event_json, json_line
 from busrun.console.logs import Tail
-from busrun.console.reader import BusReader
+from busrun.history.reader import BusReader
 from busrun.notices import printable
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.events import CommandEvent

@@ -8,7 +8,18 @@ from typing import Any
 
 import click
 
-from busrun.cli import control, federating, inspecting, launching, monitoring, sharing, starting, watching, weights
+from busrun.cli import (
+    control,
+    federating,
+    inspecting,
+    launching,
+    monitoring,
+    results,
+    sharing,
+    starting,
+    watching,
+    weights,
+)
 from busrun.notices import printable
 from busrun.protocol.errors import BusrunError
 
@@ -16,6 +27,7 @@ _SECTIONS = {
     "Start": (*starting.COMMANDS, *launching.COMMANDS),
     "Control": (*control.COMMANDS, *federating.COMMANDS),
     "Watch": (*monitoring.COMMANDS, *watching.COMMANDS, *inspecting.COMMANDS),
+    "Results": results.COMMANDS,
     "Weights": weights.COMMANDS,
     "Share": sharing.COMMANDS,
 }
@@ -27,7 +39,7 @@ _OTHER_WORDS = {
     **dict.fromkeys(("continue", "unpause"), "`busrun resume TARGET` lets a held worker go on"),
     **dict.fromkeys(("start", "train"), "`busrun run FILE` starts a script or a config"),
     **dict.fromkeys(("watch", "top", "dashboard"), "`busrun monitor` is the dashboard"),
-    **dict.fromkeys(("ls", "list", "ps"), "`busrun status` lists the workers"),
+    **dict.fromkeys(("ls", "list", "ps"), "`busrun status` lists the workers, and `busrun runs` the runs"),
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from busrun.bus import Bus
-from busrun.checkpoint.manifest import MANIFEST, entries_in, find_pin, pins_in
+from busrun.checkpoint.manifest import BEST, MANIFEST, entries_in, find_pin, pins_in
 from busrun.cli.common import (
     LocalPath,
     bus_option,
@@ -20,8 +20,8 @@ from busrun.cli.common import (
 from busrun.cli.completion import complete_workers
 from busrun.console import saved
 from busrun.console.json_lines import json_line
-from busrun.console.reader import BusReader
 from busrun.files import user_path
+from busrun.history.reader import BusReader
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.lifecycle import FINISHED, LIVE
 from busrun.protocol.messages import PeftAdapter
@@ -36,7 +36,7 @@ Fetched = tuple[dict[str, Any], PeftAdapter | None]
 @click.argument("source", shell_complete=complete_workers)
 @click.argument("file", type=LocalPath(), required=False)
 @click.option("-o", "--out", type=LocalPath(), help="The same as FILE.")
-@click.option("--at", metavar="STEP", help="The label or the step of one of the worker's checkpoints.")
+@click.option("--at", metavar="STEP", help="The label or the step of one of the worker's checkpoints, or `best`.")
 @bus_option
 @timeout_option
 @json_option
@@ -99,6 +99,8 @@ def _checkpoint_at(place: str, directories: list[Path]) -> Path:
     if len(directories) != 1:
         problem = "several workers have it. Name one" if directories else "the worker's are not on this machine"
         raise BusrunError(f"cannot choose the checkpoint {place}: {problem}.")
+    if place == BEST and BEST not in pins_in(directories[0]) and (directories[0] / BEST).is_dir():
+        return directories[0] / BEST
     if not place.isdecimal():
         return find_pin(directories[0], place).path
     if int(place) not in (by_step := {each.step: each.path for each in entries_in(directories[0])}):

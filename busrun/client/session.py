@@ -43,15 +43,17 @@ class Session:
         """Hears what a request is waiting for."""
         self._idle: list[Channel] = []
         self._closed = False
+        self.first_contact = Deadline(0)
+        """Until then, a request waits for a coordinator even if it has no time-out of its own."""
 
     @contextlib.contextmanager
     def channel(self) -> Iterator[Channel]:
         """A connection that no other thread is using."""
-        self._check_open()
+        self.check_open()
         try:
             channel = self._idle.pop()
         except IndexError:
-            channel = Channel(self.bus, self._check_open)
+            channel = Channel(self.bus, self.check_open)
         try:
             yield channel
         except BaseException:
@@ -66,7 +68,7 @@ class Session:
         """Run `exchange` on a live connection, and from its start again each time that the connection breaks."""
         with self.channel() as channel:
             # Even a time-out of 0 leaves room for a handshake.
-            channel.connect(max(deadline.left_or(PATIENCE_SECONDS), 1.0))
+            channel.connect(max(deadline.left_or(max(PATIENCE_SECONDS, self.first_contact.left_or(0))), 1.0))
             while True:
                 try:
                     return exchange(channel)
@@ -80,6 +82,11 @@ class Session:
         """For requests that are harmless to repeat."""
         return self.attempt(lambda channel: channel.ask(request, hear or self.hear, deadline.left_plus(1.0)), deadline)
 
+    def is_connected(self) -> bool:
+        """Whether an idle connection is up. That is much cheaper to know than who holds a lock."""
+        with self.channel() as channel:
+            return channel.is_sound()
+
     def hear(self, progress: Progress) -> None:
         self.tell(progress.text)
 
@@ -89,6 +96,6 @@ class Session:
             while True:
                 self._idle.pop().close()
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._closed:
             raise BusrunError("this connection was closed. Use it inside its `with` block, or call connect() again.")

@@ -1,10 +1,10 @@
 """Reading a bus's events: each one once and in order, however late or slow the reader is."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator
 
 from busrun.client.session import Deadline, Session
 from busrun.protocol.events import Event, RecordsEvent, parse_events
-from busrun.protocol.messages import Read, Reply
+from busrun.protocol.messages import Read, Reply, new_id
 from busrun.transport.channel import Broken
 
 
@@ -17,39 +17,33 @@ def describe_loss(missing: int) -> str:
 
 class Subscription:
     def __init__(
-        self,
-        session: Session,
-        target: list[str],
-        kinds: Sequence[str],
-        cursor: int = 0,
-        seen: Container[bytes] = (),
-        warn: Callable[[str], None] | None = None,
+        self, session: Session, request: Read, seen: Container[bytes] = (), warn: Callable[[str], None] | None = None
     ) -> None:
         """`seen` has the rows that were read before the journal had them. `warn` hears what the history lacks."""
+        self.has_caught_up = False
         self._session = session
-        self._target = target
-        self._kinds = list(kinds)
-        self._cursor = cursor
+        self._first = request
+        self.cursor = request.after
         self._seen = seen
         self._warn = warn or session.tell
 
     def catch_up(self, deadline: Deadline) -> Iterator[Event]:
         """The events up to the newest one at the time of the call."""
         end, missing = None, 0
-        while end is None or self._cursor < end:
+        while end is None or self.cursor < end:
             reply = self._session.ask(self._request(follow=False), deadline, lambda each: self._warn(each.text))
             end, missing = min(end or reply.newest, reply.newest), missing + reply.missing
             yield from self._take(reply)
         if missing:
             self._warn(describe_loss(missing))
 
-    def follow(self) -> Iterator[list[Event]]:
+    def follow(self, as_batches: bool = False) -> Iterator[list[Event]]:
         """The events from the cursor on, a page at a time. It outlasts coordinators, and ends when the work is over."""
         with self._session.channel() as channel:
             channel.connect()
             while True:
                 try:
-                    reply = channel.ask(self._request(follow=True), self._session.hear)
+                    reply = channel.ask(self._request(True, as_batches), self._session.hear)
                 except Broken:
                     self._session.tell("cut off from the coordinator; waiting for it to come back")
                     channel.connect(patience=float("inf"))
@@ -62,10 +56,14 @@ class Subscription:
                     return
 
     def _take(self, reply: Reply) -> list[Event]:
-        self._cursor, events = reply.cursor, parse_events(reply.events)
+        self.has_caught_up |= reply.cursor == reply.newest
+        self.cursor, events = reply.cursor, parse_events(reply.events)
         return [
             each for each in events if not (self._seen and isinstance(each, RecordsEvent) and each.rows in self._seen)
         ]
 
-    def _request(self, follow: bool) -> Read:
-        return Read(after=self._cursor, target=self._target, kinds=self._kinds, follow=follow)
+    def _request(self, follow: bool, as_batches: bool = False) -> Read:
+        columns = None if as_batches else self._first.columns
+        return self._first.model_copy(
+            update={"id": new_id(), "after": self.cursor, "follow": follow, "columns": columns}
+        )

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from busrun.console import json_lines, text
 from busrun.console.merging import Merger, unmerged
-from busrun.protocol.events import BranchEvent, Event, RecordsEvent
+from busrun.protocol.events import CommandEvent, Event, RecordsEvent, StateEvent
 from busrun.protocol.names import matches
 from busrun.protocol.records import Record
 
@@ -31,7 +31,7 @@ class Json:
             if isinstance(event, RecordsEvent):
                 records = with_metrics(event.records(), self._metrics)
                 yield from (json_lines.record_json(record, kind="record") for record in records)
-            elif not isinstance(event, BranchEvent):
+            elif isinstance(event, StateEvent | CommandEvent):
                 yield json_lines.event_json(event)
 
 

@@ -1,10 +1,9 @@
 """From the events of a worker's ranks to those of the worker."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from busrun.protocol.events import BranchEvent, CommandEvent, Event, RecordsEvent, StateEvent
+from busrun.protocol.events import BranchEvent, CommandEvent, Event, RecordsEvent, RowGroupEvent, StateEvent
 from busrun.protocol.lifecycle import State
 from busrun.protocol.ranks import averaged, summary
 from busrun.protocol.records import Record
@@ -16,17 +15,9 @@ _LATE_SECONDS = 1.0
 News = Record | StateEvent | CommandEvent | BranchEvent
 
 
-def average_ranks(records: Iterable[Record]) -> list[Record]:
-    """The records are in order of step and worker."""
-    groups = (list(ranks) for _, ranks in itertools.groupby(records, lambda each: (each.step, each.worker)))
-    return [
-        Record(ranks[0].worker, 0, ranks[0].step, ranks[0].time, averaged(each.values for each in ranks))
-        for ranks in groups
-    ]
-
-
 def unmerged(events: Iterable[Event]) -> Iterator[News]:
     for event in events:
+        assert not isinstance(event, RowGroupEvent), "they come only to a reader that asks for columns"
         yield from event.records() if isinstance(event, RecordsEvent) else [event]
 
 
@@ -83,4 +74,5 @@ class Merger:
             if len(ranks) < worker.size and worker.arrivals[step] >= before:
                 return
             del worker.steps[step], worker.arrivals[step]
-            yield from average_ranks(ranks.values())
+            first = next(iter(ranks.values()))
+            yield Record(first.worker, 0, step, first.time, averaged(each.values for each in ranks.values()))

@@ -3,36 +3,22 @@
 import csv
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TextIO
 
 from busrun.notices import printable
-from busrun.protocol.records import Record
-
-_FIELDS = ("worker", "rank", "step", "time")
+from busrun.protocol.records import FIELDS, Record, headings
 
 
-def write_csv(records: Sequence[Record], file: TextIO) -> None:
-    keys = list(dict.fromkeys(key for record in records for key in record.values))
+def write_csv(records: Iterable[Record], keys: Sequence[str], file: TextIO) -> None:
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow([*_FIELDS, *headings(keys)])
+    writer.writerow([*FIELDS, *headings(keys, _as_text)])
     for record in records:
         # JSON's spelling has all 64 bits, and NaN and the infinities as `history --json` gives them.
         values = (json.dumps(record.values[key]) if key in record.values else "" for key in keys)
         writer.writerow([_as_text(record.worker), record.rank, record.step, record.time, *values])
     # At exit, a reader that has left would be reported as an exception.
     file.flush()
-
-
-def headings(keys: Sequence[str]) -> list[str]:
-    """All different. A name that can stand as it is does, whatever the others have to become."""
-    taken, chosen = set(_FIELDS), dict[str, str]()
-    for key in sorted(keys, key=lambda key: (key in _FIELDS or _as_text(key) != key, key)):
-        heading = _as_text(key)
-        while heading in taken:
-            heading = f"values.{heading}"
-        taken.add(chosen.setdefault(key, heading))
-    return [chosen[key] for key in keys]
 
 
 def _as_text(name: str) -> str:

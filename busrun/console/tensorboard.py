@@ -27,9 +27,10 @@ class EventFiles:
         except OSError as error:
             raise BusrunError(f"cannot write TensorBoard's files in {directory}: {error.strerror}.") from None
 
-    def write(self, records: Iterable[Record]) -> None:
-        written = set()
+    def write(self, records: Iterable[Record]) -> int:
+        written, count = set(), 0
         for record in records:
+            count += 1
             source = record.worker, record.rank
             if source not in self._writers:
                 self._open(source, record.time)
@@ -42,6 +43,7 @@ class EventFiles:
             written.add(source)
         for source in written:
             self._writers[source].flush()
+        return count
 
     def close(self) -> None:
         for writer in self._writers.values():

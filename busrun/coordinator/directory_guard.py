@@ -70,6 +70,9 @@ class DirectoryGuard:
             if self.directory.path.is_dir() and not self._is_whole():
                 self._put_back()
         self.take_in_spilled()
+        with contextlib.suppress(*FAILURES, BusrunError):
+            if self._is_held():
+                self.journal.shrink()
         self.journal.close()
         self._lock.release()
 

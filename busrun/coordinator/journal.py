@@ -5,40 +5,32 @@ import functools
 import itertools
 import os
 import sqlite3
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import msgpack
-
-from busrun.coordinator import rows
+from busrun.coordinator import compacted, rows
 from busrun.coordinator.effects import Publish, Remember
+from busrun.coordinator.pages import Page, read_page
 from busrun.coordinator.salvage import salvage_rows
 from busrun.files import sync
 from busrun.folders import is_same_file
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Read
-from busrun.protocol.names import matches
 from busrun.transport.directory import BusDirectory
 
 Result = TypeVar("Result")
 
 FAILURES = (sqlite3.Error, OSError)
-_PAGE_EVENTS = 2000
-_PAGE_BYTES = 256 * 1024
+# The newest are left as they came, for the subscribers that are about to read them.
+_UNCOMPACTED_BYTES = 2 * rows.SPAN_BYTES
+_LEAST_WORTH_COMPACTING = rows.SPAN_BYTES // 8
+_LAST_SPANS = 8
+_EVENT_BYTES = 100
 # The statements are fixed, so a plain error means that the tables are not what they were.
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_TOOBIG)
 _LAST_LIKELY_FORMAT = 100
-
-
-class Page(NamedTuple):
-    events: list[dict[str, Any]]
-    cursor: int
-    """The last event that was looked at, chosen or not."""
-    newest: int
-    missing: int
-    """How many of those that were looked for had been lost to damage."""
 
 
 class Journal:
@@ -54,6 +46,7 @@ class Journal:
         self._database: sqlite3.Connection | None = None
         self._length_file: int | None = None
         self._files: dict[str, os.stat_result] = {}
+        self._compacted = self._bytes_until_due = 0
 
     def write(self, events: Collection[Publish], memories: Collection[Remember]) -> None:
         """All of them or none. Raises one of FAILURES."""
@@ -64,6 +57,7 @@ class Journal:
             self._note_length(database)
 
         self._use(insert)
+        self._bytes_until_due -= sum(len(getattr(each.event, "rows", b"")) + _EVENT_BYTES for each in events)
 
     def memory(self) -> dict[str, dict[str, Any]]:
         with self._explaining_failure():
@@ -71,11 +65,46 @@ class Journal:
 
     def read(self, request: Read) -> Page:
         with self._explaining_failure():
-            return self._use(functools.partial(_read, request=request))
+            return self._use(functools.partial(read_page, request=request))
 
     def has(self, once: str | None) -> bool:
         with self._explaining_failure():
-            return bool(self._use(lambda each: each.execute("SELECT 1 FROM events WHERE once = ?", [once]).fetchall()))
+            return once is not None and self._use(lambda database: rows.has(database, once))
+
+    def compact(self, waiting_bytes: int = _UNCOMPACTED_BYTES) -> bool:
+        """One span, in one transaction, if that many bytes wait. Raises one of FAILURES."""
+
+        def compact_span(database: sqlite3.Connection) -> bool:
+            since = max(self._compacted, compacted.end_of(database))
+            until, size = rows.next_span(database, since, waiting_bytes)
+            if size < waiting_bytes:
+                self._bytes_until_due = waiting_bytes - size
+                return False
+            with database:
+                rows.compact(database, since, until)
+            self._compacted = until
+            return True
+
+        return self._use(compact_span)
+
+    def has_uncompacted(self, size: int) -> bool:
+        with self._explaining_failure():
+            return self._use(lambda database: rows.next_span(database, compacted.end_of(database), size)[1] >= size)
+
+    def is_due_for_compaction(self) -> bool:
+        return self._bytes_until_due <= 0
+
+    def shrink(self) -> None:
+        """For the end of a coordinator, which must not take long: a large journal of format 1 is left for the next."""
+        for _ in range(_LAST_SPANS):
+            if not self.compact(_LEAST_WORTH_COMPACTING):
+                break
+        self._use(lambda database: database.executescript("PRAGMA incremental_vacuum"))
+
+    def compact_all(self) -> None:
+        while self.compact(_LEAST_WORTH_COMPACTING):
+            pass
+        self._use(lambda database: database.executescript("PRAGMA auto_vacuum = INCREMENTAL; VACUUM"))
 
     def note_loss(self) -> None:
         """Of events that never reached it."""
@@ -97,7 +126,7 @@ class Journal:
 
     def close(self) -> None:
         database, length_file = self._database, self._length_file
-        self._database, self._length_file, self._files = None, None, {}
+        self._database, self._length_file, self._files, self._compacted = None, None, {}, 0
         if database:
             database.close()
         if length_file is not None:
@@ -123,33 +152,43 @@ class Journal:
         # Before SQLite, which would delete the log of an empty file.
         if not (path.exists() and path.stat().st_size) and (length or not self._writable):
             raise sqlite3.DatabaseError("it is empty")
-        # Reading in WAL mode creates files beside the journal, unless it is known not to change.
-        sealed = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
-        mode = "rwc" if self._writable else "ro&immutable=1" if sealed else "ro"
+        # Reading in WAL mode makes an index beside the journal. Without locks, SQLite keeps that in memory.
+        is_sealed = not (self._writable or os.access(path.parent, os.W_OK) or Path(f"{path}-shm").exists())
+        sealed = "ro&vfs=unix-none" if is_sealed and Path(f"{path}-wal").exists() else "ro&immutable=1"
+        mode = "rwc" if self._writable else sealed if is_sealed else "ro"
         # Opened by one thread and then handed to another for good.
         self._database = sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", uri=True, check_same_thread=False)
         try:
+            if is_sealed:
+                self._database.execute("PRAGMA locking_mode = EXCLUSIVE")
             self._check(self._database, length)
             if self._writable:
                 self._prepare(self._database)
+            elif self._format(self._database) == 1:
+                for table in compacted.TABLES:
+                    self._database.execute(f"CREATE TEMPORARY TABLE {table}")
         except (sqlite3.OperationalError, OSError, BusrunError):
             self.close()
             raise
         return self._database
 
+    @staticmethod
+    def _format(database: sqlite3.Connection) -> int:
+        return int(database.execute("PRAGMA user_version").fetchone()[0])
+
     def _check(self, database: sqlite3.Connection, length: int) -> None:
-        (found,) = database.execute("PRAGMA user_version").fetchone()
+        found = self._format(database)
         if rows.FORMAT < found <= _LAST_LIKELY_FORMAT:
             raise BusrunError(
-                f"the journal {self._directory.journal} has format version {found}, and this busrun reads version "
-                f"{rows.FORMAT}. Upgrade busrun."
+                f"the journal {self._directory.journal} has format version {found}, and this busrun reads up to "
+                f"version {rows.FORMAT}. Upgrade busrun."
             )
-        if found not in (0, rows.FORMAT) or (_newest(database) if found else 0) < length:
+        if not 0 <= found <= rows.FORMAT or (rows.newest(database) if found else 0) < length:
             raise sqlite3.DatabaseError("it has lost its head or its end")
 
     def _prepare(self, database: sqlite3.Connection) -> None:
-        if database.execute("PRAGMA user_version").fetchone() == (0,):
-            database.executescript(rows.SCHEMA)
+        if (found := self._format(database)) < rows.FORMAT:
+            database.executescript(rows.MIGRATION if found else rows.SCHEMA)
         database.execute("PRAGMA journal_mode = WAL")
         # A commit then survives a kill without waiting for the disk.
         database.execute("PRAGMA synchronous = NORMAL")
@@ -167,7 +206,7 @@ class Journal:
     def _note_length(self, database: sqlite3.Connection) -> None:
         if self._length_file is not None:
             with contextlib.suppress(OSError):
-                os.pwrite(self._length_file, b"%19d\n" % _newest(database), 0)
+                os.pwrite(self._length_file, b"%19d\n" % rows.newest(database), 0)
 
     def _mend(self) -> sqlite3.Connection:
         path, length = self._directory.journal, self._known_length()
@@ -219,10 +258,6 @@ class CannotRead(BusrunError):
     """The disk has failed, or has no room to mend the journal."""
 
 
-def _newest(database: sqlite3.Connection) -> int:
-    return int(database.execute("SELECT coalesce(max(seq), 0) FROM events").fetchone()[0])
-
-
 def _read_memory(database: sqlite3.Connection) -> dict[str, dict[str, Any]]:
     topics: dict[str, dict[str, Any]] = {}
     for columns in database.execute("SELECT topic, name, value FROM memory").fetchall():
@@ -230,36 +265,3 @@ def _read_memory(database: sqlite3.Connection) -> dict[str, dict[str, Any]]:
             raise sqlite3.DatabaseError("a memory is damaged")
         topics.setdefault(columns[0], {})[columns[1]] = fields
     return topics
-
-
-def _read(database: sqlite3.Connection, request: Read) -> Page:
-    newest, is_wanted = _newest(database), choice_of(request)
-    events, size, found = [], 0, 0
-    first = cursor = min(request.after, newest)
-    query = "SELECT * FROM events WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT ?"
-    with contextlib.closing(database.execute(query, (first, newest, _PAGE_EVENTS))) as selected:
-        for seq, *columns in selected:
-            if not (cursor < seq <= newest and rows.is_sound_event(columns)):
-                raise sqlite3.DatabaseError("an event is damaged")
-            kind, worker, _, body, *_ = columns
-            cursor, found = seq, found + (kind != rows.GAP)
-            if kind != rows.GAP and is_wanted(kind, worker):
-                events.append({**msgpack.unpackb(body), "seq": seq})
-                size += len(body)
-                if size >= _PAGE_BYTES:
-                    break
-    if first == cursor < newest:
-        raise sqlite3.DatabaseError("its last events cannot be found")
-    return Page(events, cursor, newest, cursor - first - found)
-
-
-def choice_of(request: Read) -> Callable[[str, str], bool]:
-    """Whether it asks for an event of that kind and worker."""
-    kinds: Sequence[str] | None = request.kinds
-
-    @functools.cache
-    def is_wanted(kind: str, worker: str) -> bool:
-        target = request.branches_of if kind == "branch" else request.target
-        return (kinds is None or kind in kinds) and matches(worker, target)
-
-    return is_wanted

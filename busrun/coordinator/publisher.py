@@ -1,5 +1,6 @@
 """The subscriber channel. Subscribers read the journal from a cursor of their own, so none can miss or repeat."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from busrun.coordinator.directory_guard import DirectoryGuard
 from busrun.coordinator.effects import DropBlobs, FileRecords, Publish, Remember, Route, Send, SendWhenStored
 from busrun.coordinator.journal import FAILURES
-from busrun.coordinator.rows import published
+from busrun.coordinator.rows import SPAN_BYTES, published
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Error, Progress, Read, Reply
@@ -84,6 +85,14 @@ class Publisher:
                 self._drop(job)
         for route, request in list(self._readers.items()):
             self._read(route, request)
+        self._compact(sum(len(job.message.rows) for job in jobs if isinstance(job, FileRecords)))
+
+    def _compact(self, new_bytes: int) -> None:
+        """Last, and little more than has come: a journal of format 1 takes many turns."""
+        with contextlib.suppress(*FAILURES, BusrunError):
+            for _ in range(new_bytes // SPAN_BYTES + 2):
+                if not self._failing and self._journal.is_due_for_compaction():
+                    self._journal.compact()
 
     def _take_reading(self, job: Reading) -> None:
         if job.route in self._readers:

@@ -26,6 +26,12 @@ class StoredMember(Model):
     snapshot: Snapshot
     others: list[Snapshot] = []
 
+    def supersedes(self, known: "StoredMember") -> bool:
+        """For one that a worker has spilled: whether it tells of an end, or of steps, that the journal has missed."""
+        own, theirs = self.snapshot, known.snapshot
+        is_later = own.state not in LIVE or progress_of(own) > progress_of(theirs)
+        return self.incarnation == known.incarnation and theirs.state in (*LIVE, "lost") and is_later
+
 
 @dataclass
 class Member:

@@ -1,13 +1,15 @@
 """The journal's rows: how events and memories are stored, and which rows can be trusted."""
 
 import contextlib
+import re
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 import msgpack
 from zlib_ng import zlib_ng
 
+from busrun.coordinator import compacted
 from busrun.coordinator.effects import Publish, Remember
 from busrun.coordinator.following import Backlog, Source
 from busrun.coordinator.roster import StoredMember
@@ -19,12 +21,21 @@ from busrun.protocol.messages import Branch, Records, new_id
 from busrun.protocol.model import Model
 from busrun.protocol.records import check_rows
 
-FORMAT = 1
+FORMAT = 2
+SPAN_BYTES = 1024 * 1024
+"""Of the events that are compacted together."""
 GAP = "gap"
 """The kind of a row that stands for a lost event, so that no later one takes its number."""
 
+_FROM_FORMAT_1 = f"""
+{"".join(f"CREATE TABLE {each};" for each in compacted.TABLES)}
+CREATE INDEX {compacted.INDEX};
+PRAGMA user_version = {FORMAT};
+"""
+MIGRATION = f"BEGIN; {_FROM_FORMAT_1} COMMIT;"
 SCHEMA = f"""
 PRAGMA page_size = {PAGE_BYTES};
+PRAGMA auto_vacuum = INCREMENTAL;
 BEGIN;
 CREATE TABLE events (
     seq INTEGER PRIMARY KEY,
@@ -35,7 +46,7 @@ CREATE TABLE events (
     checksum INTEGER
 );
 CREATE TABLE memory (topic TEXT NOT NULL, name TEXT NOT NULL, value BLOB NOT NULL, PRIMARY KEY (topic, name));
-PRAGMA user_version = {FORMAT};
+{_FROM_FORMAT_1}
 COMMIT;
 """
 _TOPICS: dict[Value, type[Model]] = {"member": StoredMember, "source": Source, "backlog": Backlog}
@@ -52,7 +63,8 @@ def published(message: Records | Branch, worker: str, rank: int, time: float) ->
 
 
 def insert(database: sqlite3.Connection, events: Iterable[Publish], memories: Iterable[Remember]) -> None:
-    rows = ((each.event.kind, each.event.worker, each.once, pack(each.event)) for each in events)
+    news = [each for each in events if not (each.event.kind == "records" and compacted.has(database, each.once or ""))]
+    rows = ((each.event.kind, each.event.worker, each.once, pack(each.event)) for each in news)
     database.executemany(
         "INSERT OR IGNORE INTO events VALUES (NULL, ?, ?, ?, ?, ?)",
         ((kind, worker, once, body, _checksum(kind, worker, body)) for kind, worker, once, body in rows),
@@ -61,6 +73,52 @@ def insert(database: sqlite3.Connection, events: Iterable[Publish], memories: It
         "INSERT OR REPLACE INTO memory VALUES (?, ?, ?)",
         ((each.topic, each.name, pack(each.value)) for each in memories),
     )
+
+
+def newest(database: sqlite3.Connection) -> int:
+    return int(database.execute("SELECT coalesce(max(seq), 0) FROM events").fetchone()[0])
+
+
+def has(database: sqlite3.Connection, once: str) -> bool:
+    is_a_row = database.execute("SELECT 1 FROM events WHERE once = ?", [once]).fetchall()
+    return bool(is_a_row) or compacted.has(database, once)
+
+
+def events_between(database: sqlite3.Connection, since: int, until: int, most: int) -> Generator[Any]:
+    """Each one's seq, kind, worker, key and body."""
+    query = "SELECT * FROM events WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT ?"
+    with contextlib.closing(database.execute(query, (since, until, most))) as selected:
+        for seq, *columns in selected:
+            if not (since < seq <= until and is_sound_event(columns)):
+                raise sqlite3.DatabaseError("an event is damaged")
+            since = seq
+            yield seq, *columns[:4]
+
+
+def next_span(database: sqlite3.Connection, since: int, most_bytes: int) -> tuple[int, int]:
+    """Its last event, and the bytes of all after `since`, counted no further than that many.
+
+    The newest event is in no span, since the next takes its number from it.
+    """
+    until, total = since, 0
+    query = "SELECT seq, length(body) FROM events WHERE seq > ? AND seq < ? ORDER BY seq"
+    with contextlib.closing(database.execute(query, (since, newest(database)))) as selected:
+        for seq, size in selected:
+            until, total = seq if total < SPAN_BYTES else until, total + (size or 0)
+            if total >= most_bytes and total >= SPAN_BYTES:
+                break
+    return until, total
+
+
+def compact(database: sqlite3.Connection, since: int, until: int) -> None:
+    batches = [
+        (RecordsEvent.model_validate({**msgpack.unpackb(body), "seq": seq}), once)
+        for seq, kind, _, once, body in events_between(database, since, until, -1)
+        # A key that damage has changed is left as it is.
+        if kind == "records" and re.fullmatch(r".+/[0-9]{1,18}", once or "")
+    ]
+    compacted.add(database, since, until, batches)
+    database.executemany("DELETE FROM events WHERE seq = ?", ([event.seq] for event, _ in batches))
 
 
 def insert_gap(database: sqlite3.Connection, seq: int | None = None) -> None:
@@ -101,10 +159,19 @@ def refill(database: sqlite3.Connection, found: Iterable[tuple[int, list[Value]]
             database.execute("INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?)", [row_id, *columns[1:], None][:6])
         elif memory_in(columns) is not None:
             memories.append((row_id, columns))
+        elif entry := compacted.entry_in([row_id, *columns[1:]]) if columns[1:] else None:
+            compacted.insert_entry(database, entry)
+        elif compacted.is_sound_chunk(chunk := [row_id, *columns[1:]]):
+            compacted.insert_chunks(database, [chunk])
+            if entry := compacted.entry_copied_in(chunk):
+                compacted.insert_entry(database, entry)
+    compacted.drop_doubles(database)
     # A row gets a higher id each time that it is replaced.
     memories.sort(key=lambda each: each[0])
     database.executemany("INSERT OR REPLACE INTO memory VALUES (?, ?, ?)", (columns for _, columns in memories))
-    if length != 0:
+    if (end := compacted.end_of(database)) >= max(newest(database), length or 0, 1):
+        insert_gap(database, end + 1)
+    elif length != 0:
         insert_gap(database, length)
     _restore_from_each_other(database)
 

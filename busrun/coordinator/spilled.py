@@ -36,15 +36,26 @@ def read_spilled(directory: BusDirectory) -> Iterator[Spilled]:
             )
 
 
+def members_in(journal: Journal) -> dict[str, StoredMember]:
+    return {name: StoredMember.model_validate(each) for name, each in journal.memory().get("member", {}).items()}
+
+
+def take_news(known: dict[str, StoredMember], spilled: StoredMember) -> bool:
+    name = spilled.snapshot.worker
+    if is_news := name not in known or spilled.supersedes(known[name]):
+        known[name] = spilled
+    return is_news
+
+
 def take_in_spilled(directory: BusDirectory, journal: Journal) -> None:
     """Raises as the journal does. What is left then waits for the next time."""
-    strangers: dict[str, bool] = {}
+    known: dict[str, StoredMember] | None = None
     for path, events, member, damage in read_spilled(directory):
         if damage:
             journal.note_loss()
             say(damage)
-        name = member.snapshot.worker if member else None
-        if name and name not in strangers:
-            strangers[name] = name not in journal.memory().get("member", {})
-        journal.write(events, [Remember("member", name, member)] if member and name and strangers[name] else [])
+        if known is None:
+            known = members_in(journal)
+        news = [Remember("member", member.snapshot.worker, member)] if member and take_news(known, member) else []
+        journal.write(events, news)
         remove_segment(path, is_damaged=damage is not None)

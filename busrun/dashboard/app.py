@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rich.text import Text
@@ -18,8 +18,9 @@ from busrun.client import commands
 from busrun.client.session import Deadline, Session
 from busrun.console import text
 from busrun.dashboard.board import MOST_LOG_LINES, Board
-from busrun.dashboard.chart import MOST_CURVES, Chart
+from busrun.dashboard.chart import Chart
 from busrun.dashboard.feed import Feed
+from busrun.dashboard.plotting import Plotter
 from busrun.dashboard.questions import AskArguments, ChooseMetrics, ConfirmEnd, question_for
 from busrun.dashboard.workers import Row, Workers
 from busrun.notices import printable
@@ -29,10 +30,11 @@ from busrun.protocol.events import Event
 from busrun.transport.directory import BusLocation
 
 _REDRAW_SECONDS = 0.25
-_CHART_SECONDS = 1.0
 _FIRST_CONTACT_SECONDS = 1.0
 _MORE_KEYS = {"b": "rollback", "n": "pin", "k": "skip"}
 """They are shown in the heading, since the footer has no room for them in 80 columns."""
+_CHART_KEYS = "+ - zoom  ← → move  0 all steps  l log scale  o keep in chart"
+_ZOOM = 2.0
 
 
 class Dashboard(App[None]):
@@ -49,6 +51,13 @@ class Dashboard(App[None]):
         Binding("t", "terminate", "terminate", priority=True),
         Binding("m", "metrics", "metrics", priority=True),
         *(Binding(key, f"ask({command!r})", show=False, priority=True) for key, command in _MORE_KEYS.items()),
+        Binding("plus,equals_sign", f"zoom({_ZOOM})", show=False, priority=True),
+        Binding("minus", f"zoom({1 / _ZOOM})", show=False, priority=True),
+        Binding("0", "zoom(1e-30)", show=False, priority=True),
+        Binding("left", "pan(-1)", show=False, priority=True),
+        Binding("right", "pan(1)", show=False, priority=True),
+        Binding("l", "log_scale", show=False, priority=True),
+        Binding("o", "overlay", show=False, priority=True),
         Binding("tab", "focus_next", show=False, priority=True),
         Binding("q", "quit", "quit"),
         Binding("ctrl+c", "quit", show=False, priority=True),
@@ -60,23 +69,25 @@ class Dashboard(App[None]):
         target: list[str],
         metrics: Sequence[str] | None = None,
         each_rank: bool = False,
-        also: Callable[[Sequence[Event]], None] = lambda _: None,
+        also: Callable[[Sequence[Event]], None] | None = None,
+        others: Mapping[str, BusLocation] | None = None,
     ) -> None:
-        """`also` hears every event, on another thread."""
+        """`also` hears every event, on another thread. The curves of the `others` are drawn under this run's."""
         # Otherwise Textual would turn colours into greys, and fail on the plot's text that has none.
         super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
         self.board = Board(each_rank)
         self.feed = Feed(location, target, self.board, also)
-        self._location, self._metrics = location, metrics
+        others_feeds = {name: Feed(each, ["*"], Board()) for name, each in (others or {}).items()}
+        self._location, self.feeds = location, [self.feed, *others_feeds.values()]
         self._heading, self._detail = Static(id="heading"), Static(id="detail")
         self._table, self._chart = Workers(each_rank), Chart()
+        self._plotter = Plotter(self._chart, self.feed, others_feeds, metrics)
         self._events = RichLog(max_lines=MOST_LOG_LINES, min_width=20, wrap=True, auto_scroll=False)
         self._session = Session(location, self._hear_progress)
         self._under_way: dict[int, str] = {}
         """What each command that has not been answered waits for, by its thread."""
-        self._failures: collections.deque[str] = collections.deque()
+        self.failures: collections.deque[str] = collections.deque()
         self._told: str | None = None
-        self._drawn: tuple[object, int, float] = None, 0, 0.0
         self._began = time.monotonic()
 
     def compose(self) -> ComposeResult:
@@ -86,13 +97,16 @@ class Dashboard(App[None]):
         if not self.is_headless:
             # Killed outright, it would leave the terminal with no cursor, and typing out the mouse's moves.
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.exit, None, 128 + signal.SIGTERM)
-        self.feed.start()
+        self._events.border_title = _CHART_KEYS
+        for feed in self.feeds:
+            feed.start()
         self.set_interval(_REDRAW_SECONDS, self._redraw)
 
     def on_unmount(self) -> None:
         # That also withdraws the commands which have not begun.
         self._session.close()
-        self.feed.close()
+        for feed in self.feeds:
+            feed.close()
 
     def on_resize(self) -> None:
         self._table.forget_widths()
@@ -104,7 +118,7 @@ class Dashboard(App[None]):
         self._show(self._detail, self._describe_selected())
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return len(self.screen_stack) == 1 or action not in ("give", "ask", "terminate", "metrics")
+        return len(self.screen_stack) == 1 or action in ("focus_next", "quit")
 
     def action_give(self, command: str) -> None:
         if selected := self._table.selected:
@@ -125,13 +139,26 @@ class Dashboard(App[None]):
     async def action_metrics(self) -> None:
         def choose(keys: list[str] | None) -> None:
             if keys is not None:
-                self._metrics = keys or None
+                self._plotter.metrics = keys or None
 
         if selected := self._table.selected:
             with self.feed.lock:
                 keys = dict.fromkeys(key for _, key in self.board.choose_curves(selected.worker, ["*"]))
-                chosen = {key for _, key in self.board.choose_curves(selected.worker, self._metrics)}
+                chosen = {key for _, key in self.board.choose_curves(selected.worker, self._plotter.metrics)}
             await self.push_screen(ChooseMetrics(list(keys), chosen), choose)
+
+    def action_zoom(self, factor: float) -> None:
+        self._plotter.view = self._plotter.view.zoomed(factor, self._plotter.whole)
+
+    def action_pan(self, direction: int) -> None:
+        self._plotter.view = self._plotter.view.panned(direction, self._plotter.whole)
+
+    def action_log_scale(self) -> None:
+        self._plotter.view = self._plotter.view._replace(is_logarithmic=not self._plotter.view.is_logarithmic)
+
+    def action_overlay(self) -> None:
+        if selected := self._table.selected:
+            self._plotter.overlaid ^= {selected.worker}
 
     def _give(self, command: str, worker: str, **args: Any) -> None:
         def give() -> None:
@@ -139,7 +166,7 @@ class Dashboard(App[None]):
             try:
                 commands.give(self._session, command, worker, parse_arguments(command, args), Deadline(None))
             except BusrunError as error:
-                self._failures.append(str(error))
+                self.failures.append(str(error))
             finally:
                 del self._under_way[threading.get_ident()]
 
@@ -149,7 +176,7 @@ class Dashboard(App[None]):
         self._under_way[threading.get_ident()] = news
 
     def _redraw(self) -> None:
-        if self.feed.failure:
+        if any(each.failure for each in self.feeds):
             self.exit()
         if not self._chart.is_attached or not self._chart.is_running:
             return
@@ -170,9 +197,10 @@ class Dashboard(App[None]):
         follows_end = self._events.is_vertical_scroll_end or not self._events.has_focus
         for line, kind in lines:
             self._events.write(Text(line, text.COLOURS.get(kind or "", "")), scroll_end=follows_end)
-        while self._failures:
-            self.notify(printable(self._failures.popleft(), keep="\n"), severity="error", timeout=8, markup=False)
-        self._draw_chart()
+        while self.failures:
+            self.notify(printable(self.failures.popleft(), keep="\n"), severity="error", timeout=8, markup=False)
+        if selected := self._table.selected:
+            self._plotter.draw(selected.worker, self.size.width)
 
     def _show(self, line: Static, content: Text) -> None:
         # Unchanged text would still be sent to the terminal, which may be at the end of a slow line.
@@ -180,8 +208,10 @@ class Dashboard(App[None]):
             line.update(content, layout=False)
 
     def _describe_bus(self, rows: Sequence[Row]) -> Text:
+        with self.feed.lock:
+            has_ended = not (self.feed.is_loading or self.feed.problem) and self.board.has_ended()
         feed, heading = self.feed, Text.assemble((" busrun ", "bold"))
-        if feed.is_over and not feed.is_connected:
+        if not feed.is_connected and (feed.is_over or has_ended):
             heading.append(" the run has ended ", "reverse")
         elif not feed.is_connected and time.monotonic() - self._began > _FIRST_CONTACT_SECONDS:
             heading.append(
@@ -201,6 +231,7 @@ class Dashboard(App[None]):
             return Text()
         place = f"epoch {selected.epoch}" if selected.role == "trainer" else f"batch {text.batch_of(selected)}"
         parts = (
+            "kept in the chart" if selected.worker in self._plotter.overlaid else None,
             text.not_finite(selected),
             text.reason_of(selected),
             text.dropped(selected),
@@ -210,19 +241,3 @@ class Dashboard(App[None]):
             text.pairs(selected.metrics),
         )
         return Text.assemble((f" {selected.worker}: ", "bold"), "  ".join(filter(None, parts)))
-
-    def _draw_chart(self) -> None:
-        if not (selected := self._table.selected):
-            return
-        board, now, points = self.board, time.monotonic(), 2 * self.size.width
-        with self.feed.lock:
-            chosen = board.choose_curves(selected.worker, self._metrics)[:MOST_CURVES]
-            marks = list(board.marks.get(board.family(selected.worker)[0], ()))
-            subject, size = (chosen, marks, points, board.branches), board.curves.size(chosen)
-            last_subject, last_size, next_time = self._drawn
-            if subject == last_subject and (size == last_size or now < next_time):
-                return
-            curves = [board.curves.draw(worker, key, points) for worker, key in chosen]
-        self._chart.show(curves, marks)
-        # However many points there are, most of the time is left for the keys.
-        self._drawn = subject, size, now + max(_CHART_SECONDS, 10 * (time.monotonic() - now))

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from busrun.console import text
 from busrun.console.merging import Merger
 from busrun.dashboard.curves import Curves
-from busrun.protocol.events import BranchEvent, CommandEvent, Event, RecordsEvent, StateEvent
+from busrun.protocol.events import BranchEvent, CommandEvent, Event, RecordsEvent, RowGroupEvent, StateEvent
+from busrun.protocol.lifecycle import LIVE
 from busrun.protocol.names import matches
 from busrun.protocol.ranks import by_worker, summary
 from busrun.protocol.records import Record
@@ -63,7 +64,7 @@ class Board:
 
     def take_events(self, events: Iterable[Event]) -> None:
         for event in events:
-            if isinstance(event, RecordsEvent):
+            if isinstance(event, RecordsEvent | RowGroupEvent):
                 self.curves.add(event)
                 continue
             if isinstance(event, BranchEvent):
@@ -111,6 +112,18 @@ class Board:
                 keys = sorted(keys, key=lambda key: (key != "loss", "loss" not in key))[:1]
             chosen += [(name, key) for key in keys if metrics is None or key in metrics or matches(key, metrics)]
         return chosen
+
+    def counterparts(self, chosen: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+        """Of another run's curves: those of the same worker, or else of the first here that has that metric."""
+        names, found = sorted({name for name, _ in self._since_poll | self._polled}), []
+        for worker, key in chosen:
+            having = [name for name in (worker, *names) if key in self.curves.keys(name)]
+            found += [(name, key) for name in having[:1]]
+        return list(dict.fromkeys(found))
+
+    def has_ended(self) -> bool:
+        known = (self._polled | self._since_poll).values()
+        return bool(known) and not any(each.state in LIVE for each in known)
 
     def _log(self, news: StateEvent | CommandEvent | BranchEvent) -> None:
         kind: str | None = news.fate if isinstance(news, CommandEvent) else None

@@ -1,8 +1,10 @@
 """Curves over one axis of steps, with the commands that changed the run marked."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
+import numpy as np
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import Vertical
@@ -10,7 +12,7 @@ from textual.widgets import Static
 from textual_plot import HiResMode, NumericAxisFormatter, PlotWidget
 
 from busrun.dashboard.board import Mark
-from busrun.dashboard.curves import Curve
+from busrun.dashboard.curves import Curve, Window
 from busrun.notices import printable
 
 MOST_CURVES = 8
@@ -25,6 +27,8 @@ _MARK_COLOURS = {
 # So few points are drawn as dots, which shows a single one, and hides less of the trainer's curve.
 _FEW_POINTS = 30
 _MARGIN = 9
+_NOT_FINITE = "X"
+_SMALLEST = 1e-250
 
 
 class Brief(NumericAxisFormatter):
@@ -39,6 +43,21 @@ class Brief(NumericAxisFormatter):
         return [f"{tick:.{digits}g}" for tick in ticks]
 
 
+class Powers(NumericAxisFormatter):
+    """For an axis that has the values' logarithms."""
+
+    def get_ticks(self, min_: float, max_: float, max_ticks: int = 8) -> list[float]:
+        if max_ - min_ < 1:
+            ticks = super().get_ticks(10**min_, 10**max_, max_ticks)
+            return [math.log10(each) for each in ticks if each > 0]
+        if max_ - min_ < 2.5:
+            return [power + math.log10(n) for power in range(math.floor(min_), math.ceil(max_)) for n in (1, 2, 5)]
+        return list(map(float, range(math.ceil(min_), math.floor(max_) + 1, math.ceil((max_ - min_) / 5))))
+
+    def get_labels_for_ticks(self, ticks: Sequence[float]) -> list[str]:
+        return [f"{10**each:.6g}" for each in ticks]
+
+
 class Chart(Vertical):
     def compose(self) -> ComposeResult:
         yield Static(id="legend-line")
@@ -50,31 +69,37 @@ class Chart(Vertical):
         plot = self.query_one(PlotWidget)
         plot.margin_top, plot.margin_bottom, plot.margin_left = 0, 2, _MARGIN
         plot.set_x_formatter(Brief())
-        plot.set_y_formatter(Brief())
 
-    def show(self, curves: Sequence[Curve], marks: Sequence[Mark]) -> None:
+    def show(self, curves: Sequence[Curve], marks: Sequence[Mark], window: Window | None, is_logarithmic: bool) -> None:
         plot, legend = self.query_one(PlotWidget), Text(" ", no_wrap=True, overflow="ellipsis")
         plot.clear()
-        drawn = [each for each in curves if len(each.steps)]
-        plot.display = bool(drawn)
-        dots = itertools.cycle(_DOTS)
+        legend.append(f"steps {window[0]:.0f}-{window[1]:.0f}  " if window else "", "bold")
+        legend.append("log  " if is_logarithmic else "", "bold")
+        drawn, dots = [], itertools.cycle(_DOTS)
         for curve, colour in zip(curves, itertools.cycle(_CURVE_COLOURS)):
-            is_dotted = len(curve.steps) <= _FEW_POINTS
-            symbol = next(dots) if is_dotted else "━"
+            is_shown = curve.values >= _SMALLEST if is_logarithmic else np.full(len(curve.values), True)
+            steps, values = curve.steps[is_shown], (np.log10 if is_logarithmic else np.array)(curve.values[is_shown])
+            symbol = next(dots) if len(steps) <= _FEW_POINTS else "━"
             legend.append(f"{symbol} {curve.worker} {printable(curve.key)}", colour)
+            legend.append("" if is_shown.all() else " (not all above 0)", "yellow")
             legend.append(f" ({curve.not_finite} not finite)  " if curve.not_finite else "  ", "red")
-            if is_dotted:
-                plot.scatter(curve.steps, curve.values, symbol, colour)
+            if len(steps) <= _FEW_POINTS:
+                plot.scatter(steps, values, symbol, colour)
             else:
-                plot.plot(curve.steps, curve.values, colour, HiResMode.BRAILLE)
-        if drawn:
-            steps = [step for each in drawn for step in (each.steps[0], each.steps[-1])]
-            values = [value for each in drawn for value in (each.values.min(), each.values.max())]
-            plot.set_xlimits(*_padded([*steps, *(mark.step for mark in marks)], least=1.0))
-            limits = _padded(values, least=1e-30)
-            plot.set_ylimits(*limits)
+                plot.plot(steps, values, colour, HiResMode.BRAILLE)
+            drawn += [(steps[0], values.min()), (steps[-1], values.max())] if len(steps) else []
+        faults = [step for each in curves for step in each.not_finite_steps]
+        marks = [each for each in marks if not window or window[0] <= each.step <= window[1]]
+        plot.display = bool(drawn or faults)
+        if plot.display:
+            ends = window or [*(step for step, _ in drawn), *faults, *(mark.step for mark in marks)]
+            plot.set_xlimits(*_padded(ends, least=1.0))
+            heights, formatter = [value for _, value in drawn] or [0.0], Powers() if is_logarithmic else Brief()
+            plot.set_ylimits(*(limits := _padded(heights, least=1e-5 if is_logarithmic else 1e-30)))
+            plot.set_y_formatter(formatter)
             # A label that does not fit would lose its end, which may be its exponent.
-            plot.margin_left = max([_MARGIN, *(len(each) + 1 for each in Brief().get_ticks_and_labels(*limits)[1])])
+            plot.margin_left = max([_MARGIN, *(len(each) + 1 for each in formatter.get_ticks_and_labels(*limits)[1])])
+            plot.scatter(faults, [max(heights)] * len(faults), _NOT_FINITE, "bold red")
             for mark in marks:
                 plot.add_v_line(mark.step, _MARK_COLOURS[mark.command])
             for command in dict.fromkeys(mark.command for mark in marks):

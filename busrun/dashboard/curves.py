@@ -1,104 +1,136 @@
-"""Every point of every metric, compactly, and few enough of them to draw."""
+"""Every point of every metric, compressed, and those of a curve that are worth drawing."""
 
-from array import array
-from collections.abc import Iterable
+import functools
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from busrun.protocol.events import BranchEvent, Lineages, RecordsEvent
+from busrun.history.table import Floats, Integers, decode
+from busrun.protocol.events import BranchEvent, Lineages, RecordsEvent, RowGroupEvent
 from busrun.protocol.records import unpack_rows
+from busrun.protocol.row_groups import row_group, runs_of
 
-# The sum of a bucket, and the span of an axis, have to stay finite.
+# The span of an axis has to stay finite.
 _LARGEST = 1e150
-# A curve grows by this factor before its stretches are cut anew.
-_MOST_GROWTH = 1.25
+_MOST_WAITING_BYTES = 64 * 1024
+_MOST_UNPACKED = 32
+
+Window = tuple[float, float]
+"""A first and a last step."""
 
 
 class Curve(NamedTuple):
     worker: str
     key: str
-    steps: NDArray[np.float64]
-    values: NDArray[np.float64]
+    steps: Floats
+    values: Floats
     not_finite: int
-    """How many points were left out for that reason."""
+    """How many of its values are NaN or infinite."""
+    not_finite_steps: Floats
+    """The first of those in each stretch."""
 
 
-class _Series:
-    __slots__ = ("batches", "steps", "values")
+class _Points(NamedTuple):
+    groups: int = 0
+    """How many of its worker's they are from."""
+    steps: Floats = np.empty(0)
+    values: Floats = np.empty(0)
 
-    def __init__(self) -> None:
-        self.steps, self.values, self.batches = array("d"), array("d"), array("I")
 
-
-class _Sums(NamedTuple):
-    """Of a series' first points, by stretch of steps. With a million, going through all would hold up the keys."""
-
-    points: int
-    first_step: float
-    stretch: float
-    totals: NDArray[np.float64]
-    """A row each for the number of points, their steps and their values."""
-    not_finite: int
+@dataclass
+class _Worker:
+    keys: dict[str, None] = field(default_factory=dict)
+    groups: list[RowGroupEvent] = field(default_factory=list)
+    waiting: list[RecordsEvent] = field(default_factory=list)
+    """Until they are enough for a group."""
+    waiting_bytes: int = 0
+    events: int = 0
 
 
 class Curves:
     def __init__(self) -> None:
-        self._series: dict[str, dict[str, _Series]] = {}
+        self._workers: dict[str, _Worker] = {}
         self._lineages = Lineages()
-        self._branch_numbers: dict[tuple[str, str | None], int] = {}
-        self._batch_branches, self._batch_marks = array("I"), array("d")
-        self._sums: dict[tuple[str, str, int], _Sums] = {}
+        self._unpacked: dict[tuple[str, str], _Points] = {}
 
-    def add(self, event: RecordsEvent) -> None:
-        branch, mark = event.basis or (None, 0)
-        batch, own = len(self._batch_marks), self._series.setdefault(event.worker, {})
-        self._batch_branches.append(self._branch_numbers.setdefault((event.worker, branch), len(self._branch_numbers)))
-        self._batch_marks.append(mark)
-        for step, _, values in unpack_rows(event.rows):
-            for key, value in values.items():
-                series = own.get(key) or own.setdefault(key, _Series())
-                series.steps.append(step)
-                series.values.append(value)
-                series.batches.append(batch)
+    def add(self, event: RecordsEvent | RowGroupEvent) -> None:
+        own = self._workers.setdefault(event.worker, _Worker())
+        own.events += 1
+        if isinstance(event, RowGroupEvent):
+            own.keys |= dict.fromkeys(event.columns)
+            own.groups.append(event)
+            return
+        for keys in dict.fromkeys(tuple(values) for _, _, values in unpack_rows(event.rows)):
+            own.keys |= dict.fromkeys(keys)
+        own.waiting.append(event)
+        own.waiting_bytes += len(event.rows)
+        if own.waiting_bytes > _MOST_WAITING_BYTES:
+            own.groups += map(row_group, runs_of(own.waiting))
+            own.waiting, own.waiting_bytes = [], 0
 
     def branch(self, event: BranchEvent) -> None:
         self._lineages.add(event)
-        self._sums.clear()
+        self._unpacked.clear()
 
     def keys(self, worker: str) -> list[str]:
-        return list(self._series.get(worker, ()))
+        return list(self._workers[worker].keys) if worker in self._workers else []
 
-    def size(self, chosen: Iterable[tuple[str, str]]) -> int:
-        return sum(len(self._series[worker][key].steps) for worker, key in chosen)
+    def version(self, worker: str) -> int:
+        """It rises when any of its curves may have grown."""
+        return self._workers[worker].events
 
-    def draw(self, worker: str, key: str, points: int) -> Curve:
-        """The current branch, in about that many points: each the mean of an equal stretch of steps and all ranks."""
-        series, earlier = self._series[worker][key], self._sums.get((worker, key, points))
-        sums = self._sums[worker, key, points] = self._sum(series, points, earlier)
-        counts, steps, values = sums.totals[:, sums.totals[0] > 0]
-        return Curve(worker, key, steps / counts, values / counts, sums.not_finite)
+    def draw(self, worker: str, key: str, stretches: int, window: Window | None = None) -> Curve:
+        """The current branch, as the mean over its ranks."""
+        own, earlier = self._workers[worker], self._unpacked.pop((worker, key), _Points())
+        kept = self._unpacked[worker, key] = self._with(earlier, own.groups[earlier.groups :], key)
+        if len(self._unpacked) > _MOST_UNPACKED:
+            del self._unpacked[next(iter(self._unpacked))]
+        group = functools.partial(row_group, is_wanted=key.__eq__)
+        _, steps, values = self._with(kept, list(map(group, runs_of(own.waiting))), key)
+        if window:
+            is_inside = (steps >= window[0]) & (steps <= window[1])
+            steps, values = steps[is_inside], values[is_inside]
+        return thinned(worker, key, *_by_step(steps, values), stretches)
 
-    def _sum(self, series: _Series, points: int, earlier: _Sums | None) -> _Sums:
-        start, room = earlier.points if earlier else 0, int(points * _MOST_GROWTH) + 1
-        steps, values = np.array(series.steps[start:]), np.array(series.values[start:])
-        is_current = self._current_batches()[np.array(series.batches[start:], np.intp)]
-        is_shown = is_current & np.isfinite(values)
-        steps, values = steps[is_shown], values[is_shown].clip(-_LARGEST, _LARGEST)
-        first, last = (steps.min(), steps.max()) if len(steps) else (0, 0)
-        base = earlier or _Sums(0, first, (last - first + 1) / points, np.zeros((3, room)), 0)
-        places = (steps - base.first_step) / base.stretch
-        if ((places < 0) | (places >= room)).any():
-            return self._sum(series, points, None)
-        buckets = places.astype(np.intp)
-        return base._replace(
-            points=len(series.steps),
-            totals=base.totals + [np.bincount(buckets, each, room) for each in (None, steps, values)],
-            not_finite=base.not_finite + int(is_current.sum() - is_shown.sum()),
-        )
+    def _with(self, points: _Points, groups: list[RowGroupEvent], key: str) -> _Points:
+        steps, values = [points.steps], [points.values]
+        for group in (each for each in groups if key in each.columns):
+            rows = decode(group, [key])
+            places, column = rows.columns[key]
+            last_mark = self._lineages.last_mark(group.worker, group.branch) if group.branch else np.inf
+            is_current = rows.bases[places] <= last_mark
+            steps.append(rows.steps[places][is_current].astype(float))
+            values.append(column[is_current])
+        return _Points(points.groups + len(groups), np.concatenate(steps), np.concatenate(values)) if groups else points
 
-    def _current_batches(self) -> NDArray[np.bool_]:
-        last_mark = self._lineages.last_mark
-        limits = np.array([last_mark(worker, each) if each else np.inf for worker, each in self._branch_numbers])
-        return np.asarray(np.array(self._batch_marks) <= limits[np.array(self._batch_branches)])
+
+def _by_step(steps: Floats, values: Floats) -> tuple[Floats, Floats]:
+    if (steps[1:] > steps[:-1]).all():
+        return steps, values
+    order = steps.argsort(kind="stable")
+    starts = np.flatnonzero(np.diff(steps[order], prepend=-1))
+    with np.errstate(all="ignore"):
+        return steps[order[starts]], np.add.reduceat(values[order], starts) / np.diff(starts, append=len(steps))
+
+
+def thinned(worker: str, key: str, steps: Floats, values: Floats, stretches: int) -> Curve:
+    """Of each equal stretch of steps, the lowest and the highest point. A mean would flatten a spike."""
+    is_finite = np.isfinite(values)
+    edges = np.linspace(steps[0], steps[-1], stretches + 1)[:-1] if len(steps) else steps
+    faults = steps[~is_finite]
+    first_faults = faults[_starts(faults, edges)]
+    if len(faults):
+        steps, values = steps[is_finite], values[is_finite]
+    if len(steps) > 2 * stretches:
+        starts = _starts(steps, edges)
+        parts = zip(starts, np.split(values, starts[1:]), strict=True)
+        extremes = [start + place for start, part in parts for place in (part.argmin(), part.argmax())]
+        chosen = np.unique([0, *extremes, len(steps) - 1])
+        steps, values = steps[chosen], values[chosen]
+    return Curve(worker, key, steps, values.clip(-_LARGEST, _LARGEST), len(faults), first_faults)
+
+
+def _starts(steps: Floats, edges: Floats) -> Integers:
+    starts = np.unique(steps.searchsorted(edges))
+    return starts[starts < len(steps)]

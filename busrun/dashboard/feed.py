@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 
 from busrun.client.session import Deadline
-from busrun.console.reader import BusReader
 from busrun.dashboard.board import Board
+from busrun.history.reader import BusReader
 from busrun.protocol.errors import BusrunError, NoCoordinator
 from busrun.protocol.events import Event
-from busrun.protocol.messages import Status
+from busrun.protocol.messages import Columns, Status
 from busrun.protocol.names import matches
 from busrun.transport.directory import BusLocation
 
@@ -18,7 +18,11 @@ _POLL_SECONDS = 0.5
 
 class Feed:
     def __init__(
-        self, location: BusLocation, target: list[str], board: Board, also: Callable[[Sequence[Event]], None]
+        self,
+        location: BusLocation,
+        target: list[str],
+        board: Board,
+        also: Callable[[Sequence[Event]], None] | None = None,
     ) -> None:
         self.lock = threading.Lock()
         """Held to touch the board."""
@@ -31,11 +35,16 @@ class Feed:
         """What damage has taken from the history, until that has been shown."""
         self.failure: Exception | None = None
         self._reader = BusReader(location, lambda _: None, self._note_loss)
-        self._target, self._board, self._also = target, board, also
+        self._events = self._reader.events(target, columns=None if also else Columns())
+        self._target, self.board, self._also = target, board, also
         self._closed = threading.Event()
         self._threads = [
             threading.Thread(target=self._guarded, args=(work,), daemon=True) for work in (self._read, self._poll)
         ]
+
+    @property
+    def is_loading(self) -> bool:
+        return not self._events.has_caught_up
 
     def start(self) -> None:
         for thread in self._threads:
@@ -57,7 +66,7 @@ class Feed:
     def _read(self) -> None:
         while not self._closed.is_set():
             try:
-                for page in self._reader.follow(self._target):
+                for page in self._events.follow():
                     if self._closed.is_set():
                         return
                     self.is_over = False
@@ -65,7 +74,7 @@ class Feed:
                 self.is_over = True
             except BusrunError:
                 # What is wrong with a coordinator, the other thread says.
-                if self._reader.offline:
+                if self._events.is_reading_directory:
                     raise
             self._closed.wait(_POLL_SECONDS)
 
@@ -74,8 +83,9 @@ class Feed:
 
     def _take(self, page: Sequence[Event]) -> None:
         with self.lock:
-            self._board.take_events(page)
-        self._also(page)
+            self.board.take_events(page)
+        if self._also:
+            self._also(page)
 
     def _poll(self) -> None:
         while not self._closed.is_set():
@@ -85,7 +95,7 @@ class Feed:
                 self.is_connected, self.problem = False, None if isinstance(error, NoCoordinator) else str(error)
             else:
                 with self.lock:
-                    self._board.take_status(
+                    self.board.take_status(
                         [each for each in snapshots if matches(each.worker, self._target)], time.monotonic()
                     )
                 self.is_connected, self.problem = True, None

@@ -1,9 +1,12 @@
 """How far the search goes into a framework's own objects."""
 
+import dis
 import functools
 import inspect
-from collections.abc import Collection, Container, Mapping
+import itertools
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field
+from types import CodeType
 
 _OF_ANY_PROCESS = frozenset({"_original_object_hash"})
 """Transformers' note on a generation config. It is a hash of strings, and so another in each process."""
@@ -31,7 +34,7 @@ class Borders:
             return names or None
         searched = frozenset(self.only[limited[0].__name__])
         is_stock = kind.__module__.partition(".")[0] == limited[0].__module__.partition(".")[0]
-        return _AllBut(searched) if is_stock else names | (_names_used_by(limited[0]) - searched)
+        return _AllBut(searched) if is_stock else names | (_names_of_base(limited[0], kind) - searched)
 
     def _bases(self, kind: type) -> list[type]:
         return [base for base in kind.__mro__ if str(base.__module__).partition(".")[0] in self.packages]
@@ -46,7 +49,23 @@ class _AllBut:
 
 
 @functools.cache
-def _names_used_by(kind: type) -> frozenset[str]:
-    members = [getattr(each, "fget", each) for base in kind.__mro__ for each in vars(base).values()]
+def _names_of_base(base: type, subclass: type) -> frozenset[str]:
+    """All that its code mentions, since others may set them. But a subclass's `self.step` is not its `x.step()`."""
+    inherited, added = _codes_of(base.__mro__), _codes_of(each for each in subclass.__mro__ if each not in base.__mro__)
+    stored = {each.argval for code in added for each in dis.get_instructions(code) if each.opname == "STORE_ATTR"}
+    return frozenset(name for each in inherited for name in each.co_names) - (stored - _stored_on_self(inherited))
+
+
+def _codes_of(classes: Iterable[type]) -> list[CodeType]:
+    members = [getattr(each, "fget", each) for kind in classes for each in vars(kind).values()]
     functions = [inspect.unwrap(each) for each in members if inspect.isfunction(each)]
-    return frozenset(name for each in functions for name in each.__code__.co_names)
+    return [each.__code__ for each in functions if inspect.isfunction(each)]
+
+
+def _stored_on_self(codes: Iterable[CodeType]) -> set[str]:
+    pairs = (pair for code in codes for pair in itertools.pairwise(dis.get_instructions(code)))
+    return {
+        store.argval
+        for load, store in pairs
+        if store.opname == "STORE_ATTR" and "self" in (load.argval if type(load.argval) is tuple else [load.argval])
+    }

@@ -71,6 +71,12 @@ class Definitions:
         found = functools.reduce(
             lambda at, part: inspect.getattr_static(at, part, None), path.split("."), sys.modules.get(module)
         )
+        if isinstance(found, staticmethod) and isinstance(function := found.__func__, types.FunctionType):
+            owner = self.find(name.rpartition(".")[0]) if name_of(function) == name else None
+            is_allowed = owner and (
+                self._sorter.is_own(owner) or issubclass(owner, torch.optim.lr_scheduler.LRScheduler)
+            )
+            return function if is_allowed else None
         if not isinstance(found, type | types.FunctionType | types.BuiltinFunctionType) or name_of(found) != name:
             return None
         if self._sorter.is_own_module(module) or f"{module}.".startswith(

@@ -42,6 +42,8 @@ class Knowledge:
     """The tensors of registered modules."""
     may_lack_weights: bool = False
     """Whether their state dicts have fewer entries than that."""
+    end_of_base: Collection[int] = ()
+    """The few tensors of an adapter's frozen base that are saved."""
     has_own_gradient: Callable[[torch.Tensor], bool] = lambda _: False
     columns: dict[int, tuple[list[Any], Any]] = field(default_factory=dict)
     """Large lists of numbers as they were last packed, by the id of their copy, which stays while they do."""
@@ -56,6 +58,7 @@ class Encoder:
         self.unsaved: dict[Node, str] = {}
         self._knowledge, self._baseline, self._staging = knowledge, knowledge.baseline, staging
         self._owners: arrays.Owners | None = None
+        self._weights: arrays.Owners | None = None
         self._numbers: dict[int, int] = {}
         self._kept_columns: dict[int, int] = {}
         self._arrays: dict[int, list[Any]] = {}
@@ -64,7 +67,7 @@ class Encoder:
 
     def graph(self, moment: Moment, base: Graph | None = None) -> Graph:
         """Less the objects that are the same in `base`."""
-        self._moment, self._owners = moment, None
+        self._moment, self._owners, self._weights = moment, None, None
         self._unwritten: collections.deque[Node] = collections.deque()
         self._queued: set[int] = set()
         scopes: dict[str, dict[Any, Any]] = {}
@@ -225,7 +228,7 @@ class Encoder:
             return [description, None, None, gradient]
         is_unchanged = known and known.digest is not None and WHOLE not in self._baseline.marks_of(known.origin)
         may_be_view = not isinstance(node.value, nn.Parameter) and not (known and node.context)
-        if may_be_view and (found := self._find_owner(node.value)):
+        if found := self._find_owner(node.value) if may_be_view else self._find_weight_under(node.value):
             owner = self._part(self._moment.snapshot.nodes[id(found[0])])
             return [description, ["view", owner, found[1]], None, gradient]
         if known and is_unchanged:
@@ -235,7 +238,7 @@ class Encoder:
     def _unchanged(self, node: Node, value: Any) -> list[Any] | None:
         size, pool = arrays.size_of(value), node.context & Context.WEIGHTS
         if node.context & Context.BASE:
-            return None
+            return self._content(value) if id(node.value) in self._knowledge.end_of_base else None
         if size > _INLINE_BYTES and (constant := arrays.constant_in(value)) is not None:
             return ["constant", constant]
         if size > self._room[pool] or (size > SMALL_BYTES and not pool):
@@ -249,6 +252,15 @@ class Encoder:
             return ["bytes", bytes(bytes_of(arrays.as_tensor(value)))]
         tensor = value if isinstance(value, torch.Tensor) else arrays.as_tensor(value)
         return ["tensor", self._keep(self._staging.copy(tensor, f"found/{len(self.tensors)}"))]
+
+    def _find_weight_under(self, value: Any) -> tuple[Any, list[Any]] | None:
+        """After `a.data = b.data`, a parameter outside the model trains along with one inside."""
+        if not isinstance(value, nn.Parameter) or id(value) in self._knowledge.weights or self._staging is None:
+            return None
+        if self._weights is None:
+            nodes = self._moment.snapshot.nodes
+            self._weights = arrays.Owners(nodes[each].value for each in self._knowledge.weights if each in nodes)
+        return self._weights.find(value)
 
     def _find_owner(self, value: Any) -> tuple[Any, list[Any]] | None:
         if self._owners is None:

@@ -13,7 +13,7 @@ from busrun.found.baseline import WHOLE
 from busrun.found.graph import read_state
 from busrun.found.making import MISSING
 from busrun.found.matching import ALL, Match, Round
-from busrun.found.node import ABSENT, Node
+from busrun.found.node import ABSENT, Context, Node
 from busrun.state.randomness import SEEDS, kind_of, set_seed_sequence
 from busrun.state.shards import is_sharded
 from busrun.torch_compat.objects import TENSOR_HOOKS, set_hook_table
@@ -46,6 +46,9 @@ def _restore_values(round: Round, match: Match) -> Any:
         return present
     if content and content[0] == "view":
         return _view(round, match)
+    if content and isinstance(present, nn.Parameter) and round.whole.lies_in_a_weight(present):
+        # It has come to since, and filling it would change that weight.
+        present.data = present.data.clone()
     if content:
         stored = round.whole.stored[content[1]] if content[0] == "tensor" else content[1]
         source = arrays.from_stored(description, stored, is_constant=content[0] == "constant")
@@ -68,6 +71,9 @@ def _view(round: Round, match: Match) -> Any:
     if owner is MISSING or not arrays.fits_in(owner, place):
         return present
     view = arrays.view_of(owner, description, place)
+    if isinstance(present, nn.Parameter) and isinstance(owner, nn.Parameter):
+        present.data = view
+        return present
     if match.marks is ALL:
         return view
     # It is the same view, unless the loop has given it other memory.
@@ -84,9 +90,13 @@ def _for_unchanged(round: Round, match: Match, source: Any) -> Any:
         source = known.spare if source is None and known and known.digest == digest else source
         report.lost |= {match.path()} if source is None else set()
         return MISSING if source is None else source
-    can_put_back = round.whole.trusts_script and source is not None and arrays.fits(node.value, description)
+    is_base = bool(node.context & Context.BASE)
+    can_put_back = (
+        (round.whole.trusts_script or is_base) and source is not None and arrays.fits(node.value, description)
+    )
     can_put_back = can_put_back and arrays.owns_memory(node.value)
     (report.put_back if can_put_back else report.differing).add(match.path())
+    report.other_base |= {match.path()} if is_base and not can_put_back else set()
     return source if can_put_back else MISSING
 
 

@@ -44,6 +44,8 @@ class Restoration:
     """Whether the script is as it was, so that what it has made otherwise is due to chance."""
     report: Report = field(default_factory=Report)
     objects: dict[int, Any] = field(default_factory=dict)
+    lies_in_a_weight: Callable[[Any], bool] = lambda _: False
+    """Whether a tensor that is none of the model's has its memory from one that is."""
 
 
 class Match(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from busrun.found.arrays import Owners
 from busrun.found.baseline import WHOLE, Baseline
 from busrun.found.borders import Borders
 from busrun.found.bytecode import mentions
@@ -25,7 +26,7 @@ from busrun.found.restoring import obstacle_among, restore_graph
 from busrun.found.snapshot import Rules, Snapshot, matcher
 from busrun.found.telling import Teller
 from busrun.protocol.errors import BusrunError
-from busrun.state.lora import frozen_base
+from busrun.state.lora import end_of_base, frozen_base
 from busrun.state.randomness import GLOBAL_GENERATORS, randomness_kept
 from busrun.state.registry import Registry
 from busrun.state.staging import Staging
@@ -287,6 +288,11 @@ class FoundState:
         """Whether the script has made all that the loop had not changed as it did the first time."""
         return not self._teller.told.differing
 
+    @property
+    def other_base(self) -> Collection[str]:
+        """The tensors of an adapter's frozen base that the script has not loaded as it did the first time."""
+        return self._teller.told.other_base
+
     # For `busrun verify`
 
     @property
@@ -372,6 +378,7 @@ class FoundState:
         modules, optimizers = self._registry.modules.values(), self._registry.optimizers.values()
         saved = (id(each) for module in modules for each in saved_tensors(module))
         self._knowledge.weights = {each for each in saved if each not in self._rules.frozen_base}
+        self._knowledge.end_of_base = {id(each) for module in modules for each in end_of_base(module)}
         return {id(each) for piece in optimizers for each in piece.parameters()}
 
     def _follows_another(self, snapshot: Snapshot) -> bool:
@@ -387,7 +394,10 @@ class FoundState:
                 present.add_globals(namespace, names)
         present.walk()
         self._baseline.note_changes([present])
-        values = restore_graph(restoration, present, self._frames.now() if self._frames else {}, self._note_weights())
+        optimized, weights = self._note_weights(), self._knowledge.weights
+        owners = Owners(present.nodes[each].value for each in weights if each in present.nodes)
+        restoration.lies_in_a_weight = lambda tensor: id(tensor) not in weights and owners.find(tensor) is not None
+        values = restore_graph(restoration, present, self._frames.now() if self._frames else {}, optimized)
         self.source = values.get(_LOADER, {}).get(_SOURCE, self.source)
         self.epoch_items = values.get(_EPOCHS, {}).get(_EPOCH_ITEMS, self.epoch_items)
         restored = values.get(_LOADER, {}).get(_THE_LOADER, loader)

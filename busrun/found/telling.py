@@ -21,6 +21,8 @@ class Report:
     """What the loop had not changed, and this process has made otherwise."""
     put_back: set[str] = field(default_factory=set)
     """The same, but restored all the same."""
+    other_base: set[str] = field(default_factory=set)
+    """Those of the differing that are part of an adapter's frozen base."""
 
 
 def _family(path: str) -> str:
@@ -70,8 +72,9 @@ class Teller:
             warn(f"this resume may not be exact: {listing(lost, most=5)} could not be restored.")
         if put_back := report.put_back - told.put_back:
             say(f"{listing(put_back, most=5)} came out otherwise in this start. The run goes on with what it had.")
-        if trusts_script and (differing := report.differing - told.differing):
+        if trusts_script and (differing := report.differing - report.other_base - told.differing):
             say(f"{listing(differing, most=5)} came out otherwise in this start, and the run goes on with that.")
+        told.other_base |= report.other_base
         told.lost |= report.lost
         told.put_back |= report.put_back
         told.differing |= report.differing

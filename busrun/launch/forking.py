@@ -12,9 +12,9 @@ from busrun.checkpoint.lines import LINE, Route, present_line, read_reach
 from busrun.checkpoint.manifest import EARLIER_BESTS, entries_in
 from busrun.checkpoint.since import read_since, write_since
 from busrun.checkpoint.waiting import WAITING
-from busrun.console.reader import BusReader
 from busrun.console.saved import directory_of
 from busrun.files import link
+from busrun.history.reader import BusReader
 from busrun.launch.plan import WorkerPlan
 from busrun.notices import say
 from busrun.protocol.arguments import ForkRequest

@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, TypeAdapter
 
 from busrun.protocol.lifecycle import Fate
 from busrun.protocol.model import Model
-from busrun.protocol.records import Id, Mark, Record, merge_steps, unpack_rows
+from busrun.protocol.records import Id, Mark, Record, unpack_rows
 from busrun.protocol.snapshot import Snapshot
 
 
@@ -29,6 +29,24 @@ class RecordsEvent(_Event):
 
     def records(self) -> Iterator[Record]:
         return (Record(self.worker, self.rank, *row) for row in unpack_rows(self.rows))
+
+
+class RowGroupEvent(Model):
+    """Consecutive batches of one rank's records, as columns. `row_groups.py` makes and reads it."""
+
+    kind: Literal["row_group"] = "row_group"
+    seq: int
+    """Of the first."""
+    worker: str
+    rank: int
+    branch: Id | None
+    """Of their bases."""
+    first_step: int
+    last_step: int
+    keys: list[str]
+    head: bytes
+    columns: dict[str, bytes]
+    """Only those that were asked for."""
 
 
 class StateEvent(_Event):
@@ -52,7 +70,7 @@ class BranchEvent(_Event):
     ancestors: list[Mark]
 
 
-Event = Annotated[RecordsEvent | StateEvent | CommandEvent | BranchEvent, Field(discriminator="kind")]
+Event = Annotated[RecordsEvent | RowGroupEvent | StateEvent | CommandEvent | BranchEvent, Field(discriminator="kind")]
 KINDS = ("records", "state", "command", "branch")
 
 
@@ -89,21 +107,3 @@ class Lineages:
             return math.inf
         judge = worker if (worker, branch) in self._named else self._owners.get(branch, "")
         return self._last_marks.get(judge, {}).get(branch, -1)
-
-
-def history(events: Iterable[Event], abandoned: bool = False) -> list[Record]:
-    """The records of each worker's current branch or, if `abandoned`, all the others. Both are in step order."""
-    batches: list[RecordsEvent] = []
-    lineages = Lineages()
-    for event in events:
-        if isinstance(event, RecordsEvent):
-            batches.append(event)
-        elif isinstance(event, BranchEvent):
-            lineages.add(event)
-
-    def counts(batch: RecordsEvent) -> bool:
-        return batch.basis is None or batch.basis.number <= lineages.last_mark(batch.worker, batch.basis.branch)
-
-    records = (record for batch in batches if counts(batch) != abandoned for record in batch.records())
-    # Abandoned branches overlap, and merging them would hide what each one measured.
-    return sorted(records, key=lambda record: record.step) if abandoned else merge_steps(records)

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, JsonValue, PlainValidator
 
 from busrun.protocol.lifecycle import Fate, State
 from busrun.protocol.model import Model
-from busrun.protocol.names import is_glob
+from busrun.protocol.names import is_glob, matches
 from busrun.protocol.records import MOST_BATCH_BYTES, Id, Mark
 from busrun.protocol.snapshot import Count, Name, Snapshot
 
@@ -20,7 +20,7 @@ MOST_EVALUATORS = 1000
 
 def _has_few_globs(target: list[str]) -> list[str]:
     if sum(map(is_glob, target)) > MOST_GLOBS:
-        raise ValueError(f"a target has at most {MOST_GLOBS} globs")
+        raise ValueError(f"there may be at most {MOST_GLOBS} globs")
     return target
 
 
@@ -152,6 +152,20 @@ class Withdraw(Message):
     type: Literal["withdraw"] = "withdraw"
 
 
+class Columns(Model):
+    """The part of the records that a reader needs. It may get more."""
+
+    metrics: Annotated[list[str], Field(max_length=MOST_NAMES), AfterValidator(_has_few_globs)] = ["*"]
+    first_step: Count = 0
+    last_step: Count = 2**63 - 1
+
+    def wants(self, key: str) -> bool:
+        return key in self.metrics or matches(key, self.metrics)
+
+    def overlaps(self, first_step: int, last_step: int) -> bool:
+        return first_step <= self.last_step and last_step >= self.first_step
+
+
 class Read(Message):
     type: Literal["read"] = "read"
     after: Count = 0
@@ -161,6 +175,8 @@ class Read(Message):
     """Whatever the target, since an evaluator's scores stand or fall with its trainer's branch."""
     follow: bool = False
     """With nothing new to read, answer when there is something."""
+    columns: Columns | None = None
+    """With it, records that are stored as row groups come as those."""
 
 
 class Put(Message):

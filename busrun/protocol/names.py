@@ -72,6 +72,11 @@ def model_key(modules: Sequence[str]) -> str:
     raise BusrunError(f"the state has {found} is called 'model'. Register the one that is meant under that key.")
 
 
+def measures_the_machine(key: str) -> bool:
+    """Going by its name, a metric that comes out otherwise when a step is made again."""
+    return bool(re.search(r"time|sec|speed|throughput|elapsed|duration|mem|mfu|_ms\b|/s\b|per_s|^dt$|^eta$", key, re.I))
+
+
 def is_secret(variable: str) -> bool:
     """By whole words, since MAX_TOKENS and NUM_PASSES are settings."""
     words = r"(API|ACCESS)?KEY|TOKEN|SECRETS?|PASS(WORD|WD)?|CREDENTIALS?|AUTH|COOKIE|DSN|WEBHOOK"

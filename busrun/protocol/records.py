@@ -6,7 +6,7 @@ still counts; whatever lies beyond a lineage was abandoned.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
@@ -20,6 +20,7 @@ from busrun.protocol.snapshot import Count
 Id = Annotated[str, Field(pattern=r"^[0-9a-zA-Z_-]{1,64}$")]
 Row = tuple[int, float, dict[str, float]]
 MOST_BATCH_BYTES = 256 * 1024
+FIELDS = ("worker", "rank", "step", "time")
 
 
 class Mark(NamedTuple):
@@ -40,6 +41,17 @@ class Record:
     step: int
     time: float
     values: dict[str, float]
+
+
+def headings(keys: Sequence[str], spell: Callable[[str], str] = str) -> list[str]:
+    """For the columns after FIELDS, all different. A name that can stand as it is does, whatever the others become."""
+    taken, chosen = set(FIELDS), dict[str, str]()
+    for key in sorted(keys, key=lambda key: (key in FIELDS or spell(key) != key, key)):
+        heading = spell(key)
+        while heading in taken:
+            heading = f"values.{heading}"
+        taken.add(chosen.setdefault(key, heading))
+    return [chosen[key] for key in keys]
 
 
 def pack_rows(rows: Sequence[Row]) -> bytes:

@@ -17,7 +17,7 @@ from busrun.run_folders import choosing
 from busrun.run_folders.record import RunRecord, folder_name, number_of, read_record
 from busrun.transport.directory import RUNS, BusDirectory
 
-_LOCK = "run.lock"
+RUN_LOCK = "run.lock"
 
 
 class RunFolder:
@@ -25,7 +25,7 @@ class RunFolder:
         """Raises Timeout if its run is live, and OSError if it cannot be written."""
         self.directory = BusDirectory(path.absolute())
         self.record, self._is_new = record, is_new
-        self._lock = Lock(self.directory.path / _LOCK, patience=0)
+        self._lock = Lock(self.directory.path / RUN_LOCK, patience=0)
 
     @classmethod
     def new(cls, record: RunRecord) -> Self:

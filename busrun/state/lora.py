@@ -1,10 +1,14 @@
 """A model with PEFT's adapters, such as LoRA. The script loads its frozen base, which is no part of its weights."""
 
+import contextlib
 import enum
+import functools
+import itertools
 import json
 import re
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -21,10 +25,20 @@ def frozen_base(module: nn.Module) -> dict[str, nn.Parameter]:
         names = ((each, name.partition(".")[0]) for each in holder.modules() for name in _adapters_in(each))
         parts = (getattr(each, name, None) for each, name in names)
         adapters = {id(each) for part in parts if isinstance(part, nn.Module) for each in part.parameters()}
+        adapters |= _resized_embeddings(holder)
         for name, each in holder.named_parameters(prefix.rstrip("."), remove_duplicate=False):
             if not (each.requires_grad or id(each) in adapters or is_sharded(each) or "_fsdp_flattened" in vars(each)):
                 base[name] = each
     return base
+
+
+def end_of_base(module: nn.Module) -> list[nn.Parameter]:
+    """Its last tensors, up to the size of what trains. A head that the script has drawn at random is among them."""
+    base = {id(each): each for each in frozen_base(module).values()}
+    room = sum(each.nbytes for each in module.parameters() if each.requires_grad) if base else 0
+    last = list(reversed(base.values()))
+    sizes = itertools.accumulate(each.nbytes for each in last)
+    return [each for each, size in zip(last, sizes, strict=True) if size <= room]
 
 
 def adapter_of(module: nn.Module) -> PeftAdapter | None:
@@ -60,6 +74,23 @@ def _holders(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modu
         return
     for name, child in module.named_children():
         yield from _holders(child, f"{prefix}{name}.")
+
+
+def _resized_embeddings(holder: Any) -> set[int]:
+    """Their new rows are in no pretrained model, so PEFT saves them too."""
+    config: Any = getattr(holder, "config", None)
+    size, source = getattr(config, "vocab_size", None), getattr(config, "name_or_path", None)
+    if not (size and source) or _vocabulary_in(config.from_pretrained, source) in (None, size):
+        return set()
+    layers = filter(None, (holder.get_input_embeddings(), holder.get_output_embeddings()))
+    return {id(each) for layer in layers for each in layer.parameters()}
+
+
+@functools.cache
+def _vocabulary_in(load: Any, source: str) -> int | None:
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        return int(load(source, local_files_only=True).vocab_size)
+    return None
 
 
 def _adapters_in(layer: nn.Module) -> tuple[str, ...]:

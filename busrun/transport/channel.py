@@ -31,6 +31,9 @@ class Channel:
     def is_connected(self) -> bool:
         return self._dialer.connected
 
+    def is_sound(self) -> bool:
+        return self._dialer.connected and self._dialer.is_sound()
+
     def connect(self, patience: float = PATIENCE_SECONDS) -> None:
         start = time.monotonic()
         # An idle connection may have broken unnoticed.

@@ -87,6 +87,9 @@ class BusDirectory:
     def log(self, worker: str) -> Path:
         return self.logs / f"{worker}.log"
 
+    def starts(self, worker: str) -> Path:
+        return self.path / "starts" / f"{worker}.jsonl"
+
     def checkpoints(self, worker: str) -> Path:
         return self.path / "checkpoints" / worker
 

@@ -18,7 +18,9 @@ from busrun.data.samples import SampleCount
 from busrun.data.seeded_order import SeededOrder
 from busrun.found.node import ABSENT
 from busrun.found.state import PLACED, When
+from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Records
+from busrun.protocol.names import listing
 from busrun.protocol.records import Mark
 from busrun.state.modules import is_unbuilt
 from busrun.state.plain import freeze, thaw
@@ -342,7 +344,14 @@ class RunState:
         with (
             contextlib.nullcontext() if old_ranks == ranks.size else fitting_samplers(ranks.rank, ranks.size, old_ranks)
         ):
-            return self.found.restore(section, when, self._is_unedited(), restore_pieces, loader, places_source)
+            loader = self.found.restore(section, when, self._is_unedited(), restore_pieces, loader, places_source)
+        if self.found.other_base and self.worker.options.resume != "always":
+            raise BusrunError(
+                f"the adapter was trained on another frozen base: {listing(self.found.other_base, most=3)} came out "
+                "otherwise in this start. Load the same one, and seed any layer that is drawn at random. "
+                "BUSRUN_RESUME=always goes on with this base, and BUSRUN_RESUME=never starts over."
+            )
+        return loader
 
     def _is_unedited(self) -> bool:
         checkpoint, worker = self.returning_to, self.worker

@@ -48,6 +48,7 @@ from busrun.worker.run_state import RunState
 from busrun.worker.safe_point import SafePoint
 from busrun.worker.signals import Signals
 from busrun.worker.start_checks import check_alike, check_process
+from busrun.worker.start_note import note_start
 from busrun.worker.states import Ending, Exit, Reopen
 from busrun.worker.worker import Worker
 
@@ -124,6 +125,7 @@ class Session:
             raise
         if options.own_bus:
             options.own_bus.note_start()
+        note_start(worker, self.loop.state.description if options.role == "trainer" else {})
 
     def _build_trainer(self) -> Training:
         worker, control, driver, features, offloading = (

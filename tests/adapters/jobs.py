@@ -20,7 +20,14 @@ import busrun.adapters.transformers
 from tests.adapters.ignite_jobs import evaluate, ignite_job, monai_job  # noqa: F401
 from tests.adapters.lightning_jobs import Module, lightning_job, train_drawing  # noqa: F401
 from tests.adapters.parts import Points, network
-from tests.adapters.transformers_jobs import peft_files, run_lora_example, save_pretrained, tiny_gpt, transformers_job  # noqa: F401
+from tests.adapters.transformers_jobs import (  # noqa: F401
+    export_resized,
+    peft_files,
+    run_lora_example,
+    save_pretrained,
+    tiny_gpt,
+    transformers_job,
+)
 
 
 def train(framework, attach=None, folder=".", **keywords):
@@ -44,9 +51,10 @@ def train_probed(framework, probe):
     return train(framework, attach={"keep": 100}, epochs=9)
 
 
-def train_folds(events, **keywords):
+def train_folds(events, second=None, **keywords):
     """The second goes on with the first one's random numbers."""
     first = train(events=events.get(1), **keywords)
+    keywords |= second or {}
     draw = torch.rand(1).item()
     with mock.patch("torch.manual_seed", lambda _: torch.default_generator.manual_seed(int(draw * 1e6))):
         return [first, train(events=events.get(2), **keywords)]

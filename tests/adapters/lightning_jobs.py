@@ -180,6 +180,7 @@ def lightning_job(
     worsens=False,
     log=None,
     patience=9,
+    filename=None,
     **options,
 ):
     tell_of_ranks()
@@ -191,9 +192,10 @@ def lightning_job(
     averaging = {
         None: lambda: None,
         "ema": lambda: callbacks.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.8)),
+        "pruning": lambda: callbacks.ModelPruning("l1_unstructured", amount=0.1),
         "swa": lambda: callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=2),
     }[averages]()
-    watching = {"monitor": "epoch" if worsens else "val_loss", "save_last": True}
+    watching = {"monitor": "epoch" if worsens else "val_loss", "save_last": True, "filename": filename}
     best = saves and callbacks.ModelCheckpoint(None if saves is True else saves, **watching)
     options = {"min_epochs": epochs, "accumulate_grad_batches": 1 if kind == "Adversarial" else 2, **options}
     trainer = lightning.Trainer(

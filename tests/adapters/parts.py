@@ -34,15 +34,16 @@ class Points(Dataset):
 class Stream(IterableDataset):
     """It shuffles in a buffer, and its place cannot be saved."""
 
-    def __init__(self, samples):
+    def __init__(self, samples, buffered=4):
+        self.buffered = buffered
         self.samples = [samples[index] for index in range(len(samples))]
 
     def __iter__(self):
         waiting = []
         for index in collections.deque(range(len(self.samples))):
             waiting.append(self.samples[index])
-            if len(waiting) == 4:
-                yield waiting.pop(random.randrange(4))
+            if len(waiting) == self.buffered:
+                yield waiting.pop(random.randrange(4) if self.buffered == 4 else int(torch.randint(self.buffered, ())))
         yield from waiting
 
 

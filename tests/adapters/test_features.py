@@ -165,3 +165,30 @@ def test_sites_with_lora_average_their_adapters(jobs, live):
     live.client.federate("site-*", 2, 3)
     assert_identical(live.client.weights("site-0"), live.client.weights("site-1"))
     assert all("lora_" in key for key in live.client.weights("federation"))
+
+
+def test_a_best_file_that_discarded_steps_have_written_over_comes_back(jobs, live):
+    bus, job = live.client, jobs.held("lightning", saves="output", filename="best")
+    bus.step("trainer", 5)
+    bus.checkpoint("trainer")
+    content = Path("output/best.ckpt").read_bytes()
+    bus.step("trainer", 1)
+    Path("output/best.ckpt").write_bytes(b"of a later epoch")
+    bus.rollback("trainer", 5)
+    assert Path("output/best.ckpt").read_bytes() == content
+    bus.resume("trainer")
+    job.results()
+
+
+def test_with_lora_a_random_head_is_kept_and_another_base_is_refused(jobs):
+    head, inner = "transformer.ln_f.weight", "transformer.wpe.weight"
+    assert jobs.alone("transformers", lora={}, drawn=(head, 1), events={6: "SIGTERM"}).exit_codes() == [143]
+    refused = jobs.alone("transformers", lora={}, drawn=(inner, 1))
+    assert refused.exit_codes() != [0] and "trained on another frozen base" in refused.output()
+    [result] = jobs.alone("transformers", lora={}, drawn=(head, 2)).results()
+    assert_identical(result["weights"], jobs.bare("transformers", lora={}, drawn=(head, 1))["weights"])
+
+
+def test_embeddings_that_were_resized_are_exported_as_peft_does(jobs):
+    [(ours, pefts)] = jobs.start("export_resized", folder="base").results()
+    assert ours == pefts and any("wte" in key for key in ours)

@@ -1,6 +1,7 @@
 """With the one line and the job's own loader, a restart ends with the bits of the job without busrun."""
 
 import collections
+import shutil
 from pathlib import Path
 
 import pytest
@@ -23,12 +24,14 @@ CASES = [
     ("lightning", {"data": "stream", "val_check_interval": 4}),
     ("lightning", {"data": "resumable"}),
     long("lightning", {"kind": "Carrying", "data": "workers", "averages": "swa", "epochs": 4}),
+    ("lightning", {"averages": "pruning", "epochs": 4}),
     long("lightning", {"kind": "Adversarial"}),
     long("lightning", {"kind": "Reloading", "data": "own", "reload_dataloaders_every_n_epochs": 1}),
     long("lightning", {"kind": "Reloading", "data": "own", "reload_dataloaders_every_n_epochs": 2}),
     long("lightning", {"patience": 3, "epochs": 9, "min_epochs": 1}),
     ("transformers", {"dataloader_num_workers": 2, "dataloader_persistent_workers": True, "logging_steps": 5}),
     ("transformers", {"streams": True, "max_steps": 12}),
+    ("transformers", {"streams": "buffered", "max_steps": 12}),
     ("transformers", {**BEST, "greater_is_better": True, "save_total_limit": 1, "patience": 3, "epochs": 9}),
     long("transformers", {"dataloader_num_workers": 1, "save_only_model": True, "ignore_data_skip": True}),
     long("transformers", {"lr_scheduler_type": "reduce_lr_on_plateau", "metric_for_best_model": "loss"}),
@@ -144,3 +147,26 @@ def test_a_later_stage_starts_over_with_the_one_before_it(jobs):
     job = folds({})
     job.results()
     assert "starting over" in job.output() and "this run completed" not in job.output()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"save_strategy": "epoch", "resumes": "last", "second": {"output": "second"}}, BEST],
+    ids=["each resumes by itself", "one folder for their best"],
+)
+def test_folds_with_the_trainers_own_checkpoints_end_as_they_would_have(jobs, options):
+    def folds(attach, events):
+        return jobs.start("train_folds", framework="transformers", attach=attach, events=events, **options)
+
+    [bare] = folds(None, {}).results()
+    for folder in ("output", "second"):
+        shutil.rmtree(folder, ignore_errors=True)
+    assert folds({"checkpoint_dir": jobs.directory}, {2: {10: "SIGTERM"}}).exit_codes() == [143]
+    for result, unbroken in zip(folds({"checkpoint_dir": jobs.directory}, {}).results()[0], bare, strict=True):
+        assert_identical(result["weights"], unbroken["weights"])
+
+
+def test_a_scheduler_that_a_callback_has_made_late_is_made_again(jobs):
+    options = {"averages": "swa", "epochs": 4}
+    assert jobs.alone("lightning", events={14: "SIGTERM"}, **options).exit_codes() == [143]
+    assert_as_bare(jobs.alone("lightning", **options), jobs.bare("lightning", **options))

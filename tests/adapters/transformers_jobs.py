@@ -6,19 +6,24 @@ import peft
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.utils.data import Dataset
 from transformers import GPT2LMHeadModel, Trainer
 
 import busrun.adapters.ignite
 import busrun.adapters.lightning
 import busrun.adapters.transformers
+from busrun.checkpoint.exports import Export
+from busrun.state.modules import peft_adapter_of, weights_of
 from tests.adapters.parts import Stream, happen, note_hooks, note_load, seed, tell_of_ranks, world
 
 
-def tiny_gpt(lora=None):
+def tiny_gpt(lora=None, drawn=None):
     seed()
     width = 64 if lora is not None else 8
     model = GPT2LMHeadModel(transformers.GPT2Config(vocab_size=16, n_positions=8, n_embd=width, n_layer=1, n_head=2))
+    if drawn:
+        torch.nn.init.normal_(model.get_parameter(drawn[0]), generator=torch.Generator().manual_seed(drawn[1]))
     if lora is None:
         return model
     config = peft.LoraConfig(r=1, fan_in_fan_out=True, task_type="CAUSAL_LM", **lora)
@@ -45,14 +50,17 @@ def masking(samples):
 class Weighing(Trainer):
     """It has a count of its own."""
 
-    events, calls = None, 0
+    # The Trainer's code has that word too.
+    events, step = None, 0
 
     def compute_loss(self, model, *arguments, **keywords):
         loss = super().compute_loss(model, *arguments, **keywords)
         if not model.training:
             return loss
-        self.calls += 1
-        return loss * happen(self.events, self.state.global_step + 1) / (1 + self.calls % 3)
+        self.step += 1
+        if self.step == 3:
+            self.args.max_grad_norm = 0.01
+        return loss * happen(self.events, self.state.global_step + 1) / (1 + self.step % 3)
 
 
 def transformers_job(
@@ -66,6 +74,7 @@ def transformers_job(
     resumes=None,
     output="output",
     log=None,
+    drawn=None,
     **options,
 ):
     tell_of_ranks()
@@ -82,15 +91,15 @@ def transformers_job(
         report_to="none",
         **options,
     )
-    model, (notes, seen) = tiny_gpt(lora), note_hooks(transformers.TrainerCallback)
+    model, (notes, seen) = tiny_gpt(lora, drawn), note_hooks(transformers.TrainerCallback)
     worker = attach is not None and busrun.adapters.transformers.Callback(**attach)
     stopping = patience and transformers.EarlyStoppingCallback(patience, 9.0)
-    texts = Texts(13 * world(), log)
+    texts = Texts(60 if streams == "buffered" else 13 * world(), log)
     trainer = Weighing(
         model,
         arguments,
         masking,
-        train_dataset=Stream(texts) if streams else texts,
+        train_dataset=Stream(texts, 16 if streams == "buffered" else 4) if streams else texts,
         eval_dataset=Texts(2),
         callbacks=[*filter(None, [worker, stopping]), notes],
     )
@@ -119,6 +128,17 @@ def save_pretrained(folder):
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
     config = transformers.GPT2Config(vocab_size=257, n_positions=48, n_embd=32, n_layer=1, n_head=2)
     GPT2LMHeadModel(config).save_pretrained(folder)
+
+
+def export_resized(folder):
+    """The keys of busrun's export, and of PEFT's."""
+    save_pretrained(folder)
+    model = GPT2LMHeadModel.from_pretrained(folder)
+    model.resize_token_embeddings(260)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=1, fan_in_fan_out=True, task_type="CAUSAL_LM"))
+    Export(weights_of(model), peft_adapter_of(model)).write(Path("busruns"))
+    model.save_pretrained("pefts")
+    return [sorted(load_file(f"{each}/adapter_model.safetensors")) for each in ("busruns", "pefts")]
 
 
 def run_lora_example(bus, worker):

@@ -1,8 +1,11 @@
+import math
+
 import pytest
 
 from busrun.console import text
 from busrun.dashboard.board import Board, Pace
-from busrun.dashboard.chart import Brief
+from busrun.dashboard.chart import Brief, Powers
+from busrun.dashboard.view import View
 from busrun.dashboard.workers import cells
 from busrun.protocol.events import BranchEvent, CommandEvent, RecordsEvent
 from busrun.protocol.records import Mark, pack_rows
@@ -14,23 +17,40 @@ def records(worker, steps, rank=0, basis=None, **values):
     return RecordsEvent(time=0, worker=worker, rank=rank, basis=basis, rows=rows)
 
 
-def test_a_curve_is_the_mean_over_ranks_and_over_equal_stretches_of_steps():
+def test_a_curve_is_the_mean_over_ranks():
     board = Board()
-    board.take_events([records("a", range(1, 9), loss=1.0), records("a", range(1, 9), rank=1, loss=3.0)])
+    board.take_events([records("a", range(1, 4), loss=1.0), records("a", range(1, 4), rank=1, loss=3.0)])
     curve = board.curves.draw("a", "loss", 4)
-    assert (curve.steps.tolist(), curve.values.tolist()) == ([1.5, 3.5, 5.5, 7.5], [3, 7, 11, 15])
+    assert (curve.steps.tolist(), curve.values.tolist()) == ([1, 2, 3], [2, 4, 6])
 
 
-def test_a_curve_that_grows_keeps_its_stretches_until_it_has_outgrown_them():
-    board = Board()
-    for steps, expected in (
-        (range(1, 9), [1.5, 3.5, 5.5, 7.5]),
-        (range(9, 11), [1.5, 3.5, 5.5, 7.5, 9.5]),
-        ((), [1.5, 3.5, 5.5, 7.5, 9.5]),
-        (range(11, 17), [2.5, 6.5, 10.5, 14.5]),
-    ):
-        board.take_events([records("a", steps, loss=1.0)])
-        assert board.curves.draw("a", "loss", 4).values.tolist() == expected
+def test_a_thinned_curve_keeps_its_spikes_and_its_nans_as_it_grows():
+    board, odd = Board(), {777: 50.0, 12_345: -3.0, 15_000: math.nan, 15_001: math.inf, 29_990: 9.0}
+    for start in range(0, 30_000, 1000):
+        rows = pack_rows([(step, 0.0, {"loss": odd.get(step, 1.0)}) for step in range(start, start + 1000)])
+        board.take_events([RecordsEvent(time=0, worker="a", rank=0, basis=None, rows=rows)])
+        curve = board.curves.draw("a", "loss", 39)
+        assert len(curve.steps) <= 80 and (curve.steps[0], curve.steps[-1]) == (0, start + 999)
+    points = dict(zip(curve.steps, curve.values, strict=True))
+    assert {step: value for step, value in points.items() if value != 1} == {777: 50, 12_345: -3, 29_990: 9}
+    assert (curve.not_finite, curve.not_finite_steps.tolist()) == (2, [15_000])
+    assert board.curves.draw("a", "loss", 39, (775, 778)).values.tolist() == [1, 1, 50, 1]
+
+
+def test_a_view_follows_the_newest_step_until_it_is_moved():
+    view = View().zoomed(2, (0, 100)).zoomed(2, (0, 100))
+    assert (view.window((0, 100)), view.window((0, 200))) == ((75, 100), (175, 200))
+    moved = view.panned(-1, (0, 100)).panned(-1, (0, 100))
+    assert (moved.window((0, 200)), moved.zoomed(5, (0, 200)).window((0, 200))) == ((62.5, 87.5), (72.5, 77.5))
+    assert moved.panned(1, (0, 100)).panned(1, (0, 100)) == view
+    assert moved.zoomed(0.25, (0, 100)) == View() == View().zoomed(2, (0, 0))
+
+
+@pytest.mark.parametrize("limits", [(-0.1, 0.2), (-1.2, 0.9), (-8.3, 2.2), (-250, 153), (-1e-5, 1e-5)])
+def test_a_logarithmic_axis_has_round_values(limits):
+    ticks, labels = Powers().get_ticks_and_labels(*limits)
+    assert 2 <= len(set(labels)) == len(labels) <= 12
+    assert [math.log10(float(each)) for each in labels] == pytest.approx(ticks, abs=1e-7)
 
 
 def test_a_run_that_starts_over_loses_its_points_and_marks():

@@ -19,7 +19,7 @@ from textual.events import Key
 from benchmarks import swarm
 from busrun.dashboard.app import Dashboard
 from busrun.transport.directory import locate
-from tests.support import PATIENCE, eventually
+from tests.support import PATIENCE, LiveBus, eventually
 
 
 class Screen:
@@ -67,6 +67,29 @@ def test_keys_pin_skip_and_roll_back(live):
         await screen.shows("2/30", "it was rolled back to step 2", "│ rollback")
 
     pilot(live, steps)
+
+
+def test_the_chart_zooms_has_a_log_scale_and_draws_workers_and_runs_over_one_another(live, processes, tmp_path):
+    other = LiveBus(processes, tmp_path / "other")
+    for worker in (*swarm.join(live.path, 2), *swarm.join(other.path, 1)):
+        worker.deliver(swarm.batches(1000))
+        worker.deliver([msgpack.packb([(1001, 0.0, {"loss": math.nan})])])
+    other.kill_coordinator()
+
+    async def steps(screen):
+        await screen.shows("━ before/worker-0000 loss", "━ worker-0000 loss (1 not finite)", "X", "l log scale")
+        await screen.press("l", "plus", "plus")
+        await screen.shows("steps 751-1001  log", "0.0012")
+        await screen.press("left", "left")
+        await screen.shows("steps 626-876", without=["not finite"])
+        await screen.press("0")
+        await screen.shows(" 0.001", " 0.1", without=["steps 626"])
+        await screen.press("o", "down")
+        await screen.resize(160, 30)
+        await screen.shows("━ worker-0000 loss", "━ worker-0001 loss")
+
+    pilot(live, steps, others={"before": locate(other.path)})
+    other.client.close()
 
 
 def test_the_keys_steer_a_trainer_and_the_screen_follows(live):

@@ -45,7 +45,7 @@ def test_history_as_csv_and_event_files_with_no_coordinator(live):
 
 def test_csv_leaves_nothing_to_be_written_at_exit():
     with Path("out").open("w") as file:
-        write_csv([], file)
+        write_csv([], [], file)
         assert Path("out").read_text() == "worker,rank,step,time\n"
 
 

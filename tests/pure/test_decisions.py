@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from busrun.checkpoint.since import Change, Since
 from busrun.console.spreadsheet import write_csv
 from busrun.launch.exits import exit_code_of_run, judge_exit
-from busrun.protocol.events import BranchEvent, RecordsEvent, history
+from busrun.protocol.events import BranchEvent, RecordsEvent
 from busrun.protocol.records import Mark, Record, pack_rows
 from busrun.protocol.snapshot import Snapshot
+from tests.pure.records import history
 
 TERM = signal.SIGTERM
 
@@ -46,7 +47,7 @@ def test_a_runs_exit_code(code, fields, own_signal, expected):
 @given(st.lists(st.lists(st.sampled_from(["values.", "step", "=", "'", "\n", "\\n", ";"]), max_size=3).map("".join)))
 def test_each_metric_has_a_column_of_its_own(keys):
     values = {key: number + 0.5 for number, key in enumerate(keys)}
-    write_csv([Record("w", 0, 1, 2.0, values)], file := io.StringIO())
+    write_csv([Record("w", 0, 1, 2.0, values)], list(values), file := io.StringIO())
     [row] = csv.DictReader(io.StringIO(file.getvalue()))
     assert list(row.values()) == ["w", "0", "1", "2.0", *map(str, values.values())]
     assert "values.step" not in values or row["values.step"] == str(values["values.step"])

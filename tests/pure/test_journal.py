@@ -12,10 +12,11 @@ from busrun.coordinator.following import Source
 from busrun.coordinator.journal import Journal
 from busrun.coordinator.rows import published
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.events import history, parse_events
+from busrun.protocol.events import parse_events
 from busrun.protocol.messages import Branch, Read, Records
 from busrun.protocol.records import Mark, pack_rows
 from busrun.transport.directory import BusDirectory
+from tests.pure.records import history
 
 PAGE, BATCHES = 4096, 60
 
@@ -99,7 +100,7 @@ def test_a_truncated_journal_keeps_its_beginning(stored, tmp_path, share):
 @pytest.mark.parametrize("writable", [False, True])
 def test_a_journal_of_a_later_format_is_refused_and_left_alone(tmp_path, writable):
     with contextlib.closing(sqlite3.connect(tmp_path / "journal.sqlite")) as database:
-        database.execute("PRAGMA user_version = 2")
-    with pytest.raises(BusrunError, match="format version 2"):
+        database.execute("PRAGMA user_version = 3")
+    with pytest.raises(BusrunError, match="format version 3"):
         read(tmp_path, writable)
     assert [each.name for each in tmp_path.glob("journal*")] == ["journal.sqlite"]

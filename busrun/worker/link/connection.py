@@ -116,7 +116,7 @@ class Link:
             with self._turned:
                 self.post(bye)
                 self._turned.wait(0.2)
-        self._spiller.finish()
+        self._spiller.finish(None if self.outbox.is_empty() else bye.snapshot)
 
     def spill_late_records(self) -> None:
         """Those that were logged after the goodbye."""

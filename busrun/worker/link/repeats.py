@@ -2,18 +2,17 @@
 
 import math
 import queue
-import re
 from collections.abc import Iterable, Sequence
 
 from busrun.notices import printable, say
 from busrun.protocol.events import RecordsEvent, parse_events
 from busrun.protocol.messages import Read
+from busrun.protocol.names import measures_the_machine
 from busrun.protocol.records import Mark, Record, lies_within, merge_steps
 from busrun.transport.channel import Channel
 from busrun.worker.worker import Worker
 
 _PATIENCE_SECONDS = 3.0
-_OF_THE_MACHINE = re.compile(r"time|sec|speed|throughput|elapsed|duration|mem|mfu|_ms\b|/s\b|per_s|^dt$|^eta$", re.I)
 
 
 def first_difference(before: Iterable[Record], again: Iterable[Record], last_step: int) -> str | None:
@@ -21,7 +20,7 @@ def first_difference(before: Iterable[Record], again: Iterable[Record], last_ste
     recorded = {(each.step, each.rank): each.values for each in merge_steps(before)}
     for record in merge_steps(again):
         then = recorded.get((record.step, record.rank), {}) if record.step <= last_step else {}
-        keys = [key for key in record.values if key in then and not _OF_THE_MACHINE.search(key)]
+        keys = [key for key in record.values if key in then and not measures_the_machine(key)]
         # Any other may be a measure of the machine, under a name of the script's own.
         for key in [key for key in keys if "loss" in key.lower()] or keys:
             old, new = then[key], record.values[key]

@@ -9,6 +9,7 @@ from pathlib import Path
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Branch, Hello, Records
+from busrun.protocol.snapshot import Snapshot
 from busrun.transport import spill
 from busrun.transport.directory import SPILL
 from busrun.worker.link.outbox import SPILL_SECONDS, Outbox
@@ -54,10 +55,12 @@ class Spiller:
                 self._outbox.load(path, self._read(self._present_place(path)))
             return path is not None
 
-    def finish(self) -> None:
-        """Leave all on disk that has not arrived, and say what becomes of it."""
+    def finish(self, unheard: Snapshot | None) -> None:
+        """Leave all on disk that has not arrived, and say what becomes of it. That may be its last snapshot too."""
         self.spill(everything=True)
         with self._lock:
+            if unheard and self._bus and self._bus.path.is_dir() and not self._rank:
+                self._write([], unheard)
             self._remove_delivered()
             for folder in self._folders():
                 with contextlib.suppress(OSError):
@@ -81,10 +84,10 @@ class Spiller:
         places = (folder / path.parent.name / path.name for folder in self._folders())
         return next((each for each in places if each.exists()), path)
 
-    def _write(self, messages: list[Records | Branch]) -> Path | None:
+    def _write(self, messages: list[Records | Branch], snapshot: Snapshot | None = None) -> Path | None:
         hello, self._serial = self._describe(), self._serial + 1
         segment = spill.Segment(
-            time=time.time(), incarnation=hello.incarnation, snapshot=hello.snapshot, messages=messages
+            time=time.time(), incarnation=hello.incarnation, snapshot=snapshot or hello.snapshot, messages=messages
         )
         for folder in self._folders():
             try:

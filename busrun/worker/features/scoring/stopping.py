@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self, TypedDict
 
-from busrun.checkpoint.bests import Bests, Modules, read_best
+from busrun.checkpoint.bests import Bests, Modules
+from busrun.checkpoint.exports import read_best
 from busrun.checkpoint.waiting import name_for
 from busrun.notices import say, warn
 from busrun.protocol.errors import BusrunError, UsageError

@@ -1,0 +1,43 @@
+"""A table as JSON Lines, with no step of Python's for each value."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic_core import to_json
+
+from busrun.history.table import Table
+
+_BEFORE_VALUES = 5
+
+
+def json_text(table: Table) -> Iterator[bytes]:
+    """Many lines at a time. NaN and the infinities are the strings that float() and JavaScript's Number() read."""
+    openings = [
+        f'{{"worker": {json.dumps(worker)}, "rank": {rank}, "step": '.encode() for worker, rank in table.sources
+    ]
+    for part in table.slices():
+        # A line's pieces: five before its values, a name and a number for each of those, and its end.
+        lengths = np.full(len(part.steps), _BEFORE_VALUES + 1)
+        for column in part.columns.values():
+            lengths[column.rows] += 2
+        starts, pieces = lengths.cumsum() - lengths, np.empty(lengths.sum(), object)
+        pieces[starts] = np.array(openings, object)[part.source_numbers]
+        for place, each in enumerate((_spelled(part.steps), b', "time": ', _spelled(part.times), b', "values": {'), 1):
+            pieces[starts + place] = np.asarray(each, object)
+        ends = starts + _BEFORE_VALUES
+        for key, (rows, values) in part.columns.items():
+            name, places = f"{json.dumps(key)}: ".encode(), ends[rows]
+            pieces[places] = np.array([name, b", " + name], object)[(places > starts[rows] + _BEFORE_VALUES) * 1]
+            pieces[places + 1] = _spelled(values)
+            ends[rows] += 2
+        pieces[ends] = np.asarray(b"}}\n", object)
+        yield b"".join(pieces.tolist())
+
+
+def _spelled(numbers: NDArray[Any]) -> NDArray[Any]:
+    # The shortest digits that give the same bits, as repr's are, in a tenth of its time.
+    words = to_json(numbers.tolist(), inf_nan_mode="strings")[1:-1].split(b",")
+    return np.fromiter(words, object, len(words))
