@@ -19,6 +19,8 @@ import pytest
 import torch
 
 import busrun
+from busrun.client.session import Deadline
+from busrun.protocol.messages import Ping
 from busrun.worker import own_bus
 from tests import nursery
 
@@ -180,6 +182,10 @@ class LiveBus:
 
     def start_coordinator(self):
         self.coordinator = self.processes.busrun("coordinator", "--bus", self.path, imported=nursery.COMMANDS)
+
+    def wait_for_coordinator(self):
+        """`status` would be answered from the directory."""
+        self.client._session.ask(Ping(), Deadline(PATIENCE))
 
     def kill_coordinator(self):
         self.coordinator.kill()

@@ -5,15 +5,25 @@ checkpoint has a note of its own.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from busrun.checkpoint.manifest import DISCARDED, FORMAT, Entry, entries_in, labels_of, read_manifest
+from busrun.checkpoint.manifest import (
+    DISCARDED,
+    FORMAT,
+    Damaged,
+    Entry,
+    check_files,
+    entries_in,
+    labels_of,
+    read_manifest,
+)
 from busrun.checkpoint.since import Since
 from busrun.files import MISSING, Unreadable, read_patiently
+from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.model import Model
 from busrun.protocol.names import listing
@@ -91,6 +101,9 @@ class Reach:
         before = [each for each in self._along(self._present) if each.entry.step <= step]
         return self._route(self._present, [each for each in before if each.is_finite or not is_finite], step)
 
+    def without(self, damaged: Container[str]) -> "Reach":
+        return Reach(self._present, self._discarded, [each for name, each in self._kept.items() if name not in damaged])
+
     def route_from(self, start: Entry) -> Route:
         alone = Line(checkpoints=[start.path.name], last_step=start.step, since=Since())
         line = next(each for each in (self._present, *self._discarded, alone) if start.path.name in each.checkpoints)
@@ -121,6 +134,20 @@ def describe(entry: Entry) -> Kept:
     except BusrunError:
         return Kept(entry, labels_of(entry), is_finite=False)
     return Kept(entry, labels_of(entry), manifest.after_command, manifest.finite)
+
+
+def route_past_damage(reach: Reach, choose: Callable[[Reach], Route]) -> Route:
+    """From an earlier checkpoint if the nearest is damaged. It is only further to go."""
+    damaged: set[str] = set()
+    while True:
+        route = choose(reach.without(damaged))
+        try:
+            check_files(Path(route.start))
+        except Damaged as error:
+            say(f"the checkpoint {route.start} is damaged, since {error}. An earlier one is tried.")
+            damaged.add(Path(route.start).name)
+        else:
+            return route
 
 
 def present_line(directory: Path, step: int, since: Since, lineage: Sequence[Mark] = ()) -> Line:

@@ -72,7 +72,9 @@ def _fill(round: Round, match: Match, node: Node) -> None:
         making.write_cell(value, slots)
     elif saved.kind == Kind.DICT:
         items = [] if items is None and is_whole and node.items else items
-        making.write_dict(value, slots, gone, items, list(saved.slots) if is_whole or slots or gone else [])
+        key_for = round.present.rules.addresses.key_for
+        order = [*map(key_for, saved.slots)] if is_whole or slots or gone else []
+        making.write_dict(value, {key_for(key): slots[key] for key in slots}, [*map(key_for, gone)], items, order)
     elif items is not None:
         making.write_list(value, items)
 

@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from busrun.found import iterators
+from busrun.found.addresses import Addresses
 from busrun.found.bulk import Columns, is_bulk
 from busrun.found.bytecode import live_names, mentions
 from busrun.found.interpreter import read_variables
@@ -55,6 +56,11 @@ class Rules:
     """Optimizers whose `state` is."""
     frozen_base: Container[int] = ()
     columns: Columns = field(default_factory=Columns)
+    addresses: Addresses = field(default_factory=Addresses)
+
+
+def _has_plain_keys(value: dict[Any, Any]) -> bool:
+    return _SLOT_KEYS.issuperset(map(type, dict.keys(value)))
 
 
 def matcher(patterns: Sequence[str]) -> Callable[[str], object] | None:
@@ -201,9 +207,11 @@ class Snapshot:
         value = node.value
         base: Any = collections.OrderedDict if isinstance_of(value, collections.OrderedDict) else dict
         entries, extras = {}, self._extras(node)
-        if len(value) > 8 and node.prefix is None and is_bulk(dict.values(value), node, self.rules.sorter):
+        if self.rules.addresses.is_one(next(iter(base.keys(value)), None)) and _has_plain_keys(value):
+            entries = self.rules.addresses.named(base.items(value))
+        elif len(value) > 8 and node.prefix is None and is_bulk(dict.values(value), node, self.rules.sorter):
             self._take_whole(node, [list(base.keys(value)), list(base.values(value))])
-        elif _SLOT_KEYS.issuperset(map(type, base.keys(value))):
+        elif _has_plain_keys(value):
             entries = dict(base.items(value))
         else:
             node.items = self._items(node, [*base.keys(value), *base.values(value)])

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from busrun.found.addresses import Addresses
 from busrun.found.arrays import Owners
 from busrun.found.baseline import WHOLE, Baseline
 from busrun.found.borders import Borders
@@ -58,6 +59,7 @@ class FoundState:
         """Whether the script may look at gradients that an optimizer has used, as in an epoch's closing code."""
         self._teller = Teller()
         self._rules = Rules(Sorter(borders), matcher(list(ignore)), opened_up=opened_up or {})
+        self._rules.addresses = Addresses(lambda: self._registry.modules if self._registry else {})
         self._roots, self._frames = roots, None if roots else Frames(self._rules.sorter, blockless_caller)
         self._baseline = Baseline()
         self._knowledge = Knowledge(self._baseline, Definitions(self._rules.sorter))
@@ -303,6 +305,7 @@ class FoundState:
     def fingerprints(self) -> dict[str, int]:
         source, self.source = self.source, ABSENT
         rules, self._rules = self._rules, Rules(self._rules.sorter, None, self._rules.apart, self._rules.opened_up)
+        self._rules.addresses = rules.addresses
         try:
             snapshot = self._look()
         finally:
@@ -321,6 +324,7 @@ class FoundState:
     ) -> Snapshot:
         """By default with the loader that is in use."""
         registry, snapshot = self._registry, Snapshot(self._rules)
+        self._rules.addresses.look_again()
         self._rules.saved_elsewhere = {id(each.value) for each in registry.optimizers.values()} if registry else ()
         modules = registry.modules.values() if registry else ()
         self._rules.frozen_base = {id(each) for module in modules for each in frozen_base(module).values()}

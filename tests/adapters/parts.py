@@ -32,7 +32,7 @@ class Points(Dataset):
 
 
 class Stream(IterableDataset):
-    """It shuffles in a buffer, and its place cannot be saved."""
+    """It shuffles in a buffer. With a small one, its place cannot be saved."""
 
     def __init__(self, samples, buffered=4):
         self.buffered = buffered
@@ -40,7 +40,8 @@ class Stream(IterableDataset):
 
     def __iter__(self):
         waiting = []
-        for index in collections.deque(range(len(self.samples))):
+        order = range(len(self.samples))
+        for index in collections.deque(order) if self.buffered == 4 else order:
             waiting.append(self.samples[index])
             if len(waiting) == self.buffered:
                 yield waiting.pop(random.randrange(4) if self.buffered == 4 else int(torch.randint(self.buffered, ())))

@@ -55,6 +55,7 @@ class Storm:
         """How many scores `evaluate` has asked for, besides those that are due."""
         self._skips = {}
         """By round: how many batches, and what the client was told."""
+        self._nans = 0
         self._forks = {}
         """By name: the result of each that has run."""
         self._last_loss = -1
@@ -88,6 +89,8 @@ class Storm:
         unbroken, last_step = train_unbroken(set(trained)), len(trained)
         sure = [n for number, (n, told) in self._skips.items() if isinstance(told, list) and number > self._last_loss]
         possible = [n for n, told in self._skips.values() if isinstance(told, list) or _is_open(told)]
+        # A second NaN that lands on the step which is made again has `recover` skip a batch.
+        possible.append(max(self._nans - 1, 0))
         assert trained == sorted(set(trained)) and sum(sure) <= jobs.STEPS - last_step <= sum(possible)
         for result in results:
             assert_identical(result["weights"], unbroken)
@@ -179,6 +182,7 @@ class Storm:
             self._proxy.cut()
         elif how in ("fork", "nan"):
             Path(how).touch()
+            self._nans += how == "nan"
         elif how == "fill":
             self._files.fill_for(pause)
         elif how in ("delete", "damage"):
@@ -204,7 +208,7 @@ class Storm:
         if self._live.coordinator.poll() is not None:
             assert self._live.coordinator.returncode == -signal.SIGKILL, self._live.coordinator.output
             self._live.start_coordinator()
-            self._live.client.status(timeout=PATIENCE)
+            self._live.wait_for_coordinator()
         for name in ("evaluator", "trainer"):
             if name not in self._workers or self._codes(name) - {None, 0}:
                 self._start(name)

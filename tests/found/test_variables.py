@@ -22,6 +22,19 @@ SCRIPTS = {
         history.append("done")
         result = best, rate, history, seen, loss
     """,
+    "tables by id, and parameters that share their memory": """
+        means = {id(each): each.detach().clone() for each in model.parameters()}
+        counts, twin = collections.Counter(), copy.deepcopy(model[0])
+        with busrun.attach(state={"model": model, "optimizer": optimizer}) as run:
+            for epoch in run.epochs(3):
+                for x, y in run.batches(loader):
+                    step(x, y, 1 + counts[id(model[0])] / 9)
+                    counts[id(model[0])] += 1
+                    for each in model.parameters():
+                        means[id(each)] = (means[id(each)] + each.detach()) / 2
+                model[0].weight.data = twin.weight.data
+        result = [means[id(each)] for each in model.parameters()], len(means), twin.weight.data
+    """,
     "functions, closures and classes": """
         class Meter:
             __slots__ = ("sum", "count")

@@ -2,6 +2,7 @@
 
 import math
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -108,3 +109,13 @@ def test_the_first_bad_step_is_the_same_however_the_rows_come(values, has_scaler
 def test_a_misspelt_key_is_named():
     with pytest.raises(busrun.BusrunError, match="The nearest is 'tries'"):
         busrun.attach(recover={"trys": 1})
+
+
+def test_it_goes_back_past_a_damaged_checkpoint(live, ranks):
+    started = ranks.alone(jobs.three_lines, harms={13: "once"}, recover=True, start_interrupted=True, bus=live.path)
+    live.client.wait("trainer", state="interrupted", timeout=PATIENCE)
+    live.client.step("trainer", 11)
+    Path(live.client.checkpoint("trainer")[0].checkpoint, "state.pt").write_bytes(b"")
+    live.client.resume("trainer")
+    assert_identical(started.results()[0], ranks.alone(jobs.three_lines, bus=False).results()[0])
+    assert recoveries(live) == [(13, "repeat")] and "An earlier one is tried" in started.output()

@@ -1,12 +1,14 @@
 """`recover`: after a bad value, go back and make that step again. If it is bad again, go back and skip its batch."""
 
 import dataclasses
+import functools
 import socket
 from typing import Any, Literal
 
 import torch
 
 from busrun.checkpoint.files import Checkpoint
+from busrun.checkpoint.lines import Reach, Route, route_past_damage
 from busrun.gate import NEVER
 from busrun.notices import printable, say, warn
 from busrun.protocol.errors import BusrunError
@@ -163,9 +165,12 @@ class Recovery(Feature):
         return False
 
     def _go_back(self, case: _Case) -> bool:
+        def choose(reach: Reach) -> Route:
+            return reach.route_with_commands(case.step - 1, is_finite=True)
+
         self._case, self._is_turning = case, True
         try:
-            route = self._going_back.find(lambda reach: reach.route_with_commands(case.step - 1, is_finite=True))
+            route = self._going_back.find(functools.partial(route_past_damage, choose=choose))
             self._going_back.go(route, is_retry=True)
         finally:
             self._is_turning = False
