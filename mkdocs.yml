@@ -40,6 +40,7 @@ nav:
       - verify.md
       - control.md
       - console.md
+      - results.md
       - configs.md
       - classes.md
       - adapters.md
