@@ -17,6 +17,7 @@ from benchmarks import (
     federation,
     finding,
     going_back,
+    history,
     loop,
     mirror,
     ranks,
@@ -40,8 +41,12 @@ BENCHMARKS = (
     control.command_during_transfer,
     control.command_beside_a_flood,
     throughput.metrics_throughput,
+    throughput.values_throughput,
     throughput.weights_throughput,
     scale.fan_out,
+    scale.wide_fan_out,
+    history.long_history,
+    history.wide_steps,
     scale.long_journal,
     console.dashboard_keys,
     ranks.ddp,
@@ -78,6 +83,7 @@ UNITS: dict[str, Callable[[float], str]] = {
     "seconds": duration,
     "bytes": lambda count: f"{count / 1e6:.0f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB",
     "bytes/s": lambda count: f"{count / 1e6:.0f} MB/s",
+    "values/s": lambda count: f"{count / 1e6:.2f} million a second",
     "records/s": lambda count: f"{count / 1e3:.0f}k records/s",
 }
 

@@ -25,7 +25,7 @@ class Row:
     baseline_figure: float
     target: str
     met: bool
-    unit: Literal["seconds", "bytes", "bytes/s", "records/s"] = "seconds"
+    unit: Literal["seconds", "bytes", "bytes/s", "records/s", "values/s"] = "seconds"
 
 
 def timed(work: Callable[[], object]) -> float:

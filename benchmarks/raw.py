@@ -1,6 +1,7 @@
 """Baselines in bare pyzmq, over the same encrypted hops: `python -m benchmarks.raw ROLE DIRECTORY [COUNT]`."""
 
 import contextlib
+import os
 import sqlite3
 import sys
 import time
@@ -11,7 +12,7 @@ import msgpack
 import zmq
 
 from benchmarks.harness import STEP_SECONDS, process
-from benchmarks.swarm import many_sockets
+from benchmarks.swarm import many_sockets, parts_of
 
 CHUNK_BYTES, WINDOW = 1024 * 1024, 8
 
@@ -92,7 +93,7 @@ def fanning_relay(directory: Path, count: int) -> None:
 def swarm(directory: Path, count: int) -> None:
     poller = zmq.Poller()
     for index in range(count):
-        socket = dealer(directory, b"worker-%d" % index)
+        socket = dealer(directory, b"worker-%d-%d" % (os.getpid(), index))
         socket.send(b"hello")
         poller.register(socket, zmq.POLLIN)
     while True:
@@ -122,7 +123,9 @@ def client_of(directory: Path, *roles: str, count: int | None = None) -> Iterato
     (directory / "raw").unlink(missing_ok=True)
     with contextlib.ExitStack() as stack:
         for role in roles:
-            stack.enter_context(process("-m", "benchmarks.raw", role, str(directory), *([str(count)] if count else [])))
+            for part in parts_of(count) if count and role == "swarm" else [count]:
+                arguments = role, str(directory), *([str(part)] if part else [])
+                stack.enter_context(process("-m", "benchmarks.raw", *arguments))
         client = stack.enter_context(dealer(directory, b"client"))
         while not client.poll(1000):
             client.send(b"are you there")

@@ -1,5 +1,6 @@
 """Whether cost grows faster than the work."""
 
+import contextlib
 import itertools
 import statistics
 import tempfile
@@ -20,17 +21,21 @@ SOAK_SECONDS = 600
 
 def fan_out() -> Iterator[Row]:
     (few, _), (many, floor) = _fan_out_seconds(100), _fan_out_seconds(1000)
-    yield Row("One command to 1,000 simulated workers", many, "Raw pyzmq fan-out", floor, "3x", many <= 3 * floor)
+    yield Row("One command to 1,000 simulated workers", many, "Raw pyzmq fan-out", floor, "2x", many <= 2 * floor)
     yield Row("The same", many, "The same to 100", few, "About 10x", many <= 12 * few)
 
 
-def _fan_out_seconds(count: int) -> list[float]:
-    with (
-        live_bus() as (directory, bus),
-        process("-m", "benchmarks.swarm", str(directory), str(count)),
-        raw.client_of(directory, "fanning_relay", "swarm", count=count) as client,
-    ):
-        bus.wait([f"worker-{index:04d}" for index in range(count)])
+def wide_fan_out() -> Iterator[Row]:
+    ours, floor = _fan_out_seconds(10_000, rounds=5)
+    yield Row("One command to 10,000 simulated workers", ours, "Raw pyzmq fan-out", floor, "2x", ours <= 2 * floor)
+
+
+def _fan_out_seconds(count: int, rounds: int = 21) -> list[float]:
+    with live_bus() as (directory, bus), contextlib.ExitStack() as stack:
+        for number, part in enumerate(swarm.parts_of(count)):
+            stack.enter_context(process("-m", "benchmarks.swarm", str(directory), str(part), f"worker{number}"))
+            bus.wait([f"worker{number}-{index:04d}" for index in range(part)], timeout=120)
+        client = stack.enter_context(raw.client_of(directory, "fanning_relay", "swarm", count=count))
         commands = itertools.cycle([bus.interrupt, bus.resume])
 
         def ours() -> None:
@@ -41,7 +46,7 @@ def _fan_out_seconds(count: int) -> list[float]:
             time.sleep(0.4)
             return timed(command)
 
-        return medians([lambda: after_a_pause(ours), lambda: after_a_pause(raw.round_trip(client))], rounds=21)
+        return medians([lambda: after_a_pause(ours), lambda: after_a_pause(raw.round_trip(client))], rounds=rounds)
 
 
 def long_journal() -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""Simulated workers that speak the real protocol: `python -m benchmarks.swarm BUS COUNT|flood`."""
+"""Simulated workers that speak the real protocol: `python -m benchmarks.swarm BUS COUNT [PREFIX]|flood`."""
 
 import itertools
 import json
@@ -13,6 +13,7 @@ import msgpack
 import zmq
 
 _WINDOW = 64
+_MOST_IN_A_PROCESS = 2500
 
 
 def many_sockets() -> "zmq.Context[zmq.Socket[bytes]]":
@@ -89,6 +90,11 @@ def join(directory: Path, count: int, prefix: str = "worker") -> list[Worker]:
     return workers
 
 
+def parts_of(count: int) -> list[int]:
+    """For processes of their own, since each socket takes two descriptors."""
+    return [min(count - first, _MOST_IN_A_PROCESS) for first in range(0, count, _MOST_IN_A_PROCESS)]
+
+
 def batches(records: int, size: int = 50) -> Iterator[bytes]:
     for first in range(1, records + 1, size):
         yield msgpack.packb(
@@ -117,4 +123,4 @@ if __name__ == "__main__":
     if sys.argv[2] == "flood":
         flood(Path(sys.argv[1]))
     else:
-        serve(join(Path(sys.argv[1]), int(sys.argv[2])))
+        serve(join(Path(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:]))

@@ -8,13 +8,26 @@ import msgpack
 
 from benchmarks import raw, swarm
 from benchmarks.harness import Row, from_afar, live_bus, medians, process, timed
+from benchmarks.history import random_batches
 
 RECORDS = 500_000
 MEGABYTES = 400
 
 
 def metrics_throughput() -> Iterator[Row]:
-    batches = list(swarm.batches(RECORDS))
+    ours, bare = _seconds_to_publish(list(swarm.batches(RECORDS)), RECORDS)
+    work, baseline = "Metrics journalled and published", "Raw unpack, insert and publish"
+    yield Row(work, RECORDS / ours, baseline, RECORDS / bare, "0.6x or more", bare / ours >= 0.6, unit="records/s")
+
+
+def values_throughput() -> Iterator[Row]:
+    records = RECORDS // 2
+    ours, bare = (10 * records / each for each in _seconds_to_publish(list(random_batches(records)), records))
+    work, baseline = "Values kept and published, 10 to a record", "Raw unpack, insert and publish"
+    yield Row(work, ours, baseline, bare, "1 million a second", ours >= 1e6, unit="values/s")
+
+
+def _seconds_to_publish(batches: list[bytes], records: int) -> list[float]:
     with live_bus() as (directory, _), raw.client_of(directory, "journal") as bare_subscriber:
         [worker], subscriber, cursor = swarm.join(directory, 1), swarm.Peer(directory / "bus.json"), 0
         bare_worker = raw.dealer(directory, b"worker")
@@ -26,25 +39,23 @@ def metrics_throughput() -> Iterator[Row]:
             cursor = page["cursor"]
             return [event["rows"] for event in page["events"]]
 
-        ours, bare = medians(
+        return medians(
             [
-                lambda: _until_all_are_read(lambda: worker.deliver(batches), next_page),
+                lambda: _until_all_are_read(lambda: worker.deliver(batches), next_page, records),
                 lambda: _until_all_are_read(
-                    lambda: raw.stream(bare_worker, batches, 64), lambda: [bare_subscriber.recv()]
+                    lambda: raw.stream(bare_worker, batches, 64), lambda: [bare_subscriber.recv()], records
                 ),
             ],
             rounds=3,
         )
-    work, baseline = "Metrics journalled and published", "Raw unpack, insert and publish"
-    yield Row(work, RECORDS / ours, baseline, RECORDS / bare, "0.6x or more", bare / ours >= 0.6, unit="records/s")
 
 
-def _until_all_are_read(send: Callable[[], None], receive: Callable[[], list[bytes]]) -> float:
+def _until_all_are_read(send: Callable[[], None], receive: Callable[[], list[bytes]], records: int) -> float:
     def read() -> None:
         steps: list[int] = []
-        while len(steps) < RECORDS:
+        while len(steps) < records:
             steps += [row[0] for rows in receive() for row in msgpack.unpackb(rows)]
-        assert steps == list(range(1, RECORDS + 1))
+        assert steps == list(range(1, records + 1))
 
     sender = threading.Thread(target=send)
     sender.start()
@@ -83,4 +94,4 @@ def _weights_row(work: str, way_in: Callable[[Path], Path]) -> Row:
 
         seconds, floor = medians([lambda: timed(ours), lambda: timed(bare)], rounds=5)
     baseline = "Raw CURVE stream through a relay"
-    return Row(work, size / seconds, baseline, size / floor, "0.8x or more", floor / seconds >= 0.8, unit="bytes/s")
+    return Row(work, size / seconds, baseline, size / floor, "0.9x or more", floor / seconds >= 0.9, unit="bytes/s")

@@ -30,6 +30,7 @@ from busrun.checkpoint.manifest import (
     BEST,
     DISCARDED,
     EARLIER_BESTS,
+    EARLIER_RUNS,
     HISTORY,
     MIRRORED,
     PARTIAL,
@@ -121,7 +122,7 @@ class CheckpointStore:
         contents = [*(entry.path for entry in self.entries()), *contents]
         if not contents:
             return None
-        home = self.path / "earlier-runs"
+        home = self.path / EARLIER_RUNS
         aside = home / f"{len(list(home.glob('*'))) + 1:03d}-{time.strftime('%Y%m%d-%H%M%S')}"
         aside.mkdir(parents=True)
         for path in contents:

@@ -12,6 +12,7 @@ from busrun.history.reader import BusReader
 from busrun.notices import printable
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.events import CommandEvent
+from busrun.protocol.masking import masked
 from busrun.transport.directory import RUNS, BusDirectory, choose_bus, locate
 
 metric_option = click.option(
@@ -64,13 +65,12 @@ def show(run: Path | None, metric: str | None, as_json: bool) -> None:
 
     if (directory := summary.find_run(run) if run else choose_bus(None).directory) is None:
         raise UsageError("this takes a run's folder, and $BUSRUN_BUS is only a connection file.")
-    if (found := summary.summarize(directory, metric)).problem:
+    if (found := summary.summarize(directory, metric)).problem and not found.workers:
         raise BusrunError(found.problem)
     with BusReader(locate(directory.path), tell) as reader:
+        events = reader.past(["*"], ["command"]) if found.workers else ()
         given = [
-            each
-            for each in (reader.past(["*"], ["command"]) if found.workers else ())
-            if isinstance(each, CommandEvent)
+            each.model_copy(update={"args": masked(each.args)}) for each in events if isinstance(each, CommandEvent)
         ]
     starts = {each.worker: read_starts(directory, each.worker) for each in found.workers}
     size = summary.size_of([directory.path])
@@ -113,9 +113,12 @@ def clean(names: tuple[Path, ...], yes: bool, dry_run: bool) -> None:
         return
     freed = size_of((each.path for plan in plans for each in plan.spare), only_unshared=True)
     click.echo("\n".join(text.columns([("SIZE", "KIND", "PATH"), *([*map(printable, row)] for row in rows)])))
-    click.echo(
-        f"This frees {text.size(freed)}. Those runs can then be continued, but not rolled back or forked so far."
-    )
+    if any(each.spare for each in plans):
+        click.echo(
+            f"Deleting these frees {text.size(freed)}. A run can then go back only to the checkpoints that stay."
+        )
+    if any(each.compacts_journal for each in plans):
+        click.echo("A journal that is compressed keeps all its records, but the first release cannot open it.")
     if dry_run or not (yes or _is_confirmed()):
         tell("nothing was deleted.")
         return
@@ -132,7 +135,7 @@ def clean(names: tuple[Path, ...], yes: bool, dry_run: bool) -> None:
 
 def _is_confirmed() -> bool:
     try:
-        return click.confirm("Delete these checkpoints?")
+        return click.confirm("Go ahead?")
     except click.Abort:
         click.echo()
         raise BusrunError("nothing was deleted, since there was no answer. --yes gives one beforehand.") from None

@@ -3,6 +3,8 @@
 import contextlib
 import importlib.util
 import os
+import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +15,7 @@ import click
 from busrun.cli.common import tell
 from busrun.history.reader import BusReader
 from busrun.protocol.errors import BusrunError, NoCoordinator, UsageError
+from busrun.protocol.masking import masked_text
 from busrun.protocol.messages import Columns
 from busrun.transport.directory import BusLocation
 
@@ -43,10 +46,10 @@ class Export(NamedTuple):
     """By the tracker's package."""
 
     def once(self) -> None:
-        with self._syncs() as syncs:
+        with self._syncs(tell) as syncs:
             counts = {title: sync() for title, sync in syncs.items()}
         for title, count in counts.items():
-            tell(f"sent {count} new steps to {title}." if count else f"{title} has all the steps already.")
+            tell(f"sent {count} new steps to {title}." if count else f"there are no new steps for {title}.")
 
     @contextlib.contextmanager
     def meanwhile(self, warn: Callable[[str], None]) -> Iterator[None]:
@@ -67,7 +70,7 @@ class Export(NamedTuple):
                         warn(f"{told.setdefault(title, str(error))} It is tried again.")
                 pause = max(_SYNC_SECONDS, min(10 * (time.monotonic() - began), 60))
 
-        with self._syncs() as syncs:
+        with self._syncs(warn) as syncs:
             threads = [threading.Thread(target=keep_syncing, args=each, daemon=True) for each in syncs.items()]
             for thread in threads:
                 thread.start()
@@ -82,16 +85,19 @@ class Export(NamedTuple):
                         sync()
 
     @contextlib.contextmanager
-    def _syncs(self) -> Iterator[dict[str, Callable[[], int]]]:
+    def _syncs(self, warn: Callable[[str], None]) -> Iterator[dict[str, Callable[[], int]]]:
         with contextlib.ExitStack() as stack:
             syncs: dict[str, Callable[[], int]] = {}
             for package, place in ((package, each) for package, each in self.places.items() if each is not None):
                 from busrun.results.tracking import Sync
 
+                # As Slurm and Docker end it. W&B's ledger is written on the way out.
+                for number in (signal.SIGTERM, signal.SIGHUP):
+                    signal.signal(number, lambda number, _: sys.exit(128 + number))
                 explained = _explaining_failure(_TITLES[package])
                 tracker = explained(_open)(package, place)
                 stack.callback(explained(tracker.close))
-                reader = stack.enter_context(BusReader(self.location, lambda _: None, tell))
+                reader = stack.enter_context(BusReader(self.location, lambda _: None, warn))
                 syncs[_TITLES[package]] = explained(Sync(reader, self.target, self.wanted, self.each_rank, tracker))
             yield syncs
 
@@ -113,12 +119,10 @@ def _open(package: str, place: str) -> "Tracker":
 
 @contextlib.contextmanager
 def _explaining_failure(title: str) -> Iterator[None]:
-    from busrun.run_folders.starts import without_passwords
-
     try:
         yield
     except BusrunError:
         raise
     except Exception as error:
         # Each has errors of its own, and those of whichever store or client it uses.
-        raise BusrunError(f"cannot send to {title}: {without_passwords(str(error)).rstrip('.')}.") from None
+        raise BusrunError(f"cannot send to {title}: {masked_text(str(error)).rstrip('.')}.") from None

@@ -28,7 +28,7 @@ class BusReader:
     ) -> None:
         """`tell` hears what a request waits for, and `warn` what the history lacks."""
         self.session = Session(bus, tell)
-        self._warn = warn or tell
+        self.warn = warn or tell
 
     def __enter__(self) -> Self:
         return self
@@ -89,7 +89,7 @@ class BusReader:
         return self.offline() is not None
 
     def events(self, target: list[str], kinds: Sequence[str] = KINDS, columns: Columns | None = None) -> "Events":
-        return Events(self, Read(target=target, kinds=list(kinds), columns=columns), self._warn)
+        return Events(self, Read(target=target, kinds=list(kinds), columns=columns), self.warn)
 
     def past(self, target: list[str], kinds: Sequence[str]) -> Iterator[Event]:
         _check_known(target, self.snapshots())

@@ -171,7 +171,8 @@ class History:
         keys = [key for each in self.keys.values() for key in each]
         if not keys or any(map(self._wanted.wants, keys)):
             return None
-        return f"no metric matches {' or '.join(self._wanted.metrics)}. The metrics are: {listing(keys, most=50)}."
+        asked = " or ".join(self._wanted.metrics) or "an empty name"
+        return f"no metric matches {asked}. The metrics are: {listing(keys, most=50)}."
 
     def _group_waiting(self) -> None:
         waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0

@@ -10,7 +10,7 @@ from filelock import Timeout
 
 from busrun.checkpoint.claim import LOCK
 from busrun.checkpoint.lines import describe
-from busrun.checkpoint.manifest import DISCARDED, PARTIAL, Damaged, check_files, entries_in, labels_of
+from busrun.checkpoint.manifest import DISCARDED, EARLIER_RUNS, PARTIAL, Damaged, check_files, entries_in, labels_of
 from busrun.checkpoint.pruning import entries_to_keep
 from busrun.coordinator.journal import FAILURES, Journal
 from busrun.history.stored import is_at_work_here, last_words
@@ -49,6 +49,10 @@ def plan_cleaning(directory: BusDirectory) -> Plan:
     sites = {each.worker for each in known if each.round is not None and each.state not in FINISHED}
     spare, notes = list[Spare](), list[str]()
     for home in _homes(directory):
+        if (home / EARLIER_RUNS).is_dir():
+            notes.append(
+                f"{home.relative_to(directory.path) / EARLIER_RUNS} has runs that were started over, and stays"
+            )
         try:
             if home.name in sites:
                 raise BusrunError("its federation may have to go back to one")

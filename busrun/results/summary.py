@@ -13,6 +13,7 @@ from busrun.client.session import Deadline
 from busrun.history.reader import BusReader
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.lifecycle import LIVE
+from busrun.protocol.masking import masked
 from busrun.protocol.messages import Columns
 from busrun.protocol.names import matches, unknown
 from busrun.protocol.ranks import by_worker, summary
@@ -45,12 +46,13 @@ class Summary(NamedTuple):
     """That one's."""
     scores: Scores | None = None
     problem: str | None = None
+    """Why it cannot be read, or what damage has taken from it."""
 
     @property
     def state(self) -> str:
         at_work = (each for each in self.workers if each.state in LIVE and each.role == "trainer")
         main = next(at_work, next(iter(self.workers), None))
-        return "unreadable" if self.problem else main.state if main else "empty"
+        return main.state if main else "unreadable" if self.problem else "empty"
 
     def began(self) -> float:
         files = [self.directory.keys, self.directory.path]
@@ -80,14 +82,27 @@ def find_run(given: Path) -> BusDirectory:
 
 
 def summarize(directory: BusDirectory, metric: str | None = None) -> Summary:
+    losses: list[str] = []
     try:
-        with BusReader(locate(directory.path), tell=lambda _: None) as reader:
+        with BusReader(locate(directory.path), lambda _: None, losses.append) as reader:
             known = reader.standing(["*"]) if reader.offline() or directory.has_coordinator() else []
-            workers = sorted(map(summary, by_worker(known)), key=_precedence)
+            workers = sorted(map(_masked, map(summary, by_worker(known))), key=_precedence)
             scores = _scores(reader, workers, metric) if workers else None
+            if not workers and reader.offline():
+                reader.history(["*"], Columns(metrics=[]), Deadline(None))
     except (BusrunError, OSError) as error:
         return Summary(directory, problem=str(error))
-    return Summary(directory, workers, read_starts(directory, workers[0].worker) if workers else (), scores)
+    return Summary(
+        directory,
+        workers,
+        read_starts(directory, workers[0].worker) if workers else (),
+        scores,
+        next(iter(losses), None),
+    )
+
+
+def _masked(snapshot: Snapshot) -> Snapshot:
+    return snapshot.model_copy(update={"params": masked(snapshot.params)})
 
 
 def _precedence(snapshot: Snapshot) -> tuple[bool, bool, bool]:
@@ -143,9 +158,10 @@ def differences(starts: Sequence[Start | None]) -> list[dict[str, str]]:
         own, theirs = named_arguments(start.arguments), [named_arguments(each.arguments) for each in siblings]
         alike = [each.settings for each, arguments in zip(siblings, theirs, strict=True) if arguments == own]
         settings = differing(start.settings, alike)
-        # An optimizer's rate is often a param, and its scheduler's too.
-        firsts = {text: key for key, text in reversed(settings.items())}
-        return differing(own, theirs) | {key: text for key, text in settings.items() if firsts[text] == key}
+        # Each group of an optimizer has the rate, and so has its scheduler.
+        rates = [key for key in settings if re.search(r"(^|[\W_])lrs?\W*$", key)]
+        repeats = {key for key in rates[1:] if settings[key].strip("[]") == settings[rates[0]]}
+        return differing(own, theirs) | {key: text for key, text in settings.items() if key not in repeats}
 
     return [of(each) if each else {} for each in starts]
 

@@ -1,9 +1,12 @@
 """A worker as one of MLflow's runs. The ledger is in its tags."""
 
+import functools
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+import urllib.parse
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import PurePosixPath
 
 import xxhash
 from mlflow import MlflowClient
@@ -35,6 +38,7 @@ class Mlflow:
             found = client.get_experiment_by_name(name)
             chosen = found.experiment_id if found else client.create_experiment(name)
         self._experiment: str = chosen
+        self._is_a_folder = urllib.parse.urlsplit(uri).scheme in ("", "file")
 
     def ledger(self, subject: Subject) -> Ledger:
         run = self._find(subject)
@@ -50,8 +54,9 @@ class Mlflow:
         began = int(1000 * start.time) if start else None
         run = self._find(subject) or client.create_run(self._experiment, began, {_KEY: subject.key}, subject.name)
         run_id, tags = run.info.run_id, run.data.tags
+        name_of = _namer(run.data.metrics, self._is_a_folder)
         metrics: Iterator[Metric] = (
-            Metric(name_for(key), value, int(1000 * each.time), each.step)
+            Metric(name_of(key), value, int(1000 * each.time), each.step)
             for each in records
             for key, value in each.values.items()
         )
@@ -60,7 +65,8 @@ class Mlflow:
             if not number:
                 client.set_tag(run_id, _UNFINISHED, tags.setdefault(_UNFINISHED, "yes"))
             client.log_batch(run_id, metrics=batch)
-        params = {name_for(name): str(value)[:_MOST_TEXT] for name, value in subject.params.items()}
+        param_name = _namer(run.data.params, self._is_a_folder)
+        params = {param_name(name): str(value)[:_MOST_TEXT] for name, value in subject.params.items()}
         new_params = [Param(*each) for each in params.items() if each[0] not in run.data.params]
         # A param cannot be changed, and a `set` may have done that.
         wanted = {
@@ -78,7 +84,10 @@ class Mlflow:
         if _UNFINISHED in tags:
             client.delete_tag(run_id, _UNFINISHED)
         if run.info.status != (status := _STATUSES.get(snapshot.state, "RUNNING")):
-            (client.update_run if snapshot.state in LIVE else client.set_terminated)(run_id, status)
+            if snapshot.state in LIVE:
+                client.update_run(run_id, status)
+            else:
+                client.set_terminated(run_id, status, subject.last_time and int(1000 * subject.last_time))
 
     def close(self) -> None:
         """All has been sent by then."""
@@ -101,9 +110,30 @@ def _pieces_in(tags: Mapping[str, str]) -> Iterator[str]:
     return itertools.takewhile(bool, (tags.get(f"{_LEDGER}.{number}", "") for number in itertools.count()))
 
 
+def _namer(taken: Iterable[str], is_a_folder: bool) -> Callable[[str], str]:
+    """In a folder, `loss` is a file and `loss/aux` needs a directory of that name. The later one gives way."""
+    files = set(taken)
+    folders = {str(each) for name in files for each in PurePosixPath(name).parents}
+
+    @functools.cache
+    def name_of(key: str) -> str:
+        name = name_for(key)
+        if is_a_folder and (name in folders or not files.isdisjoint(map(str, PurePosixPath(name).parents))):
+            name = f"{name.replace('/', '_')[: _MOST_NAME - 10]}-{_tag_of(key)}"
+        files.add(name)
+        folders.update(map(str, PurePosixPath(name).parents))
+        return name
+
+    return name_of
+
+
+def _tag_of(key: str) -> str:
+    return xxhash.xxh32_hexdigest(key.encode())[:6]
+
+
 def name_for(key: str) -> str:
     """One that MLflow takes, also as a file's path. Two keys never get the same."""
     parts = re.sub(r"[^\w./ -]", "_", key).split("/")
     name = "/".join(part if part.strip(".") else "_" for part in parts).replace("..", "_")
     name = name.encode()[: _MOST_NAME - 10].decode(errors="ignore")
-    return name if name == key else f"{name}-{xxhash.xxh32_hexdigest(key.encode())[:6]}"
+    return name if name == key else f"{name}-{_tag_of(key)}"

@@ -18,13 +18,14 @@ from busrun.history.reader import BusReader
 from busrun.history.table import History, Table
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import FINISHED
+from busrun.protocol.masking import masked
 from busrun.protocol.messages import Columns
 from busrun.protocol.model import Model
 from busrun.protocol.names import measures_the_machine
 from busrun.protocol.ranks import by_worker, summary
 from busrun.protocol.records import Record
 from busrun.protocol.snapshot import Snapshot
-from busrun.run_folders.starts import HIDDEN, Start, named_arguments, names_a_secret, read_starts, without_passwords
+from busrun.run_folders.starts import Start, named_arguments, read_starts
 from busrun.transport.credentials import ConnectionFile
 
 
@@ -44,6 +45,8 @@ class Subject(NamedTuple):
     snapshot: Snapshot
     params: Mapping[str, object]
     start: Start | None
+    last_time: float | None = None
+    """Of its records."""
 
 
 class Tracker(Protocol):
@@ -61,6 +64,7 @@ class Sync:
     ) -> None:
         self._reader, self._target, self._each_rank, self._tracker = reader, target, each_rank, tracker
         self._events, self.history = reader.events(target, ("records", "branch"), wanted), History(wanted)
+        self._last_wanted = wanted.last_step
         self._choice = wanted.model_dump_json(exclude_defaults=True, exclude={"last_step"})
 
     def __call__(self) -> int:
@@ -77,12 +81,17 @@ class Sync:
         return count
 
     def _sync(self, subject: Subject, table: Table) -> int:
+        subject = subject._replace(last_time=float(table.times.max()) if len(table.times) else None)
         ledger, last_step = self._tracker.ledger(subject), int(table.steps[-1]) if len(table.steps) else -1
-        if last_step < ledger.last_step and subject.snapshot.state not in FINISHED:
-            # It may be about to make the same steps again.
+        # One that has not finished may be about to make the same steps again.
+        is_behind = last_step < ledger.last_step and subject.snapshot.state not in FINISHED
+        if is_behind or self._last_wanted < ledger.last_step:
             self._tracker.send(subject, iter(()), ledger)
             return 0
         if ledger.last_step >= 0 and ledger != ledger_of(table, ledger.last_step, ledger.last_keys):
+            self._reader.warn(
+                f"steps of {subject.name} that were sent have been discarded since, so it gets a new run."
+            )
             self._tracker.abandon(subject)
             ledger = Ledger()
         news = _after(table, ledger)
@@ -141,7 +150,4 @@ def _params(snapshot: Snapshot, starts: Sequence[Start]) -> dict[str, object]:
     for start in starts[-1:]:
         params |= {f"args.{name.lstrip('-#')}": text or True for name, text in named_arguments(start.arguments).items()}
         params |= {name: text for name, text in start.settings.items() if not name.startswith("params[")}
-    for name, value in snapshot.params.items():
-        is_secret = names_a_secret(name) or (isinstance(value, dict | list) and names_a_secret(repr(value)))
-        params[name] = HIDDEN if is_secret else without_passwords(value) if isinstance(value, str) else value
-    return params
+    return params | dict(masked(snapshot.params))

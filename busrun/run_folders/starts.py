@@ -7,15 +7,10 @@ from collections.abc import Iterator, Sequence
 from pydantic import ValidationError
 
 from busrun.checkpoint.manifest import FORMAT
+from busrun.protocol.masking import OPTION
 from busrun.protocol.model import Model
-from busrun.protocol.names import is_secret
 from busrun.transport.directory import BusDirectory
 
-HIDDEN = "***"
-_IN_A_URL = re.compile(
-    r"(?<=://)[^/\s]*(?=@)|(?<=[?&])([^=&\s]*(sig|signature|token|key|secret|password)=)[^&\s]*", re.I
-)
-_OPTION = re.compile(r"--?[^\W\d][^=\s]*")
 _ASSIGNMENT = re.compile(r"([+~@/\w.-]+)=(.*)", re.DOTALL)
 
 
@@ -56,24 +51,6 @@ def read_starts(directory: BusDirectory, worker: str) -> list[Start]:
     return starts
 
 
-def names_a_secret(name: str) -> bool:
-    return is_secret(re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name))
-
-
-def without_passwords(text: str) -> str:
-    return _IN_A_URL.sub(lambda found: (found[1] or "") + HIDDEN, text)
-
-
-def without_secrets(arguments: Sequence[str]) -> list[str]:
-    def hide(before: str, word: str) -> str:
-        if (pair := _ASSIGNMENT.fullmatch(word)) and names_a_secret(pair[1]):
-            return f"{pair[1]}={HIDDEN}"
-        is_its_value = _OPTION.fullmatch(before) and names_a_secret(before) and not word.startswith("--")
-        return HIDDEN if is_its_value else without_passwords(word)
-
-    return list(map(hide, ["", *arguments], arguments))
-
-
 def named_arguments(arguments: Sequence[str]) -> dict[str, str]:
     """As far as that can be told without the script's parser. A flag has no value, and a positional one a number."""
 
@@ -83,7 +60,7 @@ def named_arguments(arguments: Sequence[str]) -> dict[str, str]:
             if pair := _ASSIGNMENT.fullmatch(word):
                 yield pair[1], [pair[2]]
                 values = None
-            elif _OPTION.fullmatch(word):
+            elif OPTION.fullmatch(word):
                 yield word, (values := [])
             elif values is None:
                 yield f"#{place}", [word]

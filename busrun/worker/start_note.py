@@ -12,16 +12,9 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from busrun.protocol.masking import masked, masked_arguments
 from busrun.protocol.model import clip
-from busrun.run_folders.starts import (
-    HIDDEN,
-    Commit,
-    Start,
-    add_start,
-    names_a_secret,
-    without_passwords,
-    without_secrets,
-)
+from busrun.run_folders.starts import Commit, Start, add_start
 from busrun.worker.identity import Described
 from busrun.worker.origin import script_file
 from busrun.worker.worker import Worker
@@ -56,21 +49,20 @@ def note_start(worker: Worker, description: Mapping[str, Described]) -> None:
     settings = {**description.get("params", {}), **description.get("starting", {})}
     settings |= folder.record.start["settings"] if folder else {}
     settings |= {f"config {name}": repr(value) for name, value in launch.config.items()}
-    own = options.settings.model_dump(exclude_defaults=True, exclude={"mirror"})
+    own = options.settings.model_dump(exclude_defaults=True, exclude={"mirror", "order"})
     settings |= {f"busrun {name}": repr(value) for name, value in own.items()}
+    settings |= {"config": launch.origin.rpartition(": [")[0]} if launch.origin else {}
     is_job = "job" in launch.config
     with contextlib.suppress(OSError):
         start = Start(
             time=time.time(),
             program=[_fit(each) for each in _program(script, launch.origin if is_job else None)],
-            arguments=[_fit(each) for each in without_secrets(sys.argv[1:] if script and not is_job else [])],
+            arguments=[_fit(each) for each in masked_arguments(sys.argv[1:] if script and not is_job else [])],
             directory=_fit(launch.directory or str(Path.cwd())),
             host=socket.gethostname(),
             ranks=worker.ranks.size,
             settings={
-                _fit(name): HIDDEN if _is_secret(name, text) else _fit(without_passwords(text))
-                for name, text in settings.items()
-                if not name.endswith(" layers")
+                _fit(name): _fit(masked(text, name)) for name, text in settings.items() if not name.endswith(" layers")
             },
             versions=_versions(),
             commit=_commit_in(Path(launch.source or script or "script").absolute().parent),
@@ -83,11 +75,6 @@ def _program(script: Path | None, config: str | None) -> list[str]:
         return ["busrun", "run", config.rpartition(": [")[0]]
     module = getattr(vars(sys.modules["__main__"]).get("__spec__"), "name", "").removesuffix(".__main__")
     return ["python", *(["-m", module] if module else [sys.argv[0]])] if script else ["notebook"]
-
-
-def _is_secret(name: str, text: str) -> bool:
-    """A table is shown whole or not at all."""
-    return names_a_secret(name) or (text.startswith(("{", "[")) and names_a_secret(text))
 
 
 def _fit(text: str) -> str:

@@ -1,5 +1,6 @@
 """`busrun runs`, `show` and `clean`."""
 
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -7,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from busrun.checkpoint.manifest import entries_in
+from busrun.protocol.masking import masked, masked_arguments
 from busrun.results.summary import choose_score, differences
-from busrun.run_folders.starts import Start, named_arguments, without_secrets
+from busrun.run_folders.starts import Start, named_arguments
 from tests.pure.test_coordinator import snapshot
 from tests.results.conftest import SECRET
 from tests.support import cli, json_lines
@@ -30,6 +32,8 @@ def test_runs_has_the_scores_and_what_differs(studied):
     assert (second[0], second[9:]) == ("study-2", ["--lr=0.02"])
     rows = json_lines(cli("runs", "--json", "-m", "loss").stdout)
     assert [(each["metric"], each["best_step"]) for each in rows] == [("loss", 12)] * 2
+    Path("runs/study/journal.sqlite").write_text("junk")
+    assert "study: the history is incomplete" in cli("runs").stdout
     assert "no runs" in cli("runs", "nowhere").stderr
 
 
@@ -82,10 +86,31 @@ def test_clean_asks_and_keeps_what_a_run_needs(live):
         ("--hf-token abc --max-tokens 5", "--hf-token *** --max-tokens 5"),
         ("--apiKey=abc logger.password=abc --use-auth --lr 1", "--apiKey=*** logger.password=*** --use-auth --lr 1"),
         ("--data https://me:a@b@host/x?sig=abc&n=1", "--data https://***@host/x?sig=***&n=1"),
+        (
+            """--cfg '{"api_key": "a b", "n": 1}' --set=wandb.api_key=a""",
+            """--cfg '{"api_key": ***, "n": 1}' --set=wandb.api_key=***""",
+        ),
+        ("-H 'Authorization: Bearer a' --env A=1,HF_TOKEN=a,B=2", "-H 'Authorization: ***' --env A=1,HF_TOKEN=***,B=2"),
+        ("--url https://u:a/x@h/ --hftoken a --api-keys a", "--url https://***@h/ --hftoken *** --api-keys ***"),
+        ("--eos-token a --sort-key len --no-auth data.txt", "--eos-token a --sort-key len --no-auth data.txt"),
     ],
 )
 def test_secrets_among_arguments_are_hidden(given, shown):
-    assert without_secrets(given.split()) == shown.split()
+    assert masked_arguments(shlex.split(given)) == shlex.split(shown)
+
+
+def test_secrets_among_params_are_hidden():
+    params = {
+        "table": {"name": "key", "password": "a"},
+        "credentials": {"user": "a"},
+        "db": "pg://u:a@h",
+        "auth": False,
+    }
+    assert masked(params) == params | {
+        "table": {"name": "key", "password": "***"},
+        "credentials": {"user": "***"},
+        "db": "pg://***@h",
+    }
 
 
 def test_arguments_are_named_without_their_parser():
@@ -100,6 +125,8 @@ def test_settings_tell_runs_apart_whose_arguments_do_not():
 
     starts = [start("a.py", lr="1"), start("a.py", lr="2"), start("a.py", "--amp", lr="1"), start("b.py", "-x"), None]
     assert differences(starts) == [{"lr": "1"}, {"lr": "2"}, {"--amp": ""}, {}, {}]
+    starts = [start("a.py", depth=each, width=each, lr=each, base_lrs=f"[{each}]") for each in "12"]
+    assert differences(starts)[0] == {"depth": "1", "width": "1", "lr": "1"}
 
 
 def test_the_score_is_one_of_held_out_data_whose_direction_is_known():

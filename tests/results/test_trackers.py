@@ -39,7 +39,7 @@ def test_mlflow_gets_a_finished_run_once(studied, uri):
     uri = uri.format(Path.cwd()) if "{" in uri else str(Path(uri).absolute())
     assert "sent 5 new steps" in cli("history", "--bus", "runs/study", "--to", 5, "--mlflow", uri).stderr
     assert "sent 7 new steps" in cli("history", "--bus", "runs/study", "--mlflow", uri).stderr
-    assert "has all the steps" in cli("history", "--bus", "runs/study", "--mlflow", uri).stderr
+    assert "no new steps" in cli("history", "--bus", "runs/study", "--to", 3, "--mlflow", uri).stderr
     [(name, (status, params, metrics))] = in_mlflow(uri).items()
     assert (name, status, params["args.lr"]) == ("study/trainer", "FINISHED", "0.1") and SECRET not in str(params)
     assert metrics["val_acc"] == [(4, 0.5), (8, 0.9), (12, 0.7)]
@@ -86,7 +86,7 @@ def in_wandb():
 
 
 def test_wandb_gets_a_finished_run_once(studied):
-    for said in ("sent 12 new steps", "has all the steps"):
+    for said in ("sent 12 new steps", "no new steps"):
         assert said in cli("history", "--bus", "runs/study", "--wandb", "tests", env=os.environ).stderr
     records = in_wandb()
     rows = [
@@ -119,9 +119,13 @@ def test_a_ledger_holds_for_more_steps_and_other_times_but_not_for_other_values(
 def test_any_key_has_a_name_of_its_own_in_mlflow():
     from mlflow.utils.validation import _validate_metric_name
 
-    from busrun.results.to_mlflow import name_for
+    from busrun.results.to_mlflow import _namer, name_for
 
     keys = ["a/b", "a@b", "a#b", "a_b", "../x", "/a", "a//b", "a/", "", ".", "é" * 200, "acc (%)"]
     assert len(set(map(name_for, keys))) == len(keys) and name_for("a/b") == "a/b"
     for key in keys:
         _validate_metric_name(name_for(key))
+    for first, second in (("loss", "loss/aux"), ("loss/aux", "loss")):
+        name_of = _namer([], is_a_folder=True)
+        names = [name_of(first), name_of(second)]
+        assert names[0] == first and "-" in names[1] and _namer(names, is_a_folder=True)(second) == names[1]

@@ -59,6 +59,7 @@ class Recorder:
     def log(self, values: dict[str, Any]) -> None:
         """Takes `values` over."""
         all_floats = True
+        unusable: set[str] | None = None
         for key, value in values.items():
             if key not in self.keys:
                 return self.log(self._usable(values))
@@ -71,8 +72,11 @@ class Recorder:
                     values[key] = value = to_number(value)
                 except (TypeError, ValueError, OverflowError, RuntimeError) as error:
                     self.warn_once(key, str(error))
-                    return self.log({other: each for other, each in values.items() if other != key})
+                    (unusable := unusable or set()).add(key)
+                    continue
                 all_floats = all_floats and type(value) is float
+        if unusable:
+            values = {key: each for key, each in values.items() if key not in unusable}
         if not self.muted:
             if self._watched_key in values:
                 self._note_watched(values)
