@@ -110,6 +110,7 @@ def _column(round: Round, match: Match, place: int, column: Mapping[str, Any]) -
     present: Iterable[Any] = ()
     if node and node.is_bulk and node.items and "places" not in column and list in map(type, column["items"][:1]):
         present = [round.present.see(each, node, index) for index, each in enumerate(node.items[place])]
+        round.in_their_places.update(map(id, node.items[place]))
         round.present.walk()
     pairs = zip(column["items"], itertools.chain(present, itertools.repeat(ABSENT)), strict=False)
     new = iter([round.part(part, here, match.path) for part, here in pairs])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from busrun.found import making
+from busrun.found import bulk, making
 from busrun.found.baseline import Baseline, Known
 from busrun.found.definitions import Definitions
 from busrun.found.graph import AS_MADE, CLOCK, KEEP, NODE, UNBOUND, Graph, Saved
@@ -76,6 +76,8 @@ class Round:
         self.to_fill: collections.deque[Work] = collections.deque()
         self.to_advance: collections.deque[Work] = collections.deque()
         self.to_place: collections.deque[Work] = collections.deque()
+        self.in_their_places: set[int] = set()
+        """Items of large containers that are being restored as those."""
         self._taken = set(map(id, whole.objects.values()))
         self._passed: set[int] = set()
         self._replaced: set[int] = set()
@@ -179,7 +181,15 @@ class Round:
         if candidate is None or name_of(type(candidate.value)) != saved.type:
             return None
         is_free = self.baseline.of(candidate) is None or (saved.origin is not None and known is None)
-        return candidate if is_free and id(candidate.value) not in self._taken else None
+        # A stream's buffer has other samples now than it had then, and the data set must keep those as they are.
+        is_borrowed = id(candidate.value) in self._in_bulk and id(candidate.value) not in self.in_their_places
+        return candidate if is_free and not is_borrowed and id(candidate.value) not in self._taken else None
+
+    @functools.cached_property
+    def _in_bulk(self) -> set[int]:
+        columns = (known.items[-1] for known in self.baseline.by_origin.values() if known.is_bulk and known.items)
+        sorter = self.present.rules.sorter
+        return {id(item) for column in columns if bulk.can_change_inside(column, sorter) for item in column}
 
 
 def changed(node: Node, values: Mapping[Any, Any]) -> dict[Any, Any]:

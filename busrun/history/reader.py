@@ -148,20 +148,26 @@ class Events:
         from busrun.coordinator.pages import choice_of
         from busrun.coordinator.spilled import read_spilled
 
-        self.is_reading_directory, newest, lost = True, self._cursor + 1, 0
-        with contextlib.closing(Journal(directory, writable=False)) as journal:
+        def journalled() -> Iterator[list[Event]]:
+            nonlocal lost
+            newest = self._cursor + 1
             while self._cursor < newest:
                 request = self._request.model_copy(update={"after": self._cursor})
                 page, self._cursor, newest, missing = journal.read(request)
                 lost += missing
-                yield parse_events(page)
-            is_wanted = choice_of(self._request)
+                yield [each for each in parse_events(page) if getattr(each, "rows", None) not in self._spilled]
+
+        self.is_reading_directory, lost, is_wanted = True, 0, choice_of(self._request)
+        with contextlib.closing(Journal(directory, writable=False)) as journal:
+            yield from journalled()
             for spilled in read_spilled(directory):
                 lost += spilled.damage is not None
                 news = [each.event for each in spilled.events if not journal.has(each.once)]
                 events = [each for each in news if is_wanted(each.kind, each.worker)]
                 self._spilled.update(each.rows for each in events if isinstance(each, RecordsEvent))
                 yield events
+            # A coordinator that has just started may have moved some from there to here.
+            yield from journalled()
         self.is_reading_directory, self._has_read_directory = False, True
         if lost:
             self._warn(describe_loss(lost))

@@ -15,9 +15,11 @@ from busrun.transport.directory import BusDirectory
 
 def last_words(directory: BusDirectory) -> list[Snapshot]:
     """Of all ranks, with paths that lead into this directory, wherever it was when they were said."""
+    # In this order, since a coordinator that has just started moves them into the journal.
+    spilled = [each.member for each in read_spilled(directory) if each.member]
     with contextlib.closing(Journal(directory, writable=False)) as journal:
         members = members_in(journal)
-    for late in (each.member for each in read_spilled(directory) if each.member):
+    for late in spilled:
         take_news(members, late)
     ranks = (each for name in sorted(members) for each in (members[name].snapshot, *members[name].others))
     return [_moved_to(directory, each) for each in ranks]

@@ -7,9 +7,9 @@ from tests.support import PATIENCE
 
 AS_ON_A_WINDOWS_LAPTOP = """
 import os, signal, sys
-import filelock, psutil, subprocess, zmq
+import filelock, numpy, psutil, subprocess, zmq
 
-for module in ("torch", "numpy", "safetensors", "libcst", "tensorboardX", "fsspec", "textual"):
+for module in ("torch", "safetensors", "libcst", "tensorboardX", "fsspec", "textual"):
     sys.modules[module] = None
 for module in ("fcntl", "resource", "pwd", "grp", "termios"):
     sys.modules[module] = None

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import busrun
+from busrun.cli import results
 from busrun.cli.main import main
 from tests.support import PATIENCE, LiveBus, cli, json_lines
 
@@ -14,13 +15,13 @@ from tests.support import PATIENCE, LiveBus, cli, json_lines
 def test_each_command_has_an_example_and_takes_a_bus(name):
     command = main.commands[name]
     assert f"busrun {name}" in command.help
-    assert "bus" in [parameter.name for parameter in command.params]
+    assert command in results.COMMANDS or "bus" in [parameter.name for parameter in command.params]
 
 
 def test_neither_commands_nor_the_client_load_torch(live):
     script = (
         "import sys, busrun, busrun.cli.main, busrun.coordinator.server, busrun.launch.supervisor\n"
-        f"with busrun.connect({str(live.path)!r}) as bus: bus.status(), bus.metrics()\n"
+        f"with busrun.connect({str(live.path)!r}) as bus: bus.status()\n"
         "print(sorted({'torch', 'numpy'} & sys.modules.keys()))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

@@ -10,7 +10,7 @@ import torch
 
 import busrun
 from busrun import files
-from busrun.checkpoint import files as checkpoint
+from busrun.checkpoint import manifest as checkpoint
 from busrun.coordinator.directory_guard import AlreadyRunning
 from busrun.coordinator.server import Coordinator
 from busrun.protocol.errors import NoCoordinator, UsageError, WrongKey
@@ -89,13 +89,13 @@ def test_a_copy_is_another_bus(workers, processes):
     copy = shutil.copytree(live.path, "copy", ignore=shutil.ignore_patterns("*-shm"))
     for name in (copy, f"{copy}/bus.json"):
         with pytest.raises(NoCoordinator, match="it is a copy"):
-            busrun.connect(name, timeout=0)
+            busrun.connect(name, timeout=0).resume("trainer", timeout=0)
     live.kill_coordinator()
     address = json.loads((live.path / "bus.json").read_text())["address"]
     processes.busrun("coordinator", "--bus", copy, "--bind", address).says("Listening")
     with busrun.connect(copy, timeout=60) as other:
         with pytest.raises(WrongKey, match="a copy of it"):
-            busrun.connect(live.path)
+            busrun.connect(live.path).resume("trainer")
         assert [each.state for each in other.status()] == ["lost"]
 
 

@@ -28,6 +28,7 @@ def test_a_run_that_never_met_its_coordinator_has_a_history(workers, size):
     assert worker.results()[0] == 7 and "are part of the history" in worker.output()
     assert history(live.path, "trainer") == (all_of(7, size), "")
     live.start_coordinator()
+    live.wait_for_coordinator()
     assert len(live.steps(timeout=60)) == len(all_of(7, size))
     assert list((live.path / "spill").rglob("*.spill")) == []
 
@@ -62,10 +63,11 @@ def test_a_damaged_spill_is_named(workers):
     live = workers.live
     live.kill_coordinator()
     workers.start(steps=3).results()
-    [path] = live.path.glob("spill/*/*.spill")
+    path = min(live.path.glob("spill/*/*.spill"))
     path.write_bytes(path.read_bytes()[:-1] + b"?")
     assert "history is incomplete" in history(live.path)[1]
     live.start_coordinator()
+    live.wait_for_coordinator()
     with pytest.warns(UserWarning, match="history is incomplete"):
         assert live.steps("*", timeout=60) == []
 

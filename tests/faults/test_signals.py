@@ -16,6 +16,8 @@ from tests.faults.conftest import checkpoint_steps, paused
 def test_a_signal_ends_a_replay_at_once(workers, size):
     options = {"source": jobs.Stream(), "checkpoint_dir": "own", "steps": 9}
     assert set(workers.start(size, events={5: ("kill", "SIGTERM")}, **options).exit_codes()) == {143}
+    # Several ranks may agree on the step after.
+    step = checkpoint_steps("own")[-1]
     Path("slow").touch()
     again = workers.start(size, **options)
     for rank in range(size or 1):
@@ -23,7 +25,7 @@ def test_a_signal_ends_a_replay_at_once(workers, size):
     for rank in range(size or 1):
         again.signal(rank, signal.SIGUSR1)
     assert set(again.exit_codes()) == {138}, again.output()
-    assert {(each.state, each.step, each.signal) for each in workers.bus.status()} == {("preempted", 5, 10)}
+    assert {(each.state, each.step, each.signal) for each in workers.bus.status()} == {("preempted", step, 10)}
     Path("slow").unlink()
     workers.start(size, **options).results()
     assert sorted(set(workers.live.steps())) == list(range(1, 10))

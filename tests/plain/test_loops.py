@@ -330,7 +330,8 @@ def test_a_configs_values_tell_runs_apart_and_those_of_the_process_do_not():
         snapshot = Snapshot(Rules())
         snapshot.add_scope("module", {"config": config | changes})
         snapshot.walk()
-        return describe_start(resolve_options("trainer"), Registry({}), snapshot).start["settings"]
+        described = {"params": {}, "starting": {}}
+        return describe_start(resolve_options("trainer"), described, Registry({}), snapshot).start["settings"]
 
     assert settings(name="run-2026-01-03", port=2) == settings()
     for change in ({"data": "cifar100"}, {"update_every": 2}, {"weights": [1, 3]}):
