@@ -22,7 +22,7 @@ def interrupt() -> Iterator[Row]:
         median, floor = _interrupt_latencies(kind, pauses)
         yield Row(f"Interrupt, {label}", median, "Raw pyzmq, same hops", floor, "3 ms", median <= 0.003)
         if kind == "python":
-            yield Row("The same", median, "The step", STEP_SECONDS, "5 ms", median <= 0.005)
+            yield Row("The same", median, "The step", STEP_SECONDS, "+ 2 ms", median <= STEP_SECONDS + 0.002)
 
 
 def _interrupt_latencies(kind: str, pauses: tuple[float, float]) -> list[float]:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from busrun.coordinator import compacted, rows
 from busrun.coordinator.effects import Publish, Remember
 from busrun.coordinator.pages import Page, read_page
-from busrun.coordinator.salvage import salvage_rows
+from busrun.coordinator.salvage import PAGE_BYTES, salvage_rows
 from busrun.files import sync
 from busrun.folders import is_same_file
 from busrun.notices import say
@@ -86,6 +86,15 @@ class Journal:
             return True
 
         return self._use(compact_span)
+
+    def trim(self) -> None:
+        """Give back the room that a burst of records took before it was compacted."""
+
+        def vacuum(database: sqlite3.Connection) -> None:
+            if database.execute("PRAGMA freelist_count").fetchone()[0] * PAGE_BYTES > 2 * _UNCOMPACTED_BYTES:
+                database.executescript("PRAGMA incremental_vacuum")
+
+        self._use(vacuum)
 
     def has_uncompacted(self, size: int) -> bool:
         with self._explaining_failure():
@@ -192,6 +201,9 @@ class Journal:
         database.execute("PRAGMA journal_mode = WAL")
         # A commit then survives a kill without waiting for the disk.
         database.execute("PRAGMA synchronous = NORMAL")
+        # Some builds write zeros over each page that a compaction frees.
+        database.execute("PRAGMA secure_delete = OFF")
+        database.execute(f"PRAGMA journal_size_limit = {_UNCOMPACTED_BYTES}")
         if "checksum" not in [column[1] for column in database.execute("PRAGMA table_info(events)")]:
             database.execute("ALTER TABLE events ADD COLUMN checksum INTEGER")
         self._length_file = os.open(self._directory.journal_length, os.O_WRONLY | os.O_CREAT, 0o644)

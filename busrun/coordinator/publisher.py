@@ -85,14 +85,16 @@ class Publisher:
                 self._drop(job)
         for route, request in list(self._readers.items()):
             self._read(route, request)
-        self._compact(sum(len(job.message.rows) for job in jobs if isinstance(job, FileRecords)))
+        self._compact(sum(len(job.message.rows) for job in jobs if isinstance(job, FileRecords)), not jobs)
 
-    def _compact(self, new_bytes: int) -> None:
+    def _compact(self, new_bytes: int, is_idle: bool) -> None:
         """Last, and little more than has come: a journal of format 1 takes many turns."""
         with contextlib.suppress(*FAILURES, BusrunError):
             for _ in range(new_bytes // SPAN_BYTES + 2):
                 if not self._failing and self._journal.is_due_for_compaction():
                     self._journal.compact()
+            if is_idle and not self._failing:
+                self._journal.trim()
 
     def _take_reading(self, job: Reading) -> None:
         if job.route in self._readers:

@@ -84,10 +84,12 @@ def has(database: sqlite3.Connection, once: str) -> bool:
     return bool(is_a_row) or compacted.has(database, once)
 
 
-def events_between(database: sqlite3.Connection, since: int, until: int, most: int) -> Generator[Any]:
+def events_between(
+    database: sqlite3.Connection, since: int, until: int, most: int = -1, kind: str | None = None
+) -> Generator[Any]:
     """Each one's seq, kind, worker, key and body."""
-    query = "SELECT * FROM events WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT ?"
-    with contextlib.closing(database.execute(query, (since, until, most))) as selected:
+    query = "SELECT * FROM events WHERE seq > ? AND seq <= ? AND coalesce(kind = ?, true) ORDER BY seq LIMIT ?"
+    with contextlib.closing(database.execute(query, (since, until, kind, most))) as selected:
         for seq, *columns in selected:
             if not (since < seq <= until and is_sound_event(columns)):
                 raise sqlite3.DatabaseError("an event is damaged")
@@ -113,9 +115,9 @@ def next_span(database: sqlite3.Connection, since: int, most_bytes: int) -> tupl
 def compact(database: sqlite3.Connection, since: int, until: int) -> None:
     batches = [
         (RecordsEvent.model_validate({**msgpack.unpackb(body), "seq": seq}), once)
-        for seq, kind, _, once, body in events_between(database, since, until, -1)
+        for seq, _, _, once, body in events_between(database, since, until, kind="records")
         # A key that damage has changed is left as it is.
-        if kind == "records" and re.fullmatch(r".+/[0-9]{1,18}", once or "")
+        if re.fullmatch(r".+/[0-9]{1,18}", once or "")
     ]
     compacted.add(database, since, until, batches)
     database.executemany("DELETE FROM events WHERE seq = ?", ([event.seq] for event, _ in batches))

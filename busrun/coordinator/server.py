@@ -44,6 +44,7 @@ class Coordinator:
         self.directory = directory
         self._answers: collections.deque[Send] = collections.deque()
         self._subscribers: set[Route] = set()
+        self._heard: set[Route] = set()
         self._quota = Quota()
         self._encoded: tuple[messages.Message | None, codec.Frames] = None, (b"", b"")
         self._unfiled: list[Job] = []
@@ -116,7 +117,8 @@ class Coordinator:
                 self._state.tick(turn)
             if turn.now >= next_tick:
                 next_tick = turn.now + _TICK_SECONDS
-                self._state.probe(turn, [*self._authorizer.routes(), *self._quota.routes()])
+                self._state.probe(turn, [*self._authorizer.routes(), *self._quota.routes()], self._heard)
+                self._heard = set()
                 if not (self._journal.is_alive() and self._store.is_alive()):
                     raise RuntimeError("a thread of the coordinator has died; its traceback is above")
             if turn.now >= next_sweep:
@@ -157,6 +159,7 @@ class Coordinator:
 
     def _dispatch(self, incoming: Incoming) -> None:
         turn, route = _begin_turn(), incoming.route
+        self._heard.add(route)
         try:
             message = codec.decode_request(*incoming.frames)
         except codec.Undecodable as refusal:

@@ -1,6 +1,6 @@
 """The coordinator's decisions: an input comes in, and effects go out. No sockets, threads, disks or clocks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from busrun.coordinator.commands import Commands, recovery_event
@@ -12,6 +12,8 @@ from busrun.coordinator.waits import Waits
 from busrun.protocol import messages
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Error, Message, Ping, Reply
+
+_MANY_ROUTES = 200
 
 Memory = Mapping[str, Mapping[str, Any]]
 """What earlier coordinators were asked to remember, by topic and name."""
@@ -57,10 +59,13 @@ class CoordinatorState:
         self._commands.tick(turn)
         self._waits.tick(turn)
 
-    def probe(self, turn: Turn, others: Iterable[Route] = ()) -> None:
-        """ZeroMQ tells of a closed connection only to someone who sends on it."""
-        ping = Ping()
-        for route in self.roster.routes() | self._commands.routes() | self._waits.routes() | set(others):
+    def probe(self, turn: Turn, others: Iterable[Route] = (), heard: Set[Route] = frozenset()) -> None:
+        """ZeroMQ tells of a closed connection only to someone who sends on it.
+
+        On a large bus, those that were `heard` since the last probe are left for the next.
+        """
+        ping, routes = Ping(), self.roster.routes() | self._commands.routes() | self._waits.routes() | set(others)
+        for route in routes - heard if len(routes) > _MANY_ROUTES else routes:
             turn.send(route, ping)
 
     def is_amid_many_answers(self) -> bool:

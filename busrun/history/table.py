@@ -17,7 +17,7 @@ from busrun.protocol.row_groups import Head, row_group, runs_of
 
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float64]
-_SLICE_VALUES = 50_000
+_SLICE_VALUES = 4000
 _MOST_WAITING_BYTES = 256 * 1024
 
 
@@ -74,7 +74,7 @@ class Table(NamedTuple):
     def slices(self) -> Iterator["Table"]:
         """Small enough for each value to become an object."""
         length, count = len(self.steps), sum(len(each.rows) for each in self.columns.values())
-        size = max(_SLICE_VALUES * length // max(count, length, 1), 16)
+        size = max(_SLICE_VALUES * length // max(count, length, 1), 256)
         for start in range(0, length, size):
             part, columns = slice(start, start + size), {}
             for key, (rows, values) in self.columns.items():
@@ -126,7 +126,11 @@ def decode(group: RowGroupEvent, keys: Iterable[str]) -> Decoded:
 
 
 def _numbers(planes: bytes, kind: str) -> NDArray[Any]:
-    return np.frombuffer(planes, np.uint8).reshape(8, -1).T.copy().view(kind).ravel()
+    numbers = np.empty((len(planes) // 8, 8), np.uint8)
+    # Three times as fast as a transposed copy, whose inner loop has eight bytes.
+    for place, plane in enumerate(np.frombuffer(planes, np.uint8).reshape(8, -1)):
+        numbers[:, place] = plane
+    return numbers.view(kind).ravel()
 
 
 class History:
@@ -191,7 +195,7 @@ class History:
         for column in columns.values():
             has_value[column.rows] = True
         is_in_range = (steps >= self._wanted.first_step) & (steps <= self._wanted.last_step)
-        table = Table([(group.worker, group.rank)], np.zeros(len(steps), np.int64), steps, times, columns)
+        table = Table([(group.worker, group.rank)], np.broadcast_to(np.int64(0), len(steps)), steps, times, columns)
         return table.where(((bases <= last_mark) != abandoned) & has_value & is_in_range)
 
 
@@ -205,7 +209,7 @@ def _joined(tables: Sequence[Table]) -> Table:
     for table, start in zip(tables, itertools.accumulate(lengths, initial=0), strict=False):
         for key, column in table.columns.items():
             pieces.setdefault(key, []).append((start, column))
-    every_row = np.arange(sum(lengths))
+    every_row, numbers = np.arange(sum(lengths)), np.array([sources[each.sources[0]] for each in tables], np.int64)
 
     def join(parts: list[tuple[int, Column]]) -> Column:
         values = np.concatenate([each.values for _, each in parts])
@@ -214,7 +218,7 @@ def _joined(tables: Sequence[Table]) -> Table:
 
     return Table(
         list(sources),
-        np.array([sources[each.sources[0]] for each in tables], np.int64).repeat(lengths),
+        numbers.repeat(lengths) if len(sources) > 1 else np.broadcast_to(np.int64(0), len(every_row)),
         np.concatenate([np.empty(0, np.int64), *(each.steps for each in tables)]),
         np.concatenate([np.empty(0), *(each.times for each in tables)]),
         {key: join(parts) for key, parts in pieces.items()},

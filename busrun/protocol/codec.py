@@ -99,7 +99,8 @@ def decode_request(frame: bytes, chunk: messages.Chunk = b"") -> messages.Messag
         raise Undecodable(Malformed("only a put has a second frame"), fields)
     if values > MOST_REQUEST_VALUES:
         raise Undecodable(Malformed(f"the message has more than {MOST_REQUEST_VALUES:,} values"), fields)
-    if len(frame.translate(None, _OPENS_NOTHING)) > MOST_REQUEST_DEPTH and _is_too_deep(fields):
+    may_be_deep = bool(hooks) or len(frame.translate(None, _OPENS_NOTHING)) > MOST_REQUEST_DEPTH
+    if may_be_deep and _is_too_deep(fields):
         raise Undecodable(Malformed(f"the message is nested more than {MOST_REQUEST_DEPTH} deep"), fields)
     return _validate(fields, _REQUESTS, "the coordinator", "the sender")
 

@@ -12,9 +12,10 @@ from zlib_ng import zlib_ng
 
 from busrun.protocol.events import RecordsEvent, RowGroupEvent
 from busrun.protocol.records import Mark, pack_rows, unpack_rows
+from busrun.protocol.regular_rows import LEAST_ROWS, Layout, Regular, as_regular, packed_again
 
-GROUP_BYTES = 24 * 1024
-"""Of batches, for each key. That is about 1,000 rows, and so bounds what one damaged page can take."""
+GROUP_BYTES = 72 * 1024
+"""Of batches, for each key. That is about 3,000 rows, and so bounds what one damaged page can take."""
 _WIDTH = 8
 _LEVEL = 2
 
@@ -72,31 +73,29 @@ def runs_of(
             yield [batch for _, batch in pairs]
 
 
+class _Rows(NamedTuple):
+    """Of several batches. The numbers are as `transposed` gives them."""
+
+    lengths: list[int]
+    steps: bytes
+    times: bytes
+    shapes: list[tuple[str, ...]]
+    shape_numbers: bytes
+    columns: dict[str, bytes]
+
+
 def row_group(batches: Sequence[RecordsEvent], is_wanted: Callable[[str], bool] = lambda _: True) -> RowGroupEvent:
-    unpacked = [unpack_rows(each.rows) for each in batches]
-    rows = list(itertools.chain.from_iterable(unpacked))
-    steps, times, values = zip(*rows, strict=True) if rows else ((), (), ())
-    keys_of_rows = list(map(tuple, values))
-    shapes = {shape: number for number, shape in enumerate(dict.fromkeys(keys_of_rows))}
-    keys = {key: place for place, key in enumerate(dict.fromkeys(itertools.chain.from_iterable(shapes)))}
-    columns: dict[str, Any] = {key: [] for key in keys if is_wanted(key)}
-    if len(shapes) == 1:
-        columns = {key: map(operator.itemgetter(key), values) for key in columns}
-    else:
-        for key, value in itertools.chain.from_iterable(map(dict.items, values)):
-            if key in columns:
-                columns[key].append(value)
+    rows = _regular_rows(batches, is_wanted) or _any_rows(batches, is_wanted)
+    keys = {key: place for place, key in enumerate(dict.fromkeys(itertools.chain.from_iterable(rows.shapes)))}
     head = Head(
         transposed("q", [each.seq for each in batches]),
         transposed("d", [each.time for each in batches]),
         transposed("q", [each.basis.number if each.basis else 0 for each in batches]),
-        transposed("q", map(len, unpacked)),
-        transposed("q", steps),
-        transposed("d", times),
-        transposed("q", map(shapes.__getitem__, keys_of_rows)),
-        [[keys[key] for key in shape] for shape in shapes],
+        transposed("q", rows.lengths),
+        *(rows.steps, rows.times, rows.shape_numbers),
+        [[keys[key] for key in shape] for shape in rows.shapes],
     )
-    first = batches[0]
+    first, steps = batches[0], numbers_in("q", rows.steps)
     return RowGroupEvent(
         seq=first.seq,
         worker=first.worker,
@@ -106,23 +105,58 @@ def row_group(batches: Sequence[RecordsEvent], is_wanted: Callable[[str], bool] 
         last_step=max(steps, default=0),
         keys=list(keys),
         head=zlib_ng.compress(msgpack.packb(head), _LEVEL),
-        columns={key: _compress(transposed("d", list(column))) for key, column in columns.items()},
+        columns={key: _compress(column) for key, column in rows.columns.items()},
+    )
+
+
+def _regular_rows(batches: Sequence[RecordsEvent], is_wanted: Callable[[str], bool]) -> _Rows | None:
+    found: list[Regular] = []
+    for batch in batches:
+        if (each := as_regular(batch.rows)) is None or (found and each.keys != found[0].keys):
+            return None
+        found.append(each)
+
+    def joined(number: int) -> bytes:
+        return b"".join([each.numbers[number][place] for place in range(_WIDTH) for each in found])
+
+    keys, lengths = found[0].keys, [each.length for each in found]
+    columns = {key: joined(number) for number, key in enumerate(keys, 2) if is_wanted(key)}
+    return _Rows(lengths, joined(0), joined(1), [keys], bytes(_WIDTH * sum(lengths)), columns)
+
+
+def _any_rows(batches: Sequence[RecordsEvent], is_wanted: Callable[[str], bool]) -> _Rows:
+    unpacked = [unpack_rows(each.rows) for each in batches]
+    rows = list(itertools.chain.from_iterable(unpacked))
+    steps, times, values = zip(*rows, strict=True) if rows else ((), (), ())
+    keys_of_rows = list(map(tuple, values))
+    shapes = {shape: number for number, shape in enumerate(dict.fromkeys(keys_of_rows))}
+    columns: dict[str, list[float]] = {key: [] for key in dict.fromkeys(itertools.chain(*shapes)) if is_wanted(key)}
+    for key, value in itertools.chain.from_iterable(map(dict.items, values)):
+        if key in columns:
+            columns[key].append(value)
+    return _Rows(
+        *(list(map(len, unpacked)), transposed("q", steps), transposed("d", times), list(shapes)),
+        transposed("q", [shapes[each] for each in keys_of_rows]),
+        {key: transposed("d", column) for key, column in columns.items()},
     )
 
 
 def batches_in(group: RowGroupEvent) -> list[RecordsEvent]:
     """As they were, but for the values of any column that it lacks."""
     head = Head.of(group.head)
-    columns = {key: numbers_in("d", zlib_ng.decompress(each)) for key, each in group.columns.items()}
+    columns = {key: zlib_ng.decompress(each) for key, each in group.columns.items()}
     shapes = [[key for place in shape if (key := group.keys[place]) in columns] for shape in head.shapes]
-    values: Iterator[dict[str, float]]
-    if len(shapes) == 1 and columns:
-        rows_of_values = zip(*(columns[key] for key in shapes[0]), strict=True)
-        values = map(dict, map(zip, itertools.repeat(shapes[0]), rows_of_values))
+    lengths = numbers_in("q", head.lengths)
+    is_regular = len(shapes) == 1 and min(lengths) >= LEAST_ROWS
+    # The step takes as many bytes in each row only if it does in the first and in the last.
+    layouts = [Layout.of(step, shapes[0]) for step in (group.first_step, group.last_step)] if is_regular else [None]
+    if layouts[0] and layouts[0] == layouts[-1]:
+        packed = _packed_regularly(layouts[0], lengths, [head.steps, head.times, *map(columns.__getitem__, shapes[0])])
     else:
-        left = {key: iter(column) for key, column in columns.items()}
+        left = {key: iter(numbers_in("d", column)) for key, column in columns.items()}
         values = ({key: next(left[key]) for key in shapes[n]} for n in numbers_in("q", head.shape_numbers))
-    rows = zip(numbers_in("q", head.steps), numbers_in("d", head.times), values, strict=True)
+        rows = zip(numbers_in("q", head.steps), numbers_in("d", head.times), values, strict=True)
+        packed = (pack_rows(list(itertools.islice(rows, length))) for length in lengths)
     return [
         RecordsEvent(
             seq=seq,
@@ -130,10 +164,17 @@ def batches_in(group: RowGroupEvent) -> list[RecordsEvent]:
             worker=group.worker,
             rank=group.rank,
             basis=Mark(group.branch, basis) if group.branch else None,
-            rows=pack_rows(list(itertools.islice(rows, length))),
+            rows=each,
         )
-        for seq, arrival, basis, length in zip(*map(numbers_in, "qdqq", head[:4]), strict=True)
+        for seq, arrival, basis, each in zip(*map(numbers_in, "qdq", head[:3]), packed, strict=True)
     ]
+
+
+def _packed_regularly(layout: Layout, lengths: Sequence[int], numbers: Sequence[bytes]) -> Iterator[bytes]:
+    total = sum(lengths)
+    for start, length in zip(itertools.accumulate(lengths, initial=0), lengths, strict=False):
+        starts = range(start, _WIDTH * total, total)
+        yield packed_again(layout, length, [[each[first : first + length] for first in starts] for each in numbers])
 
 
 def _keys_in_first_row(packed: bytes) -> int:

@@ -20,7 +20,9 @@ from busrun.coordinator.rows import published
 from busrun.history.json_text import json_text
 from busrun.protocol.events import RecordsEvent, RowGroupEvent, parse_events
 from busrun.protocol.messages import Branch, Columns, Read, Records
-from busrun.protocol.records import Mark, Record, pack_rows
+from busrun.protocol.records import Mark, Record, pack_rows, unpack_rows
+from busrun.protocol.regular_rows import as_regular
+from busrun.protocol.row_groups import batches_in, row_group
 from busrun.transport.directory import BusDirectory
 from tests.pure.records import history, plain_history, table
 
@@ -124,6 +126,31 @@ def test_a_table_has_what_was_asked_for(tmp_path, small_spans, seed):
         each[:4] for each in bits(printed)
     ]
     assert ("values.step" in arrays) == bool(seed % 2)
+
+
+@pytest.mark.parametrize("first_step", [0, 128, 200, 65_500, 2**32 - 40, 2**40])
+@pytest.mark.parametrize("keys", [[], ["loss"], ["é" * 40, *"abcdefghijklmnopq"]], ids=len)
+def test_long_batches_of_like_rows_come_back_byte_for_byte(first_step, keys):
+    choose, place = random.Random(0), {"time": 0, "worker": "a", "rank": 0, "basis": None}
+    steps = [range(start, start + 35) for start in (first_step, first_step + 35)]
+    packed = [pack_rows([(n, choose.random(), {key: choose.choice(ODD) for key in keys}) for n in x]) for x in steps]
+    batches = [RecordsEvent(seq=seq, rows=each, **place) for seq, each in enumerate(packed)]
+    assert bool(as_regular(packed[0])) == (bool(keys) and 128 <= first_step < 2**32)
+    assert batches_in(row_group(batches)) == batches
+    assert bits(history(batches)) == bits(plain_history(batches))
+
+
+def test_a_batch_passes_as_regular_only_if_it_is_sound():
+    packed = pack_rows([(step, 0.5, {"a": 1.0, "b": 2.0}) for step in range(300, 340)])
+    passed = 0
+    for at in range(len(packed)):
+        changed = packed[:at] + bytes([packed[at] ^ 0x41]) + packed[at + 1 :]
+        if as_regular(changed):
+            passed += 1
+            assert [(type(x[0]), type(x[1]), *map(type, x[2].values())) for x in unpack_rows(changed)] == [
+                (int, *[float] * 3)
+            ] * 40
+    assert passed == 40 * (2 + 3 * 8)
 
 
 def test_a_batch_that_comes_again_is_stored_once_and_a_late_one_is_stored(tmp_path, small_spans):
