@@ -38,7 +38,7 @@ def adapter_steps() -> Iterator[Row]:
         with live_bus() as (directory, bus), _quietly():
             keywords = {"bus": directory, "resume": "never"}
             bare, ours = step_seconds(*(functools.partial(train, keywords=each) for each in (None, keywords)))
-            assert bus.status("trainer")[0].step == STEPS
+            assert {each.step for each in bus.status()} == {STEPS}
             assert bus.metrics("trainer")
         yield Row(
             f"Step of {name} with its adapter, on a bus", ours, f"Bare {name}", bare, "1.03x", ours <= 1.03 * bare
@@ -68,7 +68,9 @@ def lora_export() -> Iterator[Row]:
         model.save_pretrained(str(Path(folder, "own")))
         files = (Path(folder, each).glob("adapter_*") for each in ("ours", "own"))
         ours, own = (sum(file.stat().st_size for file in each) for each in files)
-    yield Row("Export of a LoRA adapter", ours, "PEFT's `save_pretrained`", own, "1.1x", ours <= 1.1 * own)
+    yield Row(
+        "Export of a LoRA adapter", ours, "PEFT's `save_pretrained`", own, "1.1x", ours <= 1.1 * own, unit="bytes"
+    )
 
 
 class _Saves:

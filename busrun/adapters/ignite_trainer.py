@@ -47,12 +47,12 @@ class TrainerRun(Framework):
         """The batches of this step so far, and those of the last whole one, by which a `skip` goes."""
         self._output: Any = None
         self._plain_iterate = engine._setup_dataloader_iter
-        self._taken = self._handlers.add(
+        self._patches = self._handlers.add(
             {
                 Events.STARTED: self._start,
                 Events.ITERATION_COMPLETED: self._end_iteration,
                 Events.EPOCH_COMPLETED: self._end_epoch,
-                Events.TERMINATE: self._begin_closing,
+                Events.TERMINATE: self._training.begin_closing,
                 Events.COMPLETED: self._complete,
             }
         )
@@ -65,7 +65,7 @@ class TrainerRun(Framework):
         if isinstance(engine, DeterministicEngine):
             replacements["_setup_seed"] = functools.partial(self._seed_pass, engine._setup_seed)
             replacements["_setup_engine"] = functools.partial(self._set_up, engine._setup_engine)
-        self._taken.enter_context(patch.multiple(engine, **replacements))
+        self._patches.enter_context(patch.multiple(engine, **replacements))
 
     def drive(self, run_engine: Callable[[], Any]) -> Any:
         engine, training, handlers = self._engine, self._training, self._handlers
@@ -83,7 +83,7 @@ class TrainerRun(Framework):
                     training.close(BusrunError("the engine has ended on an exception, which a handler has swallowed."))
         finally:
             if not self.is_interrupted:
-                self._taken.close()
+                self._patches.close()
         return result
 
     # The run
@@ -95,7 +95,7 @@ class TrainerRun(Framework):
         named = self._named_state
         training.open(training.registry({"scaler": scaler} if named and scaler and "scaler" not in named else None))
         for saver in instances_of(DiskSaver):
-            self._taken.enter_context(patch.object(saver, "remove", functools.partial(_remove_once, saver)))
+            self._patches.enter_context(patch.object(saver, "remove", functools.partial(_remove_once, saver)))
         training.progress.epoch_length = length = state.epoch_length
         start = 0, state.epoch, state.iteration % length if length else 0
         unit, limit = ("steps", last) if (last := _max_iters(state)) else ("epochs", state.max_epochs or 1)
@@ -107,7 +107,10 @@ class TrainerRun(Framework):
     def _next_epoch(self) -> None:
         engine, training = self._engine, self._training
         if not training.next_epoch(lambda: engine._is_done(engine.state)):
-            self._handlers.stop(skip_completed=False) if training.hosted.has_left else self._begin_closing()
+            if training.hosted.has_left:
+                self._handlers.stop(skip_completed=False)
+            else:
+                training.begin_closing()
         elif training.state.returning_to and training.passes.wanted:
             # Or it would begin a pass in vain.
             engine._dataloader_iter = training.passes
@@ -168,8 +171,13 @@ class TrainerRun(Framework):
             self._plan()
         # An epoch's last step has its safe point after the closing handlers.
         is_last = progress.batch == state.epoch_length or state.iteration == _max_iters(state)
-        if (verify := hosted.session.verify) and progress.batch >= (verify.epoch_steps or progress.batch + 1):
-            is_last or engine.terminate_epoch()
+        if (
+            (verify := hosted.session.verify)
+            and verify.epoch_steps
+            and progress.batch >= verify.epoch_steps
+            and not is_last
+        ):
+            engine.terminate_epoch()
         if not (is_last or engine.should_terminate or engine.should_terminate_single_epoch):
             self._before_batch()
 
@@ -204,9 +212,6 @@ class TrainerRun(Framework):
         training.end_epoch(state.epoch)
         if not self._engine.should_terminate:
             self._next_epoch()
-
-    def _begin_closing(self) -> None:
-        self._training.begin_closing()
 
     def _complete(self) -> None:
         engine, self._has_completed = self._engine, True

@@ -39,6 +39,9 @@ class Stage:
         """It is given its `numbers` where each has a new process."""
         self._script = script = _this_script()
         before, script.last = script.last, self
+        # On a bus that is given anew, it is another job.
+        self._bus = str(options.bus)
+        before = before if before and before._bus == self._bus else None
         self._run, self._was_stopped = "", False
         name, directory = options.name, options.settings.checkpoint_dir
         self._keys = _keys_of(options)
@@ -101,7 +104,7 @@ def count_stage(options: Options, is_new: bool = True) -> list[int]:
 
 def _keys_of(options: Options) -> list[str]:
     directory = options.settings.checkpoint_dir
-    return [f"name {options.name}", *([f"directory {directory}"] if directory else [])]
+    return [f"name {options.name} on {options.bus}", *([f"directory {directory}"] if directory else [])]
 
 
 def _this_script() -> _Script:

@@ -77,6 +77,7 @@ class Roster:
             ]
             self.members[each.snapshot.worker], ranks[0].others = ranks[0], ranks[1:]
         self._by_route: dict[Route, Member] = {}
+        self._launchers: set[Route | None] = set()
         self._unsaved: set[str] = set()
         self.changed: set[str] = set()
         """The names whose member has changed. Whoever reacts to that clears it."""
@@ -140,6 +141,7 @@ class Roster:
     def launched(self, turn: Turn, launcher: Route | None, launch: Launch) -> None:
         known = next((member for member in self.members.values() if member.token == launch.token), None)
         told = launch.snapshot
+        self._launchers.add(launcher)
         if told.state == "starting":
             holder = self.members.get(told.worker)
             if known is None and not any(each.route for each in self.ranks_of(told.worker)):
@@ -160,7 +162,9 @@ class Roster:
     def disconnected(self, turn: Turn, route: Route, why: str) -> None:
         if member := self._by_route.get(route):
             self._lose(turn, member, why)
-        self._forget_launches(lambda member: member.launcher == route)
+        if route in self._launchers:
+            self._launchers.remove(route)
+            self._forget_launches(lambda member: member.launcher == route)
 
     def tick(self, turn: Turn) -> None:
         for first in self.members.values():

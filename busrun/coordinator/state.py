@@ -1,5 +1,6 @@
 """The coordinator's decisions: an input comes in, and effects go out. No sockets, threads, disks or clocks."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
@@ -13,7 +14,7 @@ from busrun.protocol import messages
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Error, Message, Ping, Reply
 
-_MANY_ROUTES = 200
+_MOST_PROBES = 500
 
 Memory = Mapping[str, Mapping[str, Any]]
 """What earlier coordinators were asked to remember, by topic and name."""
@@ -29,6 +30,7 @@ class CoordinatorState:
         )
         self._commands = Commands(self.roster, self.offers, secret)
         self._waits = Waits(self.roster)
+        self._unprobed: set[Route] = set()
 
     def receive(self, turn: Turn, route: Route, user: str, message: Message) -> None:
         try:
@@ -62,10 +64,14 @@ class CoordinatorState:
     def probe(self, turn: Turn, others: Iterable[Route] = (), heard: Set[Route] = frozenset()) -> None:
         """ZeroMQ tells of a closed connection only to someone who sends on it.
 
-        On a large bus, those that were `heard` since the last probe are left for the next.
+        On a large bus the connections take turns, and one that was `heard` since the last probe misses its turn.
         """
         ping, routes = Ping(), self.roster.routes() | self._commands.routes() | self._waits.routes() | set(others)
-        for route in routes - heard if len(routes) > _MANY_ROUTES else routes:
+        if len(routes) > _MOST_PROBES:
+            waiting = (self._unprobed & routes) or routes
+            routes = set(itertools.islice(waiting - heard, _MOST_PROBES))
+            self._unprobed = waiting - routes - heard
+        for route in routes:
             turn.send(route, ping)
 
     def is_amid_many_answers(self) -> bool:

@@ -25,6 +25,8 @@ class Waiter:
     arrived: dict[str, list[Snapshot]] = field(default_factory=dict)
     behind: set[str] = field(default_factory=set)
     """The workers that were on the bus at the last look, and have yet to arrive."""
+    absent: set[str] = field(default_factory=set)
+    """Those that it names, and that were not on the bus then."""
     lost_since: dict[str, float] = field(default_factory=dict)
 
 
@@ -101,7 +103,8 @@ class Waits:
     def _is_news(self, waiter: Waiter, name: str) -> bool:
         """Most reports settle nothing, and are not worth a look at every worker that is waited for."""
         goal, ranks = waiter.request, self._roster.ranks_of(name)
-        if name in waiter.arrived or not matches(name, goal.target):
+        is_awaited = name in waiter.absent or name in waiter.behind or matches(name, goal.target)
+        if name in waiter.arrived or not is_awaited:
             return False
         if not ranks or not all(each.live for each in ranks):
             return True
@@ -110,7 +113,8 @@ class Waits:
             return False
         waiter.arrived[name] = [each.snapshot for each in ranks]
         waiter.behind.discard(name)
-        return not waiter.behind
+        waiter.absent.discard(name)
+        return not (waiter.behind or waiter.absent)
 
     def _look(self, turn: Turn, waiter: Waiter) -> str | None:
         """Answer the waiter if its goal is reached or out of reach. Otherwise, say what is missing."""
@@ -122,6 +126,7 @@ class Waits:
             for pattern in goal.target
             if not (any(matches(each.name, [pattern]) for each in members) if is_glob(pattern) else pattern in known)
         ]
+        waiter.absent = {each for each in absent if not is_glob(each)}
         present = listing(known) or "none yet" if absent else ""
         missing, waiter.behind = [f"{pattern} to join (the workers are: {present})" for pattern in absent], set()
         for member in members:

@@ -12,6 +12,7 @@ from busrun.state.randomness import generator_states, restore_global_states
 
 # For a wrapper that loads ahead in this process, and so has drawn for the next batch between two earlier steps.
 _NOTED_FETCHES = 4
+_FIRST_WATCHED, _WATCHED_EVERY = 16, 128
 _END = object()
 
 
@@ -29,13 +30,21 @@ class Retracing:
 
     def noting(self, source: Iterator[Any], start: int, notes: Notes, is_plain: bool) -> Generator[Any, None, None]:
         """One that `is_plain` loads nothing ahead in this process."""
+        drawn_from: set[str] = set()
         for number in itertools.count(start):
+            # To read all generators takes a tenth of a small step, so most fetches note only those that one has used.
+            is_watched = not is_plain and (number - start < _FIRST_WATCHED or number % _WATCHED_EVERY == 0)
+            is_whole = is_watched or not number
+            before = generator_states(None if is_whole else drawn_from) if is_whole or drawn_from else {}
             if not number:
-                self._before_first = [(0, generator_states())]
-            elif not is_plain:
-                self._before_fetches.append((number, generator_states()))
+                self._before_first = [(0, before)]
+            elif before:
+                self._before_fetches.append((number, before))
             if (batch := next(source, _END)) is _END:
                 return
+            if is_watched and number:
+                after = generator_states()
+                drawn_from |= {name for name in before if _differ(before[name], after[name])}
             if not (number or is_plain):
                 notes.first = fingerprint([batch])
             yield batch
@@ -60,3 +69,7 @@ class Retracing:
 
         replayed.replay(again(), start, done=0)
         return source
+
+
+def _differ(state: object, other: object) -> bool:
+    return state != other if type(state) is tuple else fingerprint(state) != fingerprint(other)

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import random
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -83,8 +83,8 @@ class Generators:
     def __init__(self, named: Mapping[str, Any]) -> None:
         self._members = [(name, each, kind) for name, each in named.items() if (kind := kind_of(each))]
 
-    def states(self) -> dict[str, Any]:
-        return {name: kind.get(generator) for name, generator, kind in self._members}
+    def states(self, only: Container[str] | None = None) -> dict[str, Any]:
+        return {name: kind.get(each) for name, each, kind in self._members if only is None or name in only}
 
     def restore(self, states: Mapping[str, Any]) -> None:
         for name, generator, kind in self._members:
@@ -110,10 +110,11 @@ _RNN_DROPOUT = "cuDNN's RNN dropout"
 _rnns: weakref.WeakSet[torch.nn.RNNBase] = weakref.WeakSet()
 
 
-def generator_states() -> dict[str, Any]:
+def generator_states(only: Container[str] | None = None) -> dict[str, Any]:
     """Of the global generators. Each GPU's is under that device's name."""
     on_gpus = devices_in_use() if hasattr(backend := backend_in_use(), "get_rng_state") else ()
-    return {**_GLOBALS.states(), **{str(each): backend.get_rng_state(each) for each in on_gpus}}
+    wanted = (each for each in on_gpus if only is None or str(each) in only)
+    return {**_GLOBALS.states(only), **{str(each): backend.get_rng_state(each) for each in wanted}}
 
 
 def note_rnns() -> None:

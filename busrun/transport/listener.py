@@ -29,6 +29,8 @@ from busrun.transport.sockets import (
 
 _EVERY_INTERFACE = {"*": "0.0.0.0", "0.0.0.0": "0.0.0.0", "[::]": "[::]"}
 MOST_WAITING = 1000
+# For each heartbeat, libzmq goes through the timers of all connections of that thread.
+_IO_THREADS = 16
 _MESSAGES_PER_TURN = 256
 _LOOK_SECONDS = 0.002
 
@@ -49,7 +51,7 @@ class Listener:
         self._waiting: collections.OrderedDict[bytes, collections.deque[Incoming]] = collections.OrderedDict()
         """By route, in the order of their turns."""
         self._hung_up: collections.deque[bytes] = collections.deque(maxlen=256)
-        self._context = zmq.Context()
+        self._context = zmq.Context(_IO_THREADS)
         self._authenticator = self._context.socket(zmq.REP)
         self._authenticator.bind("inproc://zeromq.zap.01")
 

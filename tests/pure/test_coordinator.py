@@ -204,3 +204,15 @@ def test_a_client_hears_which_process_got_a_command_that_had_waited_for_it():
     bench.join("a", token="t")
     bench.after(0)
     assert [each.pinned for each in bench.sent(CLIENT, m.Progress)] == [{"a": ""}, {"a": "first"}]
+
+
+def test_on_a_large_bus_the_connections_take_turns_to_be_probed():
+    bench, routes = Bench(), {str(number).encode() for number in range(1200)}
+    for route in routes:
+        bench.join(route.decode())
+    probed = []
+    for _ in range(3):
+        bench.effects = []
+        bench.turn(bench.state.probe, (), {b"7"})
+        probed.append([each.route for each in bench.effects])
+    assert [len(each) for each in probed] == [500, 500, 199] and set().union(*probed) == routes - {b"7"}
