@@ -26,28 +26,50 @@ def raise_shield() -> None:
         return
     _shielded_pid = os.getpid()
     # Blocked, because torch installs a handler of its own after the fork.
-    signal.pthread_sigmask(signal.SIG_BLOCK, _signals())
+    signal.pthread_sigmask(signal.SIG_BLOCK, preempting_signals())
     threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
 
 
 def blocked_signals() -> set[int]:
-    return _signals() if _shielded_pid == os.getpid() else set()
+    return preempting_signals() if _shielded_pid == os.getpid() else set()
 
 
-def _signals() -> set[int]:
+def preempting_signals() -> set[int]:
     import signal
 
     return {signal.Signals[name] for name in _NAMES}
 
 
 def _follow_parent(parent: int) -> None:
+    import multiprocessing
     import signal
 
-    while os.getppid() == parent:
-        received = signal.sigtimedwait(_signals(), 0.5)
-        if received and received.si_signo == signal.SIGTERM and received.si_pid == parent:
+    # Under a fork server, the process that has asked for this one is not the parent.
+    owner = multiprocessing.parent_process()
+    owner = owner if owner and _is_from_fork_server() else None
+    while os.getppid() == parent and (owner is None or owner.is_alive()):
+        received = signal.sigtimedwait(preempting_signals(), 0.5)
+        if received and received.si_signo == signal.SIGTERM and received.si_pid == (owner.pid if owner else parent):
             break
     os._exit(0)
+
+
+def _is_from_fork_server() -> bool:
+    return "busrun.fork_server" in sys.modules
+
+
+def shield_fork_server() -> None:
+    """Where that starts loader workers, as it does from Python 3.14 on. It has no effect on one that runs already."""
+    import multiprocessing
+
+    if (
+        multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    ) == "forkserver":
+        from multiprocessing import forkserver
+
+        # It has no public way to add to the list.
+        modules = vars(forkserver)["_forkserver"]._preload_modules
+        forkserver.set_forkserver_preload([*dict.fromkeys([*modules, "busrun.fork_server"])])
 
 
 def _after_fork() -> None:
@@ -55,7 +77,7 @@ def _after_fork() -> None:
         import signal
 
         # A data set's own child has no thread that would hear the signals.
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _signals())
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, preempting_signals())
         return
     frame = sys._getframe().f_back
     while frame and frame.f_globals.get("__name__") != "torch.utils.data.dataloader":

@@ -10,6 +10,7 @@ from typing import Any
 
 from busrun.checkpoint.claim import Claim
 from busrun.found.state import FoundState
+from busrun.loader_shield import shield_fork_server
 from busrun.notices import warn
 from busrun.protocol.arguments import BY_COMMAND, FOR_SITES, Stack
 from busrun.protocol.errors import BusrunError, UsageError
@@ -81,6 +82,7 @@ class Session:
         found = found if options.role == "trainer" and is_resumable else None
         try:
             check_process(options)
+            shield_fork_server()
             self.worker = worker = Worker(
                 options, registry, found, copy.deepcopy(options.params) if params is None else params
             )

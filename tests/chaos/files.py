@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import time
+from pathlib import Path
 
 from busrun.checkpoint.manifest import entries_in
 from tests.support import eventually
@@ -13,6 +14,10 @@ class Files:
         self.checkpoints = disk.path / "checkpoints"
         self._disk, self._live, self._bus = disk, live, live.path
         self._spoilt = None
+
+    @property
+    def has_spoilt_a_checkpoint(self):
+        return self._spoilt is not None
 
     def fill_for(self, seconds):
         if self._disk.is_mounted:
@@ -50,6 +55,7 @@ class Files:
         entries = [each.path for each in entries_in(self.checkpoints)]
         if len(entries) > 2 and self._spoilt not in entries:
             self._spoilt = entries[-1]
+            Path("nan").unlink(missing_ok=True)
             harm(self._spoilt if harm is _delete else self._spoilt / "state.pt")
 
     def _harm_locks(self, harm):

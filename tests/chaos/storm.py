@@ -117,6 +117,9 @@ class Storm:
         if command == "fork" and (self.size or victim in ("coordinator", "journal")):
             # A fork would have one rank, or would find no coordinator and host one.
             command = "step"
+        if how == "nan" and self._files.has_spoilt_a_checkpoint:
+            # That may have been the only one with a call's changes. `recover` then holds, as it should.
+            victim = how = None
         earlier = max(bus.status("trainer", timeout=PATIENCE)[0].step - n, 0)
         arguments = {
             "step": [n],
