@@ -148,6 +148,8 @@ class Events:
         from busrun.coordinator.pages import choice_of
         from busrun.coordinator.spilled import read_spilled
 
+        self.is_reading_directory, lost, is_wanted = True, 0, choice_of(self._request)
+
         def journalled() -> Iterator[list[Event]]:
             nonlocal lost
             newest = self._cursor + 1
@@ -157,7 +159,6 @@ class Events:
                 lost += missing
                 yield [each for each in parse_events(page) if getattr(each, "rows", None) not in self._spilled]
 
-        self.is_reading_directory, lost, is_wanted = True, 0, choice_of(self._request)
         with contextlib.closing(Journal(directory, writable=False)) as journal:
             yield from journalled()
             for spilled in read_spilled(directory):

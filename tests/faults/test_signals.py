@@ -10,6 +10,7 @@ import pytest
 import busrun
 from tests.faults import jobs
 from tests.faults.conftest import checkpoint_steps, paused
+from tests.support import SCRIPTS
 
 
 @pytest.mark.parametrize("size", [0, 2])
@@ -80,3 +81,9 @@ def test_a_script_that_catches_an_interrupt_in_a_save_still_gets_that_save(worke
     bus.terminate("trainer")
     worker.results()
     assert checkpoint_steps(workers.live.path / "checkpoints" / "trainer") == [0, 2]
+
+
+@pytest.mark.long
+def test_loader_workers_of_a_fork_server_outlast_a_signal_to_the_whole_job(processes):
+    assert "1 loader worker is alive" in processes.start(SCRIPTS / "fork_server.py").ends(143)
+    assert checkpoint_steps("own")[-1] == 4
