@@ -108,7 +108,8 @@ def wide_steps() -> Iterator[Row]:
                 run.log(values)
             # For the link's thread to pack and send them.
             time.sleep(0.6)
-            return (time.process_time() - began) * keys / 100_000
+            used = time.process_time() - began
+        return used * keys / 100_000
 
     numbers = itertools.count()
     with live_bus() as (directory, _):
