@@ -125,6 +125,7 @@ def test_keys_that_are_members_of_an_enum_are_saved_as_text(live):
     assert values(live) == {1: {"loss": 1}, 2: {"loss": 1}}
 
 
+@pytest.mark.long
 def test_a_step_with_very_many_values_arrives_whole(live):
     many = {f"layer.{index}.gradient_norm": float(index) for index in range(30_000)}
     with busrun.attach(state={}, bus=live.path) as run:

@@ -92,6 +92,7 @@ def test_the_config_is_steered_by_the_control_script_and_the_bare_client(process
     assert (score["step"], score["values"]["accuracy"] > 0.9) == (160, True)
 
 
+@pytest.mark.long
 def test_the_federated_config_runs_with_a_strategy_of_ones_own(processes):
     processes.busrun("run", "federated.toml", "--set", "federation.strategy=median:Median").ends()
     records = json_lines(cli("history", "--json").stdout)

@@ -148,6 +148,7 @@ def test_a_split_that_each_rank_of_a_trainer_scores_counts_once(federation):
     assert [each.values["global_samples"] for each in records if "global_samples" in each.values] == [14]
 
 
+@pytest.mark.long
 def test_running_out_of_sites_fails_the_run_and_the_same_command_again(processes, tmp_path):
     write_examples(tmp_path)
     script = tmp_path / "hospital.py"

@@ -71,6 +71,7 @@ def test_a_full_disk_is_said_and_the_script_trains(python, disk):
     assert "No space left on device" in output and result(output)
 
 
+@pytest.mark.long
 def test_ranks_share_one_run(python):
     def start(**env):
         with socket.create_server(("127.0.0.1", 0)) as free:

@@ -42,6 +42,7 @@ def test_a_script_of_three_ranks_is_restarted_after_a_death_and_preempted_and_en
     ]
 
 
+@pytest.mark.long
 def test_a_configs_class_makes_its_own_process_group(processes):
     Path("job.py").write_text(
         "import torch, busrun\n"

@@ -117,6 +117,7 @@ def test_21_samples_give_one_score_on_any_number_of_ranks(live, ranks, size):
             assert together == pytest.approx(alone, rel=1e-6)
 
 
+@pytest.mark.long
 def test_an_evaluator_with_shares_of_different_lengths_is_interrupted_and_aborted_anywhere(live, ranks):
     bus = live.client
     trainer = ranks(1, jobs.train, bus=live.path, epochs=10**6, jitter=0.005)
