@@ -24,6 +24,7 @@ nav:
       - tasks/spot-instances.md
       - tasks/sharing-a-gpu.md
       - tasks/diverging.md
+      - tasks/looking-inside.md
       - tasks/scoring.md
       - tasks/ranks.md
       - tasks/federating.md
@@ -39,6 +40,7 @@ nav:
       - going-back.md
       - verify.md
       - control.md
+      - inside.md
       - console.md
       - results.md
       - configs.md

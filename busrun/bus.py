@@ -18,6 +18,7 @@ from busrun.protocol.events import RecordsEvent
 from busrun.protocol.lifecycle import FINISHED, LIVE, State
 from busrun.protocol.messages import Columns, Outcome, PeftAdapter, Ping, Weights
 from busrun.protocol.names import is_glob, listing, model_key
+from busrun.protocol.profiles import Profile
 from busrun.protocol.ranks import label_of
 from busrun.protocol.records import Record
 from busrun.protocol.snapshot import Snapshot
@@ -91,8 +92,16 @@ class Bus(PlainCommands):
         return commands.wait(self._session, target, step, state, deadline)
 
     def stack(self, target: Target = "*", *, timeout: float | None = 5.0) -> list[str]:
-        """Each rank's Python stacks under a heading, or why it gives none. It needs no safe point."""
+        """Each rank's Python stacks, with its loader workers', or why it gives none. It needs no safe point."""
         return [describe_stack(outcome) for outcome in self._stack(target, timeout)]
+
+    def profile(self, target: Target, steps: int = 20, *, timeout: float | None = None) -> list[Profile]:
+        """Profile the next steps. Each rank gives `seconds`, a step's mean by part, and the path of its `trace`."""
+        return [profile for _, profile in self._results("profile", target, timeout, steps=steps)]
+
+    def inspect(self, target: Target, name: str | None = None, *, timeout: float | None = None) -> list[dict[str, Any]]:
+        """Each rank's variables by name, with a `value` or a summary, and `saved`. With `name`, that one in depth."""
+        return [found for _, found in self._results("inspect", target, timeout, name=name)]
 
     def set(self, target: Target, values: Mapping[str, Any], *, timeout: float | None = None) -> list[Snapshot]:
         """Change params or the learning rate: all of the values, or none."""
@@ -120,7 +129,8 @@ class Bus(PlainCommands):
         self, target: Target, name: str, arguments: Mapping[str, Any] | None = None, *, timeout: float | None = None
     ) -> list[Any]:
         """Run a function that the workers have exposed, at a safe point. Returns its results, one for each rank."""
-        return [outcome.result for outcome in self._call(target, name, arguments, timeout)]
+        given = _as_plain(arguments or {})
+        return [result for _, result in self._results("call", target, timeout, function=name, arguments=given)]
 
     def evaluate(self, target: Target, *, timeout: float | None = None) -> list[Snapshot]:
         """Have evaluators score their trainers' present weights. Returns once the scores are published."""
@@ -264,15 +274,15 @@ class Bus(PlainCommands):
     def _command(self, name: str, target: Target, timeout: float | None, **args: Any) -> list[Snapshot]:
         return [outcome.snapshot for outcome in self._give(name, target, Deadline(timeout), **args)]
 
-    def _call(
-        self, target: Target, name: str, arguments: Mapping[str, Any] | None, timeout: float | None
-    ) -> list[Outcome]:
-        return self._give("call", target, Deadline(timeout), function=name, arguments=_as_plain(arguments or {}))
+    def _results(
+        self, command: str, target: Target, timeout: float | None, /, **args: Any
+    ) -> list[tuple[Snapshot, Any]]:
+        return [(each.snapshot, each.result) for each in self._give(command, target, Deadline(timeout), **args)]
 
     def _stack(self, target: Target, timeout: float | None) -> list[Outcome]:
         return commands.give(self._session, "stack", target, Stack(), Deadline(timeout), any_will_do=True)
 
-    def _give(self, name: str, target: Target, deadline: Deadline, **args: Any) -> list[Outcome]:
+    def _give(self, name: str, target: Target, deadline: Deadline, /, **args: Any) -> list[Outcome]:
         return commands.give(self._session, name, target, parse_arguments(name, args), deadline)
 
     def _check_sites(self, names: list[str], own_name: str, deadline: Deadline) -> None:

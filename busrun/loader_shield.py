@@ -9,7 +9,11 @@ import sys
 
 # Those that can mean preemption, but for the alarm, which a data set may use for time-outs of its own.
 _NAMES = ("SIGTERM", "SIGHUP", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGQUIT", "SIGXCPU", "SIGURG")
+_OF_NO_INTEREST = ("busrun-", "QueueFeederThread")
 _shielded_pid: int | None = None
+
+ANSWER_FILE, ANSWER_END = "busrun-stacks", b"\0"
+"""For `busrun stack`, a worker writes its stacks into a file in memory, which the training process opens in /proc."""
 
 
 def raise_shield() -> None:
@@ -27,7 +31,28 @@ def raise_shield() -> None:
     _shielded_pid = os.getpid()
     # Blocked, because torch installs a handler of its own after the fork.
     signal.pthread_sigmask(signal.SIG_BLOCK, preempting_signals())
-    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_follow_parent, args=(os.getppid(),), name="busrun-shield", daemon=True).start()
+
+
+def asking_signal() -> int:
+    import signal
+
+    return signal.SIGURG
+
+
+def describe_threads(first: int | None) -> str:
+    """The stacks of this process, but for busrun's own and those that multiprocessing always has."""
+    import threading
+    import traceback
+
+    names = {each.ident: each.name for each in threading.enumerate()}
+    frames = sorted(sys._current_frames().items(), key=lambda item: item[0] != first)
+    stacks = {thread: "".join(traceback.format_stack(frame)) for thread, frame in frames}
+    return "".join(
+        f"Thread {names.get(thread, thread)} (most recent call last):\n{stack}"
+        for thread, stack in stacks.items()
+        if not (names.get(thread, "").startswith(_OF_NO_INTEREST) or "multiprocessing/resource_sharer.py" in stack)
+    )
 
 
 def blocked_signals() -> set[int]:
@@ -43,15 +68,28 @@ def preempting_signals() -> set[int]:
 def _follow_parent(parent: int) -> None:
     import multiprocessing
     import signal
+    import threading
 
     # Under a fork server, the process that has asked for this one is not the parent.
     owner = multiprocessing.parent_process()
     owner = owner if owner and _is_from_fork_server() else None
+    trainer, answers = owner.pid if owner else parent, _open_answers()
     while os.getppid() == parent and (owner is None or owner.is_alive()):
         received = signal.sigtimedwait(preempting_signals(), 0.5)
-        if received and received.si_signo == signal.SIGTERM and received.si_pid == (owner.pid if owner else parent):
+        number = received.si_signo if received and received.si_pid == trainer else None
+        if number == signal.SIGTERM:
             break
+        if number == asking_signal() and answers is not None:
+            stacks = describe_threads(threading.main_thread().ident)
+            os.pwrite(answers, stacks.encode(errors="backslashreplace") + ANSWER_END, 0)
     os._exit(0)
+
+
+def _open_answers() -> int | None:
+    try:
+        return os.memfd_create(f"{ANSWER_FILE}-{os.getpid()}")
+    except (OSError, AttributeError):
+        return None
 
 
 def _is_from_fork_server() -> bool:

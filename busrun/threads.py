@@ -32,11 +32,11 @@ class JobThread(Generic[Job]):
         """It ends after the jobs that it has."""
         self._jobs.put(None)
 
-    def finish(self) -> None:
+    def finish(self, patience: float | None = None) -> None:
         """Close it, and return when every job is done."""
         self.close()
         if self._thread.is_alive():
-            self._thread.join()
+            self._thread.join(patience)
 
     def _serve(self) -> None:
         is_last = False

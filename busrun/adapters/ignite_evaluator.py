@@ -8,6 +8,7 @@ from ignite.engine import Engine, Events
 
 from busrun.adapters.hosted import Adapter
 from busrun.adapters.ignite_engine import BORDERS, Handlers, roots_of
+from busrun.found.interpreter import is_supported
 from busrun.state.registry import Registry
 from busrun.worker.finding import find_frameworks_state, found_registry
 from busrun.worker.loop.driver import Answer, Leave
@@ -20,11 +21,10 @@ class EvaluatorRun:
     def __init__(self, engine: Engine, adapter: Adapter) -> None:
         self._engine, self._adapter, self._handlers = engine, adapter, Handlers(engine)
         options, named = adapter.options(), adapter.named_state
-        if named is None:
-            registry = found_registry(find_frameworks_state(options, functools.partial(roots_of, engine), BORDERS))
-        else:
-            registry = Registry(named)
-        self._hosted = adapter.host(Session(options, registry))
+        roots = functools.partial(roots_of, engine)
+        found = find_frameworks_state(options, roots, BORDERS) if named is None or is_supported() else None
+        registry = found_registry(found) if named is None else Registry(named)
+        self._hosted = adapter.host(Session(options, registry, found=found))
 
     def drive(self, run_engine: Callable[[], Any]) -> Any:
         """One run of the engine for each of the trainer's weights, or with no `follows`, one for its own."""

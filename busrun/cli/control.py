@@ -61,13 +61,13 @@ def call(target: str, name: str, assignments: Words, bus: str | None, timeout: f
     """
     arguments = dict(map(parse_assignment, assignments))
     with open_bus(bus, timeout) as connected:
-        outcomes = connected._call(target, name, arguments, timeout)
-    for outcome in outcomes:
+        results = connected._results("call", target, timeout, function=name, arguments=arguments)
+    for snapshot, result in results:
         if as_json:
-            click.echo(json_line({**outcome.snapshot.model_dump(), "result": outcome.result}))
+            click.echo(json_line({**snapshot.model_dump(), "result": result}))
         else:
-            text = outcome.result if isinstance(outcome.result, str) else json.dumps(outcome.result, ensure_ascii=False)
-            label = f"{label_of(outcome.snapshot)}: " if len(outcomes) > 1 else ""
+            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+            label = f"{label_of(snapshot)}: " if len(results) > 1 else ""
             click.echo(label + printable(text, keep="\n\t"))
 
 

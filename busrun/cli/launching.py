@@ -30,6 +30,11 @@ if TYPE_CHECKING:
 
 
 bind_option = click.option("--bind", metavar="HOST:PORT", help="Where to listen.  [default: loopback, a free port]")
+alert_option = click.option(
+    "--alert",
+    metavar="URL",
+    help="An Apprise URL that hears of ends, failures, stalls and recoveries.  [env: BUSRUN_ALERT]",
+)
 set_option = click.option(
     "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Override a key of the config."
 )
@@ -47,6 +52,7 @@ fresh_option = click.option("--fresh", is_flag=True, help="Start over, and keep 
 @resume_option
 @fresh_option
 @bind_option
+@alert_option
 @bus_option
 @json_option
 def run(
@@ -59,6 +65,7 @@ def run(
     resume: bool,
     fresh: bool,
     bind: str | None,
+    alert: str | None,
     bus: str | None,
     as_json: bool,
 ) -> None:
@@ -88,7 +95,7 @@ def run(
     greeting = _greeting(location, logs, plans)
     view = LiveView(greeting) if sys.stdout.isatty() and not as_json else LineView(greeting, as_json)
     with contextlib.closing(view):
-        code = Supervisor(location, view, shows_all_output=file.suffix == ".py").run(plans, logs, bind, mode)
+        code = Supervisor(location, view, shows_all_output=file.suffix == ".py").run(plans, logs, bind, mode, alert)
     sys.exit(code)
 
 
@@ -139,18 +146,20 @@ def fork(
 
 @click.command()
 @bind_option
+@alert_option
 @bus_option
-def coordinator(bind: str | None, bus: str | None) -> None:
+def coordinator(bind: str | None, alert: str | None, bus: str | None) -> None:
     """Run a coordinator alone, by default on runs/default.
 
     Example: busrun coordinator --bind 0.0.0.0:5555
     """
+    from busrun.coordinator.alert_sender import sender_for
     from busrun.coordinator.server import DEFAULT_BIND, Coordinator, tune_process
 
     directory = locate(bus or RUNS / "default").directory
     if directory is None:
         raise UsageError(f"{bus} is a file, and a coordinator needs a bus directory.")
-    server = Coordinator(directory, bind or DEFAULT_BIND)
+    server = Coordinator(directory, bind or DEFAULT_BIND, sender_for(alert))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: server.stop())
     tune_process()

@@ -76,17 +76,19 @@ class LiveView(LineView):
 
     def show(self, snapshots: Sequence[Snapshot]) -> None:
         table = Table(box=None, pad_edge=False, header_style="dim")
-        for heading in ("WORKER", "STATE", "", "STEP"):
+        for heading in ("WORKER", "STATE", "", "STEP", "LEFT"):
             table.add_column(heading, no_wrap=True)
         table.add_column("METRICS", overflow="fold")
         for snapshot in snapshots:
             done, total = text.done_and_total(snapshot)
             bar = ProgressBar(total=total or 1, completed=done if total else 0, width=12)
             details = Text(text.pairs(snapshot.metrics))
-            if snapshot.reason and (snapshot.state != "waiting" or not snapshot.metrics):
-                details.append(("\n" if snapshot.metrics else "") + text.reason_of(snapshot), "dim")
+            reason = text.overdue(snapshot) or text.reason_of(snapshot)
+            if reason and (snapshot.state != "waiting" or not snapshot.metrics):
+                details.append(("\n" if snapshot.metrics else "") + reason, "dim")
             state = Text(snapshot.state, text.COLOURS.get(snapshot.state, ""))
-            table.add_row(Text(text.name_of(snapshot)), state, bar, text.step_of(snapshot), details)
+            place = text.step_of(snapshot), text.time_left(snapshot)
+            table.add_row(Text(text.name_of(snapshot)), state, bar, *place, details)
         redraw = time.monotonic() > self._next_redraw
         if redraw:
             self._next_redraw = time.monotonic() + _REDRAW_SECONDS

@@ -9,14 +9,14 @@ from busrun.notices import printable
 from busrun.protocol.arguments import BY_COMMAND
 from busrun.protocol.events import BranchEvent, CommandEvent, StateEvent
 from busrun.protocol.lifecycle import LIVE
-from busrun.protocol.ranks import by_worker, label_of, summary
+from busrun.protocol.ranks import by_worker, describe_stall, label_of, summary
 from busrun.protocol.records import Record
 from busrun.protocol.snapshot import Snapshot
 
 COLOURS = {
     "running": "green",
     **dict.fromkeys(("interrupted", "preempted", "pending", "withdrawn"), "yellow"),
-    **dict.fromkeys(("failed", "lost", "refused", "unknown"), "red"),
+    **dict.fromkeys(("failed", "lost", "stalled", "refused", "unknown"), "red"),
 }
 """By a worker's state, or a command's fate."""
 
@@ -35,7 +35,8 @@ def size(count: int) -> str:
 
 
 def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
+    # A worker may report any number.
+    minutes, rest = divmod(round(seconds) if 0 <= seconds < 1e9 else 10**9, 60)
     hours, days = minutes // 60, minutes // 1440
     if days:
         return f"{days}d{hours % 24:02d}h" if days < 100 else "99d+"
@@ -69,6 +70,21 @@ def step_of(snapshot: Snapshot) -> str:
 
 def batch_of(snapshot: Snapshot) -> str:
     return f"{snapshot.batch}/{'?' if snapshot.epoch_length is None else snapshot.epoch_length}"
+
+
+def rate_of(snapshot: Snapshot) -> str:
+    rate = snapshot.steps_per_second if snapshot.state in LIVE else None
+    return "" if rate is None else f"{rate:.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def time_left(snapshot: Snapshot) -> str:
+    return duration(snapshot.seconds_left) if snapshot.seconds_left is not None and snapshot.state in LIVE else ""
+
+
+def overdue(snapshot: Snapshot) -> str | None:
+    if snapshot.state != "running":
+        return None
+    return printable(f"stalled: {stall}" if (stall := describe_stall(snapshot)) else snapshot.place or "") or None
 
 
 def reason_of(snapshot: Snapshot) -> str:
@@ -111,13 +127,19 @@ def _width(cell: str) -> int:
 def status_table(snapshots: Sequence[Snapshot], each_rank: bool = False) -> str:
     def row(each: Snapshot) -> Sequence[str]:
         values = pairs({**each.params, **each.metrics})
-        return name_of(each, each_rank), each.state, step_of(each), str(each.epoch), batch_of(each), values
+        place = step_of(each), str(each.epoch), batch_of(each)
+        return name_of(each, each_rank), each.state, *place, rate_of(each) or "-", time_left(each) or "-", values
 
     workers = by_worker(snapshots)
     shown = snapshots if each_rank else [summary(ranks) for ranks in workers]
-    lines = columns([("WORKER", "STATE", "STEP", "EPOCH", "BATCH", "METRICS"), *map(row, shown)])
+    lines = columns([("WORKER", "STATE", "STEP", "EPOCH", "BATCH", "STEP/S", "LEFT", "METRICS"), *map(row, shown)])
     for snapshot in map(summary, workers):
         notes = [snapshot.reason] if snapshot.world_size > 1 or not snapshot.traceback else []
+        if (slow := overdue(snapshot)) and snapshot.stalled_seconds:
+            # That names the rank that is behind too.
+            notes = [f"{slow}. To see more: busrun stack {snapshot.worker}"]
+        else:
+            notes.append(slow)
         notes.append(snapshot.traceback and snapshot.traceback.rstrip())
         if best := snapshot.best:
             place = f", kept in {best.path}" if best.path else ""
@@ -164,7 +186,7 @@ def standing(snapshot: Snapshot) -> str:
         place = f"{weights}, at batch {snapshot.batch}" if snapshot.state == "interrupted" and weights else ""
     else:
         place = f" at step {snapshot.step} (epoch {snapshot.epoch}, batch {snapshot.batch})"
-    reason = f": {reason_of(snapshot)}" if snapshot.reason else ""
+    reason = f": {cause}" if (cause := overdue(snapshot) or reason_of(snapshot)) else ""
     losses = f", with {snapshot.dropped_records} records dropped" if snapshot.dropped_records else ""
     return f"{snapshot.state}{place}{losses}{reason}"
 

@@ -53,7 +53,14 @@ class DropBlobs:
     ids: frozenset[str]
 
 
-Effect = Send | SendWhenStored | Publish | FileRecords | Remember | DropBlobs
+@dataclass(slots=True)
+class Alert:
+    title: str
+    lines: list[str]
+    is_trouble: bool
+
+
+Effect = Alert | Send | SendWhenStored | Publish | FileRecords | Remember | DropBlobs
 
 
 class Turn:

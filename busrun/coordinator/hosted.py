@@ -8,6 +8,8 @@ import threading
 import time
 from pathlib import Path
 
+from busrun.notices import say
+from busrun.protocol.errors import UsageError
 from busrun.protocol.settings import PREEMPTING_SIGNALS
 
 _POLL_SECONDS = 0.1
@@ -19,13 +21,19 @@ def main() -> None:
     for name in PREEMPTING_SIGNALS:
         signal.signal(signal.Signals[name], signal.SIG_IGN)
 
+    from busrun.coordinator.alert_sender import sender_for
     from busrun.coordinator.directory_guard import AlreadyRunning
     from busrun.coordinator.server import Coordinator, tune_process
     from busrun.transport.directory import BusDirectory
 
+    alerts = None
+    try:
+        alerts = sender_for(None)
+    except UsageError as error:
+        say(f"there will be no alerts: {error}")
     while True:
         try:
-            server = Coordinator(BusDirectory(directory), bind)
+            server = Coordinator(BusDirectory(directory), bind, alerts)
             break
         except AlreadyRunning:
             # That of a script that was killed a moment ago, or one that the user has started.

@@ -11,14 +11,17 @@ from busrun.protocol.lifecycle import LIVE
 from busrun.protocol.messages import Follower, Hello, Launch
 from busrun.protocol.model import Model
 from busrun.protocol.names import is_glob, matches
-from busrun.protocol.ranks import progress_of
-from busrun.protocol.snapshot import Snapshot, name_taken
+from busrun.protocol.ranks import excuse_waiting, mark_laggards, progress_of
+from busrun.protocol.snapshot import TIMELESS, Snapshot, name_taken
 
 REJOIN_SECONDS = 2.0
 """How long a new coordinator waits for the workers that its predecessor knew, before it calls them lost."""
 RANK_SECONDS = 10.0
 """The same for a worker's other ranks, once the first has joined."""
 MOST_RANKS = 4096
+SILENCE_SECONDS = 45.0
+"""A running worker reports every few seconds, unless none of its threads can run."""
+_SILENT = "its process does not answer: it is in a call that holds the GIL"
 
 
 class StoredMember(Model):
@@ -53,6 +56,9 @@ class Member:
     """When it counts as lost, if it has no connection by then."""
     moved_at: float = 0.0
     began_at: float = -math.inf
+    silent_seconds: float = 0.0
+    longest_silence: float | None = None
+    """None until it has made a step."""
 
     @property
     def name(self) -> str:
@@ -79,6 +85,7 @@ class Roster:
         self._by_route: dict[Route, Member] = {}
         self._launchers: set[Route | None] = set()
         self._unsaved: set[str] = set()
+        self._ticked_at = now
         self.changed: set[str] = set()
         """The names whose member has changed. Whoever reacts to that clears it."""
 
@@ -95,6 +102,10 @@ class Roster:
         if globs:
             names |= {name for name in self.members if matches(name, globs)}
         return [self.members[name] for name in sorted(names)]
+
+    def shown(self, members: Sequence[Member], now: float) -> list[Snapshot]:
+        """With what only all of a worker's ranks together show."""
+        return excuse_waiting(mark_laggards([(each.snapshot, now - each.moved_at) for each in members]))
 
     def routes(self) -> set[Route]:
         return {*self._by_route, *(member.launcher for member in self.members.values() if member.launcher)}
@@ -167,8 +178,13 @@ class Roster:
             self._forget_launches(lambda member: member.launcher == route)
 
     def tick(self, turn: Turn) -> None:
+        # Counted in ticks, since this process may have been suspended along with its workers.
+        elapsed, self._ticked_at = min(turn.now - self._ticked_at, 1.0), turn.now
         for first in self.members.values():
             for member in (first, *first.others):
+                member.silent_seconds += elapsed
+                if member.silent_seconds > SILENCE_SECONDS:
+                    self._note_silence(member)
                 if member.rejoining and turn.now >= member.expected_by:
                     has_joined = member.snapshot.pid
                     why = "it has not come back since the coordinator restarted" if has_joined else "it has not joined"
@@ -176,12 +192,25 @@ class Roster:
         for name in list(self._unsaved):
             self._save(turn, name)
 
+    def _note_silence(self, member: Member) -> None:
+        snapshot, longest = member.snapshot, member.longest_silence
+        is_watched = member.route and snapshot.state == "running" and longest is not None
+        if is_watched and member.silent_seconds > 3 * (longest or 0):
+            stall = {"stalled_seconds": float(round(member.silent_seconds)), "place": _SILENT}
+            member.snapshot = snapshot.model_copy(update={**TIMELESS, **stall})
+            self.changed.add(member.name)
+
     def _lose(self, turn: Turn, member: Member, reason: str | None) -> None:
-        self.update(turn, member, member.snapshot.model_copy(update={"state": "lost", "reason": reason}))
+        self.update(turn, member, member.snapshot.model_copy(update={"state": "lost", "reason": reason, **TIMELESS}))
 
     def _store(self, turn: Turn, member: Member, snapshot: Snapshot, announce: bool) -> None:
         if progress_of(snapshot) != progress_of(member.snapshot) or announce:
             member.moved_at = turn.now
+        before, silence, member.silent_seconds = member.snapshot, member.silent_seconds, 0.0
+        # A worker of a release that has no rate reports only what has changed.
+        has_stepped = snapshot.steps_per_second is not None and snapshot.step > before.step
+        if before.state == "running" and (has_stepped or member.longest_silence is not None):
+            member.longest_silence = max(member.longest_silence or 0, silence)
         member.snapshot = snapshot
         if not member.live and member.route:
             del self._by_route[member.route]

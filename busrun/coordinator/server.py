@@ -4,13 +4,15 @@ import collections
 import contextlib
 import gc
 import math
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterable
 
+from busrun.coordinator.alert_sender import AlertSender
 from busrun.coordinator.authorizer import Authorizer
 from busrun.coordinator.directory_guard import DirectoryGuard
-from busrun.coordinator.effects import Route, Send, SendWhenStored, Turn
+from busrun.coordinator.effects import Alert, Route, Send, SendWhenStored, Turn
 from busrun.coordinator.journal import CannotRead
 from busrun.coordinator.publisher import Closing, Gone, Job, Publisher, Reading
 from busrun.coordinator.quota import Quota
@@ -39,9 +41,9 @@ _FAREWELL_SECONDS = 5.0
 class Coordinator:
     """Making one takes the directory and the port. Peers can find it once `serve` runs."""
 
-    def __init__(self, directory: BusDirectory, bind: str = DEFAULT_BIND) -> None:
+    def __init__(self, directory: BusDirectory, bind: str = DEFAULT_BIND, alerts: AlertSender | None = None) -> None:
         parse_bind(bind)
-        self.directory = directory
+        self.directory, self._alerts = directory, alerts
         self._answers: collections.deque[Send] = collections.deque()
         self._subscribers: set[Route] = set()
         self._heard: set[Route] = set()
@@ -81,8 +83,9 @@ class Coordinator:
 
     def serve(self, launches: Iterable[messages.Launch] = (), ready: Callable[[], None] = lambda: None) -> None:
         """Run until `stop`, then close. `launches` are known before any peer can ask."""
-        with self._resources:
-            self._state = CoordinatorState(self._memory, time.monotonic(), self._keys.server.secret.encode())
+        with contextlib.closing(self._alerts) if self._alerts else contextlib.nullcontext(), self._resources:
+            alerts_of = shlex.quote(str(self.directory.path)) if self._alerts else None
+            self._state = CoordinatorState(self._memory, time.monotonic(), self._keys.server.secret.encode(), alerts_of)
             # The store ends last, since the publisher gives it work.
             for thread in (self._store, self._journal):
                 thread.start()
@@ -129,7 +132,7 @@ class Coordinator:
     def _see_off_subscribers(self) -> None:
         """Serve on for as long as someone is still catching up with the last events."""
         turn = _begin_turn()
-        self._state.tick(turn)
+        self._state.tick(turn, is_last=True)
         self._carry_out(turn)
         if self._work_is_over:
             self._file(Closing())
@@ -207,6 +210,9 @@ class Coordinator:
             for effect in effects:
                 if isinstance(effect, SendWhenStored):
                     self._file(effect)
+                elif isinstance(effect, Alert):
+                    assert self._alerts
+                    self._alerts.send(effect)
                 elif not isinstance(effect, Send):
                     # Kept back a moment, or the journal's thread would compete with the reply that is on its way.
                     self._unfiled.append(effect)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
+from busrun.coordinator.alerts import Alerts, Told
 from busrun.coordinator.commands import Commands, recovery_event
 from busrun.coordinator.effects import FileRecords, Route, Send, SendWhenStored, Turn
 from busrun.coordinator.following import Backlog, Source
@@ -21,7 +22,8 @@ Memory = Mapping[str, Mapping[str, Any]]
 
 
 class CoordinatorState:
-    def __init__(self, memory: Memory, now: float, secret: bytes = b"") -> None:
+    def __init__(self, memory: Memory, now: float, secret: bytes = b"", alerts_of: str | None = None) -> None:
+        """`alerts_of` is the bus as alerts name it, if there are any."""
         self.roster = Roster(map(StoredMember.model_validate, memory.get("member", {}).values()), now)
         self.offers = Offers(
             self.roster,
@@ -30,6 +32,8 @@ class CoordinatorState:
         )
         self._commands = Commands(self.roster, self.offers, secret)
         self._waits = Waits(self.roster)
+        told = {name: Told.model_validate(value) for name, value in memory.get("alert", {}).items()}
+        self._alerts = Alerts(self.roster, told, alerts_of) if alerts_of else None
         self._unprobed: set[Route] = set()
 
     def receive(self, turn: Turn, route: Route, user: str, message: Message) -> None:
@@ -44,7 +48,7 @@ class CoordinatorState:
 
     def launched(self, turn: Turn, launch: messages.Launch) -> None:
         """A launch by the process that this coordinator is embedded in."""
-        self.roster.launched(turn, None, launch)
+        self._launch(turn, None, launch)
         self._react(turn)
 
     def disconnected(
@@ -55,9 +59,11 @@ class CoordinatorState:
         self._commands.disconnected(turn, route)
         self._react(turn)
 
-    def tick(self, turn: Turn) -> None:
+    def tick(self, turn: Turn, is_last: bool = False) -> None:
         self.roster.tick(turn)
         self._react(turn)
+        if self._alerts:
+            self._alerts.tick(turn, is_last)
         self._commands.tick(turn)
         self._waits.tick(turn)
 
@@ -88,6 +94,13 @@ class CoordinatorState:
             self.offers.members_changed(turn, changed)
             self._commands.members_changed(turn, changed)
             self._waits.members_changed(turn, changed)
+            if self._alerts:
+                self._alerts.members_changed(turn, changed)
+
+    def _launch(self, turn: Turn, launcher: Route | None, launch: messages.Launch) -> None:
+        if self._alerts and launch.snapshot.state == "starting":
+            self._alerts.before_replacing(turn, launch.snapshot.worker, None)
+        self.roster.launched(turn, launcher, launch)
 
     def _from_client(self, turn: Turn, route: Route, user: str, message: Message) -> None:
         match message:
@@ -101,7 +114,7 @@ class CoordinatorState:
                 self._commands.withdraw(turn, message.id, user)
                 self._waits.withdraw(turn, message.id, route)
             case messages.Launch():
-                self.roster.launched(turn, route, message)
+                self._launch(turn, route, message)
                 turn.send(route, Reply(id=message.id))
             case messages.Release():
                 self.offers.give_back(turn, set(message.blobs))
@@ -111,6 +124,8 @@ class CoordinatorState:
 
     def _from_worker(self, turn: Turn, route: Route, message: messages.FromWorker) -> None:
         if isinstance(message, messages.Hello):
+            if self._alerts:
+                self._alerts.before_replacing(turn, message.snapshot.worker, message.incarnation)
             joined = self.roster.join(turn, route, message)
             if joined.snapshot.rank == 0:
                 self.offers.joined(turn, joined, message.rescore)
@@ -146,6 +161,8 @@ class CoordinatorState:
                 self.offers.scored(turn, member, message)
             case messages.Recovered():
                 turn.do(recovery_event(message, member.name, turn.wall_time))
+                if self._alerts:
+                    self._alerts.recovered(turn, member.name, message)
             case messages.Bye():
                 for command_id, outcome in message.outcomes.items():
                     self._commands.acknowledged(turn, member, command_id, outcome)

@@ -9,7 +9,7 @@ from busrun.protocol.errors import BusrunError, TimedOut
 from busrun.protocol.lifecycle import LIVE, describe_ending
 from busrun.protocol.messages import Error, Progress, Reply, Status, Wait
 from busrun.protocol.names import check_known, is_glob, listing, matches
-from busrun.protocol.ranks import mark_laggards, most_telling
+from busrun.protocol.ranks import most_telling
 from busrun.protocol.snapshot import Snapshot
 
 LOST_SECONDS = 5.0
@@ -64,8 +64,7 @@ class Waits:
         if awaited := next((member for member in reversed(members) if member.rejoining), None):
             self._statuses.append((client, request, awaited))
         else:
-            snapshots = mark_laggards([(member.snapshot, turn.now - member.moved_at) for member in members])
-            turn.send(client, Reply(id=request.id, snapshots=snapshots))
+            turn.send(client, Reply(id=request.id, snapshots=self._roster.shown(members, turn.now)))
 
     def submit(self, turn: Turn, client: Route, request: Wait) -> None:
         deadline = None if request.timeout is None else turn.now + request.timeout

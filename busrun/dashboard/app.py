@@ -22,11 +22,12 @@ from busrun.dashboard.chart import Chart
 from busrun.dashboard.feed import Feed
 from busrun.dashboard.plotting import Plotter
 from busrun.dashboard.questions import AskArguments, ChooseMetrics, ConfirmEnd, question_for
-from busrun.dashboard.workers import Row, Workers
+from busrun.dashboard.workers import Workers
 from busrun.notices import printable
 from busrun.protocol.arguments import parse_arguments
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.events import Event
+from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import BusLocation
 
 _REDRAW_SECONDS = 0.25
@@ -207,7 +208,7 @@ class Dashboard(App[None]):
         if line.content != content:
             line.update(content, layout=False)
 
-    def _describe_bus(self, rows: Sequence[Row]) -> Text:
+    def _describe_bus(self, rows: Sequence[Snapshot]) -> Text:
         with self.feed.lock:
             has_ended = not (self.feed.is_loading or self.feed.problem) and self.board.has_ended()
         feed, heading = self.feed, Text.assemble((" busrun ", "bold"))
@@ -217,7 +218,7 @@ class Dashboard(App[None]):
             heading.append(
                 f" {printable(feed.problem or 'cut off from the coordinator; trying again')} ", "bold red reverse"
             )
-        states = collections.Counter(snapshot.state for snapshot, _ in rows)
+        states = collections.Counter(snapshot.state for snapshot in rows)
         counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
         heading.append(f" {counts or 'no workers yet'}  ")
         for key, command in _MORE_KEYS.items():
@@ -233,7 +234,7 @@ class Dashboard(App[None]):
         parts = (
             "kept in the chart" if selected.worker in self._plotter.overlaid else None,
             text.not_finite(selected),
-            text.reason_of(selected),
+            text.overdue(selected) or text.reason_of(selected),
             text.dropped(selected),
             printable(text.mirrored(selected) or "") if selected.mirror and selected.mirror.problem else None,
             place,

@@ -12,40 +12,16 @@ from busrun.protocol.lifecycle import LIVE
 from busrun.protocol.names import matches
 from busrun.protocol.ranks import by_worker, summary
 from busrun.protocol.records import Record
-from busrun.protocol.snapshot import Snapshot
+from busrun.protocol.snapshot import TIMELESS, Snapshot
 
 MARKED = ("interrupt", "abort", "rollback", "recover", "skip", "set")
 MOST_LOG_LINES = 500
 _MOST_MARKS = 50
-_PACE_SECONDS = 10.0
 
 
 class Mark(NamedTuple):
     command: str
     step: int
-
-
-class Pace:
-    """Steps per second, over the last few seconds in which the worker ran, or over its last step if that is longer."""
-
-    def __init__(self) -> None:
-        self._changes: collections.deque[tuple[float, int]] = collections.deque()
-        self._step: int | None = None
-
-    def note(self, snapshot: Snapshot, now: float) -> None:
-        changes, before, self._step = self._changes, self._step, snapshot.step
-        if snapshot.state != "running" or (before is not None and snapshot.step < before):
-            changes.clear()
-        elif before is not None and snapshot.step != before:
-            changes.append((now, snapshot.step))
-            while len(changes) > 2 and now - changes[1][0] > _PACE_SECONDS:
-                changes.popleft()
-
-    def per_second(self) -> float | None:
-        if len(self._changes) < 2:
-            return None
-        (began, first), (ended, last) = self._changes[0], self._changes[-1]
-        return (last - first) / (ended - began)
 
 
 class Board:
@@ -59,7 +35,6 @@ class Board:
         self._merger = Merger()
         self._polled: dict[tuple[str, int], Snapshot] = {}
         self._since_poll: dict[tuple[str, int], Snapshot] = {}
-        self._paces: dict[tuple[str, int], Pace] = collections.defaultdict(Pace)
         self._logged_states: dict[str, str] = {}
 
     def take_events(self, events: Iterable[Event]) -> None:
@@ -82,18 +57,16 @@ class Board:
                 assert not isinstance(news, Record)
                 self._log(news)
 
-    def take_status(self, snapshots: Sequence[Snapshot], now: float) -> None:
+    def take_status(self, snapshots: Sequence[Snapshot]) -> None:
         self._polled, self._since_poll = {(each.worker, each.rank): each for each in snapshots}, {}
-        for key, snapshot in self._polled.items():
-            self._paces[key].note(snapshot, now)
 
-    def rows(self, is_connected: bool) -> list[tuple[Snapshot, float | None]]:
-        """Each with its steps per second. With no coordinator to ask, the journal has the last word."""
+    def rows(self, is_connected: bool) -> list[Snapshot]:
+        """With no coordinator to ask, the journal has the last word."""
         known = self._polled if is_connected else self._polled | self._since_poll
         snapshots = [known[key] for key in sorted(known)]
         shown = snapshots if self._each_rank else [_with_all_memory(ranks) for ranks in by_worker(snapshots)]
         shown.sort(key=lambda each: each.role != "trainer")
-        return [(each, self._paces[each.worker, each.rank].per_second() if is_connected else None) for each in shown]
+        return shown if is_connected else [each.model_copy(update=TIMELESS) for each in shown]
 
     def family(self, worker: str) -> list[str]:
         """A trainer and its evaluators, which count in the same steps."""

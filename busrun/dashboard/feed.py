@@ -1,7 +1,6 @@
 """The threads that keep a Board up to date, whether or not the coordinator is there."""
 
 import threading
-import time
 from collections.abc import Callable, Sequence
 
 from busrun.client.session import Deadline
@@ -95,8 +94,6 @@ class Feed:
                 self.is_connected, self.problem = False, None if isinstance(error, NoCoordinator) else str(error)
             else:
                 with self.lock:
-                    self.board.take_status(
-                        [each for each in snapshots if matches(each.worker, self._target)], time.monotonic()
-                    )
+                    self.board.take_status([each for each in snapshots if matches(each.worker, self._target)])
                 self.is_connected, self.problem = True, None
             self._closed.wait(_POLL_SECONDS)

@@ -15,10 +15,8 @@ from busrun.protocol.snapshot import Snapshot
 _WIDE = 110
 _BAR = 10
 
-Row = tuple[Snapshot, float | None]
 
-
-def cells(snapshot: Snapshot, pace: float | None, each_rank: bool, is_wide: bool) -> tuple[str, ...]:
+def cells(snapshot: Snapshot, each_rank: bool, is_wide: bool) -> tuple[str, ...]:
     progress, (done, total) = text.step_of(snapshot), text.done_and_total(snapshot)
     if is_wide:
         filled = min(_BAR * done // total, _BAR) if total else 0
@@ -30,10 +28,10 @@ def cells(snapshot: Snapshot, pace: float | None, each_rank: bool, is_wide: bool
         )
     return (
         text.name_of(snapshot, each_rank),
-        snapshot.state,
+        "stalled" if snapshot.stalled_seconds else snapshot.state,
         progress,
-        "" if pace is None else f"{pace:.0f}" if pace >= 100 else f"{pace:.3g}",
-        text.duration(max(total - done, 0) / pace) if pace and total else "",
+        text.rate_of(snapshot),
+        text.time_left(snapshot),
         memory,
         (f"{snapshot.dropped_records} dropped  " if snapshot.dropped_records else "") + text.pairs(snapshot.metrics),
     )
@@ -49,7 +47,7 @@ class Workers(DataTable[Text]):
     def __init__(self, each_rank: bool) -> None:
         super().__init__(cursor_type="row", cursor_foreground_priority="renderable")
         self._each_rank = each_rank
-        self._rows: Sequence[Row] | None = None
+        self._rows: Sequence[Snapshot] | None = None
         self._snapshots: list[Snapshot] = []
         self._shown: list[tuple[str, ...]] = []
         self._widths = [len(each) for each in self.HEADINGS]
@@ -58,17 +56,17 @@ class Workers(DataTable[Text]):
     def selected(self) -> Snapshot | None:
         return self._snapshots[self.cursor_row] if self.cursor_row < len(self._snapshots) else None
 
-    def show(self, rows: Sequence[Row]) -> None:
+    def show(self, rows: Sequence[Snapshot]) -> None:
         if rows == self._rows:
             return
         self._rows, width, selected = rows, self.app.size.width, self.selected
-        shown = [cells(*row, self._each_rank, width >= _WIDE) for row in rows]
+        shown = [cells(row, self._each_rank, width >= _WIDE) for row in rows]
         # Columns only grow, or the table would jump about.
         widths = [max([before, *(cell_len(row[index]) for row in shown)]) for index, before in enumerate(self._widths)]
         widths[0] = min(widths[0], width // 4)
         # Each column has a space on either side, and the scroll bar takes one.
         widths[-1] = max(width - sum(widths[:-1]) - 2 * len(widths) - 1, 1)
-        self._snapshots = [snapshot for snapshot, _ in rows]
+        self._snapshots = list(rows)
         if widths != self._widths or [row[0] for row in shown] != [row[0] for row in self._shown]:
             self._widths = widths
             self._rebuild(shown, selected)

@@ -13,7 +13,7 @@ from busrun.worker.states import Ending
 
 class _RoundsDriver(LoopDriver):
     # The sites could not follow it back to a checkpoint, or to other weights.
-    lacks = frozenset({"abort", "set", "call", "load_weights", "mirror", *FOR_SITES})
+    lacks = frozenset({"abort", "set", "call", "load_weights", "mirror", "profile", *FOR_SITES})
     makes_steps = waits_for_scores = True
 
 

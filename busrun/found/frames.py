@@ -72,6 +72,14 @@ class Frames:
         }
         snapshot.add_scope(LOOPS, {name: each for name, each in asked.items() if type(each) in WRAPPERS.values()})
 
+    def variables(self) -> dict[str, dict[str, Any]]:
+        """All that the script's frames have, innermost first, under the names of their scopes."""
+        own = [(name, each) for name, each in reversed(self.now().items()) if self._is_own(each)]
+        local = {
+            name: read_variables(each) for name, each in own if not _is_top(each) or each.f_locals is not each.f_globals
+        }
+        return local | {f"module {each.f_globals.get('__name__')}": dict(each.f_globals) for _, each in own}
+
     def values_now(self) -> set[int]:
         """The ids of what the innermost variables hold."""
         frames = [each for each in self.now().values() if self._is_own(each)]

@@ -26,6 +26,7 @@ from busrun.found.principals import Route, find_principals, follow, route_to
 from busrun.found.restoring import obstacle_among, restore_graph
 from busrun.found.snapshot import Rules, Snapshot, matcher
 from busrun.found.telling import Teller
+from busrun.found.values import clock_of
 from busrun.protocol.errors import BusrunError
 from busrun.state.lora import end_of_base, frozen_base
 from busrun.state.randomness import GLOBAL_GENERATORS, randomness_kept
@@ -85,6 +86,16 @@ class FoundState:
 
     def look(self) -> Snapshot:
         return self._look()
+
+    def is_own_file(self, file: str) -> bool:
+        return self._rules.sorter.is_own_file(file)
+
+    def namespaces(self) -> Mapping[str, Mapping[str, Any]]:
+        """Where the search begins, with the variables that it passes over: by scope, and innermost first."""
+        return self._frames.variables() if self._frames else {"roots": self._roots() if self._roots else {}}
+
+    def is_clock(self, spot: str, value: object) -> bool:
+        return clock_of(spot, value, self._knowledge.timed) is not None
 
     def carry(self, epoch_items: object) -> bool:
         """Before its loop begins. False if its place cannot be saved."""

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Sequence
 
 from busrun.client.session import Deadline, Session
+from busrun.coordinator.alert_sender import AlertSender
 from busrun.coordinator.directory_guard import AlreadyRunning
 from busrun.coordinator.server import DEFAULT_BIND, Coordinator, tune_process
 from busrun.notices import say
@@ -16,16 +17,17 @@ from busrun.transport.directory import BusLocation
 
 
 class Hosting:
-    def __init__(self, bus: BusLocation, bind: str | None) -> None:
-        self._bus = bus
+    def __init__(self, bus: BusLocation, bind: str | None, alerts: AlertSender | None) -> None:
+        self._bus, self._alerts = bus, alerts
         self._session = Session(bus, tell=lambda _: None)
         self._coordinator: Coordinator | None = None
         self._thread: threading.Thread | None = None
         if bus.directory:
             with contextlib.suppress(AlreadyRunning):
-                self._coordinator = Coordinator(bus.directory, bind or DEFAULT_BIND)
+                self._coordinator = Coordinator(bus.directory, bind or DEFAULT_BIND, alerts)
         if not self._coordinator:
-            say(f"joining the coordinator of {bus}{'; --bind has no effect on it' if bind else ''}.")
+            unused = " or ".join(name for name, given in (("--bind", bind), ("--alert", alerts)) if given)
+            say(f"joining the coordinator of {bus}{f'; {unused} has no effect on it' if unused else ''}.")
 
     @property
     def is_embedded(self) -> bool:
@@ -50,7 +52,7 @@ class Hosting:
         """From a coordinator that has ended, as a script's own does with its run."""
         if self._bus.directory and not self._coordinator:
             with contextlib.suppress(AlreadyRunning, OSError):
-                self._coordinator = Coordinator(self._bus.directory, DEFAULT_BIND)
+                self._coordinator = Coordinator(self._bus.directory, DEFAULT_BIND, self._alerts)
                 self.start(())
                 return True
         return False

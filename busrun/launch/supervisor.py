@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from busrun.coordinator.alert_sender import sender_for
 from busrun.launch.exits import Exit, exit_code_of_run, judge_exit
 from busrun.launch.hosting import Hosting
 from busrun.launch.plan import WorkerPlan
@@ -76,9 +77,16 @@ class Supervisor:
         self._signalled_at = 0.0
         self._kill_at: float | None = None
 
-    def run(self, plans: Sequence[WorkerPlan], logs: BusDirectory, bind: str | None, resume: Resume | None) -> int:
+    def run(
+        self,
+        plans: Sequence[WorkerPlan],
+        logs: BusDirectory,
+        bind: str | None,
+        resume: Resume | None,
+        alert: str | None = None,
+    ) -> int:
         """Returns the exit code."""
-        hosting, self._resume, self._logs = Hosting(self._bus, bind), resume, logs
+        hosting, self._resume, self._logs = Hosting(self._bus, bind, sender_for(alert)), resume, logs
         adopt_orphans()
         with self._passing_signals_on([name for plan in plans for name in plan.signals]):
             try:

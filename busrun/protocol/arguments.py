@@ -19,6 +19,8 @@ from busrun.protocol.names import NAME_PATTERN
 from busrun.protocol.records import Id
 from busrun.protocol.snapshot import Count, Name
 
+MOST_PROFILED_STEPS = 1000
+
 
 def _check_label(label: str) -> str:
     if not re.fullmatch(NAME_PATTERN, label) or re.fullmatch(r"[\d._]+(e[+-]?\d+)?", label, re.IGNORECASE):
@@ -152,6 +154,16 @@ class Stack(Arguments):
     @staticmethod
     def skips_safe_point(args: Mapping[str, JsonValue]) -> bool:
         return True
+
+
+class Profile(Arguments):
+    spec = Spec("profile")
+    steps: Annotated[int, Field(ge=1, le=MOST_PROFILED_STEPS)] = 20
+
+
+class Inspect(Arguments):
+    spec = Spec("inspect")
+    name: Annotated[str, Field(max_length=500)] | None = None
 
 
 class GetWeights(Arguments):

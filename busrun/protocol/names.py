@@ -79,5 +79,5 @@ def measures_the_machine(key: str) -> bool:
 
 def is_secret(variable: str) -> bool:
     """By whole words, since MAX_TOKENS and NUM_PASSES are settings."""
-    words = r"(API|ACCESS)?KEY|TOKEN|SECRETS?|PASS(WORD|WD)?|CREDENTIALS?|AUTH|COOKIE|DSN|WEBHOOK"
+    words = r"(API|ACCESS)?KEY|TOKEN|SECRETS?|PASS(WORD|WD)?|CREDENTIALS?|AUTH|COOKIE|DSN|WEBHOOK|ALERTS?(_URLS?)?$"
     return bool(re.search(rf"(^|[_.])({words})($|_)", variable, re.IGNORECASE))

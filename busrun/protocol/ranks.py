@@ -32,9 +32,10 @@ def most_telling(ranks: Sequence[Snapshot]) -> Snapshot:
     """The rank that has died, if one has, and not one of those that failed because of it."""
     blamed = {each.blames for each in ranks}
 
-    def precedence(each: Snapshot) -> tuple[bool, bool, int, bool]:
+    def precedence(each: Snapshot) -> tuple[bool | int, ...]:
         is_culprit = each.rank in blamed and each.state in ("lost", "failed")
-        return not is_culprit, each.blames is not None, _TELLING.index(each.state), each.behind_seconds is None
+        lags = each.behind_seconds is not None, each.stalled_seconds is not None
+        return not is_culprit, each.blames is not None, _TELLING.index(each.state), *(not each for each in lags)
 
     return min(ranks, key=precedence)
 
@@ -55,6 +56,23 @@ def mark_laggards(ranks: Sequence[tuple[Snapshot, float]]) -> list[Snapshot]:
         else snapshot
         for snapshot, seconds in ranks
     ]
+
+
+def excuse_waiting(ranks: Sequence[Snapshot]) -> list[Snapshot]:
+    """Ranks have not stalled while they wait for one that compiles, say."""
+    busy = {each.worker for each in ranks if each.place and not each.stalled_seconds}
+    return [
+        each.model_copy(update={"stalled_seconds": None}) if each.stalled_seconds and each.worker in busy else each
+        for each in ranks
+    ]
+
+
+def describe_stall(snapshot: Snapshot) -> str | None:
+    """Of a worker's summary."""
+    if not snapshot.stalled_seconds:
+        return None
+    culprit = f"the others wait for rank {snapshot.rank}, and " if snapshot.behind_seconds is not None else ""
+    return f"no step for {snapshot.stalled_seconds:.0f} s; {culprit}{snapshot.place}"
 
 
 def averaged(values: Iterable[Mapping[str, float]]) -> dict[str, float]:

@@ -24,6 +24,7 @@ from busrun.protocol.messages import Follower
 from busrun.protocol.model import Model, first_problem, is_unicode
 from busrun.protocol.names import check_name, unknown
 
+ALERT_VARIABLE = "BUSRUN_ALERT"
 LAUNCH_VARIABLE = "BUSRUN_LAUNCH"
 GRACE_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 Resume = Literal["auto", "always", "never"]

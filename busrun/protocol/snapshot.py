@@ -66,6 +66,13 @@ class Snapshot(Model):
     epoch_length: Count | None = None
     total_steps: Count | None = None
     """The step at which the present loop will end, if that is known."""
+    steps_per_second: float | None = None
+    seconds_left: float | None = None
+    """Of running, until `total_steps` or the end of an evaluation."""
+    stalled_seconds: float | None = None
+    """For a loop that is far overdue: how long it has not moved."""
+    place: str | None = None
+    """Where a loop stands that has not moved for unusually long. It need not have stalled: it may compile."""
     metrics: dict[str, float] = {}
     params: dict[str, JsonValue] = {}
     checkpoint: str | None = None
@@ -100,6 +107,10 @@ class Snapshot(Model):
     """Records that were given up because neither the coordinator nor a disk took them."""
     host: str
     pid: Count
+
+
+TIMELESS = dict.fromkeys(("steps_per_second", "seconds_left", "stalled_seconds", "place"))
+"""What no longer holds of a worker that cannot be heard."""
 
 
 def name_taken(holder: Snapshot) -> BusrunError:

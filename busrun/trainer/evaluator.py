@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from busrun.found.interpreter import is_supported
+from busrun.found.state import FoundState
 from busrun.gate import NEVER
 from busrun.notices import say
 from busrun.protocol.errors import UsageError
@@ -33,6 +35,8 @@ class Evaluator(Runner):
         """The one that is being scored."""
         self._wanted, self._max_steps = split, max_steps
         self._asked: tuple[Any, ...] = ()
+        # For `inspect`. Nothing of an evaluator's is saved.
+        self._driver.found = FoundState((), lambda: {"self": self}, {id(self): ()}) if is_supported() else None
 
     @property
     def weights_step(self) -> int | None:

@@ -5,7 +5,7 @@ It gathers what each rank wishes, has the ranks agree, gives the machine the eve
 
 import signal
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from busrun.checkpoint.files import CannotWrite
@@ -36,6 +36,7 @@ class SafePoint:
         self._preparing, self._acting = overriding(features, "prepare"), overriding(features, "look", "act")
         self._settling, self._with_due_step = overriding(features, "settle"), overriding(features, "next_due")
         self._gating, self._turning = overriding(features, "can_begin"), overriding(features, "turns_back")
+        self._watching = overriding(features, "reach_safe_point", "leave_safe_point", "watch_batches")
         self._agreed = RankRequests()
         self._command: QueuedCommand | None = None
         self._cut_short_by: str | None = None
@@ -53,6 +54,8 @@ class SafePoint:
             threading.Event().wait()
         if not (control.ending or self._ranks.should_sync()):
             return Answer.GO_ON
+        for feature in self._watching:
+            feature.reach_safe_point()
         while not control.ending:
             worker.gate.attention = False
             answer = self._sync_once()
@@ -60,6 +63,8 @@ class SafePoint:
             if answer in (None, Answer.GO_ON) and worker.link:
                 worker.link.give_turn()
             if answer:
+                for feature in self._watching:
+                    feature.leave_safe_point()
                 return answer
         worker.gate.attention = True
         raise Leave
@@ -73,6 +78,11 @@ class SafePoint:
             with self.driver.parking:
                 self.driver.is_parked = False
         return answer is Answer.GO_ON
+
+    def watched(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for feature in self._watching:
+            batches = feature.watch_batches(batches)
+        return batches
 
     def barrier(self, after: int) -> Generator[Any, None, bool]:
         """Stay at a safe point until all ranks have come this far. False if the loop has to unwind first."""

@@ -26,10 +26,12 @@ from busrun.worker.features.checkpoints.feature import Checkpoints
 from busrun.worker.features.evaluation import Evaluation
 from busrun.worker.features.forking import Forking
 from busrun.worker.features.going_back import GoingBack
+from busrun.worker.features.inspecting import Inspecting
 from busrun.worker.features.mirror import Mirror
 from busrun.worker.features.offload import Offloading
 from busrun.worker.features.pacing import Pacing
 from busrun.worker.features.pins import Pins
+from busrun.worker.features.profiling.feature import Profiling
 from busrun.worker.features.recovery import Recovery
 from busrun.worker.features.replay import CommandReplay
 from busrun.worker.features.rollback import Rollback
@@ -37,6 +39,7 @@ from busrun.worker.features.scoring.feature import Scoring
 from busrun.worker.features.scoring.stopping import BestSoFar
 from busrun.worker.features.site.feature import Site
 from busrun.worker.features.skipping import Skipping
+from busrun.worker.features.stalls.feature import Stalls
 from busrun.worker.features.verify import Verify
 from busrun.worker.features.weights import WeightRequests
 from busrun.worker.link.inbox import Inbox
@@ -79,12 +82,15 @@ class Session:
     ) -> None:
         """`params` becomes the worker's live ones."""
         is_resumable = options.checkpoint_directory() or (driver and driver.makes_steps and not options.launch.probe)
-        found = found if options.role == "trainer" and is_resumable else None
+        is_saved = options.role == "trainer" and is_resumable
         try:
             check_process(options)
             shield_fork_server()
             self.worker = worker = Worker(
-                options, registry, found, copy.deepcopy(options.params) if params is None else params
+                options,
+                registry,
+                found if is_saved else None,
+                copy.deepcopy(options.params) if params is None else params,
             )
         except BaseException:
             _give_up_bus(options)
@@ -99,6 +105,11 @@ class Session:
             check_alike(worker)
             self.control = Control(worker, driver, features)
             self.offloading = Offloading(worker, features)
+            features += [Profiling(worker, self.control), Stalls(worker, self.control, self._loop_start)]
+            if found:
+                features.append(
+                    Inspecting(worker.ranks, found, None if is_saved else "an evaluator has no checkpoints")
+                )
             self.loops = self._build_trainer() if options.role == "trainer" else self._build_evaluator()
             if link := worker.link:
                 kinds = {*self.point.handlers, Stack}
@@ -171,6 +182,12 @@ class Session:
             features.append(mirror)
         self.point = SafePoint(worker, control, self._driver, self.signals, features)
         return Evaluating(self.point, control, evaluation)
+
+    def _loop_start(self) -> int | None:
+        if self.worker.options.role == "evaluator":
+            return 0
+        loop = self.loop.state.loop
+        return loop.start[0] if loop.kind else None
 
     def _ways_back(
         self, state: RunState, claim: Claim | None, going_back: GoingBack, replay: CommandReplay, pacing: Pacing

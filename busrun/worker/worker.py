@@ -6,15 +6,15 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 from pydantic import JsonValue
 
 from busrun.distributed.group import form_ranks
 from busrun.found.state import FoundState
-from busrun.gate import Gate
-from busrun.protocol.lifecycle import Fate, State
+from busrun.gate import NEVER, Gate
+from busrun.protocol.lifecycle import LIVE, Fate, State
 from busrun.protocol.messages import (
     Ack,
     Bye,
@@ -40,11 +40,19 @@ from busrun.worker.link.connection import Link
 from busrun.worker.link.recorder import Recorder
 from busrun.worker.link.transfers import WeightTransfers
 from busrun.worker.options import Options
+from busrun.worker.rate import Look, Rate
 from busrun.worker.tuning import Tuning
 
 MOST_REASON_LENGTH = 4000
 MOST_TRACEBACK_LENGTH = 16_000
 _MEMORY_SECONDS = 1.0
+# By its silence the coordinator knows a worker whose every thread is stuck.
+_LONGEST_SILENCE_SECONDS = 5.0
+
+
+class Overdue(NamedTuple):
+    place: str
+    stalled_seconds: float | None
 
 
 class Worker:
@@ -75,6 +83,8 @@ class Worker:
         self.best: Best | None = None
         self.mirror: Mirrored | None = None
         self.parent: Parent | None = None
+        self.rate = Rate()
+        self.overdue: Overdue | None = None
         self.is_frozen = False
         self.disk_thread = DiskThread()
         self.round: int | None = None
@@ -85,6 +95,8 @@ class Worker:
         # Held from making a snapshot until it is queued, so that an older one never overtakes a newer.
         self._telling = threading.RLock()
         self._last_told: Snapshot | None = None
+        self._reported_at = 0.0
+        self._timing = threading.Lock()
         self._memory: dict[str, int | None] = {}
         self._memory_expires = 0.0
         self._process = psutil.Process()
@@ -130,12 +142,44 @@ class Worker:
             "pid": os.getpid(),
             **counters,
             **self._memory,
+            **self._times(changes.get("state", state), counters),
             **changes,
         }
         for key, most in (("reason", MOST_REASON_LENGTH), ("checkpoint", 4096), ("traceback", MOST_TRACEBACK_LENGTH)):
             if fields.get(key):
                 fields[key] = clip(fields[key], most)
         return Snapshot(**fields)
+
+    def note_rate(self) -> None:
+        """For any thread."""
+        with self._timing:
+            look = Look(time.monotonic(), self.progress.step, self.progress.epoch)
+            # It is muted from before the counters are set back until the loop stands at its checkpoint.
+            if self.recorder.muted:
+                self.rate.lose_place()
+            else:
+                self.rate.note(look, self.standing[0] == "running")
+
+    def leave_out_of_rate(self) -> None:
+        """The time since the last step."""
+        with self._timing:
+            self.rate.lose_place()
+
+    def _times(self, state: State, counters: dict[str, Any]) -> dict[str, Any]:
+        self.note_rate()
+        overdue = self.overdue if state == "running" else None
+        if state not in LIVE or (overdue and overdue.stalled_seconds):
+            return overdue._asdict() if overdue else {}
+        step, left = counters["step"], None
+        if self.options.role == "evaluator" and counters["epoch_length"] is not None and state != "waiting":
+            left = self.rate.seconds_for(max(counters["epoch_length"] - counters["batch"], 0), epochs=0)
+        elif counters["total_steps"] is not None:
+            steps = max(counters["total_steps"] - step, 0)
+            left = self.rate.seconds_for(steps, epochs=steps * (counters["epoch"] + self._of_epoch()) / max(step, 1))
+        return {"steps_per_second": self.rate.per_second, "seconds_left": left, "place": overdue and overdue.place}
+
+    def _of_epoch(self) -> float:
+        return self.progress.batch / (self.progress.epoch_length or NEVER)
 
     def follow_variables(self) -> None:
         """The script may have put another module or optimizer in the place of a registered one."""
@@ -210,8 +254,10 @@ class Worker:
         if self.link:
             with self._telling:
                 snapshot = self.snapshot(wait_for_values=False)
-                if not (only_if_changed and snapshot == self._last_told):
-                    self._last_told = snapshot
+                now = time.monotonic()
+                is_due = snapshot.state == "running" and now - self._reported_at > _LONGEST_SILENCE_SECONDS
+                if is_due or not (only_if_changed and snapshot == self._last_told):
+                    self._last_told, self._reported_at = snapshot, now
                     self._post(Report(snapshot=snapshot))
 
     def _post(self, message: Message) -> None:

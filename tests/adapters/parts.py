@@ -5,6 +5,7 @@ import math
 import os
 import random
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +84,11 @@ def happen(events, step):
     event = (events or {}).get(step)
     if event == "fail":
         raise ValueError("the job's own fault")
+    if event == "block":
+        print("blocked", flush=True)
+        while not Path("unblock").exists():
+            time.sleep(0.01)
+        return 1.0
     if event == "nan":
         # Once, as by a fault of the hardware.
         is_first = not Path("struck").exists()

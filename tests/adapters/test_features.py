@@ -7,10 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests import nursery
 from tests.adapters.test_restarts import BEST
 from tests.disks import Disk
 from tests.faults.conftest import checkpoint_steps
-from tests.support import PATIENCE, assert_identical, cli, long
+from tests.support import PATIENCE, assert_identical, cli, json_lines, long
 
 FRAMEWORKS = ["ignite", "lightning", "transformers"]
 each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -192,3 +193,17 @@ def test_with_lora_a_random_head_is_kept_and_another_base_is_refused(jobs):
 def test_embeddings_that_were_resized_are_exported_as_peft_does(jobs):
     [(ours, pefts)] = jobs.start("export_resized", folder="base").results()
     assert ours == pefts and any("wte" in key for key in ours)
+
+
+@each_framework
+def test_a_job_is_profiled_and_inspected_and_ends_with_the_same_bits(jobs, live, processes, framework):
+    bus, job = live.client, jobs.held(framework, events={2: "block"})
+    assert any(each["saved"] and each.get("parameters") for each in bus.inspect("trainer")[0].values())
+    bus.resume("trainer")
+    job.says("blocked")
+    asking = processes.busrun("profile", "trainer", "-n", 6, "--json", "--bus", live.path, imported=nursery.COMMANDS)
+    asking.says("waiting for trainer")
+    Path("unblock").touch()
+    [profile] = json_lines(asking.ends().splitlines()[-1])
+    assert [part for part, seconds in profile["seconds"].items() if not seconds] == ["communication"]
+    assert_identical(job.results()[0]["weights"], jobs.bare(framework, size=0)["weights"])

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from busrun.console import text
-from busrun.dashboard.board import Board, Pace
+from busrun.dashboard.board import Board
 from busrun.dashboard.chart import Brief, Powers
 from busrun.dashboard.view import View
 from busrun.dashboard.workers import cells
@@ -69,26 +69,18 @@ def test_a_run_that_starts_over_loses_its_points_and_marks():
 
 def test_a_trainer_is_drawn_with_its_own_evaluators():
     board = Board()
-    board.take_status([snapshot("a"), snapshot("b"), snapshot("judge", follows="a")], 0)
+    board.take_status([snapshot("a"), snapshot("b"), snapshot("judge", follows="a")])
     board.take_events([records(name, [1], accuracy=1.0, val_loss=1.0) for name in ("a", "b", "judge")])
     assert board.choose_curves("judge", None) == [("a", "val_loss"), ("judge", "val_loss")]
     assert board.choose_curves("b", ["acc*"]) == [("b", "accuracy")]
 
 
-@pytest.mark.parametrize("step_seconds", [0.01, 60])
-def test_the_pace_is_right_for_quick_and_slow_steps_and_forgets_a_hold(step_seconds):
-    pace = Pace()
-    for tick in range(1000):
-        pace.note(snapshot("a", step=round(tick / 2 // step_seconds)), tick / 2)
-    assert pace.per_second() == pytest.approx(1 / step_seconds, rel=0.01)
-    pace.note(snapshot("a", "interrupted"), 501)
-    assert pace.per_second() is None
-
-
 def test_a_row_has_the_time_left_and_the_memory():
-    row = cells(snapshot("a", step=100, total_steps=8100, memory=1_500_000_000), 2.0, each_rank=False, is_wide=False)
+    running = snapshot("a", step=100, total_steps=8100, memory=1_500_000_000, steps_per_second=2, seconds_left=4000)
+    row = cells(running, each_rank=False, is_wide=False)
+    assert cells(snapshot("a", stalled_seconds=40), False, False)[1] == "stalled"
     assert row[2:6] == ("100/8100", "2", "1h06m", "1.5 GB")
-    assert cells(snapshot("a", dropped_records=7, metrics={"x": 1}), None, False, False)[-1] == "7 dropped  x=1"
+    assert cells(snapshot("a", dropped_records=7, metrics={"x": 1}), False, False)[-1] == "7 dropped  x=1"
     assert [text.duration(each) for each in (59.4, 61, 90_000)] == ["59s", "1m01s", "1d01h"]
 
 

@@ -117,7 +117,7 @@ def test_the_keys_steer_a_trainer_and_the_screen_follows(live):
         await screen.shows("━ trainer first_index")
         await screen.press("r")
         await screen.shows("1 running")
-        while not screen.app.board.rows(True)[0][1]:
+        while not screen.app.board.rows(True)[0].steps_per_second:
             await asyncio.sleep(0.02)
         await screen.press("i")
         await screen.shows("it was interrupted by owner")

@@ -81,3 +81,17 @@ def test_a_trainer_takes_the_gpu_is_interrupted_exactly_and_gives_it_back(precis
     trainer.terminate()
     moments = [each for state in trainer.optimizer.state.values() for each in state.values()]
     assert all(each.is_cpu for each in (*trainer.model.parameters(), *moments))
+
+
+def test_a_profile_gives_kernels_to_the_passes_that_launched_them(live):
+    model, inputs = torch.nn.Linear(4096, 4096, device="cuda"), torch.randn(8192, 4096, device="cuda")
+    with busrun.attach(state={"model": model}, bus=live.path) as run:
+        answer = in_background(lambda: (live.client.wait("trainer", step=3), live.client.profile("trainer"))[1])
+        for _ in run.batches(range(100_000)):
+            model(inputs).sum().backward()
+            # The host spends the step here.
+            model.bias.grad.sum().item()
+            if answer.done():
+                break
+    seconds = answer.result()[0]["seconds"]
+    assert min(seconds["forward"], seconds["backward"]) > seconds["other"]

@@ -18,9 +18,9 @@ def snapshot(name, state="running", **fields):
 
 
 class Bench:
-    def __init__(self, memory=None, now=0.0):
+    def __init__(self, memory=None, now=0.0, alerts_of=None):
         self.memory, self.now, self.effects = memory or {}, now, []
-        self.state = CoordinatorState(self.memory, self.now)
+        self.state = CoordinatorState(self.memory, self.now, alerts_of=alerts_of)
 
     def turn(self, method, *arguments):
         turn = Turn(self.now, self.now)

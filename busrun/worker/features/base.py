@@ -1,6 +1,6 @@
 """What a feature can have a say in. It overrides the few that concern it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from busrun.checkpoint.files import Checkpoint
@@ -42,7 +42,20 @@ class Feature:
         """On the link's thread: a withdrawal, or the reply to a request of its own. True if it will answer that."""
         return None
 
+    def tick(self) -> None:
+        """On the link's thread, four times a second."""
+
     # Safe points
+
+    def reach_safe_point(self) -> None:
+        pass
+
+    def leave_safe_point(self) -> None:
+        pass
+
+    def watch_batches(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """What a loop of busrun's fetches from, until the next safe point."""
+        return batches
 
     def next_due(self) -> int:
         """On rank 0: the step after which it needs one."""

@@ -68,6 +68,10 @@ class Inbox:
             rescore=options.resume == "never" and worker.progress.weights_step is None,
         )
 
+    def tick(self) -> None:
+        for feature in self._features:
+            feature.tick()
+
     def report(self, only_if_changed: bool) -> None:
         self._worker.report(only_if_changed)
 
@@ -108,14 +112,18 @@ class Inbox:
             worker.answer(order.id, "refused", str(error))
             return
         if isinstance(command.arguments, commands.Stack):
-            report = describe_stacks(self._training_thread) + self._control.trace.report()
-            worker.answer(order.id, result=report, wait=False)
+            # The loader's workers may be slow to answer.
+            threading.Thread(target=self._give_stacks, args=(order.id,), name="busrun-stacks", daemon=True).start()
         elif isinstance(command.arguments, commands.Terminate) and command.arguments.force:
             if self._departing.acquire(blocking=False):
                 end_by_force(worker, command, self._note_forced_end)
         elif worker.ranks.leads and not self._interrupt_parked(command):
             # The other ranks get it from this one, in one order with all else.
             self._enqueue(command)
+
+    def _give_stacks(self, command: str) -> None:
+        report = describe_stacks(self._training_thread) + self._control.trace.report()
+        self._worker.answer(command, result=report, wait=False)
 
     def _note_forced_end(self, reason: str) -> None:
         for feature in self._features:

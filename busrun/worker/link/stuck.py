@@ -2,41 +2,41 @@
 
 import contextlib
 import os
+import re
 import signal
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import psutil
 
+from busrun.loader_shield import describe_threads
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Outcome
 from busrun.protocol.model import clip
 from busrun.worker.commands import QueuedCommand
+from busrun.worker.link.loader_stacks import loader_stacks
 
 if TYPE_CHECKING:
     from busrun.worker.worker import Worker
 
 _MOST_STACK_LENGTH = 60_000
+# A forked worker's stack begins with that of the training process at the fork.
+_BEFORE_THE_FORK = re.compile(r"(?<=last\):\n)(  .*\n)*?(?=  File .*, in _worker_loop\n)")
 # For the other ranks to hear the same command, before this one's death fails them.
 _LAST_SECONDS = 0.5
 _GOODBYE_SECONDS = 2.0
 
 
 def describe_stacks(training_thread: int) -> str:
-    """The training thread's first, and none of busrun's own."""
-    names = {each.ident: each.name for each in threading.enumerate()}
-    frames = sorted(sys._current_frames().items(), key=lambda item: item[0] != training_thread)
-    stacks = [
-        f"Thread {names.get(thread, thread)} (most recent call last):\n{''.join(traceback.format_stack(frame))}"
-        for thread, frame in frames
-        if not names.get(thread, "").startswith("busrun-")
-    ]
-    return clip("".join(stacks), _MOST_STACK_LENGTH)
+    """The training thread's first. Loader workers that stand at the same place are given once."""
+    pids: dict[str, list[str]] = {}
+    for pid, stacks in loader_stacks().items():
+        pids.setdefault(_BEFORE_THE_FORK.sub("", stacks), []).append(str(pid))
+    loaders = "".join(f"Loader worker, pid {', '.join(each)}:\n{stacks}" for stacks, each in pids.items())
+    return clip(describe_threads(training_thread), _MOST_STACK_LENGTH) + clip(loaders, _MOST_STACK_LENGTH)
 
 
 def end_by_force(worker: "Worker", command: QueuedCommand, note: Callable[[str], None]) -> None:

@@ -66,18 +66,19 @@ class Stepper:
         self._pass_counts = pass_counts
         self._before_break: tuple[int, int] | None = None
 
-    def run(self, source: Iterator[Any], length: int | None, accumulate: int) -> Generator[Any, None, bool]:
-        """Returns True if the source ran out, and False at step `until` or when the safe point wants the loop left."""
+    def run(self, batches: Iterator[Any], length: int | None, accumulate: int) -> Generator[Any, None, bool]:
+        """Returns True if the batches ran out, and False at step `until` or when the safe point wants the loop left."""
         point, files_by_step = self._point, self._files_by_step
         gate, progress, has_mail = point.worker.gate, point.worker.progress, point.worker.has_mail
         batch: Any = _END
-        self.has_skipped = False
+        self.has_skipped, source = False, point.watched(batches)
         try:
             while True:
                 # Before the fetch, so that holding neither consumes nor loses a batch.
                 if gate.attention or has_mail[0] or progress.step >= gate.next_stop:
                     if not (yield from point.pass_through()):
                         return False
+                    source = point.watched(batches)
                     if progress.to_skip and progress.step < self.until:
                         if self._skip(source, accumulate):
                             continue

@@ -1,0 +1,149 @@
+"""The script's variables by name, each with the reason if it is not saved."""
+
+import argparse
+import re
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from busrun.found.bytecode import spot
+from busrun.found.kinds import Kind
+from busrun.found.node import ABSENT, Node
+from busrun.found.reading import isinstance_of
+from busrun.found.state import FoundState
+from busrun.inspection.parts import Part, parts_of
+from busrun.protocol.errors import BusrunError
+from busrun.protocol.names import listing, nearest
+
+_CODE = (Kind.FUNCTION, Kind.NAMED)
+_NEXT_PART = re.compile(r"""\.(?P<name>\w+)|\[(?P<place>-?\d+)\]|\[(?P<quote>["'])(?P<key>.*?)(?P=quote)\]""")
+_OF_A_NOTEBOOK = re.compile(r"_+\w*|In|Out|exit|quit|get_ipython")
+_UNREAD = "its value is not read again"
+_OF_THE_PROCESS = "it belongs to the process"
+
+
+class Variable(NamedTuple):
+    path: str
+    keys: tuple[tuple[Any, Any], ...]
+    """Each name on the way to it, with its value. The last is its own."""
+    why_unsaved: str | None
+
+    @property
+    def value(self) -> Any:
+        return self.keys[-1][1]
+
+
+class Variables:
+    def __init__(self, found: FoundState, why_none_is_saved: str | None) -> None:
+        self._found, self._snapshot = found, found.look()
+        self._rules = self._snapshot.rules
+        self.roots: dict[str, Variable] = {}
+        for prefix, scope, name, value in self._candidates():
+            if self.kind_of(value) not in _CODE:
+                is_carried = scope is not None and name in scope.slots
+                why = why_none_is_saved or self._why_unsaved(name, value, scope.spot_of(name) if scope else "")
+                # A function's variable may hide another of its name further out.
+                path = f"{prefix}.{name}" if name in self.roots else name
+                self.roots[path] = Variable(path, ((name, value),), why or (None if is_carried else _UNREAD))
+
+    def kind_of(self, value: Any) -> Kind:
+        sorter = self._rules.sorter
+        return (
+            Kind.OBJECT
+            if id(value) in self._rules.opened_up
+            else sorter.kinds.get(type(value)) or sorter.sort(type(value))
+        )
+
+    def named_values(self) -> Iterator[tuple[Any, Any]]:
+        """All that the search has met, however deep."""
+        yield from (each.keys[0] for each in self.roots.values())
+        for node in (*self._snapshot.scopes.values(), *self._snapshot.nodes.values()):
+            yield from node.slots.items()
+
+    def listed(self) -> Iterator[Variable]:
+        """With the public attributes of the script's own objects, which are variables in all but name."""
+        for root in self.roots.values():
+            yield root
+            kind = type(root.value)
+            if (
+                self._rules.sorter.is_own(kind)
+                or id(root.value) in self._rules.opened_up
+                or kind in (argparse.Namespace, types.SimpleNamespace)
+            ):
+                is_module = isinstance_of(root.value, nn.Module)
+                for each in self.parts_of(root):
+                    key, value = each.keys[-1]
+                    is_layer = key == "training" or isinstance_of(value, nn.Module | nn.Parameter)
+                    if each.path.endswith(f".{key}") and key[0] != "_" and not (is_module and is_layer):
+                        yield each
+
+    def parts_of(self, variable: Variable) -> Iterator[Variable]:
+        parts = (each for each in self._parts_of(variable) if self.kind_of(each.value) not in _CODE)
+        return (self._inside(variable, each) for each in parts)
+
+    def find(self, name: str) -> Variable:
+        name = name.strip()
+        known = [each for each in self.roots if name == each or name.startswith((f"{each}.", f"{each}["))]
+        if not known:
+            hint = f" Did you mean {guess!r}?" if (guess := nearest(name, self.roots)) else ""
+            raise BusrunError(f"it has no variable {name!r}.{hint} Its variables are: {listing(self.roots)}")
+        variable = self.roots[max(known, key=len)]
+        rest = name.removeprefix(variable.path)
+        while rest:
+            if (spelled := _NEXT_PART.match(rest)) is None:
+                raise BusrunError(f"{name!r} is an expression, and inspect takes a name, such as model.head.weight")
+            variable, rest = self._part_named(variable, spelled), rest[spelled.end() :]
+        return variable
+
+    def _part_named(self, variable: Variable, spelled: re.Match[str]) -> Variable:
+        # The layers of a Sequential are attributes with numbers for names.
+        wanted, parts = spelled["name"] or spelled["place"] or spelled["key"], self._parts_of(variable)
+        if spelled["place"] and wanted.startswith("-") and self.kind_of(variable.value) is not Kind.DICT:
+            items = [each for each in parts if str(each.key).isdecimal()]
+            parts, wanted = iter(items), str(len(items) + int(wanted))
+        if part := next((each for each in parts if str(each.key) == wanted), None):
+            return self._inside(variable, part)
+        raise BusrunError(f"{variable.path} has no part {spelled[0]}. `busrun inspect` with that name lists its parts")
+
+    def _parts_of(self, variable: Variable) -> Iterator[Part]:
+        value, rules = variable.value, self._rules
+        kind = self.kind_of(value)
+        return parts_of(value, kind, rules.opened_up.get(id(value)) or rules.sorter.hidden.get(type(value)) or ())
+
+    def _inside(self, variable: Variable, part: Part) -> Variable:
+        path = f"{variable.path}.{part.key}" if part.is_attribute else f"{variable.path}[{part.key!r}]"
+        why = variable.why_unsaved or self._why_unsaved(path, part.value, spot("part", part.key))
+        return Variable(path, (*variable.keys, (part.key, part.value)), why)
+
+    def _why_unsaved(self, path: str, value: Any, place: str) -> str | None:
+        kind = self.kind_of(value)
+        if self._found.is_ignored(path):
+            return "it is ignored"
+        if kind is Kind.OPAQUE or path in self._found.unsaved:
+            return "it cannot be saved"
+        is_written = kind is Kind.FILE and getattr(self._snapshot.nodes.get(id(value)), "detail", None) is None
+        return _OF_THE_PROCESS if kind is Kind.PROCESS or is_written or self._found.is_clock(place, value) else None
+
+    def _candidates(self) -> Iterator[tuple[str, Node | None, str, Any]]:
+        """Innermost first, each with a prefix that tells it from others of its name, and the scope that may save it."""
+        scopes, seen = dict(self._snapshot.scopes), set()
+        for key, values in self._found.namespaces().items():
+            scope = scopes.pop(key, None)
+            for name, value in values.items():
+                is_hidden = key.startswith("module ") and _OF_A_NOTEBOOK.fullmatch(name)
+                if " " not in name and not (is_hidden and (scope is None or name not in scope.slots)):
+                    seen.add(id(value))
+                    yield _prefix_of(key), scope, name, value
+        for key, scope in scopes.items():
+            for name, part in scope.slots.items():
+                value = part.value if type(part) is Node else part
+                is_repeated = type(part) is Node and (id(value) in seen or part.kind is Kind.PROCESS)
+                if not (" " in name or value is ABSENT or is_repeated):
+                    is_far = key.startswith(("module ", "class ")) and key != "module __main__"
+                    yield _prefix_of(key), scope, f"{_prefix_of(key)}.{name}" if is_far else name, value
+
+
+def _prefix_of(scope: str) -> str:
+    return re.split("[ :]", scope.rstrip("'"))[-1]

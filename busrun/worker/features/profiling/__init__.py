@@ -1,0 +1,1 @@
+"""`profile`: where the time of a running loop's steps goes."""

@@ -1,0 +1,1 @@
+"""Noticing that a loop is far overdue, and saying where it stands."""

@@ -1,0 +1,56 @@
+"""What a stack says of where the loop stands. Pure."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import PurePath
+from typing import NamedTuple
+
+import xxhash
+
+from busrun.torch_compat import stacks
+
+
+class Call(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+Stack = Sequence[Call]
+"""Innermost first."""
+IsOwn = Callable[[str], bool]
+
+# The first that any call fits. With no function, each of the file's does.
+_DOINGS = (
+    ("/busrun/distributed/group.py", "wait_for", "it waits for the other ranks"),
+    ("/busrun/worker/features/checkpoints/", None, "it writes a checkpoint"),
+    ("/busrun/worker/safe_point.py", "_do", "it applies a command"),
+    *stacks.DOINGS,
+)
+
+
+def number_of(stack: Stack, is_own: IsOwn) -> int:
+    """The same in another process. A library's lines are left out, so that one wait of its is one place."""
+    calls = [(PurePath(each.file).name, each.function, each.line if is_own(each.file) else 0) for each in stack]
+    return xxhash.xxh3_64_intdigest(ascii(calls).encode()) >> 1
+
+
+def runs_a_model(stack: Stack) -> bool:
+    return _has(stack, *stacks.MODULE_CALL)
+
+
+def compiles(threads: Iterable[Stack]) -> bool:
+    """The backward pass may be compiled on a thread of autograd's."""
+    return any(_has(stack, file, None) for stack in threads for file in stacks.COMPILERS)
+
+
+def describe(stack: Stack, is_own: IsOwn, excuse: str | None) -> str:
+    doing = excuse or next((words for file, function, words in _DOINGS if _has(stack, file, function)), "it stands")
+    call = next((each for each in stack if is_own(each.file)), None)
+    if call is None:
+        return f"{doing} in a library"
+    function = "" if call.function == "<module>" else f", in {call.function}"
+    return f"{doing} at {PurePath(call.file).name}:{call.line}{function}"
+
+
+def _has(stack: Stack, file: str, function: str | None) -> bool:
+    return any(file in each.file and function in (None, each.function) for each in stack)
