@@ -235,12 +235,8 @@ class Bus(PlainCommands):
             raise UsageError("abandoned records cannot be followed: leave out one of `follow` and `abandoned`.")
         deadline, names = Deadline(timeout), patterns(target)
         if not follow:
-            return list(self._reader.history(names, Columns(), deadline)[0].table(abandoned).records())
-        from busrun.history.table import History
-
-        # A worker that has yet to join is no mistake here.
-        events, history = self._reader.events(names, ("records", "branch"), Columns()), History(Columns())
-        history.add(events.past(deadline))
+            return list(self._reader.history(names, Columns(), deadline).table(abandoned).records())
+        history, events = self._reader.history_so_far(names, Columns(), deadline)
         return itertools.chain(history.table().records(), self._live_records(events))
 
     def history(
@@ -258,7 +254,7 @@ class Bus(PlainCommands):
         of them has a row, with NaN for the others.
         """
         wanted = choose_columns(metrics, first_step, last_step)
-        history, _ = self._reader.history(patterns(target), wanted, Deadline(timeout))
+        history = self._reader.history(patterns(target), wanted, Deadline(timeout))
         table = history.table()
         if not table.columns and (problem := history.describe_no_match()):
             warn(problem)

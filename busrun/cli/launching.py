@@ -16,6 +16,7 @@ from busrun.cli.common import Words, bus_option, json_option, print_snapshots, t
 from busrun.cli.completion import complete_workers
 from busrun.client.session import Deadline
 from busrun.console.json_lines import json_line
+from busrun.console.progress import LineView
 from busrun.console.text import near
 from busrun.notices import say
 from busrun.protocol.arguments import parse_fork
@@ -76,7 +77,6 @@ def run(
       busrun run configs/quickstart.toml --set settings.width=96
       busrun run train.py --ranks 4 -- --lr 0.01
     """
-    from busrun.console.progress import LineView, LiveView
     from busrun.launch.supervisor import Supervisor
 
     mode, plans = resume_mode(resume, fresh), _plan(file, arguments, assignments)
@@ -92,9 +92,7 @@ def run(
     if bus and name:
         say(f"--name has no effect, since --bus or $BUSRUN_BUS names the bus {bus}.")
     logs = location.directory or BusDirectory(own.absolute())
-    greeting = _greeting(location, logs, plans)
-    view = LiveView(greeting) if sys.stdout.isatty() and not as_json else LineView(greeting, as_json)
-    with contextlib.closing(view):
+    with contextlib.closing(_view(_greeting(location, logs, plans), as_json)) as view:
         code = Supervisor(location, view, shows_all_output=file.suffix == ".py").run(plans, logs, bind, mode, alert)
     sys.exit(code)
 
@@ -126,7 +124,6 @@ def fork(
     Example: busrun fork trainer gentle lr=1e-4 --at 2000
     """
     from busrun.client.forking import start_fork
-    from busrun.console.progress import LineView, LiveView
     from busrun.launch.forking import prepare_fork
     from busrun.launch.supervisor import Supervisor
 
@@ -137,9 +134,7 @@ def fork(
         return
     plan = prepare_fork(location, request)
     assert location.directory
-    greeting = _greeting(location, location.directory, [plan])
-    view = LiveView(greeting) if sys.stdout.isatty() and not as_json else LineView(greeting, as_json)
-    with contextlib.closing(view):
+    with contextlib.closing(_view(_greeting(location, location.directory, [plan]), as_json)) as view:
         code = Supervisor(location, view, shows_all_output=True).run([plan], location.directory, None, "auto")
     sys.exit(code)
 
@@ -283,6 +278,14 @@ def _plan(file: Path, arguments: Words, assignments: Words) -> "list[WorkerPlan]
         )
     config = load_config(file, assignments)
     return [plan_worker(file, config, name, os.environ) for name in config.names()]
+
+
+def _view(greeting: str, as_json: bool) -> LineView:
+    if as_json or not sys.stdout.isatty():
+        return LineView(greeting, as_json)
+    from busrun.console.live_table import LiveView
+
+    return LiveView(greeting)
 
 
 def _greeting(location: BusLocation, logs: BusDirectory, plans: "list[WorkerPlan]") -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from busrun.coordinator.effects import Alert
 from busrun.notices import printable, say
 from busrun.protocol.errors import UsageError
-from busrun.protocol.masking import masked_text
+from busrun.protocol.masking import masked_text, names_a_secret, without
 from busrun.protocol.settings import ALERT_VARIABLE
 from busrun.threads import JobThread
 
@@ -46,7 +46,9 @@ class AlertSender:
 
     def _deliver(self, alerts: Iterable[Alert]) -> None:
         for alert in alerts:
-            body = "\n".join(printable(masked_text(line[:_MOST_LINE_LENGTH])) for line in alert.lines)
+            # A reason may quote an exception, and goes to someone else's server.
+            secrets = [value for name, value in os.environ.items() if names_a_secret(name)]
+            body = "\n".join(printable(masked_text(without(each, secrets))[:_MOST_LINE_LENGTH]) for each in alert.lines)
             kind = "failure" if alert.is_trouble else "info"
             if not self._services.notify(body, alert.title, notify_type=kind, body_format="text"):
                 say(f"an alert could not be delivered, so check its URL and the network. It said: {alert.title}.")

@@ -43,6 +43,7 @@ class Alerts:
         """`bus` is quoted for a shell."""
         self._roster, self._told, self._bus = roster, dict(told), bus
         self._due: dict[str, tuple[str, float]] = {}
+        self._lowest_steps: dict[str, tuple[str, int]] = {}
         for name, member in roster.members.items():
             # What had ended before anyone listened is no news.
             if not member.live:
@@ -54,8 +55,8 @@ class Alerts:
             snapshot, told = self._standing(name), self._told.get(name, Told())
             condition, is_same_process = _condition_of(snapshot), told.incarnation == self._incarnation_of(name)
             if condition == "well":
-                has_moved = snapshot.step != told.step or (told.condition == "lost" and is_same_process)
-                is_news = told.condition in _TROUBLES and snapshot.state == "running" and has_moved
+                is_healed = told.condition == "lost" and is_same_process
+                is_news = told.condition in _TROUBLES and (is_healed or self._has_stepped(name, snapshot, told))
             else:
                 # Its launcher may add to the reason, or another rank come to be the one to blame.
                 is_repeat = condition == told.condition or {condition, told.condition} == {"lost", "failed"}
@@ -83,8 +84,19 @@ class Alerts:
             if when <= (math.inf if is_last else turn.now):
                 self._tell_due(turn, name)
 
+    def _has_stepped(self, name: str, snapshot: Snapshot, told: Told) -> bool:
+        """Since its trouble. A restart or a rollback moves its step too."""
+        if snapshot.state == "starting":
+            return False
+        incarnation = self._incarnation_of(name)
+        known, lowest = self._lowest_steps.get(name, (told.incarnation, told.step))
+        lowest = min(lowest, snapshot.step) if known == incarnation else snapshot.step
+        self._lowest_steps[name] = incarnation, lowest
+        return snapshot.step > lowest
+
     def _tell_due(self, turn: Turn, name: str) -> None:
         condition, _ = self._due.pop(name)
+        self._lowest_steps.pop(name, None)
         if name not in self._roster.members:
             return
         snapshot, told = self._standing(name), self._told.get(name, Told())

@@ -32,8 +32,8 @@ class LoaderOrder:
         self._resumable, self._replaying = resumable, replaying
         self._retracing: Retracing | None = None
 
-    def capture(self) -> dict[str, Any]:
-        random = self._retracing.capture() if self.feed and self._retracing else None
+    def capture(self, is_placed: bool) -> dict[str, Any]:
+        random = self._retracing.capture(is_placed) if self.feed and self._retracing else None
         return {"order": "loader", **self.epochs.capture(self.feed is not None), "random": random}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
@@ -90,7 +90,9 @@ class LoaderOrder:
         for each in loaders if self._resumable else ():
             have_it_noted(each)
         is_plain = len(loaders) == len(parts) and not any(map(reads_stream, loaders))
-        return self._retracing.noting(source, start, notes, is_plain) if self._retracing else _yield_from(source)
+        if self._retracing is None:
+            return _yield_from(source)
+        return self._retracing.noting(source, start, notes, is_plain, is_stream=not is_plain)
 
 
 def _items_of(sequence: Any) -> Generator[Any, None, None]:

@@ -97,7 +97,8 @@ class Passes:
     # As the other orders have them
 
     def capture(self) -> dict[str, Any]:
-        under_way = self._retracing and {"given": self.given, "random": self._retracing.capture()}
+        # The framework, or another rank, may have it replayed all the same.
+        under_way = self._retracing and {"given": self.given, "random": self._retracing.capture(is_placed=False)}
         return {"order": ORDER, **self.epochs.capture(under_way is not None), "pass": under_way}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
@@ -121,9 +122,11 @@ class Passes:
 
     def _draw_from(self, source: Source, notes: Notes) -> None:
         assert self._retracing
-        self._batches = self._retracing.noting(source.iterator, self.given, notes, not source.loads_ahead)
         self._inner, loader = source.inner, self._loader
         is_counted = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+        self._batches = self._retracing.noting(
+            source.iterator, self.given, notes, not source.loads_ahead, not is_counted
+        )
         if is_counted and (size := loader.batch_size) and (samples := length_of(loader.sampler)):
             self._size = lambda _: min(size, samples - (self.given - 1) % math.ceil(samples / size) * size)
         else:

@@ -1,18 +1,26 @@
-"""Going through a pass over a loader again, with the random numbers that it had the first time."""
+"""Going through a pass over a loader again, with the random numbers that it had the first time.
+
+A fetch and a step may draw from the same global generator, and a replay has no steps. So the generator's state is noted
+before each fetch that draws from it after a step has.
+"""
 
 import collections
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
+import msgpack
+import torch
+
 from busrun.data import replayed
 from busrun.data.feed import Notes, check_first
 from busrun.data.fingerprint import fingerprint
-from busrun.state.randomness import generator_states, restore_global_states
+from busrun.notices import warn
+from busrun.state.randomness import generator_marks, generator_states, read_state, restore_global_states, write_state
 
-# For a wrapper that loads ahead in this process, and so has drawn for the next batch between two earlier steps.
-_NOTED_FETCHES = 4
-_FIRST_WATCHED, _WATCHED_EVERY = 16, 128
+# A wrapper loads a few batches ahead, and a stream's buffer may keep what it drew long ago. A note takes up to 5 kB.
+_FETCHES_AHEAD, _FETCHES_OF_A_STREAM = 4, 4096
+_CHECKED_EVERY = 128
 _END = object()
 
 
@@ -20,33 +28,45 @@ class Retracing:
     def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
         """Made just before `iter`, unless it is `saved`."""
         self._at_start: dict[str, Any] = saved["at_start"] if saved else generator_states()
-        noted: list[tuple[int, dict[str, Any]]] = list(saved["before_fetches"]) if saved else []
-        self._before_first = noted[:1]
+        self._before_first: dict[str, Any] = saved["before_first"] if saved else {}
         """A `zip` may start another loader between `iter` and the first batch."""
-        self._before_fetches = collections.deque(noted[1:], maxlen=_NOTED_FETCHES)
+        noted = msgpack.unpackb(saved["before_fetches"].numpy().data) if saved else {}
+        self._before_fetches: dict[str, collections.deque[Any]] = {
+            name: collections.deque(each) for name, each in noted.items()
+        }
+        """By generator: numbers of fetches, each with its packed state."""
+        self._has_forgotten: bool = saved["has_forgotten"] if saved else False
+        self._late_batch: list[int] | None = saved["late_batch"] if saved else None
+        """Once notes have been forgotten: a batch's number and fingerprint, to tell whether that has mattered."""
 
-    def capture(self) -> dict[str, Any]:
-        return {"at_start": self._at_start, "before_fetches": [*self._before_first, *self._before_fetches]}
+    def capture(self, is_placed: bool) -> dict[str, Any]:
+        """An iterator that `is_placed` by the checkpoint is replayed only if that fails."""
+        most = _FETCHES_AHEAD if is_placed else _FETCHES_OF_A_STREAM
+        noted = {name: list(each)[-most:] for name, each in self._before_fetches.items()}
+        return {
+            "at_start": self._at_start,
+            "before_first": self._before_first,
+            "before_fetches": torch.frombuffer(bytearray(msgpack.packb(noted)), dtype=torch.uint8),
+            "has_forgotten": self._has_forgotten or any(len(each) > most for each in self._before_fetches.values()),
+            "late_batch": self._late_batch,
+        }
 
-    def noting(self, source: Iterator[Any], start: int, notes: Notes, is_plain: bool) -> Generator[Any, None, None]:
+    def noting(
+        self, source: Iterator[Any], start: int, notes: Notes, is_plain: bool, is_stream: bool
+    ) -> Generator[Any, None, None]:
         """One that `is_plain` loads nothing ahead in this process."""
-        drawn_from: set[str] = set()
+        fetch = source.__next__ if is_plain else self._noting_fetch(source, start, is_stream)
         for number in itertools.count(start):
-            # To read all generators takes a tenth of a small step, so most fetches note only those that one has used.
-            is_watched = not is_plain and (number - start < _FIRST_WATCHED or number % _WATCHED_EVERY == 0)
-            is_whole = is_watched or not number
-            before = generator_states(None if is_whole else drawn_from) if is_whole or drawn_from else {}
             if not number:
-                self._before_first = [(0, before)]
-            elif before:
-                self._before_fetches.append((number, before))
-            if (batch := next(source, _END)) is _END:
+                self._before_first = generator_states()
+            try:
+                batch = fetch()
+            except StopIteration:
                 return
-            if is_watched and number:
-                after = generator_states()
-                drawn_from |= {name for name in before if _differ(before[name], after[name])}
             if not (number or is_plain):
                 notes.first = fingerprint([batch])
+            elif self._has_forgotten and is_stream and number % _CHECKED_EVERY == 0:
+                self._late_batch = [number, fingerprint([batch])]
             yield batch
             del batch
 
@@ -55,21 +75,45 @@ class Retracing:
     ) -> Iterator[Any]:
         """What `begin` gives, with batch `start` next. The caller restores the random state."""
         restore_global_states(self._at_start)
-        source, noted = begin(), dict(self.capture()["before_fetches"])
+        source, noted = begin(), {name: dict(each) for name, each in self._before_fetches.items()}
 
         def again() -> Iterator[Any]:
+            restore_global_states(self._before_first)
             for number in itertools.count():
-                if number in noted:
-                    restore_global_states(noted[number])
+                states = {name: msgpack.unpackb(each[number]) for name, each in noted.items() if number in each}
+                if states:
+                    restore_global_states(read_state(states))
                 if (batch := next(source, _END)) is _END:
                     return
                 if not number:
                     check_first(fingerprint([batch]), notes, earlier)
+                if self._late_batch and number == self._late_batch[0] and fingerprint([batch]) != self._late_batch[1]:
+                    warn(
+                        f"this resume is not exact: the stream keeps what it drew over {_FETCHES_OF_A_STREAM:,} "
+                        "batches ago from a generator that the steps draw from too. Give it a generator of its own."
+                    )
                 yield batch
 
         replayed.replay(again(), start, done=0)
         return source
 
+    def _noting_fetch(self, source: Iterator[Any], start: int, is_stream: bool) -> Callable[[], Any]:
+        most, numbers = _FETCHES_OF_A_STREAM if is_stream else _FETCHES_AHEAD, itertools.count(start)
+        after: dict[str, bytes] = {}
+        left_by_steps: dict[str, Any] = {}
 
-def _differ(state: object, other: object) -> bool:
-    return state != other if type(state) is tuple else fingerprint(state) != fingerprint(other)
+        def fetch() -> Any:
+            nonlocal after
+            number, before = next(numbers), generator_marks()
+            if before != after:
+                left_by_steps.update(generator_states([name for name in before if before[name] != after.get(name)]))
+            batch, after = next(source), generator_marks()
+            for name in [name for name in left_by_steps if before[name] != after[name]]:
+                noted = self._before_fetches.setdefault(name, collections.deque())
+                noted.append((number, msgpack.packb(write_state(left_by_steps.pop(name)))))
+                if len(noted) > most:
+                    noted.popleft()
+                    self._has_forgotten = True
+            return batch
+
+        return fetch

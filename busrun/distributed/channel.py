@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from busrun.distributed.roll_call import roll_call
 from busrun.protocol.errors import BusrunError
+from busrun.torch_compat.profiler import unrecorded
 
 _FRAME_BYTES = 512
 _SIZES = struct.Struct("<QQ")
@@ -58,7 +59,7 @@ class RankChannel:
             for each in (bytearray(frame), bytearray(packed[_ROOM:]), content)
             if each
         ]
-        with self._lock:
+        with self._lock, unrecorded():
             if self._is_finished:
                 return
             self._is_finished = message[0] == LAST

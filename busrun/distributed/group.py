@@ -18,6 +18,7 @@ from busrun.protocol.errors import BusrunError, UsageError
 from busrun.state.exchange import Exchange
 from busrun.state.progress import Progress
 from busrun.torch_compat.distributed import collectives_begun
+from busrun.torch_compat.profiler import unrecorded
 
 Result = TypeVar("Result")
 
@@ -216,6 +217,12 @@ class RankGroup(Ranks):
         with contextlib.suppress(RuntimeError, AttributeError):
             return collectives_begun(world) + self._loop.begun
         return None
+
+    def finish_collectives(self) -> None:
+        # NCCL's count as done once they are launched.
+        if dist.is_initialized() and dist.get_backend() == "gloo":
+            with unrecorded():
+                dist.barrier()
 
     def blame(self, patience: float) -> tuple[int, str] | None:
         self._is_over.wait(patience)

@@ -60,6 +60,9 @@ class Ranks(Exchange):
         """How many this rank has begun. It shows which rank is behind when all are in the same step."""
         return None
 
+    def finish_collectives(self) -> None:
+        """On all ranks: wait for those that the script has begun and left running."""
+
     def blame(self, patience: float) -> tuple[int, str] | None:
         """The other rank that has broken the group, and how."""
         return None

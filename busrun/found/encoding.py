@@ -14,11 +14,12 @@ from torch import nn
 from busrun.found import arrays, bulk, iterators
 from busrun.found.baseline import INSIDE, SMALL_BYTES, WHOLE, Baseline, Known
 from busrun.found.definitions import Definitions
-from busrun.found.graph import AS_MADE, CLOCK, KEEP, NODE, UNBOUND, Graph, Saved, write_state
+from busrun.found.graph import AS_MADE, CLOCK, KEEP, NODE, UNBOUND, Graph, Saved
 from busrun.found.kinds import ITERATORS, Kind, name_of
 from busrun.found.moments import Moment
 from busrun.found.node import ABSENT, Context, Node
 from busrun.found.values import SCALARS, TEXTS, clock_of, write_value
+from busrun.state.randomness import write_state
 from busrun.state.shards import is_sharded
 from busrun.state.staging import Staging
 from busrun.state.weights import bytes_of

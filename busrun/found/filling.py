@@ -10,11 +10,10 @@ from torch import nn
 
 from busrun.found import arrays, making
 from busrun.found.baseline import WHOLE
-from busrun.found.graph import read_state
 from busrun.found.making import MISSING
 from busrun.found.matching import ALL, Match, Round
 from busrun.found.node import ABSENT, Context, Node
-from busrun.state.randomness import SEEDS, kind_of, set_seed_sequence
+from busrun.state.randomness import SEEDS, kind_of, read_state, set_seed_sequence
 from busrun.state.shards import is_sharded
 from busrun.torch_compat.objects import TENSOR_HOOKS, set_hook_table
 

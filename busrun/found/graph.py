@@ -40,33 +40,6 @@ class Graph(NamedTuple):
         return Graph(self.scopes | scopes, self.nodes | other.nodes)
 
 
-def write_state(state: Any) -> Any:
-    """Of a random generator."""
-    match state:
-        case dict():
-            return {key: write_state(each) for key, each in state.items()}
-        case tuple():
-            return ["tuple", *map(write_state, state)]
-        case np.ndarray():
-            return ["array", state.dtype.name, state.tolist()]
-        case torch.Tensor():
-            return state.numpy().tobytes()
-    return state
-
-
-def read_state(saved: Any) -> Any:
-    match saved:
-        case dict():
-            return {key: read_state(each) for key, each in saved.items()}
-        case ["tuple", *items]:
-            return tuple(map(read_state, items))
-        case ["array", dtype, items]:
-            return np.array(items, dtype)
-        case bytes():
-            return torch.frombuffer(bytearray(saved), dtype=torch.uint8)
-    return saved
-
-
 def pack(content: Mapping[str, Any]) -> torch.Tensor:
     """One tensor loads at once, where torch's safe unpickler would take a microsecond for each byte."""
 

@@ -95,14 +95,17 @@ class BusReader:
         _check_known(target, self.snapshots())
         return self.events(target, kinds).past(Deadline(None))
 
-    def history(self, target: list[str], wanted: Columns, deadline: Deadline) -> tuple["History", "Events"]:
-        """All so far, and the way to go on from there."""
-        from busrun.history.table import History
-
+    def history(self, target: list[str], wanted: Columns, deadline: Deadline) -> "History":
         if directory := self.offline():
             _check_known(target, _last_words(directory))
         else:
             self.session.ask(Status(target=target), deadline)  # Refuses a misspelt name.
+        return self.history_so_far(target, wanted, deadline)[0]
+
+    def history_so_far(self, target: list[str], wanted: Columns, deadline: Deadline) -> tuple["History", "Events"]:
+        """With the way to go on from there. A worker that has yet to join is no mistake here."""
+        from busrun.history.table import History
+
         events, history = self.events(target, ("records", "branch"), wanted), History(wanted)
         history.add(events.past(deadline))
         return history, events

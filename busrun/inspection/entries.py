@@ -3,7 +3,7 @@
 import enum
 import itertools
 import os
-import pathlib
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,8 +14,7 @@ from torch import nn
 
 from busrun.found.kinds import Kind
 from busrun.found.reading import isinstance_of
-from busrun.found.values import write_value
-from busrun.inspection.parts import length_of
+from busrun.inspection.parts import is_plain_key, length_of
 from busrun.inspection.secrets import Secrets
 from busrun.inspection.tensors import summarize_array, summarize_module
 from busrun.inspection.variables import Variable, Variables
@@ -38,7 +37,7 @@ _TOO_MUCH = object()
 class Entries:
     def __init__(self, variables: Variables) -> None:
         self._variables = variables
-        self._secrets = Secrets(os.environ, variables.named_values())
+        self._secrets = Secrets(os.environ, variables.secret_texts())
 
     def of_all(self) -> dict[str, Entry]:
         return self._table(self._variables.listed(), _MOST_READ)
@@ -65,16 +64,16 @@ class Entries:
         value, why = variable.value, variable.why_unsaved
         entry: Entry = {"type": clip(type(value).__name__, _MOST_CHARACTERS), "saved": why is None}
         entry |= {"why": why} if why else {}
+        is_array = isinstance_of(value, torch.Tensor | np.ndarray)
         if self._is_hidden(variable.keys):
-            return entry | {"value": HIDDEN}
-        if isinstance_of(value, torch.Tensor | np.ndarray):
+            return entry | (summarize_array(value, 0, 0) if is_array else {}) | {"value": HIDDEN}
+        if is_array:
             return entry | summarize_array(value, most_read, _MOST_NUMBERS_IN_DEPTH if is_in_depth else 1)
         if isinstance_of(value, nn.Module):
             return entry | summarize_module(value, most_read)
         length = len(value) if type(value) in (str, bytes) else length_of(value)
-        entry |= (
-            {"length": length} if length is not None and (type(value) is not str or length > _MOST_CHARACTERS) else {}
-        )
+        if length is not None and (type(value) is not str or length > _MOST_CHARACTERS):
+            entry["length"] = length
         plain = self._plain(variable, _MOST_LEVELS, _MOST_CHARACTERS_IN_DEPTH if is_in_depth else _MOST_CHARACTERS)
         return entry if plain is _TOO_MUCH else entry | {"value": plain}
 
@@ -94,17 +93,19 @@ class Entries:
             return _TOO_MUCH
         if kind is Kind.DICT:
             keys = [self._text(str(each.keys[-1][0]), _MOST_CHARACTERS, is_name=True) for each in parts]
-            return dict(zip(keys, values, strict=True))
+            is_true = len(set(keys)) == length and all(map(is_plain_key, dict.keys(value)))
+            return dict(zip(keys, values, strict=True)) if is_true else _TOO_MUCH
         return masked_arguments(values) if all(type(each) is str for each in values) else values
 
     def _scalar(self, value: Any, most_characters: int) -> Any:
         value = value.item() if isinstance_of(value, np.generic) else value
         if value is None or type(value) in (bool, float) or (type(value) is int and abs(value) < 2**63):
             return value
-        if isinstance_of(value, bytes) or type(value) is int:
-            return _TOO_MUCH
-        is_text = type(value) in (str, torch.device) or isinstance_of(value, pathlib.PurePath)
-        return self._text(str(value if is_text else write_value(value)[1]), most_characters)
+        # A subclass of the script's would spell itself with its own code.
+        package = type(value).__module__.partition(".")[0]
+        is_known = package in (*sys.stdlib_module_names, "numpy", "torch") and type(value) is not bytes
+        is_huge = type(value) is int and value.bit_length() > 3 * _MOST_CHARACTERS
+        return self._text(str(value), most_characters) if is_known and not is_huge else _TOO_MUCH
 
     def _text(self, text: str, most: int, is_name: bool = False) -> str:
         # Masked before it is cut, or half a secret would show. What lies far beyond the cut needs no search.

@@ -9,6 +9,7 @@ from torch import nn
 
 from busrun.found.kinds import Kind
 from busrun.found.reading import attributes_of, base_of, isinstance_of
+from busrun.found.values import SCALARS
 from busrun.torch_compat.objects import MODULE_TABLES, own_attributes
 
 
@@ -26,14 +27,19 @@ def length_of(value: Any) -> int | None:
     return length
 
 
+def is_plain_key(key: object) -> bool:
+    return all(map(is_plain_key, key)) if type(key) is tuple else type(key) in SCALARS
+
+
 def parts_of(value: Any, kind: Kind, hidden: Container[str]) -> Iterator[Part]:
     if kind is Kind.DICT:
         for place, (key, each) in enumerate(dict.items(value)):
             # An optimizer's state goes by parameters.
-            yield Part(key if type(key) in (str, int) else place, each, False)
+            yield Part(key if is_plain_key(key) else place, each, False)
     elif kind in (Kind.LIST, Kind.TUPLE) and length_of(value) is not None:
+        fields = next((vars(base)["_fields"] for base in type(value).__mro__ if "_fields" in vars(base)), None)
         for place, each in enumerate(base_of(type(value)).__iter__(value)):
-            yield Part(place, each, False)
+            yield Part(fields[place], each, True) if fields else Part(place, each, False)
     elif kind is Kind.OBJECT:
         yield from (Part(key, each, True) for key, each in _attributes(value) if key not in hidden)
     elif torch.is_tensor(value) and value.is_leaf and value.grad is not None:

@@ -47,6 +47,9 @@ def summarize_module(module: nn.Module, most_read: int) -> dict[str, Any]:
     for key, combine in (("min", min), ("max", max), ("nan", sum), ("infinite", sum)):
         if numbers := [each[key] for each in parts if key in each]:
             summary[key] = combine(numbers)
+    # Not for the range, since a mask has infinities and a counter may be far off.
+    if nans := sum(summarize_array(each, most_read, 0).get("nan", 0) for each in nn.Module.buffers(module)):
+        summary["nan"] = summary.get("nan", 0) + nans
     return summary
 
 

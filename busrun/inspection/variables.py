@@ -1,6 +1,8 @@
 """The script's variables by name, each with the reason if it is not saved."""
 
 import argparse
+import collections
+import itertools
 import re
 import types
 from collections.abc import Iterator
@@ -14,12 +16,15 @@ from busrun.found.node import ABSENT, Node
 from busrun.found.reading import isinstance_of
 from busrun.found.state import FoundState
 from busrun.inspection.parts import Part, parts_of
+from busrun.inspection.secrets import is_secret_name
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.names import listing, nearest
 
 _CODE = (Kind.FUNCTION, Kind.NAMED)
+_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 _NEXT_PART = re.compile(r"""\.(?P<name>\w+)|\[(?P<place>-?\d+)\]|\[(?P<quote>["'])(?P<key>.*?)(?P=quote)\]""")
 _OF_A_NOTEBOOK = re.compile(r"_+\w*|In|Out|exit|quit|get_ipython")
+_MOST_SEARCHED, _MOST_ITEMS_SEARCHED, _DEEPEST_SEARCH = 10_000, 200, 6
 _UNREAD = "its value is not read again"
 _OF_THE_PROCESS = "it belongs to the process"
 
@@ -42,7 +47,7 @@ class Variables:
         self.roots: dict[str, Variable] = {}
         for prefix, scope, name, value in self._candidates():
             if self.kind_of(value) not in _CODE:
-                is_carried = scope is not None and name in scope.slots
+                is_carried = id(value) in self._snapshot.nodes or (scope is not None and name in scope.slots)
                 why = why_none_is_saved or self._why_unsaved(name, value, scope.spot_of(name) if scope else "")
                 # A function's variable may hide another of its name further out.
                 path = f"{prefix}.{name}" if name in self.roots else name
@@ -50,34 +55,42 @@ class Variables:
 
     def kind_of(self, value: Any) -> Kind:
         sorter = self._rules.sorter
-        return (
-            Kind.OBJECT
-            if id(value) in self._rules.opened_up
-            else sorter.kinds.get(type(value)) or sorter.sort(type(value))
-        )
+        if id(value) in self._rules.opened_up:
+            return Kind.OBJECT
+        return sorter.kinds.get(type(value)) or sorter.sort(type(value))
 
-    def named_values(self) -> Iterator[tuple[Any, Any]]:
-        """All that the search has met, however deep."""
-        yield from (each.keys[0] for each in self.roots.values())
-        for node in (*self._snapshot.scopes.values(), *self._snapshot.nodes.values()):
-            yield from node.slots.items()
+    def secret_texts(self) -> Iterator[str]:
+        """Those under a secret's name, or beside one in a pair: of the nearest, and of all that the search has met."""
+        nodes = (*self._snapshot.scopes.values(), *self._snapshot.nodes.values())
+        met = (pair for node in nodes for pair in node.slots.items() if type(pair[1]) is str)
+        yield from (text for key, text in met if is_secret_name(key))
+        unread = collections.deque((each, False) for each in self.roots.values())
+        for _ in range(_MOST_SEARCHED):
+            if not unread:
+                return
+            variable, is_under_one = unread.popleft()
+            key, value = variable.keys[-1]
+            is_secret = (is_under_one or is_secret_name(key)) and not isinstance_of(value, nn.Module)
+            if type(value) is str and is_secret:
+                yield value
+            elif len(variable.keys) < _DEEPEST_SEARCH:
+                parts = list(itertools.islice(self._parts_of(variable), _MOST_ITEMS_SEARCHED))
+                is_pair = len(parts) == 2 and not parts[0].is_attribute and is_secret_name(parts[0].value)
+                for place, part in enumerate(parts):
+                    inner = Variable("", (*variable.keys, (part.key, part.value)), None)
+                    unread.append((inner, is_secret or (is_pair and place == 1)))
 
     def listed(self) -> Iterator[Variable]:
         """With the public attributes of the script's own objects, which are variables in all but name."""
         for root in self.roots.values():
             yield root
-            kind = type(root.value)
-            if (
-                self._rules.sorter.is_own(kind)
-                or id(root.value) in self._rules.opened_up
-                or kind in (argparse.Namespace, types.SimpleNamespace)
-            ):
-                is_module = isinstance_of(root.value, nn.Module)
-                for each in self.parts_of(root):
-                    key, value = each.keys[-1]
-                    is_layer = key == "training" or isinstance_of(value, nn.Module | nn.Parameter)
-                    if each.path.endswith(f".{key}") and key[0] != "_" and not (is_module and is_layer):
-                        yield each
+            kind, is_module = type(root.value), isinstance_of(root.value, nn.Module)
+            is_own = self._rules.sorter.is_own(kind) or id(root.value) in self._rules.opened_up
+            for each in self.parts_of(root) if is_own or kind in _NAMESPACES else ():
+                key, value = each.keys[-1]
+                is_layer = key == "training" or isinstance_of(value, nn.Module | nn.Parameter)
+                if each.path.endswith(f".{key}") and key[0] != "_" and not (is_module and is_layer):
+                    yield each
 
     def parts_of(self, variable: Variable) -> Iterator[Variable]:
         parts = (each for each in self._parts_of(variable) if self.kind_of(each.value) not in _CODE)

@@ -1,14 +1,18 @@
 """Keeping secrets out of what is noted, shown or sent to a tracker. It goes by names, and by passwords in URLs."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from busrun.protocol.names import is_secret
 
 HIDDEN = "***"
 OPTION = re.compile(r"--?[^\W\d][^=\s]*")
-_ALSO_SECRET = re.compile(r"(hf|api|access|auth)_?(token|keys)|authorization|passphrase|(^|_)(sig|signature)$", re.I)
+_ALSO_SECRET = re.compile(
+    r"(hf|api|access|auth)_?(token|keys)|authorization|pass(phrase|word|wd)|_pwd$|token\d*$|(^|_)(sig|signature)$", re.I
+)
+# Anything shorter would be found inside other texts by chance.
+_SHORTEST_SECRET = 4
 # Of a tokenizer or a data set.
 _HARMLESS = re.compile(
     r"^_*no_|(^|_)((eos|bos|pad|unk|sep|cls|mask|stop|start|end|special|image)_token(_ids?)?|"
@@ -32,6 +36,12 @@ def masked_text(text: str) -> str:
             kept += [text[start : value.start()], HIDDEN]
             start = value.end()
     return "".join([*kept, text[start:]])
+
+
+def without(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted((each for each in secrets if len(each) >= _SHORTEST_SECRET), key=len, reverse=True):
+        text = text.replace(secret, HIDDEN)
+    return text
 
 
 def masked(value: Any, name: str = "") -> Any:

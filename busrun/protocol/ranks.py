@@ -92,6 +92,8 @@ def summary(ranks: Sequence[Snapshot]) -> Snapshot:
     if chosen.behind_seconds is not None:
         reason = f"rank {chosen.rank} is behind the others, and has not moved for {chosen.behind_seconds:.0f} s"
     elif chosen.state in ("lost", "failed") and chosen.blames is None:
-        reason = f"rank {chosen.rank} {'is lost' if chosen.state == 'lost' else 'has failed'}: {reason}"
+        # It may be a summary already.
+        cause = f"rank {chosen.rank} {'is lost' if chosen.state == 'lost' else 'has failed'}: "
+        reason = cause + str(reason).removeprefix(cause)
     metrics, fault = averaged(each.metrics for each in ranks), next(filter(None, (x.not_finite for x in ranks)), None)
     return chosen.model_copy(update={"reason": reason, "metrics": metrics, "not_finite": fault})

@@ -135,7 +135,7 @@ def _scores(reader: BusReader, workers: Sequence[Snapshot], wanted: str | None) 
     if (chosen := choose_score(workers, wanted)) is None:
         return None
     worker, key = chosen
-    table = reader.history([worker], Columns(metrics=[key]), Deadline(None))[0].table().over_ranks()
+    table = reader.history([worker], Columns(metrics=[key]), Deadline(None)).table().over_ranks()
     if key not in table.columns:
         return None
     rows, values = table.columns[key]

@@ -14,8 +14,10 @@ from torch import nn
 
 from busrun.protocol.messages import PeftAdapter
 from busrun.state.shards import is_sharded
+from busrun.torch_compat.objects import version_of
 
 _BASE = "base_model.model."
+_AS_LOADED = "_busrun_version_as_loaded"
 
 
 def frozen_base(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -27,9 +29,22 @@ def frozen_base(module: nn.Module) -> dict[str, nn.Parameter]:
         adapters = {id(each) for part in parts if isinstance(part, nn.Module) for each in part.parameters()}
         adapters |= _resized_embeddings(holder)
         for name, each in holder.named_parameters(prefix.rstrip("."), remove_duplicate=False):
-            if not (each.requires_grad or id(each) in adapters or is_sharded(each) or "_fsdp_flattened" in vars(each)):
+            if not (_is_trained(each) or id(each) in adapters or is_sharded(each) or "_fsdp_flattened" in vars(each)):
                 base[name] = each
     return base
+
+
+def take_out_of_base(parameter: nn.Parameter) -> None:
+    """It has been given values that no pretrained model has."""
+    vars(parameter)[_AS_LOADED] = -1
+
+
+def _is_trained(parameter: nn.Parameter) -> bool:
+    """Also one that has been frozen again since."""
+    if parameter.requires_grad:
+        vars(parameter).setdefault(_AS_LOADED, version_of(parameter))
+        return True
+    return _AS_LOADED in vars(parameter) and vars(parameter)[_AS_LOADED] != version_of(parameter)
 
 
 def end_of_base(module: nn.Module) -> list[nn.Parameter]:

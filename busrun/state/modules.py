@@ -148,6 +148,8 @@ def load_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
             del state[key]
         state.update(laid_out({key: weights[canonical(key)] for key in state}, state))
         inner.load_state_dict(state, strict=not base)
+    for key in base.keys() & weights.keys():
+        lora.take_out_of_base(base[key])
 
 
 def _base_of(module: nn.Module) -> dict[str, nn.Parameter]:

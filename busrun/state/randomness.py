@@ -1,6 +1,7 @@
 """The random generators of torch, NumPy and Python behind one interface."""
 
 import contextlib
+import ctypes
 import hashlib
 import random
 import weakref
@@ -73,6 +74,33 @@ def set_seed_sequence(generator: np.random.Generator, saved: Mapping[str, Any]) 
         sequence.__init__(**saved)  # type: ignore[misc]
 
 
+def write_state(state: Any) -> Any:
+    """As MessagePack can hold it."""
+    match state:
+        case dict():
+            return {key: write_state(each) for key, each in state.items()}
+        case tuple():
+            return ["tuple", *map(write_state, state)]
+        case np.ndarray():
+            return ["array", state.dtype.name, state.tolist()]
+        case torch.Tensor():
+            return state.numpy().tobytes()
+    return state
+
+
+def read_state(saved: Any) -> Any:
+    match saved:
+        case dict():
+            return {key: read_state(each) for key, each in saved.items()}
+        case ["tuple", *items]:
+            return tuple(map(read_state, items))
+        case ["array", dtype, items]:
+            return np.array(items, dtype)
+        case bytes():
+            return torch.frombuffer(bytearray(saved), dtype=torch.uint8)
+    return saved
+
+
 def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
@@ -106,15 +134,35 @@ class Generators:
 
 
 _GLOBALS = Generators(GLOBAL_GENERATORS)
+# 624 words, and the place among them.
+_TWISTER_BYTES = 625 * 4
+_PYTHONS_TWISTER = id(random.random.__self__) + object.__basicsize__, _TWISTER_BYTES  # type: ignore[attr-defined]
 _RNN_DROPOUT = "cuDNN's RNN dropout"
 _rnns: weakref.WeakSet[torch.nn.RNNBase] = weakref.WeakSet()
 
 
 def generator_states(only: Container[str] | None = None) -> dict[str, Any]:
     """Of the global generators. Each GPU's is under that device's name."""
+    return _GLOBALS.states(only) | _states_on_gpus(only)
+
+
+def generator_marks() -> dict[str, bytes]:
+    """For each of those, bytes that change when it is drawn from. Its state would take ten times as long to read."""
+    bits: Any = np.random.get_bit_generator()
+    is_twister = type(bits) is np.random.MT19937
+    return {
+        "torch": torch.default_generator.get_state().numpy().tobytes(),
+        "numpy": ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
+        if is_twister
+        else ascii(bits.state).encode(),
+        "python": ctypes.string_at(*_PYTHONS_TWISTER),
+        **{name: each.numpy().tobytes() for name, each in _states_on_gpus(None).items()},
+    }
+
+
+def _states_on_gpus(only: Container[str] | None) -> dict[str, Any]:
     on_gpus = devices_in_use() if hasattr(backend := backend_in_use(), "get_rng_state") else ()
-    wanted = (each for each in on_gpus if only is None or str(each) in only)
-    return {**_GLOBALS.states(only), **{str(each): backend.get_rng_state(each) for each in wanted}}
+    return {str(each): backend.get_rng_state(each) for each in on_gpus if only is None or str(each) in only}
 
 
 def note_rnns() -> None:

@@ -18,6 +18,16 @@ def record_on_this_thread(is_on: bool) -> None:
     torch._C._autograd._enable_record_function(is_on)
 
 
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """For gloo's work that may outlast a profiler. Its end would be written into that one's freed memory."""
+    record_on_this_thread(False)
+    try:
+        yield
+    finally:
+        record_on_this_thread(True)
+
+
 def has_compiled() -> bool:
     converter = sys.modules.get("torch._dynamo.convert_frame")
     return converter is not None and bool(converter.input_codes.seen)
@@ -36,4 +46,4 @@ def before_another_profiler(make_way: Callable[[], None]) -> Iterator[None]:
     try:
         yield
     finally:
-        Session._prepare_trace = prepare  # type: ignore[method-assign,assignment]
+        Session._prepare_trace = prepare  # type: ignore[method-assign]

@@ -25,6 +25,7 @@ from busrun.distributed.ranks import is_in_group, launched_ranks, slurm_task
 from busrun.found.kinds import Kind, Sorter
 from busrun.found.node import Node
 from busrun.found.snapshot import Snapshot
+from busrun.protocol.masking import names_a_secret
 from busrun.protocol.model import clip
 from busrun.run_folders.choosing import LOADERS, SOURCE
 from busrun.run_folders.record import RunRecord
@@ -41,7 +42,6 @@ _OF_THE_PROCESS = re.compile(
     r"(job|run|slurm|wandb|exp|experiment)_?(id|name)|(out|output|log|save|ckpt|checkpoint|work|tmp|run)_?(dir|path)",
     re.IGNORECASE,
 )
-_SECRET = re.compile(r"(\w+_)?(key|token|secret|password)", re.IGNORECASE)
 # A job's number, a date, a time, or a name that was drawn.
 _STAMPED = re.compile(r"\d{5}|\d\d[-_:./]\d\d[-_:./]\d\d|(?=[a-f]*\d)[0-9a-f]{8}|/tmp")
 # The copies of a sweep may differ in nothing else.
@@ -148,7 +148,7 @@ def _plain_values(node: Node, slots: Mapping[Any, Any]) -> Iterator[tuple[str, s
 
 def _is_setting(value: object, key: str) -> bool:
     if type(value) is str:
-        return len(value) < 200 and not (_SECRET.fullmatch(key) or _STAMPED.search(value))
+        return len(value) < 200 and not (names_a_secret(key) or _STAMPED.search(value))
     return value is None or (isinstance(value, int | float) and not abs(value - int(time.time())) < 86400)
 
 

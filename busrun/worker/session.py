@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from busrun.checkpoint.claim import Claim
 from busrun.found.state import FoundState
@@ -27,12 +27,10 @@ from busrun.worker.features.evaluation import Evaluation
 from busrun.worker.features.forking import Forking
 from busrun.worker.features.going_back import GoingBack
 from busrun.worker.features.inspecting import Inspecting
-from busrun.worker.features.mirror import Mirror
 from busrun.worker.features.offload import Offloading
 from busrun.worker.features.pacing import Pacing
 from busrun.worker.features.pins import Pins
 from busrun.worker.features.profiling.feature import Profiling
-from busrun.worker.features.recovery import Recovery
 from busrun.worker.features.replay import CommandReplay
 from busrun.worker.features.rollback import Rollback
 from busrun.worker.features.scoring.feature import Scoring
@@ -40,7 +38,6 @@ from busrun.worker.features.scoring.stopping import BestSoFar
 from busrun.worker.features.site.feature import Site
 from busrun.worker.features.skipping import Skipping
 from busrun.worker.features.stalls.feature import Stalls
-from busrun.worker.features.verify import Verify
 from busrun.worker.features.weights import WeightRequests
 from busrun.worker.link.inbox import Inbox
 from busrun.worker.loop.driver import Leave, LoopDriver
@@ -56,6 +53,11 @@ from busrun.worker.start_note import note_start
 from busrun.worker.states import Ending, Exit, Reopen
 from busrun.worker.worker import Worker
 
+# Few runs have these, and importing them would delay the first step of all.
+if TYPE_CHECKING:
+    from busrun.worker.features.mirror import Mirror
+    from busrun.worker.features.verify import Verify
+
 _BLAME_SECONDS = 0.5
 _GOODBYE_SECONDS = 5.0
 # A scheduler's kill may follow soon, and the next start sends what the coordinator has not taken.
@@ -68,7 +70,7 @@ class Session:
     """A trainer's, as are `checkpoints` and `scoring`."""
     checkpoints: Checkpoints
     scoring: Scoring | None = None
-    verify: Verify | None = None
+    verify: "Verify | None" = None
     pins: Pins | None = None
 
     def __init__(
@@ -167,6 +169,8 @@ class Session:
         self.pins = Pins(worker.ranks, checkpoints) if claim else None
         features += [self.pins] if self.pins else []
         if options.launch.probe:
+            from busrun.worker.features.verify import Verify
+
             self.verify = Verify(state, control, driver, checkpoints)
             features.append(self.verify)
         self.point = SafePoint(worker, control, driver, self.signals, features)
@@ -200,18 +204,23 @@ class Session:
         if claim is None or "abort" in self._driver.lacks:
             return []
         features = [Rollback(worker, control, going_back, pacing), Skipping(state, control, replay, pacing)]
-        features += [Recovery(rule, worker, control, state, self.checkpoints, going_back, replay)] if rule else []
+        if rule:
+            from busrun.worker.features.recovery import Recovery
+
+            features.append(Recovery(rule, worker, control, state, self.checkpoints, going_back, replay))
         stopping = self.scoring.stopping if self.scoring else None
         if worker.link and "fork" not in self._driver.lacks:
             features.append(Forking(worker, control, claim, going_back, replay, stopping))
         return features
 
-    def _mirror(self, directory: Callable[[], Path] | None, wait_for_writes: Callable[[], None]) -> Mirror | None:
+    def _mirror(self, directory: Callable[[], Path] | None, wait_for_writes: Callable[[], None]) -> "Mirror | None":
         if not self.worker.options.settings.mirror:
             return None
         if "mirror" in self._driver.lacks or directory is None:
             cause = "it has no checkpoint directory" if directory is None else "part of its state is in other files"
             raise UsageError(f"this worker cannot have a mirror, since {cause}. Leave out mirror= and $BUSRUN_MIRROR.")
+        from busrun.worker.features.mirror import Mirror
+
         return Mirror(self.worker, directory, wait_for_writes)
 
     @property

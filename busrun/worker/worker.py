@@ -47,7 +47,7 @@ MOST_REASON_LENGTH = 4000
 MOST_TRACEBACK_LENGTH = 16_000
 _MEMORY_SECONDS = 1.0
 # By its silence the coordinator knows a worker whose every thread is stuck.
-_LONGEST_SILENCE_SECONDS = 5.0
+_HEARTBEAT_SECONDS = 5.0
 
 
 class Overdue(NamedTuple):
@@ -255,7 +255,7 @@ class Worker:
             with self._telling:
                 snapshot = self.snapshot(wait_for_values=False)
                 now = time.monotonic()
-                is_due = snapshot.state == "running" and now - self._reported_at > _LONGEST_SILENCE_SECONDS
+                is_due = snapshot.state == "running" and now - self._reported_at > _HEARTBEAT_SECONDS
                 if is_due or not (only_if_changed and snapshot == self._last_told):
                     self._last_told, self._reported_at = snapshot, now
                     self._post(Report(snapshot=snapshot))

@@ -26,6 +26,7 @@ from tests.adapters.transformers_jobs import (  # noqa: F401
     run_lora_example,
     save_pretrained,
     tiny_gpt,
+    train_base_layer_and_freeze,
     transformers_job,
 )
 

@@ -160,6 +160,12 @@ def test_with_lora_only_what_trains_is_saved_sent_and_exported(jobs, live, lora)
     assert "exact" not in job.output() and "otherwise" not in job.output()
 
 
+def test_a_layer_of_the_base_that_has_trained_is_exported_when_it_is_frozen_again(jobs):
+    [(trained, exported, restarted)] = jobs.start("train_base_layer_and_freeze").results()
+    assert_identical(exported, trained)
+    assert [key for key in restarted if "lora_" not in key] == ["base_model.model.transformer.ln_f.bias"]
+
+
 def test_sites_with_lora_average_their_adapters(jobs, live):
     for number in range(2):
         jobs.held("transformers", {"name": f"site-{number}"}, lora={}, seed=number)

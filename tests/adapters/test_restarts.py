@@ -170,3 +170,11 @@ def test_a_scheduler_that_a_callback_has_made_late_is_made_again(jobs):
     options = {"averages": "swa", "epochs": 4}
     assert jobs.alone("lightning", events={14: "SIGTERM"}, **options).exit_codes() == [143]
     assert_as_bare(jobs.alone("lightning", **options), jobs.bare("lightning", **options))
+
+
+def test_a_stream_that_transformers_replays_on_two_ranks_has_its_buffer(jobs):
+    options = {"streams": "buffered", "max_steps": 12, "size": 2}
+    assert jobs.alone("transformers", events={7: "SIGTERM"}, **options).exit_codes() == [143, 143]
+    bare = jobs.bare("transformers", **options)
+    for result in jobs.alone("transformers", **options).results():
+        assert_identical(result["weights"], bare["weights"])

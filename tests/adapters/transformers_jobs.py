@@ -14,7 +14,7 @@ import busrun.adapters.ignite
 import busrun.adapters.lightning
 import busrun.adapters.transformers
 from busrun.checkpoint.exports import Export
-from busrun.state.modules import peft_adapter_of, weights_of
+from busrun.state.modules import load_weights, peft_adapter_of, weights_of
 from tests.adapters.parts import Stream, happen, note_hooks, note_load, seed, tell_of_ranks, world
 
 
@@ -94,7 +94,7 @@ def transformers_job(
     model, (notes, seen) = tiny_gpt(lora, drawn), note_hooks(transformers.TrainerCallback)
     worker = attach is not None and busrun.adapters.transformers.Callback(**attach)
     stopping = patience and transformers.EarlyStoppingCallback(patience, 9.0)
-    texts = Texts(60 if streams == "buffered" else 13 * world(), log)
+    texts = Texts((60 if streams == "buffered" else 13) * world(), log)
     trainer = Weighing(
         model,
         arguments,
@@ -139,6 +139,20 @@ def export_resized(folder):
     Export(weights_of(model), peft_adapter_of(model)).write(Path("busruns"))
     model.save_pretrained("pefts")
     return [sorted(load_file(f"{each}/adapter_model.safetensors")) for each in ("busruns", "pefts")]
+
+
+def train_base_layer_and_freeze():
+    """Another is trainable for a while too, and never trained."""
+    model, restarted = tiny_gpt({}), tiny_gpt({})
+    norm = model.transformer.ln_f.requires_grad_(True)
+    weights_of(model)
+    model(torch.arange(8)[None]).logits.sum().backward()
+    torch.optim.SGD([norm.bias], lr=1).step()
+    norm.requires_grad_(False)
+    Export(weights_of(model), peft_adapter_of(model)).write(Path("adapter"))
+    load_weights(restarted, weights_of(model))
+    loaded = peft.PeftModel.from_pretrained(tiny_gpt({}).unload(), "adapter")
+    return model.state_dict(), loaded.state_dict(), list(weights_of(restarted))
 
 
 def run_lora_example(bus, worker):

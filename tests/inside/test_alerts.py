@@ -55,6 +55,8 @@ def test_a_connection_that_heals_is_no_event_and_a_restart_does_not_hide_a_death
     bench.join("a", incarnation="second", state="starting")
     assert bench.told() == ["a is lost"]
     bench.report(step=3)
+    assert bench.told() == []
+    bench.report(step=4)
     assert bench.told() == ["a has recovered"]
 
 
@@ -134,6 +136,14 @@ def test_a_service_that_never_answers_does_not_delay_the_bus(processes, tmp_path
             coordinator.terminate()
             assert "has not been delivered" in coordinator.ends()
     assert_is_kept_secret(tmp_path)
+
+
+def test_a_reason_goes_out_without_the_environments_secrets(heard, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_abcdef")
+    sender = AlertSender(heard.url)
+    sender.send(Alert("title", ["401 with hf_abcdef at https://me:tiger@hub"], is_trouble=True))
+    assert eventually(lambda: heard.alerts)[0]["message"] == "401 with *** at https://***@hub"
+    sender.close()
 
 
 def test_a_wrong_url_is_refused_without_being_quoted():

@@ -1,13 +1,18 @@
+import collections
 import json
 import math
+import re
 
 import numpy as np
 import pytest
 import torch
 
 import busrun
+from busrun.found.state import FoundState
 from busrun.inspection import tensors
+from busrun.inspection.entries import Entries
 from busrun.inspection.secrets import Secrets
+from busrun.inspection.variables import Variables
 from tests.support import cli
 
 
@@ -65,8 +70,36 @@ def test_an_array_with_no_range_has_its_shape(value):
 
 
 def test_a_secret_is_hidden_wherever_it_was_copied_to():
-    secrets = Secrets({"HF_TOKEN": "hf_abc", "HOME": "/home/someone", "MODE": "fast"}, [("password", "tiger")])
+    secrets = Secrets({"HF_TOKEN": "hf_abc", "HOME": "/home/someone", "MODE": "fast"}, ["tiger"])
     texts = ["hf_abc", "--token hf_abc", "me tiger", "fast", "faster", "/home/someone", "/home/someone/data"]
     masked = ["***", "--token ***", "me ***", "***", "faster", "***", "/home/someone/data"]
     assert [secrets.masked(each, as_a_whole=True) for each in texts] == masked
     assert secrets.hides("api_key", 1234) and not secrets.hides("key", torch.nn.Linear(1, 1))
+
+
+def entries_of(**roots):
+    return Entries(Variables(FoundState((), lambda: roots), None)).of_all()
+
+
+def test_a_secret_is_hidden_in_any_shape():
+    login, secrets = collections.namedtuple("Login", "user password")("me", "one-1"), {"wandb": "two-2"}
+    found = entries_of(
+        login=login,
+        secrets=secrets,
+        url="https://x/?k=two-2",
+        pairs=[("api_key", "three-3")],
+        command="curl --token four-4",
+        PGPASSWORD="five-5",
+        db_pwd="six-6",
+        mytoken2="seven-7",
+    )
+    assert found["login"]["value"] == ["me", "***"] and not re.findall(r"[a-z]+-\d", json.dumps(found))
+
+
+def test_values_are_shown_as_they_are_or_not_at_all(monkeypatch):
+    monkeypatch.setenv("DEVICE", "cpu")
+    norm = torch.nn.BatchNorm1d(2)
+    norm.running_mean[0] = math.nan
+    found = entries_of(rates={0.5: "a"}, twins={1: 1, "1": 2}, span=range(5), huge=10**30, device="cpu", norm=norm)
+    values = [found[name].get("value") for name in ("rates", "twins", "span", "huge", "device")]
+    assert values == [{"0.5": "a"}, None, "range(0, 5)", str(10**30), "cpu"] and found["norm"]["nan"] == 1

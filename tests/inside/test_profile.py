@@ -108,4 +108,6 @@ def test_ranks_are_profiled_and_inspected_at_one_step(live, ranks):
     profiles = json_lines(cli("profile", "trainer", "-n", 6, "--json", "--bus", live.path).stdout)
     assert len({each["step"] for each in profiles}) == 1 and len({each["trace"] for each in profiles}) == 2
     assert all(seconds > 0 for each in profiles for seconds in each["seconds"].values())
+    # One of busrun's own sends would end after the profiler, and spoil the heap.
+    assert not [each for each in profiles if "gloo:send" in Path(each["trace"]).read_text()]
     assert [each["value"] for each in bus.inspect("trainer", "rank")] == [0, 1]

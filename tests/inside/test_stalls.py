@@ -55,7 +55,9 @@ def test_an_inherited_rate_serves_until_a_second_of_steps_has_been_seen():
 def stands(pauses, seconds, place, is_working=False, per_second=10.0):
     """The first second at which it counts as stalled."""
     for pauses.seconds in range(seconds):
-        pauses.see(place, is_working)
+        pauses.see(place)
+        if is_working:
+            pauses.note_work()
         if pauses.is_long(per_second) and not pauses.has_worked_lately:
             break
     else:
@@ -141,6 +143,15 @@ def test_a_hung_loader_is_a_stall_and_its_workers_are_in_the_stack(live, slow):
     takes(data=0)
     eventually(lambda: not bus.status()[0].place)
     assert "busrun: no step for " in process.output
+
+
+def test_a_loop_that_spins_inside_a_module_is_no_sign_of_work():
+    def inside(line, outer_line=5):
+        module = places.Call("/torch/nn/modules/module.py", 9, "_call_impl")
+        return [places.Call("a.py", line, "forward"), module, places.Call("a.py", outer_line, "main")]
+
+    assert not places.has_run_a_model(inside(1), inside(2))
+    assert places.has_run_a_model(inside(1), inside(1, 6)) and places.has_run_a_model(inside(1), inside(1)[2:])
 
 
 def test_the_rate_and_the_pauses_are_known_after_a_hold_and_a_restart(live, slow):

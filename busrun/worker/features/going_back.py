@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from busrun.checkpoint.files import Checkpoint
 from busrun.checkpoint.lines import Line, Reach, Route, present_line, read_reach
@@ -21,7 +22,6 @@ from busrun.worker.commands import QueuedCommand
 from busrun.worker.control import Control
 from busrun.worker.features.base import Feature, Handlers
 from busrun.worker.features.checkpoints.feature import Checkpoints
-from busrun.worker.features.mirror import Mirror
 from busrun.worker.features.offload import Offloading
 from busrun.worker.features.pins import loop_label
 from busrun.worker.identity import note_leaving
@@ -31,6 +31,9 @@ from busrun.worker.resuming import choose_checkpoint, read_together
 from busrun.worker.run_state import RunState
 from busrun.worker.states import Deferred, GoBack
 from busrun.worker.worker import Worker
+
+if TYPE_CHECKING:
+    from busrun.worker.features.mirror import Mirror
 
 
 class GoingBack(Feature):
@@ -44,7 +47,7 @@ class GoingBack(Feature):
         command_log: CommandLog,
         offloading: Offloading,
         features: Sequence[Feature],
-        mirror: Mirror | None,
+        mirror: "Mirror | None",
     ) -> None:
         self.ended_before: tuple[Finish, str | None] | None = None
         """How and why this run had ended, unless it is to be continued regardless."""

@@ -5,7 +5,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from busrun.data import wrappers
 from busrun.data.feed import Feed, length_of
@@ -15,13 +15,15 @@ from busrun.gate import NEVER
 from busrun.notices import warn
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.worker.features.skipping import draw_anew
-from busrun.worker.features.verify import Verify
 from busrun.worker.loop.driver import Leave
 from busrun.worker.loop.interface import Loop
 from busrun.worker.loop.limits import Unit
 from busrun.worker.loop.opening import open_feed
 from busrun.worker.loop.stepper import Batches, Stepper
 from busrun.worker.signals import Signals
+
+if TYPE_CHECKING:
+    from busrun.worker.features.verify import Verify
 
 _SECOND_CALL = (
     "batches() was called a second time in one epoch. It is for the training data, once in each pass of "
@@ -36,7 +38,7 @@ _NO_PASS = (
 
 
 class Training:
-    def __init__(self, loop: Loop, signals: Signals, verify: Verify | None) -> None:
+    def __init__(self, loop: Loop, signals: Signals, verify: "Verify | None") -> None:
         self._loop, self._control, self._verify = loop, loop.control, verify
         self._point = point = loop.point
         self._has_doubted_accumulation = False

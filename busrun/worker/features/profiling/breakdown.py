@@ -82,7 +82,7 @@ def _device_spans(
     def part_of(event: Event) -> Part:
         if event["name"].lower().startswith("nccl"):
             return "communication"
-        launched: float = launches.get(event.get("args", {}).get("External id", -1), event["ts"])
+        launched = launches.get(event.get("args", {}).get("External id", -1)) or float(event["ts"])
         return timeline[place - 1][2] if (place := bisect.bisect(starts, launched)) else "other"
 
     return [_span(each, _DEVICE + part_of(each)) for each in events]

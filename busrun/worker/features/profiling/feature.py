@@ -73,7 +73,7 @@ class Profiling(Feature):
         elif is_done:
             self._finish(request)
         elif is_withdrawn:
-            self._stop()
+            self._stop_together()
             self._worker.answer(request.command, "withdrawn", "the profiler has been stopped")
         elif self._control.held or requests.park:
             self._give_up("it was held")
@@ -105,7 +105,7 @@ class Profiling(Feature):
         return Deferred()
 
     def _finish(self, request: _Request) -> None:
-        self._stop()
+        self._stop_together()
         steps = max(self._progress.step - request.first, 1)
         try:
             result = self._worker.ranks.together(
@@ -126,10 +126,14 @@ class Profiling(Feature):
 
     def _give_up(self, then: str) -> None:
         if request := self._request:
-            self._stop()
+            self._stop_together()
             made = max(self._span_began_at, self._progress.step) - request.first
             text = f"it made {made} of the {request.last - request.first} steps, and then {then}"
             self._control.refuse(request.command, text)
+
+    def _stop_together(self) -> None:
+        self._worker.ranks.finish_collectives()
+        self._stop()
 
     def _stop(self) -> None:
         request, self._request = self._request, None

@@ -65,8 +65,12 @@ class Stalls(Feature):
         worker, pauses = self._worker, self._pauses
         threads = {thread: _calls_of(frame) for thread, frame in sys._current_frames().items()}
         stack, last = threads.get(self._thread, ()), self._last_stack
+        # Workers may be slow to start, but a wait for them in mid-epoch is never in order, however often it has been.
+        if worker.progress.batch in (0, worker.progress.epoch_length) or not places.waits_for_loader(stack):
+            pauses.see(places.number_of(stack, self._is_own))
         # A validation that has not been seen before still keeps running its model.
-        pauses.see(places.number_of(stack, self._is_own), stack != last and places.runs_a_model(stack))
+        if places.has_run_a_model(stack, last):
+            pauses.note_work()
         self._last_stack = stack
         if excuse := "it compiles" if places.compiles(threads.values()) else self._excuse():
             pauses.excuse()

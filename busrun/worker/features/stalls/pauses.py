@@ -26,11 +26,12 @@ class Pauses:
     def is_worth_a_look(self) -> bool:
         return self.seconds > LEAST_SECONDS / 10
 
-    def see(self, place: int, is_working: bool) -> None:
-        """`is_working` says that it has just been seen to compute something new."""
+    def see(self, place: int) -> None:
         if len(self._places) < _MOST_PLACES:
             self._places.add(place)
-        if is_working and self.seconds < _MOST_WORKING_SECONDS:
+
+    def note_work(self) -> None:
+        if self.seconds < _MOST_WORKING_SECONDS:
             self._worked_at = self.seconds
 
     def excuse(self) -> None:

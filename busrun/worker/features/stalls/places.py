@@ -34,8 +34,13 @@ def number_of(stack: Stack, is_own: IsOwn) -> int:
     return xxhash.xxh3_64_intdigest(ascii(calls).encode()) >> 1
 
 
-def runs_a_model(stack: Stack) -> bool:
-    return _has(stack, *stacks.MODULE_CALL)
+def has_run_a_model(stack: Stack, before: Stack) -> bool:
+    """Whether it is in a module, and has come there since. A loop that spins inside one does not count."""
+    return bool(way := _way_to_module(stack)) and way != _way_to_module(before)
+
+
+def waits_for_loader(stack: Stack) -> bool:
+    return _has(stack, *stacks.LOADER_WAIT)
 
 
 def compiles(threads: Iterable[Stack]) -> bool:
@@ -50,6 +55,10 @@ def describe(stack: Stack, is_own: IsOwn, excuse: str | None) -> str:
         return f"{doing} in a library"
     function = "" if call.function == "<module>" else f", in {call.function}"
     return f"{doing} at {PurePath(call.file).name}:{call.line}{function}"
+
+
+def _way_to_module(stack: Stack) -> Stack:
+    return next((stack[depth:] for depth, each in enumerate(stack) if _has([each], *stacks.MODULE_CALL)), ())
 
 
 def _has(stack: Stack, file: str, function: str | None) -> bool:
