@@ -20,7 +20,7 @@ from busrun.state.randomness import generator_marks, generator_states, read_stat
 
 # A wrapper loads a few batches ahead, and a stream's buffer may keep what it drew long ago. A note takes up to 5 kB.
 _FETCHES_AHEAD, _FETCHES_OF_A_STREAM = 4, 4096
-_CHECKED_EVERY = 128
+_FIRST_WATCHED, _CHECKED_EVERY = 16, 128
 _END = object()
 
 
@@ -101,13 +101,20 @@ class Retracing:
         most, numbers = _FETCHES_OF_A_STREAM if is_stream else _FETCHES_AHEAD, itertools.count(start)
         after: dict[str, bytes] = {}
         left_by_steps: dict[str, Any] = {}
+        is_drawing = False
 
         def fetch() -> Any:
-            nonlocal after
-            number, before = next(numbers), generator_marks()
+            nonlocal after, is_drawing
+            number = next(numbers)
+            # Samples that are loaded by index all draw alike, and a look takes a hundredth of a small step.
+            if not (is_stream or is_drawing or number - start < _FIRST_WATCHED or number % _CHECKED_EVERY == 0):
+                after = {}
+                return next(source)
+            before = generator_marks()
             if before != after:
                 left_by_steps.update(generator_states([name for name in before if before[name] != after.get(name)]))
             batch, after = next(source), generator_marks()
+            is_drawing = is_drawing or (number > 0 and before != after)
             for name in [name for name in left_by_steps if before[name] != after[name]]:
                 noted = self._before_fetches.setdefault(name, collections.deque())
                 noted.append((number, msgpack.packb(write_state(left_by_steps.pop(name)))))
