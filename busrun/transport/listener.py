@@ -114,7 +114,7 @@ class Listener:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
             return False
-        send_frames(self._router, frames)
+        send_frames(self._router, frames, copy=False)
         return True
 
     def close(self) -> None:

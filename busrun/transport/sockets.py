@@ -32,11 +32,12 @@ def has_input(endpoint: "zmq.Socket[bytes]") -> bool:
     return bool(int(endpoint.get(zmq.EVENTS)) & _POLLIN)
 
 
-def send_frames(endpoint: "zmq.Socket[bytes]", frames: Frames) -> None:
+def send_frames(endpoint: "zmq.Socket[bytes]", frames: Frames, copy: bool = True) -> None:
+    """With no `copy`, pyzmq starts a thread that frees the chunks. In a process that forks, that can hang the exit."""
     head, chunk = frames
     endpoint.send(head, MORE_AT_ONCE if chunk else AT_ONCE)
     if chunk:
-        endpoint.send(chunk, AT_ONCE)
+        endpoint.send(chunk, AT_ONCE, copy)
 
 
 def receive_frames(endpoint: "zmq.Socket[bytes]") -> tuple[zmq.Frame, Frames]:
