@@ -17,8 +17,6 @@ from busrun.cli.common import (
     timeout_option,
 )
 from busrun.console.json_lines import json_line
-from busrun.console.profiles import describe_profiles
-from busrun.console.variables import describe_variable, variables_table
 from busrun.notices import printable
 from busrun.protocol.arguments import MOST_PROFILED_STEPS
 from busrun.protocol.lifecycle import STATES, State
@@ -89,6 +87,8 @@ def profile(target: Words, steps: int, bus: str | None, timeout: float | None, a
 
     Example: busrun profile trainer -n 50
     """
+    from busrun.console.profiles import describe_profiles
+
     with open_bus(bus, timeout) as connected:
         results = connected._results("profile", target, timeout, steps=steps)
     for _, ranks in itertools.groupby(results, lambda each: each[0].worker):
@@ -109,6 +109,8 @@ def inspect(target: str, name: str | None, bus: str | None, timeout: float | Non
 
     Example: busrun inspect trainer model.head.weight
     """
+    from busrun.console.variables import describe_variable, variables_table
+
     with open_bus(bus, timeout) as connected:
         results = connected._results("inspect", target, timeout, name=name)
     for snapshot, result in results:

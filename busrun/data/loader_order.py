@@ -92,7 +92,7 @@ class LoaderOrder:
         is_plain = len(loaders) == len(parts) and not any(map(reads_stream, loaders))
         if self._retracing is None:
             return _yield_from(source)
-        return self._retracing.noting(source, start, notes, is_plain, is_stream=not is_plain)
+        return self._retracing.noting(source, start, notes, is_plain, any(map(wrappers.is_stream, parts)))
 
 
 def _items_of(sequence: Any) -> Generator[Any, None, None]:

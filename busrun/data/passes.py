@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from busrun.data.changes import split_of
-from busrun.data.feed import EpochNotes, Feed, Notes, length_of
+from busrun.data.feed import SEQUENCES, EpochNotes, Feed, Notes, length_of
 from busrun.data.retracing import Retracing
 from busrun.data.samples import collated_size
 from busrun.data.worker_randomness import have_it_noted
@@ -124,9 +124,9 @@ class Passes:
         assert self._retracing
         self._inner, loader = source.inner, self._loader
         is_counted = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-        self._batches = self._retracing.noting(
-            source.iterator, self.given, notes, not source.loads_ahead, not is_counted
-        )
+        # Lightning's several loaders are a tuple too, which has no length if one is a stream.
+        is_stream = not (is_counted or (type(loader) in SEQUENCES and source.length is not None))
+        self._batches = self._retracing.noting(source.iterator, self.given, notes, not source.loads_ahead, is_stream)
         if is_counted and (size := loader.batch_size) and (samples := length_of(loader.sampler)):
             self._size = lambda _: min(size, samples - (self.given - 1) % math.ceil(samples / size) * size)
         else:

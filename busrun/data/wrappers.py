@@ -10,6 +10,8 @@ from typing import Any
 from busrun.data.feed import length_of
 from busrun.torch_compat import loader_iterators
 
+_PYTHONS_OWN = frozenset(map(type, (iter([]), iter(()), iter(range(0)), itertools.count(), itertools.repeat(0))))
+
 
 def without_bars(iterable: Any) -> tuple[Any, list[Any]]:
     """What gives the items, and the bars of tqdm that were around it, which cannot be put at a later item."""
@@ -67,6 +69,13 @@ def parts_of(iterator: Any) -> list[Any]:
         inner = iterator.__reduce__()[1][: 1 if type(iterator) is enumerate else None]
         return [part for each in inner for part in parts_of(each)]
     return [iterator]
+
+
+def is_stream(part: Iterator[Any]) -> bool:
+    """Of the `parts_of` an iterator. Such a one may draw random numbers at any batch, and keep what it has drawn."""
+    if type(part) in loader_iterators.LOADER_ITERATORS:
+        return loader_iterators.reads_stream(part)
+    return type(part) not in _PYTHONS_OWN
 
 
 def only_counts(iterable: Any) -> bool:
