@@ -55,21 +55,16 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> "Any":
-    import gc
     import importlib
+
+    from busrun.garbage import collection_paused
 
     if name in ("adapters", "federation"):
         return importlib.import_module(f"busrun.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'busrun' has no attribute {name!r}; it has {', '.join(__all__)}")
-    # Imports make no garbage, and a full collection of what torch has made would take as long as they do.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with collection_paused():
         home = importlib.import_module(_HOMES[name])
-    finally:
-        if was_collecting:
-            gc.enable()
     # Kept, since `busrun.log` is looked up at every step.
     globals()[name] = value = getattr(home, name)
     return value

@@ -12,6 +12,7 @@ import torch
 
 from busrun.checkpoint.manifest import digest
 from busrun.files import MISSING, Unreadable, read_patiently, syncing
+from busrun.garbage import collection_paused
 from busrun.state.kept_buffers import LARGE_BYTES
 
 MANY_TENSORS = 500
@@ -28,7 +29,7 @@ def write_file(file: Path, content: Any) -> str:
         views = _packed(survey.small.values())
         content = with_tensors(content, lambda tensor: views.get(id(tensor), tensor))
     # Through a file object, since only then does torch pass on what the disk said.
-    with file.open("wb") as stream, _without_zip_checksums():
+    with file.open("wb") as stream, _without_zip_checksums(), _paused_if(survey.count >= MANY_TENSORS):
         torch.save(content, stream)
     with syncing(file):
         # Before this one can push an older one out.
@@ -153,6 +154,11 @@ def _packed(tensors: Iterable[torch.Tensor]) -> dict[int, _View]:
             views[id(tensor)] = _View((rebuild, (storage, offset, *layouts.setdefault(layout, layout), *rest)))
             offset += tensor.numel()
     return views
+
+
+def _paused_if(has_many: bool) -> contextlib.AbstractContextManager[None]:
+    """Pickle keeps several tuples for each tensor until it is done."""
+    return collection_paused() if has_many else contextlib.nullcontext()
 
 
 def _without_zip_checksums() -> contextlib.AbstractContextManager[object]:

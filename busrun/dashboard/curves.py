@@ -1,6 +1,7 @@
 """Every point of every metric, compressed, and those of a curve that are worth drawing."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -35,7 +36,9 @@ class _Points(NamedTuple):
     groups: int = 0
     """How many of its worker's they are from."""
     steps: Floats = np.empty(0)
-    values: Floats = np.empty(0)
+    """Rising."""
+    sums: Floats = np.empty(0)
+    counts: Floats = np.empty(0)
 
 
 @dataclass
@@ -87,14 +90,12 @@ class Curves:
         if len(self._unpacked) > _MOST_UNPACKED:
             del self._unpacked[next(iter(self._unpacked))]
         group = functools.partial(row_group, is_wanted=key.__eq__)
-        _, steps, values = self._with(kept, list(map(group, runs_of(own.waiting))), key)
-        if window:
-            is_inside = (steps >= window[0]) & (steps <= window[1])
-            steps, values = steps[is_inside], values[is_inside]
-        return thinned(worker, key, *_by_step(steps, values), stretches)
+        _, steps, sums, counts = self._with(kept, list(map(group, runs_of(own.waiting))), key)
+        inside = slice(steps.searchsorted(window[0]), steps.searchsorted(window[1], "right")) if window else slice(None)
+        return thinned(worker, key, steps[inside], sums[inside] / counts[inside], stretches)
 
     def _with(self, points: _Points, groups: list[RowGroupEvent], key: str) -> _Points:
-        steps, values = [points.steps], [points.values]
+        steps, values = [np.empty(0)], [np.empty(0)]
         for group in (each for each in groups if key in each.columns):
             rows = decode(group, [key])
             places, column = rows.columns[key]
@@ -102,16 +103,32 @@ class Curves:
             is_current = rows.bases[places] <= last_mark
             steps.append(rows.steps[places][is_current].astype(float))
             values.append(column[is_current])
-        return _Points(points.groups + len(groups), np.concatenate(steps), np.concatenate(values)) if groups else points
+        with np.errstate(all="ignore"):
+            more = _by_step(np.concatenate(steps), np.concatenate(values))
+            return _Points(points.groups + len(groups), *_merged(points, *more))
 
 
-def _by_step(steps: Floats, values: Floats) -> tuple[Floats, Floats]:
+def _by_step(steps: Floats, values: Floats) -> tuple[Floats, Floats, Floats]:
     if (steps[1:] > steps[:-1]).all():
-        return steps, values
+        return steps, values, np.ones(len(steps))
     order = steps.argsort(kind="stable")
     starts = np.flatnonzero(np.diff(steps[order], prepend=-1))
-    with np.errstate(all="ignore"):
-        return steps[order[starts]], np.add.reduceat(values[order], starts) / np.diff(starts, append=len(steps))
+    return steps[order[starts]], np.add.reduceat(values[order], starts), np.diff(starts, append=float(len(steps)))
+
+
+def _merged(points: _Points, steps: Floats, sums: Floats, counts: Floats) -> Sequence[Floats]:
+    """The few new points are placed among the many, which are not sorted again for each picture."""
+    if not (len(steps) and len(points.steps)):
+        return (steps, sums, counts) if len(steps) else points[1:]
+    places = points.steps.searchsorted(steps)
+    is_known = points.steps.take(places, mode="clip") == steps
+    merged = [np.concatenate([old, new[~is_known]]) for old, new in zip(points[1:], (steps, sums, counts), strict=True)]
+    merged[1][places[is_known]] += sums[is_known]
+    merged[2][places[is_known]] += counts[is_known]
+    if (places[~is_known] == len(points.steps)).all():
+        return merged
+    order = merged[0].argsort(kind="stable")
+    return [each[order] for each in merged]
 
 
 def thinned(worker: str, key: str, steps: Floats, values: Floats, stretches: int) -> Curve:

@@ -15,7 +15,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from busrun.protocol.errors import Malformed
 from busrun.protocol.model import first_problem
-from busrun.protocol.regular_rows import as_regular
+from busrun.protocol.regular_rows import is_regular
 from busrun.protocol.snapshot import Count
 
 Id = Annotated[str, Field(pattern=r"^[0-9a-zA-Z_-]{1,64}$")]
@@ -67,7 +67,7 @@ def unpack_rows(packed: bytes) -> list[Row]:
 
 def check_rows(packed: bytes) -> None:
     """Refuse a batch that would fail in every subscriber that ever reads it."""
-    if as_regular(packed):
+    if is_regular(packed):
         return
     try:
         _rows_validator().validate_python(msgpack.unpackb(packed, use_list=False), strict=True)

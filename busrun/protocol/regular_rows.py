@@ -4,13 +4,17 @@ Its bytes can be checked, turned into columns and put back a stride at a time, w
 times as fast as unpacking it.
 """
 
-from collections.abc import Iterable, Sequence
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgpack
 
 LEAST_ROWS = 32
 _WIDTH = 8
+_LARGEST_STEPS = 2**8 - 1, 2**16 - 1, 2**32 - 1
+"""Of each of MessagePack's widths."""
 
 Planes = list[bytes]
 """Of some numbers: each one's lowest byte, then each one's next, and so on to the eighth."""
@@ -22,55 +26,74 @@ class Layout(NamedTuple):
     places: list[range]
     """Of the step, the time and each value, from the lowest byte on."""
 
-    @classmethod
-    def of(cls, step: int, keys: Iterable[str]) -> "Layout | None":
+    @staticmethod
+    def of(step: int, keys: Iterable[str]) -> "Layout | None":
         """None for a step that has no byte of its own to say how long it is."""
-        if not 128 <= step < 2**32:
-            return None
-        packed = msgpack.packb(step)
-        names = [msgpack.packb(key) for key in keys]
-        row, places = b"\x93" + packed[:1] + bytes(len(packed) - 1), [range(len(packed), 1, -1)]
-        opening = msgpack.Packer().pack_map_header(len(names))
-        pieces, end = [row], len(row)
-        for before in (b"", *(opening * (not number) + name for number, name in enumerate(names))):
-            pieces.append(before + b"\xcb" + bytes(_WIDTH))
-            end += len(pieces[-1])
-            places.append(range(end - 1, end - 1 - _WIDTH, -1))
-        return cls(b"".join(pieces), places) if names else None
+        largest = next((each for each in _LARGEST_STEPS if 128 <= step <= each), None)
+        return _layout_of(largest, tuple(keys)) if largest else None
+
+
+@functools.lru_cache(16)
+def _layout_of(step: int, keys: tuple[str, ...]) -> Layout | None:
+    packed = msgpack.packb(step)
+    names = [msgpack.packb(key) for key in keys]
+    row, places = b"\x93" + packed[:1] + bytes(len(packed) - 1), [range(len(packed), 1, -1)]
+    opening = msgpack.Packer().pack_map_header(len(names))
+    pieces, end = [row], len(row)
+    for before in (b"", *(opening * (not number) + name for number, name in enumerate(names))):
+        pieces.append(before + b"\xcb" + bytes(_WIDTH))
+        end += len(pieces[-1])
+        places.append(range(end - 1, end - 1 - _WIDTH, -1))
+    return Layout(b"".join(pieces), places) if names else None
 
 
 class Regular(NamedTuple):
     keys: tuple[str, ...]
-    length: int
+    lengths: list[int]
     numbers: list[Planes]
     """The steps, the times, and the values of each key."""
 
 
-def as_regular(packed: bytes) -> Regular | None:
-    """None for any other, which may also be malformed."""
-    unpacker = msgpack.Unpacker()
-    unpacker.feed(packed)
+def is_regular(packed: bytes) -> bool:
+    """False for any other, which may also be malformed."""
+    return _joined([packed]) is not None
+
+
+def as_regular(batches: Sequence[bytes]) -> Regular | None:
+    """Of all of them together, since a stride through a few rows costs as much as one through thousands."""
+    if (found := _joined(batches)) is None:
+        return None
+    keys, layout, lengths, rows = found
+    stride, zeros = len(layout.row), bytes(sum(lengths))
+    numbers = [[rows[place::stride] for place in places] + [zeros] * (_WIDTH - len(places)) for places in layout.places]
+    return Regular(keys, lengths, numbers)
+
+
+def packed_again(layout: Layout, lengths: Sequence[int], numbers: Sequence[Planes]) -> Iterator[bytes]:
+    rows, stride, packer = bytearray(layout.row) * sum(lengths), len(layout.row), msgpack.Packer()
+    for places, planes in zip(layout.places, numbers, strict=True):
+        for place, plane in zip(places, planes, strict=False):
+            rows[place::stride] = plane
+    for start, length in zip(itertools.accumulate(lengths, initial=0), lengths, strict=False):
+        yield bytes(packer.pack_array_header(length) + rows[start * stride : (start + length) * stride])
+
+
+def _joined(batches: Sequence[bytes]) -> tuple[tuple[str, ...], Layout, list[int], bytes] | None:
+    lengths, bodies = [], []
     try:
-        count, start = unpacker.read_array_header(), unpacker.tell()
-        step, _, values = unpacker.unpack() if count >= LEAST_ROWS else (None, None, None)
+        for packed in batches:
+            (unpacker := msgpack.Unpacker()).feed(packed)
+            lengths.append(unpacker.read_array_header())
+            bodies.append(packed[unpacker.tell() :])
+        step, _, values = unpacker.unpack() if sum(lengths) >= LEAST_ROWS else (None, None, None)
     except (ValueError, TypeError, msgpack.UnpackException):
         return None
     if not (type(step) is int and type(values) is dict and all(type(key) is str for key in values)):
         return None
-    if (layout := Layout.of(step, values)) is None or len(packed) - start != count * len(layout.row):
+    if (layout := Layout.of(step, values)) is None or [*map(len, bodies)] != [n * len(layout.row) for n in lengths]:
         return None
-    rest, stride, zeros = bytearray(packed[start:]), len(layout.row), bytearray(count)
-    numbers = []
-    for places in layout.places:
-        numbers.append([packed[start + place :: stride] for place in places] + [bytes(count)] * (_WIDTH - len(places)))
-        for place in places:
-            rest[place::stride] = zeros
-    return Regular(tuple(values), count, numbers) if rest == layout.row * count else None
-
-
-def packed_again(layout: Layout, count: int, numbers: Sequence[Planes]) -> bytes:
-    rows, stride = bytearray(layout.row) * count, len(layout.row)
-    for places, planes in zip(layout.places, numbers, strict=True):
-        for place, plane in zip(places, planes, strict=False):
-            rows[place::stride] = plane
-    return bytes(msgpack.Packer().pack_array_header(count) + rows)
+    rows, count = b"".join(bodies), sum(lengths)
+    rest, stride, zeros = bytearray(rows), len(layout.row), bytearray(count)
+    for place in itertools.chain.from_iterable(layout.places):
+        rest[place::stride] = zeros
+    return (tuple(values), layout, lengths, rows) if rest == layout.row * count else None

@@ -12,7 +12,7 @@ from zlib_ng import zlib_ng
 
 from busrun.protocol.events import RecordsEvent, RowGroupEvent
 from busrun.protocol.records import Mark, pack_rows, unpack_rows
-from busrun.protocol.regular_rows import LEAST_ROWS, Layout, Regular, as_regular, packed_again
+from busrun.protocol.regular_rows import LEAST_ROWS, Layout, as_regular, packed_again
 
 GROUP_BYTES = 72 * 1024
 """Of batches, for each key. That is about 3,000 rows, and so bounds what one damaged page can take."""
@@ -110,18 +110,12 @@ def row_group(batches: Sequence[RecordsEvent], is_wanted: Callable[[str], bool] 
 
 
 def _regular_rows(batches: Sequence[RecordsEvent], is_wanted: Callable[[str], bool]) -> _Rows | None:
-    found: list[Regular] = []
-    for batch in batches:
-        if (each := as_regular(batch.rows)) is None or (found and each.keys != found[0].keys):
-            return None
-        found.append(each)
-
-    def joined(number: int) -> bytes:
-        return b"".join([each.numbers[number][place] for place in range(_WIDTH) for each in found])
-
-    keys, lengths = found[0].keys, [each.length for each in found]
-    columns = {key: joined(number) for number, key in enumerate(keys, 2) if is_wanted(key)}
-    return _Rows(lengths, joined(0), joined(1), [keys], bytes(_WIDTH * sum(lengths)), columns)
+    if (found := as_regular([each.rows for each in batches])) is None:
+        return None
+    steps, times, *values = found.numbers
+    columns = {key: b"".join(planes) for key, planes in zip(found.keys, values, strict=True) if is_wanted(key)}
+    shape_numbers = bytes(_WIDTH * sum(found.lengths))
+    return _Rows(found.lengths, b"".join(steps), b"".join(times), [found.keys], shape_numbers, columns)
 
 
 def _any_rows(batches: Sequence[RecordsEvent], is_wanted: Callable[[str], bool]) -> _Rows:
@@ -147,7 +141,7 @@ def batches_in(group: RowGroupEvent) -> list[RecordsEvent]:
     columns = {key: zlib_ng.decompress(each) for key, each in group.columns.items()}
     shapes = [[key for place in shape if (key := group.keys[place]) in columns] for shape in head.shapes]
     lengths = numbers_in("q", head.lengths)
-    is_regular = len(shapes) == 1 and min(lengths) >= LEAST_ROWS
+    is_regular = len(shapes) == 1 and sum(lengths) >= LEAST_ROWS
     # The step takes as many bytes in each row only if it does in the first and in the last.
     layouts = [Layout.of(step, shapes[0]) for step in (group.first_step, group.last_step)] if is_regular else [None]
     if layouts[0] and layouts[0] == layouts[-1]:
@@ -172,9 +166,8 @@ def batches_in(group: RowGroupEvent) -> list[RecordsEvent]:
 
 def _packed_regularly(layout: Layout, lengths: Sequence[int], numbers: Sequence[bytes]) -> Iterator[bytes]:
     total = sum(lengths)
-    for start, length in zip(itertools.accumulate(lengths, initial=0), lengths, strict=False):
-        starts = range(start, _WIDTH * total, total)
-        yield packed_again(layout, length, [[each[first : first + length] for first in starts] for each in numbers])
+    starts = range(0, _WIDTH * total, total)
+    return packed_again(layout, lengths, [[each[start : start + total] for start in starts] for each in numbers])
 
 
 def _keys_in_first_row(packed: bytes) -> int:

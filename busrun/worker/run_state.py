@@ -18,6 +18,7 @@ from busrun.data.samples import SampleCount
 from busrun.data.seeded_order import SeededOrder
 from busrun.found.node import ABSENT
 from busrun.found.state import PLACED, When
+from busrun.garbage import collection_paused
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Records
 from busrun.protocol.names import listing
@@ -174,7 +175,8 @@ class RunState:
             self.close_feed()
             progress.epoch, progress.batch = progress.epoch + 1, 0
         worker.recorder.flush(progress.step, wait=True)
-        pieces, found = self._capture_pieces(staging, progress.step, with_pieces)
+        with collection_paused():
+            pieces, found = self._capture_pieces(staging, progress.step, with_pieces)
         undelivered = worker.link.outbox.undelivered() if worker.link else []
         at_loop_end = self._loop_end_versions
         records = [(tuple(each.mark), each.rows, tuple(each.basis or each.mark)) for each in undelivered]

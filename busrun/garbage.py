@@ -1,0 +1,17 @@
+"""Keeping Python's garbage collector out of work that makes many objects, and no cycles to speak of."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def collection_paused() -> Iterator[None]:
+    """A full collection goes through all that torch has imported, which takes a tenth of a second."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
