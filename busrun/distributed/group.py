@@ -15,6 +15,7 @@ from busrun.distributed.fence import CLOSE, POSITION, TARGET, Fence
 from busrun.distributed.ranks import Ranks, is_in_group
 from busrun.gate import Gate
 from busrun.protocol.errors import BusrunError, UsageError
+from busrun.state.accelerators import backend_in_use
 from busrun.state.exchange import Exchange
 from busrun.state.progress import Progress
 from busrun.torch_compat.distributed import collectives_begun
@@ -220,7 +221,7 @@ class RankGroup(Ranks):
 
     def finish_collectives(self) -> None:
         # NCCL's count as done once they are launched.
-        if dist.is_initialized() and dist.get_backend() == "gloo":
+        if dist.is_initialized() and (dist.get_backend() == "gloo" or not backend_in_use()):
             with unrecorded():
                 dist.barrier()
 

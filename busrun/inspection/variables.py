@@ -5,7 +5,7 @@ import collections
 import itertools
 import re
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -23,6 +23,7 @@ from busrun.protocol.names import listing, nearest
 _CODE = (Kind.FUNCTION, Kind.NAMED)
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 _NEXT_PART = re.compile(r"""\.(?P<name>\w+)|\[(?P<place>-?\d+)\]|\[(?P<quote>["'])(?P<key>.*?)(?P=quote)\]""")
+_REGISTERED = re.compile(r"state\['(\w+)'\]")
 _OF_A_NOTEBOOK = re.compile(r"_+\w*|In|Out|exit|quit|get_ipython")
 _MOST_SEARCHED, _MOST_ITEMS_SEARCHED, _DEEPEST_SEARCH = 10_000, 200, 6
 _UNREAD = "its value is not read again"
@@ -45,13 +46,12 @@ class Variables:
         self._found, self._snapshot = found, found.look()
         self._rules = self._snapshot.rules
         self.roots: dict[str, Variable] = {}
-        for prefix, scope, name, value in self._candidates():
+        for scope_name, scope, key, value in self._candidates():
             if self.kind_of(value) not in _CODE:
-                is_carried = id(value) in self._snapshot.nodes or (scope is not None and name in scope.slots)
-                why = why_none_is_saved or self._why_unsaved(name, value, scope.spot_of(name) if scope else "")
-                # A function's variable may hide another of its name further out.
-                path = f"{prefix}.{name}" if name in self.roots else name
-                self.roots[path] = Variable(path, ((name, value),), why or (None if is_carried else _UNREAD))
+                is_carried = id(value) in self._snapshot.nodes or (scope is not None and key in scope.slots)
+                path = _path_of(scope_name, key, self.roots)
+                why = why_none_is_saved or self._why_unsaved(key, value, scope.spot_of(key) if scope else "")
+                self.roots[path] = Variable(path, ((key, value),), why or (None if is_carried else _UNREAD))
 
     def kind_of(self, value: Any) -> Kind:
         sorter = self._rules.sorter
@@ -121,13 +121,14 @@ class Variables:
         raise BusrunError(f"{variable.path} has no part {spelled[0]}. `busrun inspect` with that name lists its parts")
 
     def _parts_of(self, variable: Variable) -> Iterator[Part]:
-        value, rules = variable.value, self._rules
-        kind = self.kind_of(value)
-        return parts_of(value, kind, rules.opened_up.get(id(value)) or rules.sorter.hidden.get(type(value)) or ())
+        value = variable.value
+        return parts_of(value, self.kind_of(value), self._rules.sorter.hidden.get(type(value)) or ())
 
     def _inside(self, variable: Variable, part: Part) -> Variable:
         path = f"{variable.path}.{part.key}" if part.is_attribute else f"{variable.path}[{part.key!r}]"
         why = variable.why_unsaved or self._why_unsaved(path, part.value, spot("part", part.key))
+        if part.key in self._rules.opened_up.get(id(variable.value), ()) and id(part.value) not in self._snapshot.nodes:
+            why = why or _UNREAD
         return Variable(path, (*variable.keys, (part.key, part.value)), why)
 
     def _why_unsaved(self, path: str, value: Any, place: str) -> str | None:
@@ -140,7 +141,7 @@ class Variables:
         return _OF_THE_PROCESS if kind is Kind.PROCESS or is_written or self._found.is_clock(place, value) else None
 
     def _candidates(self) -> Iterator[tuple[str, Node | None, str, Any]]:
-        """Innermost first, each with a prefix that tells it from others of its name, and the scope that may save it."""
+        """Innermost first, each after the name of its scope and that scope, which may save it."""
         scopes, seen = dict(self._snapshot.scopes), set()
         for key, values in self._found.namespaces().items():
             scope = scopes.pop(key, None)
@@ -148,15 +149,18 @@ class Variables:
                 is_hidden = key.startswith("module ") and _OF_A_NOTEBOOK.fullmatch(name)
                 if " " not in name and not (is_hidden and (scope is None or name not in scope.slots)):
                     seen.add(id(value))
-                    yield _prefix_of(key), scope, name, value
+                    yield key, scope, name, value
         for key, scope in scopes.items():
             for name, part in scope.slots.items():
                 value = part.value if type(part) is Node else part
                 is_repeated = type(part) is Node and (id(value) in seen or part.kind is Kind.PROCESS)
                 if not (" " in name or value is ABSENT or is_repeated):
-                    is_far = key.startswith(("module ", "class ")) and key != "module __main__"
-                    yield _prefix_of(key), scope, f"{_prefix_of(key)}.{name}" if is_far else name, value
+                    yield key, scope, name, value
 
 
-def _prefix_of(scope: str) -> str:
-    return re.split("[ :]", scope.rstrip("'"))[-1]
+def _path_of(scope: str, key: str, taken: Container[str]) -> str:
+    """As the script would spell it. A function's variable may hide another of its name further out."""
+    if (registered := _REGISTERED.fullmatch(key)) and registered[1] not in taken:
+        return registered[1]
+    prefix = re.split("[ :]", scope.rstrip("'"))[-1]
+    return f"{prefix}.{key}" if key in taken or scope.startswith("class ") else key

@@ -13,7 +13,7 @@ from busrun.inspection import tensors
 from busrun.inspection.entries import Entries
 from busrun.inspection.secrets import Secrets
 from busrun.inspection.variables import Variables
-from tests.support import cli
+from tests.support import PATIENCE, cli, in_background
 
 
 def test_variables_are_listed_with_what_is_saved_and_with_no_secret(live, slow):
@@ -103,3 +103,31 @@ def test_values_are_shown_as_they_are_or_not_at_all(monkeypatch):
     found = entries_of(rates={0.5: "a"}, twins={1: 1, "1": 2}, span=range(5), huge=10**30, device="cpu", norm=norm)
     values = [found[name].get("value") for name in ("rates", "twins", "span", "huge", "device")]
     assert values == [{"0.5": "a"}, None, "range(0, 5)", str(10**30), "cpu"] and found["norm"]["nan"] == 1
+
+
+def test_a_trainer_has_its_attributes_and_those_of_its_class(live):
+    class Counting(busrun.Trainer):
+        ends, best = 0, 1.0
+
+        def on_batch_end(self):
+            Counting.ends += 1
+            self.best /= 2
+
+    def look():
+        live.client.wait("trainer", state="interrupted", timeout=PATIENCE)
+        live.client.step("trainer", 2)
+        try:
+            return live.client.inspect("trainer")[0], live.client.inspect("trainer", "self.model.bias")[0]
+        finally:
+            live.client.terminate("trainer")
+
+    answer, model = in_background(look), torch.nn.Linear(1, 1)
+    parts = {"optimizer": torch.optim.SGD(model.parameters()), "loss": torch.nn.functional.mse_loss}
+    data = [(torch.ones(1, 1), torch.ones(1, 1))] * 4
+    Counting(model=model, data=data, **parts, bus=live.path, start_interrupted=True, progress=False).run(1)
+    found, bias = answer.result(PATIENCE)
+    values = {
+        name.rpartition(".")[2]: each["value"] for name, each in found.items() if "value" in each and each["saved"]
+    }
+    assert (values["ends"], found["self.best"]["value"]) == (2, 0.25)
+    assert found["model"]["saved"] and bias["saved"] and not found["self.loss"]["saved"]
