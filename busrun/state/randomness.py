@@ -148,7 +148,7 @@ def generator_states(only: Container[str] | None = None) -> dict[str, Any]:
 
 def generator_marks() -> dict[str, bytes]:
     """For each of those, bytes that change when it is drawn from. Its state would take ten times as long to read."""
-    bits: Any = np.random.get_bit_generator()
+    bits: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
     is_twister = type(bits) is np.random.MT19937
     return {
         "torch": torch.default_generator.get_state().numpy().tobytes(),
