@@ -47,7 +47,7 @@ class Columns:
 def is_bulk(items: Collection[Any], node: Node, sorter: Sorter) -> bool:
     """It goes by one item, which is enough to tell samples from the parts of a program."""
     item = next(iter(items))
-    kind = sorter.kinds.get(type(item)) or sorter.sort(type(item))
+    kind = sorter.kind_of(item)
     if node.context & Context.WEIGHTS and kind is not Kind.VALUE:
         return False
     if issubclass(type(item), torch.nn.Module | torch.optim.Optimizer | torch.nn.Parameter):

@@ -170,12 +170,15 @@ class Sorter:
             self._own_bases[kind] = [base for base in kind.__mro__ if self.is_own(base)]
         return self._own_bases[kind]
 
+    def kind_of(self, value: object) -> Kind:
+        return self.kinds.get(type(value)) or self.sort(type(value))
+
     def sort(self, kind: type) -> Kind:
-        self.kinds[kind] = found = Kind.PROCESS if self._borders.is_apart(kind) else self._kind_of(kind)
+        self.kinds[kind] = found = Kind.PROCESS if self._borders.is_apart(kind) else self._classify(kind)
         self.hidden[kind] = self._borders.hidden_in(kind)
         return found
 
-    def _kind_of(self, kind: type) -> Kind:
+    def _classify(self, kind: type) -> Kind:
         if spelling_of(kind):
             return Kind.VALUE
         if kind is np.ndarray:

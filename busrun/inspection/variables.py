@@ -54,10 +54,7 @@ class Variables:
                 self.roots[path] = Variable(path, ((key, value),), why or (None if is_carried else _UNREAD))
 
     def kind_of(self, value: Any) -> Kind:
-        sorter = self._rules.sorter
-        if id(value) in self._rules.opened_up:
-            return Kind.OBJECT
-        return sorter.kinds.get(type(value)) or sorter.sort(type(value))
+        return Kind.OBJECT if id(value) in self._rules.opened_up else self._rules.sorter.kind_of(value)
 
     def secret_texts(self) -> Iterator[str]:
         """Those under a secret's name, or beside one in a pair: of the nearest, and of all that the search has met."""
