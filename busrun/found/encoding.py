@@ -3,7 +3,7 @@
 import collections
 import enum
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,8 +37,9 @@ class Knowledge:
 
     baseline: Baseline
     definitions: Definitions
-    timed: set[tuple[str, str]] = field(default_factory=set)
-    opened: set[str] = field(default_factory=set)
+    timed: Container[tuple[str, str]]
+    opened: Container[str]
+    """These two are the search's own, and grow as it meets more code."""
     weights: Collection[int] = ()
     """The tensors of registered modules."""
     may_lack_weights: bool = False

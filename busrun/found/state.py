@@ -1,34 +1,29 @@
 """A loop's found state over the life of a run: when it is looked at, what a checkpoint has of it, and the way back."""
 
 import collections
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 
-from busrun.found.addresses import Addresses
 from busrun.found.arrays import Owners
 from busrun.found.baseline import WHOLE, Baseline
 from busrun.found.borders import Borders
-from busrun.found.bytecode import mentions
-from busrun.found.definitions import Definitions
 from busrun.found.encoding import Encoder, Knowledge
-from busrun.found.fingerprints import fingerprints_in
-from busrun.found.frames import Frames
 from busrun.found.graph import FORMAT, Graph, Saved, pack, unpack
 from busrun.found.iterators import is_iterator
-from busrun.found.kinds import Kind, Sorter
+from busrun.found.kinds import Kind
 from busrun.found.matching import Restoration
 from busrun.found.moments import Moment, fed_by, hold
 from busrun.found.node import ABSENT, Node
 from busrun.found.placing import can_be_placed
 from busrun.found.principals import Route, find_principals, follow, route_to
 from busrun.found.restoring import obstacle_among, restore_graph
-from busrun.found.snapshot import Rules, Snapshot, matcher
+from busrun.found.search import EPOCH_ITEMS, EPOCHS, LOADER, SOURCE, THE_LOADER, Search
+from busrun.found.snapshot import Snapshot
 from busrun.found.telling import Teller
-from busrun.found.values import clock_of
 from busrun.protocol.errors import BusrunError
-from busrun.state.lora import end_of_base, frozen_base
+from busrun.state.lora import end_of_base
 from busrun.state.randomness import GLOBAL_GENERATORS, randomness_kept
 from busrun.state.registry import Registry
 from busrun.state.staging import Staging
@@ -40,13 +35,10 @@ PLACED = "is_placed"
 When = Literal["epoch", "feed", "checkpoint"]
 """The start of the checkpoint's epoch, the start of that epoch's batches, or the checkpoint itself."""
 
-_LOADER, _GIVEN = "batches", "given"
-_THE_LOADER, _SOURCE = "the loader", "the loader's iterator"
-_EPOCHS, _EPOCH_ITEMS = "epochs", "the epochs"
 _ENDED_LOOPS = 32
 
 
-class FoundState:
+class FoundState(Search):
     def __init__(
         self,
         ignore: Collection[str],
@@ -55,24 +47,12 @@ class FoundState:
         blockless_caller: str | None = None,
         borders: Borders | None = None,
     ) -> None:
-        """With no `roots`, it begins at the variables of the functions that are running."""
-        self.reads_gradients = False
-        """Whether the script may look at gradients that an optimizer has used, as in an epoch's closing code."""
+        super().__init__(ignore, roots, opened_up, blockless_caller, borders)
         self._teller = Teller()
-        self._rules = Rules(Sorter(borders), matcher(list(ignore)), opened_up=opened_up or {})
-        self._rules.addresses = Addresses(lambda: self._registry.modules if self._registry else {})
-        self._roots, self._frames = roots, None if roots else Frames(self._rules.sorter, blockless_caller)
         self._baseline = Baseline()
-        self._knowledge = Knowledge(self._baseline, Definitions(self._rules.sorter))
-        self._registry: Registry | None = None
+        self._knowledge = Knowledge(self._baseline, self._definitions, self._timed, self._opened)
         self._routes: dict[str, Route] = {}
         self._loops = 0
-        self._at_loop_head: dict[str, Any] = {}
-        self._loader: Any = ABSENT
-        self.source: Any = ABSENT
-        """The loader's iterator, in the loader's own order."""
-        self.epoch_items: Any = ABSENT
-        """The outer loop's iterator, if that is the script's own."""
         self._epoch: Moment | None = None
         self._feed: Moment | None = None
         self._loop_end: Moment | None = None
@@ -80,32 +60,6 @@ class FoundState:
         self._ended: collections.deque[tuple[int, torch.Tensor]] = collections.deque(maxlen=_ENDED_LOOPS)
         self._at_last_end: Snapshot | None = None
         self._layouts: dict[str, str] = {}
-
-    def find_principals(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return find_principals(self._look())
-
-    def look(self) -> Snapshot:
-        return self._look()
-
-    def is_own_file(self, file: str) -> bool:
-        return self._rules.sorter.is_own_file(file)
-
-    def namespaces(self) -> Mapping[str, Mapping[str, Any]]:
-        """Where the search begins, with the variables that it passes over: by scope, and innermost first."""
-        return self._frames.variables() if self._frames else {"roots": self._roots() if self._roots else {}}
-
-    def is_clock(self, spot: str, value: object) -> bool:
-        return clock_of(spot, value, self._knowledge.timed) is not None
-
-    def carry(self, epoch_items: object) -> bool:
-        """Before its loop begins. False if its place cannot be saved."""
-        self.epoch_items = epoch_items
-        snapshot = self._look()
-        if not can_be_placed(
-            fed_by(snapshot.scopes[_EPOCHS]), lambda _: True, self._rules.sorter, self._knowledge.definitions
-        ):
-            self.epoch_items = ABSENT
-        return self.epoch_items is not ABSENT
 
     # The run's course
 
@@ -118,7 +72,7 @@ class FoundState:
         for each in self._roots().values() if self._roots else ():
             if id(each) in self._rules.opened_up:
                 self._rules.sorter.adopt(type(each).__module__)
-        snapshot = self._look(are_waiting=False)
+        snapshot = self.look(are_waiting=False)
         followed = {key: registry.pieces[key].value for key in (*registry.modules, *registry.optimizers)}
         self._routes = {key: route for key, each in followed.items() if (route := route_to(each, key, snapshot))}
         if not self._loops:
@@ -127,7 +81,7 @@ class FoundState:
     def begin_loop(self, loader: Any = None) -> None:
         """With the loader, if that is given before the first epoch."""
         self._at_loop_head = {}
-        snapshot = self._look(loader=loader, are_waiting=False)
+        snapshot = self.look(loader=loader, are_waiting=False)
         self._at_loop_head = {name: tuple(each.slots) for name, each in snapshot.scopes.items()}
         if self._loops:
             self._baseline.note_changes([snapshot])
@@ -138,7 +92,7 @@ class FoundState:
     def begin_epoch(self) -> None:
         self._epoch = None
         self._baseline.release()
-        self._epoch = self._hold(self._look(loader=ABSENT), is_for_later=True)
+        self._epoch = self._hold(self.look(loader=ABSENT), is_for_later=True)
 
     def begin_feed(self, loader: Any, has_opening_code: bool) -> None:
         """Before the loader is asked for anything. Opening code makes its iterators again by itself."""
@@ -146,7 +100,7 @@ class FoundState:
         self._epoch = self._epoch if has_opening_code else None
         self._made_for_epoch = self._frames.values_now() if self._frames and has_opening_code else set()
         snapshot = Snapshot(self._rules)
-        snapshot.add_scope(_LOADER, {_THE_LOADER: loader})
+        snapshot.add_scope(LOADER, {THE_LOADER: loader})
         snapshot.walk()
         self._feed = self._hold(snapshot, is_for_later=True, is_replayed=has_opening_code)
         self._teller.doubt_data(snapshot.codes)
@@ -164,7 +118,7 @@ class FoundState:
 
     def end_loop(self, number: int, is_left_early: bool) -> None:
         """The code after it runs again at a restart, and must find things as they are now."""
-        self._loop_end = moment = self._hold(self._look(are_waiting=not is_left_early), is_for_later=True)
+        self._loop_end = moment = self._hold(self.look(are_waiting=not is_left_early), is_for_later=True)
         self._at_last_end, self.epoch_items = moment.snapshot, ABSENT
         self._baseline.note_changes([moment.snapshot])
         if self._frames:
@@ -189,7 +143,7 @@ class FoundState:
     def follow(self, snapshot: Snapshot | None = None) -> None:
         """A registered module or optimizer is whichever its variable holds."""
         if self._registry and self._routes:
-            snapshot = snapshot or (self._loop_end.snapshot if self._loop_end else self._look(are_waiting=False))
+            snapshot = snapshot or (self._loop_end.snapshot if self._loop_end else self.look(are_waiting=False))
             for key, route in self._routes.items():
                 self._registry.replace(key, follow(route, snapshot))
 
@@ -204,9 +158,9 @@ class FoundState:
         """`capture_registry` is called once that is up to date, and gives the number of weights that it took."""
         registry, knowledge = self._registry, self._knowledge
         assert registry
-        snapshot = self._loop_end.snapshot if self._loop_end else self._look()
+        snapshot = self._loop_end.snapshot if self._loop_end else self.look()
         if self._follows_another(snapshot) and not self._loop_end:
-            snapshot = self._look()
+            snapshot = self.look()
         entries = capture_registry()
         now = self._loop_end or self._hold(snapshot, is_for_later=False, is_replayed=not self._can_place(snapshot))
         earlier = {name: each for name, each in (("epoch", self._epoch), ("feed", self._feed)) if each}
@@ -237,7 +191,7 @@ class FoundState:
 
     def copy(self, staging: Staging) -> dict[str, Any]:
         """Of how things stand now, less what is registered: to compare with, and to restore in this process."""
-        now = self._loop_end or self._hold(self._look(), is_for_later=False)
+        now = self._loop_end or self._hold(self.look(), is_for_later=False)
         self._baseline.note_changes([now.snapshot])
         optimized, self._knowledge.may_lack_weights = self._note_weights(), False
         self._knowledge.has_own_gradient = lambda tensor: id(tensor) not in optimized
@@ -247,7 +201,7 @@ class FoundState:
 
     def obstacle_to(self, section: Mapping[str, Any]) -> str | None:
         """Why going back there would not be exact."""
-        snapshot = self._look()
+        snapshot = self.look()
         self._baseline.note_changes([snapshot])
         return obstacle_among(_read(section)["checkpoint"][1].values(), snapshot, self._baseline)
 
@@ -269,15 +223,15 @@ class FoundState:
             graph = graph.under(Graph(*content[when]))
         if places_source:
             self.source = loader if is_iterator(loader) else self.source
-        elif _LOADER in graph.scopes:
-            graph.scopes[_LOADER] = {key: each for key, each in graph.scopes[_LOADER].items() if key != _SOURCE}
+        elif LOADER in graph.scopes:
+            graph.scopes[LOADER] = {key: each for key, each in graph.scopes[LOADER].items() if key != SOURCE}
         self._baseline.learn(content["marks"])
         self._ended = collections.deque(((number, each.clone()) for number, each in section["ended"]), _ENDED_LOOPS)
         loader = ABSENT if loader is None else loader
         restoration = self._restoration(graph, section["stored"], trusts_script)
         with randomness_kept():
             loader = self._run(restoration, loader)
-            self.follow(self._look())
+            self.follow(self.look())
             restore_registry()
             loader = self._run(restoration, loader)
         self._teller.report(restoration.report, trusts_script)
@@ -306,62 +260,14 @@ class FoundState:
         """The tensors of an adapter's frozen base that the script has not loaded as it did the first time."""
         return self._teller.told.other_base
 
-    # For `busrun verify`
-
     @property
     def unsaved(self) -> dict[str, str]:
         """What the checkpoints so far lack, by its path."""
         return self._teller.unsaved
 
-    def fingerprints(self) -> dict[str, int]:
-        source, self.source = self.source, ABSENT
-        rules, self._rules = self._rules, Rules(self._rules.sorter, None, self._rules.apart, self._rules.opened_up)
-        self._rules.addresses = rules.addresses
-        try:
-            snapshot = self._look()
-        finally:
-            self._rules, self.source = rules, source
-        return dict(fingerprints_in(snapshot, self._knowledge.timed))
-
-    def is_ignored(self, path: str) -> bool:
-        is_flag = any(each.rpartition(":")[2] == path.rpartition(".")[2] for each in self._knowledge.opened)
-        prefixes = (path[:end] for end, each in enumerate(f"{path}.") if each in ".[")
-        return is_flag or bool(self._rules.ignored and any(map(self._rules.ignored, prefixes)))
-
-    # Looking
-
-    def _look(
-        self, loader: Any = None, also: Mapping[str, Iterable[str]] | None = None, are_waiting: bool = True
-    ) -> Snapshot:
-        """By default with the loader that is in use."""
-        registry, snapshot = self._registry, Snapshot(self._rules)
-        self._rules.addresses.look_again()
-        self._rules.saved_elsewhere = {id(each.value) for each in registry.optimizers.values()} if registry else ()
-        modules = registry.modules.values() if registry else ()
-        self._rules.frozen_base = {id(each) for module in modules for each in frozen_base(module).values()}
-        if self._frames:
-            self._frames.add_to(snapshot, also or self._at_loop_head, are_waiting)
-        elif self._roots:
-            snapshot.add_scope("roots", self._roots())
-        snapshot.walk()
-        # Last, so that what has a name of the script's goes by that.
-        pieces = registry.pieces.values() if registry else ()
-        snapshot.add_scope(_GIVEN, {piece.path: piece.value for piece in pieces})
-        if (loader := self._loader if loader is None else loader) is not ABSENT:
-            snapshot.add_scope(_LOADER, {_THE_LOADER: loader, _SOURCE: self.source})
-        if self.epoch_items is not ABSENT:
-            snapshot.add_scope(_EPOCHS, {_EPOCH_ITEMS: self.epoch_items})
-        snapshot.walk()
-        self._knowledge.definitions.meet(snapshot, is_start=False)
-        for code in snapshot.codes:
-            self._knowledge.timed |= mentions(code).timed
-            self._knowledge.opened |= mentions(code).opened
-            self.reads_gradients |= "grad" in mentions(code).attributes
-        return snapshot
-
     def _hold(self, snapshot: Snapshot, is_for_later: bool, is_replayed: bool = True) -> Moment:
         registered = {id(piece.value) for piece in self._registry.pieces.values()} if self._registry else ()
-        return hold(snapshot, snapshot.scopes.get(_LOADER), registered, is_for_later, is_replayed)
+        return hold(snapshot, snapshot.scopes.get(LOADER), registered, is_for_later, is_replayed)
 
     def _can_place(self, snapshot: Snapshot) -> bool:
         if self.source is ABSENT or self._feed is None:
@@ -371,8 +277,8 @@ class FoundState:
         def is_made_again(node: Node) -> bool:
             return id(node.value) in at_start or self._baseline.of(node) is not None
 
-        nodes = fed_by(snapshot.scopes[_LOADER])
-        return can_be_placed(nodes, is_made_again, self._rules.sorter, self._knowledge.definitions)
+        nodes = fed_by(snapshot.scopes[LOADER])
+        return can_be_placed(nodes, is_made_again, self._rules.sorter, self._definitions)
 
     def _find_principals_again(self, snapshot: Snapshot) -> None:
         """A later loop may be in another function, with a model of its own."""
@@ -383,7 +289,7 @@ class FoundState:
 
     def _adopt(self, snapshot: Snapshot, stage: str, is_first_loop: bool) -> None:
         self._note_weights()
-        self._knowledge.definitions.meet(snapshot, is_start=True)
+        self._definitions.meet(snapshot, is_start=True)
         made_by_loop = self._at_last_end.nodes if self._at_last_end else ()
         self._baseline.adopt(snapshot, stage, self._knowledge.weights, is_first_loop, made_by_loop)
 
@@ -403,7 +309,7 @@ class FoundState:
         return before != [id(piece.value) for piece in self._registry.pieces.values()]
 
     def _run(self, restoration: Restoration, loader: Any) -> Any:
-        present = self._look(loader, also=restoration.graph.scopes)
+        present = self.look(loader, also=restoration.graph.scopes)
         for name, names in restoration.graph.scopes.items():
             if name in present.scopes and type(namespace := present.scopes[name].value) is dict:
                 present.add_globals(namespace, names)
@@ -413,13 +319,13 @@ class FoundState:
         owners = Owners(present.nodes[each].value for each in weights if each in present.nodes)
         restoration.lies_in_a_weight = lambda tensor: id(tensor) not in weights and owners.find(tensor) is not None
         values = restore_graph(restoration, present, self._frames.now() if self._frames else {}, optimized)
-        self.source = values.get(_LOADER, {}).get(_SOURCE, self.source)
-        self.epoch_items = values.get(_EPOCHS, {}).get(_EPOCH_ITEMS, self.epoch_items)
-        restored = values.get(_LOADER, {}).get(_THE_LOADER, loader)
+        self.source = values.get(LOADER, {}).get(SOURCE, self.source)
+        self.epoch_items = values.get(EPOCHS, {}).get(EPOCH_ITEMS, self.epoch_items)
+        restored = values.get(LOADER, {}).get(THE_LOADER, loader)
         return restored if isinstance(restored, tuple | torch.Tensor) else loader
 
     def _restoration(self, graph: Graph, stored: Sequence[Any], trusts_script: bool) -> Restoration:
-        return Restoration(graph, stored, self._baseline, self._knowledge.definitions, trusts_script)
+        return Restoration(graph, stored, self._baseline, self._definitions, trusts_script)
 
     def _is_made_again(self, node: Node, variable: Node) -> bool:
         """By the epoch's opening code."""

@@ -1,0 +1,116 @@
+"""Where the search for a loop's state begins, and what it has learned of the script's code on its way."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+from busrun.found.addresses import Addresses
+from busrun.found.borders import Borders
+from busrun.found.bytecode import mentions
+from busrun.found.definitions import Definitions
+from busrun.found.fingerprints import fingerprints_in
+from busrun.found.frames import Frames
+from busrun.found.kinds import Sorter
+from busrun.found.moments import fed_by
+from busrun.found.node import ABSENT
+from busrun.found.placing import can_be_placed
+from busrun.found.principals import find_principals
+from busrun.found.snapshot import Rules, Snapshot, matcher
+from busrun.found.values import clock_of
+from busrun.state.lora import frozen_base
+from busrun.state.registry import Registry
+
+LOADER, THE_LOADER, SOURCE = "batches", "the loader", "the loader's iterator"
+EPOCHS, EPOCH_ITEMS = "epochs", "the epochs"
+_GIVEN = "given"
+
+
+class Search:
+    def __init__(
+        self,
+        ignore: Collection[str],
+        roots: Callable[[], Mapping[str, Any]] | None,
+        opened_up: Mapping[int, Any] | None,
+        blockless_caller: str | None,
+        borders: Borders | None,
+    ) -> None:
+        """With no `roots`, it begins at the variables of the functions that are running."""
+        self.reads_gradients = False
+        """Whether the script may look at gradients that an optimizer has used, as in an epoch's closing code."""
+        self._rules = Rules(Sorter(borders), matcher(list(ignore)), opened_up=opened_up or {})
+        self._rules.addresses = Addresses(lambda: self._registry.modules if self._registry else {})
+        self._roots, self._frames = roots, None if roots else Frames(self._rules.sorter, blockless_caller)
+        self._definitions = Definitions(self._rules.sorter)
+        self._timed: set[tuple[str, str]] = set()
+        self._opened: set[str] = set()
+        self._registry: Registry | None = None
+        self._at_loop_head: dict[str, Any] = {}
+        self._loader: Any = ABSENT
+        self.source: Any = ABSENT
+        """The loader's iterator, in the loader's own order."""
+        self.epoch_items: Any = ABSENT
+        """The outer loop's iterator, if that is the script's own."""
+
+    def look(
+        self, loader: Any = None, also: Mapping[str, Iterable[str]] | None = None, are_waiting: bool = True
+    ) -> Snapshot:
+        """By default with the loader that is in use."""
+        registry, snapshot = self._registry, Snapshot(self._rules)
+        self._rules.addresses.look_again()
+        self._rules.saved_elsewhere = {id(each.value) for each in registry.optimizers.values()} if registry else ()
+        modules = registry.modules.values() if registry else ()
+        self._rules.frozen_base = {id(each) for module in modules for each in frozen_base(module).values()}
+        if self._frames:
+            self._frames.add_to(snapshot, also or self._at_loop_head, are_waiting)
+        elif self._roots:
+            snapshot.add_scope("roots", self._roots())
+        snapshot.walk()
+        # Last, so that what has a name of the script's goes by that.
+        pieces = registry.pieces.values() if registry else ()
+        snapshot.add_scope(_GIVEN, {piece.path: piece.value for piece in pieces})
+        if (loader := self._loader if loader is None else loader) is not ABSENT:
+            snapshot.add_scope(LOADER, {THE_LOADER: loader, SOURCE: self.source})
+        if self.epoch_items is not ABSENT:
+            snapshot.add_scope(EPOCHS, {EPOCH_ITEMS: self.epoch_items})
+        snapshot.walk()
+        self._definitions.meet(snapshot, is_start=False)
+        for code in snapshot.codes:
+            self._timed |= mentions(code).timed
+            self._opened |= mentions(code).opened
+            self.reads_gradients |= "grad" in mentions(code).attributes
+        return snapshot
+
+    def find_principals(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return find_principals(self.look())
+
+    def is_own_file(self, file: str) -> bool:
+        return self._rules.sorter.is_own_file(file)
+
+    def namespaces(self) -> Mapping[str, Mapping[str, Any]]:
+        """Where the search begins, with the variables that it passes over: by scope, and innermost first."""
+        return self._frames.variables() if self._frames else {"roots": self._roots() if self._roots else {}}
+
+    def is_clock(self, spot: str, value: object) -> bool:
+        return clock_of(spot, value, self._timed) is not None
+
+    def carry(self, epoch_items: object) -> bool:
+        """Before its loop begins. False if its place cannot be saved."""
+        self.epoch_items = epoch_items
+        snapshot = self.look()
+        if not can_be_placed(fed_by(snapshot.scopes[EPOCHS]), lambda _: True, self._rules.sorter, self._definitions):
+            self.epoch_items = ABSENT
+        return self.epoch_items is not ABSENT
+
+    def fingerprints(self) -> dict[str, int]:
+        source, self.source = self.source, ABSENT
+        rules, self._rules = self._rules, Rules(self._rules.sorter, None, self._rules.apart, self._rules.opened_up)
+        self._rules.addresses = rules.addresses
+        try:
+            snapshot = self.look()
+        finally:
+            self._rules, self.source = rules, source
+        return dict(fingerprints_in(snapshot, self._timed))
+
+    def is_ignored(self, path: str) -> bool:
+        is_flag = any(each.rpartition(":")[2] == path.rpartition(".")[2] for each in self._opened)
+        prefixes = (path[:end] for end, each in enumerate(f"{path}.") if each in ".[")
+        return is_flag or bool(self._rules.ignored and any(map(self._rules.ignored, prefixes)))
