@@ -83,7 +83,8 @@ class Baseline:
                 if parent or not node.parent:
                     known = Known(self._origin_of(node, parent.origin, stage) if parent else node.key)
                     self.by_origin[known.origin] = known
-                    self.attach(known, node.value) if parent else None
+                    if parent:
+                        self.attach(known, node.value)
                     new.append((node, known))
         for node, known in new:
             self._describe(node, known, snapshot, weights)

@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 from busrun.found.arrays import writes_to
 from busrun.found.kinds import Kind, Sorter
 from busrun.found.node import Context, Node
-from busrun.found.values import SCALARS
+from busrun.state.plain import SCALARS
 
 # The most objects that a walk takes from one container. Lists, dicts and objects change inside more often than samples.
 _MOST_SAMPLES, _MOST_CONTAINED, _MOST_OBJECTS = 256, 2048, 20_000
@@ -58,7 +58,7 @@ def is_bulk(items: Collection[Any], node: Node, sorter: Sorter) -> bool:
         most = _MOST_SAMPLES
     else:
         most = _MOST_CONTAINED if kind in (Kind.LIST, Kind.DICT, Kind.ARRAY) else _MOST_OBJECTS
-    return len(items) > most or len(items) * _weight(item, _MOST_DEPTH) > most
+    return len(items) * _weight(item, _MOST_DEPTH) > most
 
 
 def _is_step_of_loading(item: object) -> bool:

@@ -18,7 +18,8 @@ from busrun.found.graph import AS_MADE, CLOCK, KEEP, NODE, UNBOUND, Graph, Saved
 from busrun.found.kinds import ITERATORS, Kind, name_of
 from busrun.found.moments import Moment
 from busrun.found.node import ABSENT, Context, Node
-from busrun.found.values import SCALARS, TEXTS, clock_of, write_value
+from busrun.found.values import TEXTS, clock_of, write_value
+from busrun.state.plain import SCALARS
 from busrun.state.randomness import write_state
 from busrun.state.shards import is_sharded
 from busrun.state.staging import Staging
@@ -113,18 +114,17 @@ class Encoder:
 
     def _saved(self, node: Node) -> Saved:
         known, kind, value = self._baseline.of(node), node.kind, node.value
-        origin, items, detail = known.origin if known else None, None, None
+        origin = known.origin if known else None
         if kind is Kind.ARRAY:
             slots = self._slots(node, known) if node.slots else {}
             if type(value) is nn.Parameter and (brief := self._brief(value)):
                 return Saved(kind, origin, _PARAMETER, slots, None, brief)
             return Saved(kind, origin, name_of(type(value)), slots, None, self._array(node, known))
         if node.is_bulk:
-            detail = self._bulk(node, known)
-        elif node.items is not None:
+            items, detail = None, self._bulk(node, known)
+        else:
             is_as_made = known is not None and WHOLE not in self._baseline.marks_of(origin)
-            items = [self._part(each, is_as_made) for each in node.items]
-        if not node.is_bulk:
+            items = None if node.items is None else [self._part(each, is_as_made) for each in node.items]
             detail = self._detail(node, known)
         if kind is Kind.LIST:
             detail = {**(detail or {}), "most": getattr(value, "maxlen", None)}

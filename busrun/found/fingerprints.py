@@ -69,16 +69,10 @@ def of_sealed(value: Any) -> int | None:
     with contextlib.suppress(Exception):
         if isinstance(value, np.random.SeedSequence):
             return int(value.n_children_spawned)
-        if hasattr(type(value), "to_numpy") or isinstance(value, np.ndarray):
-            rows = (
-                value
-                if isinstance(value, np.ndarray)
-                else value.to_numpy()
-                if np.prod(value.shape) <= _MOST_CELLS
-                else None
-            )
-            if rows is not None and rows.size <= _MOST_CELLS:
-                return digest(re.sub(r" at 0x\w+", "", ascii(rows.tolist())))
+        is_array = isinstance(value, np.ndarray)
+        if (is_array or hasattr(type(value), "to_numpy")) and np.prod(value.shape) <= _MOST_CELLS:
+            rows = value if is_array else value.to_numpy()
+            return digest(re.sub(r" at 0x\w+", "", ascii(rows.tolist())))
         return len(value)
     return None
 

@@ -29,7 +29,8 @@ from torch.utils.data import Dataset
 
 from busrun.found.borders import Borders
 from busrun.found.interpreter import RangeIterator
-from busrun.found.values import SCALARS, spelling_of
+from busrun.found.values import spelling_of
+from busrun.state.plain import SCALARS
 from busrun.torch_compat.loader_iterators import ANY_LOADER_ITERATOR, LOADER_ITERATORS
 
 
@@ -83,28 +84,12 @@ _OF_THE_PROCESS = (
     *("tqdm", "rich", "loguru", "matplotlib", "IPython", "_pytest", "psutil", "zmq", "busrun", "pygame", "filelock"),
     *("wandb", "mlflow", "tensorboard", "tensorboardX", "comet_ml", "neptune", "clearml", "aim", "optuna", "visdom"),
     *("torch.utils.tensorboard", "torch.profiler", "torch.autograd", "torch.distributed", "torch.cuda.streams"),
-    *(
-        "torch.cuda.graphs",
-        "torch.cpu",
-        "torch._dynamo",
-        "torch.amp.autocast_mode",
-        "accelerate.state",
-        "accelerate.tracking",
-    ),
+    *("torch.cuda.graphs", "torch.cpu", "torch._dynamo", "torch.amp.autocast_mode"),
+    *("accelerate.state", "accelerate.tracking"),
 )
 _SEALED = (
-    *(
-        "pandas",
-        "pyarrow",
-        "polars",
-        "PIL",
-        "h5py",
-        "scipy",
-        "lmdb",
-        "cv2",
-        "pycocotools",
-        "datasets.arrow_dataset.Dataset",
-    ),
+    *("pandas", "pyarrow", "polars", "datasets.arrow_dataset.Dataset"),
+    *("PIL", "h5py", "scipy", "lmdb", "cv2", "pycocotools"),
     *("tokenizers", "tiktoken", "sentencepiece", "transformers.tokenization_utils_base", "spacy", "regex"),
 )
 _PLAIN_STANDARD = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)

@@ -12,9 +12,8 @@ import numpy as np
 import psutil
 import torch
 
-from busrun.state.plain import dtype_named
+from busrun.state.plain import SCALARS, dtype_named
 
-SCALARS = frozenset({type(None), bool, int, float, str})
 TEXTS = (str, bytes, pathlib.PurePath)
 
 _CLOCKS: dict[str, Callable[[], Any]] = {

@@ -1,1 +1,1 @@
-"""What a worker saves and restores: checkpoints, random state, the data position and weights."""
+"""How each kind of object is copied and restored: modules, optimizers, random generators and plain values."""

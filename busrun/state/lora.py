@@ -14,7 +14,7 @@ from torch import nn
 
 from busrun.protocol.messages import PeftAdapter
 from busrun.state.shards import is_sharded
-from busrun.torch_compat.objects import version_of
+from busrun.torch_compat.objects import is_flattened, version_of
 
 _BASE = "base_model.model."
 _AS_LOADED = "_busrun_version_as_loaded"
@@ -29,7 +29,7 @@ def frozen_base(module: nn.Module) -> dict[str, nn.Parameter]:
         adapters = {id(each) for part in parts if isinstance(part, nn.Module) for each in part.parameters()}
         adapters |= _resized_embeddings(holder)
         for name, each in holder.named_parameters(prefix.rstrip("."), remove_duplicate=False):
-            if not (_is_trained(each) or id(each) in adapters or is_sharded(each) or "_fsdp_flattened" in vars(each)):
+            if not (_is_trained(each) or id(each) in adapters or is_sharded(each) or is_flattened(each)):
                 base[name] = each
     return base
 

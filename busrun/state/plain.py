@@ -17,10 +17,10 @@ from busrun.state.accelerators import present_device
 from busrun.state.wrapped import put_together
 
 TAG = "__busrun__"
+SCALARS = frozenset({type(None), bool, int, float, str})
 
 CopyTensor = Callable[[torch.Tensor, str], Any]
 
-_SCALARS = (type(None), bool, int, float, str)
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
 _COLLECTIONS: dict[str, Callable[[Any], Any]] = {
     kind.__name__: kind for kind in (set, frozenset, torch.Size, dict, collections.OrderedDict, collections.Counter)
@@ -34,7 +34,7 @@ def tagged(kind: str, **fields: Any) -> dict[str, Any]:
 def freeze(value: Any, path: str, copy_tensor: CopyTensor) -> Any:
     """Raises, naming the path, for a value that could not be loaded again."""
     kind = type(value)
-    if kind in _SCALARS:
+    if kind in SCALARS:
         return value
 
     if isinstance(value, torch.Tensor):
@@ -45,7 +45,7 @@ def freeze(value: Any, path: str, copy_tensor: CopyTensor) -> Any:
 
     def each(items: Any) -> list[Any]:
         return [
-            item if type(item) in _SCALARS else freeze(item, f"{path}[{index}]", copy_tensor)
+            item if type(item) in SCALARS else freeze(item, f"{path}[{index}]", copy_tensor)
             for index, item in enumerate(items)
         ]
 
@@ -92,7 +92,7 @@ def thaw(frozen: Any, take_tensor: Callable[[Any], torch.Tensor] = torch.clone) 
     if isinstance(frozen, torch.Tensor):
         return take_tensor(frozen)
     if type(frozen) in (list, tuple):
-        return type(frozen)(item if type(item) in _SCALARS else thaw(item, take_tensor) for item in frozen)
+        return type(frozen)(item if type(item) in SCALARS else thaw(item, take_tensor) for item in frozen)
     if not isinstance(frozen, dict):
         return frozen
     if frozen.get(TAG) == "reference":

@@ -235,9 +235,8 @@ def tell_workers(iterator: Any, function: InWorker, argument: object) -> None:
         tasks.put(_Question(None, function, argument))
 
 
-def ask_workers(iterator: Any, function: InWorker, arguments: Sequence[Any] | None) -> list[bytes]:
+def ask_workers(iterator: Any, function: InWorker, arguments: Sequence[Any]) -> list[bytes]:
     """Each worker calls `function` with its own argument, after the tasks that it has."""
-    arguments = arguments or [None] * iterator._num_workers
     _send_held_tasks(iterator)
     if not reads_stream(iterator):
         _collect(iterator)
