@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from busrun.adopting.sources import Source
 
-Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+Function = ast.FunctionDef | ast.AsyncFunctionDef
 _MOST_WAYS, _MOST_DEPTH = 64, 12
 
 
@@ -73,11 +73,11 @@ class Outline:
         return [(*way, *site.loops) for way in self._ways[function]]
 
     def _callers(self, function: Function) -> Iterator[Site]:
-        name, is_method = getattr(function, "name", ""), function in self._classes
+        name, is_method = function.name, function in self._classes
         name = self._classes[function] if is_method and name in ("__init__", "__call__") else name
-        for site in self._mentions[name or str(id(function))]:
+        for site in self._mentions[name]:
             is_attribute = isinstance(site.node, ast.Attribute)
-            if is_method and name == getattr(function, "name", "") and not is_attribute:
+            if is_method and name == function.name and not is_attribute:
                 continue
             # `model.train()` and `optimizer.step()` are torch's, though the script may have a function of that name.
             if not (
@@ -101,7 +101,7 @@ class Outline:
 
     def _read_statement(self, at: Site) -> None:
         statement, source = at.statement, at.source
-        if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
+        if isinstance(statement, Function):
             self._read_block(source, statement.body, (), statement)
             return
         if isinstance(statement, ast.ClassDef):

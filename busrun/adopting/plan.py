@@ -8,7 +8,7 @@ from pathlib import Path
 from busrun.adopting.frameworks import Job, find_jobs
 from busrun.adopting.loops import Candidate, candidate_at, find_candidates, losses_in
 from busrun.adopting.outline import Outline, last_name
-from busrun.adopting.rewriting import Edits, rewrite, with_callback
+from busrun.adopting.rewriting import Edits, rewrite
 from busrun.adopting.sources import Source
 from busrun.protocol.errors import BusrunError, UsageError
 
@@ -130,7 +130,7 @@ def _add_callback(job: Job, edits: Edits, callback: str) -> None:
     given = [each.value for each in call.keywords if each.arg in ("callbacks", None)]
     is_spelled = all(isinstance(each, ast.List | ast.Tuple) or ast.unparse(each) == "None" for each in given)
     if is_spelled and not any(isinstance(each, ast.Starred) for each in call.args):
-        edits.calls.append((call, with_callback(callback)))
+        edits.callbacks[call] = callback
     elif job.variable:
         method = "callbacks.append" if job.framework == "lightning" else "add_callback"
         edits.after[site.statement] = f"{job.variable}.{method}({callback})"

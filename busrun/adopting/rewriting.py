@@ -2,7 +2,7 @@
 
 import ast
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import libcst as cst
@@ -13,7 +13,6 @@ from busrun.adopting.sources import Source
 from busrun.protocol.errors import UsageError
 
 Statements = list[cst.BaseStatement]
-CallEdit = Callable[[cst.Call], cst.Call]
 
 
 @dataclass
@@ -24,7 +23,8 @@ class Edits:
     loops: dict[ast.AST, Wrapper] = field(default_factory=dict)
     after: dict[ast.AST, str] = field(default_factory=dict)
     """A line of code to follow a statement."""
-    calls: list[tuple[ast.AST, CallEdit]] = field(default_factory=list)
+    callbacks: dict[ast.AST, str] = field(default_factory=dict)
+    """The code of one to add to a call."""
 
 
 def rewrite(source: Source, edits: Edits) -> bytes:
@@ -34,7 +34,7 @@ def rewrite(source: Source, edits: Edits) -> bytes:
         raise UsageError(f"LibCST cannot rewrite {source.path}: {error}. Make the edits by hand.") from None
     changed = MetadataWrapper(module).visit(_Rewriter(source, edits, module))
     needs_count = any(isinstance(node, ast.While) and each == "epochs" for node, each in edits.loops.items())
-    places = (*edits.loops, *edits.after, *(place for place, _ in edits.calls))
+    places = (*edits.loops, *edits.after, *edits.callbacks)
     first_line = min(getattr(each, "lineno", 0) for each in places)
     return _with_imports(changed, source, first_line, [*["itertools"] * needs_count, *edits.imports]).bytes
 
@@ -77,8 +77,9 @@ class _Rewriter(cst.CSTTransformer):
         return cst.For(cst.Name(self._unused), iterable, body, leading_lines=updated_node.leading_lines)
 
     def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
-        for place, edit in self._edits.calls:
-            updated_node = edit(updated_node) if self._is_at(original_node, place, to_its_end=True) else updated_node
+        for place, code in self._edits.callbacks.items():
+            if self._is_at(original_node, place, to_its_end=True):
+                return _with_callback(updated_node, code)
         return updated_node
 
     def leave_IndentedBlock(
@@ -150,33 +151,20 @@ def _with_imports(module: cst.Module, source: Source, first_line: int, names: li
     return module.with_changes(body=body)
 
 
-def with_argument(keyword: str, code: str) -> CallEdit:
-    """For a call that does not have it."""
-
-    def edit(call: cst.Call) -> cst.Call:
-        equal = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
-        added = cst.Arg(cst.parse_expression(code), cst.Name(keyword), equal)
-        return call.with_changes(args=_appended(call.args, added, call.whitespace_before_args))
-
-    return edit
-
-
-def with_callback(code: str) -> CallEdit:
+def _with_callback(call: cst.Call, code: str) -> cst.Call:
     """For a call whose callbacks are spelled out, if it has any."""
-
-    def edit(call: cst.Call) -> cst.Call:
-        given = next((each for each in call.args if each.keyword and each.keyword.value == "callbacks"), None)
-        if given is None:
-            return with_argument("callbacks", f"[{code}]")(call)
-        value, added = given.value, cst.Element(cst.parse_expression(code))
-        if isinstance(value, cst.List | cst.Tuple):
-            opening = value.lbracket if isinstance(value, cst.List) else value.lpar[-1]
-            more = value.with_changes(elements=_appended(value.elements, added, opening.whitespace_after))
-        else:
-            more = cst.List([added])
-        return call.with_changes(args=[each.with_changes(value=more) if each is given else each for each in call.args])
-
-    return edit
+    added = cst.Element(cst.parse_expression(code))
+    given = next((each for each in call.args if each.keyword and each.keyword.value == "callbacks"), None)
+    if given is None:
+        equal = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
+        argument = cst.Arg(cst.List([added]), cst.Name("callbacks"), equal)
+        return call.with_changes(args=_appended(call.args, argument, call.whitespace_before_args))
+    if isinstance(value := given.value, cst.List | cst.Tuple):
+        opening = value.lbracket if isinstance(value, cst.List) else value.lpar[-1]
+        more = value.with_changes(elements=_appended(value.elements, added, opening.whitespace_after))
+    else:
+        more = cst.List([added])
+    return call.with_changes(args=[each.with_changes(value=more) if each is given else each for each in call.args])
 
 
 def _appended(items: Sequence[cst.CSTNode], added: cst.CSTNode, opening: cst.CSTNode) -> list[cst.CSTNode]:
