@@ -36,8 +36,7 @@ def find_jobs(outline: Outline) -> list[Job]:
         name = names[site.source].get(first, first) + dot + rest
         framework = next((each for each, pattern in _TRAINERS if re.fullmatch(pattern, name)), None)
         if framework and (site.source is outline.script or outline.ways_to(site)):
-            is_assigned = isinstance(site.statement, ast.Assign) and site.statement.value is site.node
-            jobs.append(Job(framework, site, ast.unparse(site.statement.targets[0]) if is_assigned else None))  # type: ignore[attr-defined]
+            jobs.append(Job(framework, site, next(map(ast.unparse, site.targets), None)))
     # An Engine may as well evaluate, and a Trainer only test.
     training = [each for each in jobs if _trains(each, outline)]
     return training or [each for each in jobs if each.framework != "ignite"]

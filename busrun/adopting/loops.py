@@ -131,8 +131,7 @@ def _is_called_between(name: re.Pattern[str], outer: Loop, inner: Loop, outline:
 
 def _optimizer_names(outline: Outline) -> set[str]:
     made = (each for each in outline.calls if _OPTIMIZER_CLASS.fullmatch(last_name(each.node)))
-    statements = (each.statement for each in made if getattr(each.statement, "value", None) is each.node)
-    return {last_name(target) for each in statements if isinstance(each, ast.Assign) for target in each.targets}
+    return {last_name(target) for each in made for target in each.targets}
 
 
 def _is_update(site: Site, optimizers: set[str]) -> bool:

@@ -43,6 +43,14 @@ class Site:
     loops: Way
     function: Function | None
 
+    @property
+    def targets(self) -> list[ast.expr]:
+        """What its result is assigned to."""
+        statement = self.statement
+        if not isinstance(statement, ast.Assign | ast.AnnAssign) or statement.value is not self.node:
+            return []
+        return statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+
 
 def last_name(node: ast.AST) -> str:
     node = node.func if isinstance(node, ast.Call) else node

@@ -94,19 +94,34 @@ class _Rewriter(cst.CSTTransformer):
         self, original_node: cst.SimpleStatementSuite, updated_node: cst.SimpleStatementSuite
     ) -> cst.BaseSuite:
         """A body on the line of its `for` or `if`."""
-        added = [small for line in self._added(original_node.body) for small in line.body]
-        return updated_node.with_changes(body=[*updated_node.body, *added])
+        body = self._with_added(original_node.body, updated_node.body, len(original_node.body))
+        return updated_node.with_changes(body=body)
+
+    def leave_SimpleStatementLine(
+        self, original_node: cst.SimpleStatementLine, updated_node: cst.SimpleStatementLine
+    ) -> cst.SimpleStatementLine:
+        """What follows a semicolon may delete the loss, or run the trainer. Only the last gets a new line after it."""
+        body = self._with_added(original_node.body, updated_node.body, len(original_node.body) - 1)
+        return updated_node.with_changes(body=body)
+
+    def _with_added(
+        self, originals: Sequence[cst.CSTNode], parts: Sequence[cst.BaseSmallStatement], count: int
+    ) -> list[cst.BaseSmallStatement]:
+        """After the first `count` of a line's parts."""
+        body: list[cst.BaseSmallStatement] = []
+        for original, part in zip(originals[:count], parts, strict=False):
+            body += [part, *(line.body[0] for line in self._added(original))]
+        return [*body, *parts[count:]]
 
     def _with_lines(self, originals: Sequence[cst.CSTNode], statements: Sequence[cst.BaseStatement]) -> Statements:
         lines: Statements = []
         for original, statement in zip(originals, statements, strict=True):
-            parts = original.body if isinstance(original, cst.SimpleStatementLine) else [original]
-            lines += [statement, *self._added(parts)]
+            last = original.body[-1] if isinstance(original, cst.SimpleStatementLine) else original
+            lines += [statement, *self._added(last)]
         return lines
 
-    def _added(self, parts: Sequence[cst.CSTNode]) -> list[cst.SimpleStatementLine]:
-        lines = self._edits.after
-        codes = [code for place, code in lines.items() if any(self._is_at(each, place) for each in parts)]
+    def _added(self, statement: cst.CSTNode) -> list[cst.SimpleStatementLine]:
+        codes = [code for place, code in self._edits.after.items() if self._is_at(statement, place)]
         return [cst.ensure_type(cst.parse_statement(each), cst.SimpleStatementLine) for each in codes]
 
     def _wrapper_of(self, loop: cst.CSTNode) -> Wrapper | None:

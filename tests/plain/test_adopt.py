@@ -137,6 +137,20 @@ CASES = {
         +trainer.add_callback(busrun.adapters.transformers.Callback())
          trainer.train(resume_from_checkpoint=own)
     """,
+    "more statements on the line": """
+        +import busrun
+        -for x in loader:
+        +for x in busrun.batches(loader):
+        -    loss.backward(); del loss
+        +    loss.backward(); busrun.log(loss=loss); del loss
+             optimizer.step()
+    """,
+    "a trainer with an annotation, which runs on the same line": """
+         from ignite.engine import Engine
+        +import busrun.adapters.ignite
+        -trainer: Engine = Engine(update); trainer.run(loader)
+        +trainer: Engine = Engine(update); busrun.adapters.ignite.attach(trainer); trainer.run(loader)
+    """,
     "ignite": """
          from ignite.engine import Engine, create_supervised_trainer
         +import busrun.adapters.ignite
