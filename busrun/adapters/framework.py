@@ -75,10 +75,9 @@ class Framework(LoopDriver):
         """Whether found state may set its iterator. Otherwise the pass is gone through again."""
         return True
 
-    @contextlib.contextmanager
-    def placing(self) -> Iterator[Any]:
+    def placing(self) -> contextlib.AbstractContextManager[Any]:
         """Around that. It gives the iterator to set, if no other will do."""
-        yield ABSENT
+        return contextlib.nullcontext(ABSENT)
 
 
 def folder_of_fork(sources: str, fork: str) -> str:

@@ -310,9 +310,8 @@ class Fit(Framework):
     def batches_ahead(self) -> int:
         return len(self._loop._data_fetcher.batches) if self._training.passes.is_under_way else 0
 
-    @contextlib.contextmanager
-    def placing(self) -> Iterator[Any]:
-        yield self._loop._data_fetcher
+    def placing(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext(self._loop._data_fetcher)
 
     def begin_pass(self) -> None:
         self._training.prepare_pass(self.loader())

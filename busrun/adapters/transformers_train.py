@@ -2,39 +2,29 @@
 
 import contextlib
 import inspect
-import itertools
 import json
-import math
-import sys
-import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
-import torch
 import transformers
-from accelerate import skip_first_batches
-from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
-from accelerate.utils import TensorInformation, find_batch_size
+from accelerate.utils import TensorInformation
 
 from busrun.adapters import best_files, first_release
 from busrun.adapters.framework import NO_DEEPSPEED, STEP_LOSS, Framework, Upgrade, by_class, folder_of_fork
 from busrun.adapters.hosted import Adapter, is_number
 from busrun.adapters.training import Training, Unwind
+from busrun.adapters.transformers_data import Resumed, Windows, frame_of
 from busrun.checkpoint.files import Checkpoint, Enclose
-from busrun.data.feed import length_of
 from busrun.data.passes import Source
 from busrun.found.borders import Borders
-from busrun.found.interpreter import read_variables, write_variables
-from busrun.found.node import ABSENT
+from busrun.found.interpreter import read_variables
 from busrun.protocol.errors import UsageError
 from busrun.state.randomness import randomness_kept
 from busrun.state.staging import Staging
 from busrun.worker.identity import describe_run
 from busrun.worker.loop.driver import Leave
-from busrun.worker.loop.stepper import Batches
 
 _ESSENTIAL_ARGUMENTS = (
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "optim", "max_grad_norm"),
@@ -67,14 +57,6 @@ _BORDERS = Borders(
 )
 
 
-class Resumed(NamedTuple):
-    """Where the run began, if that was at a checkpoint of the Trainer's own."""
-
-    path: str
-    epoch: int
-    batch: int
-
-
 class Train(Framework):
     key, borders = "transformers", _BORDERS
 
@@ -88,24 +70,20 @@ class Train(Framework):
             Path(trainer.args.output_dir).mkdir(parents=True, exist_ok=True)
         self._given: dict[str, Any] = {}
         """What the Trainer calls each epoch with."""
-        self._loader: Any = None
-        self._resumed: Resumed | None = None
+        self._windows = Windows(trainer, self._training)
         self._early_logs: list[Mapping[str, Any]] = []
-        self._is_in_batches = self._is_over = self._was_stopped_early = self._is_closing = False
+        self._was_stopped_early = self._is_closing = False
         self._first_numbers = _numbers_in(trainer.args)
         self._is_restored = self._has_ended_before = False
         self._best_files = best_files.BestFiles()
         self._logs_before_closing: int | None = None
-        self._window_size = 0
-        """The batches of the step that has yet to be counted."""
         handler = trainer.callback_handler
         self._run_epoch_plainly, self._begin_epoch = trainer._run_epoch, handler.on_epoch_begin
-        self._finalize_plainly, self._get_batches = trainer._finalize_training, trainer.get_batch_samples
-        self._step_plainly = trainer.training_step
+        self._finalize_plainly, self._step_plainly = trainer._finalize_training, trainer.training_step
         replacements: dict[str, Any] = {
             "_run_epoch": self._run,
             "_finalize_training": self._finalize,
-            "get_batch_samples": self._window,
+            "get_batch_samples": self._windows.take,
         }
         self._training.watch_step_loss()
         if self._training.logs_step_loss:
@@ -138,7 +116,7 @@ class Train(Framework):
     def _run(self, **given: Any) -> None:
         """In place of the first epoch, it runs them all."""
         trainer, training = self._trainer, self._training
-        self._given, self._loader = given, given["train_dataloader"]
+        self._given = given
         with self._failing_with_it():
             if self._open():
                 while training.next_epoch(self._is_done):
@@ -153,7 +131,7 @@ class Train(Framework):
     def _finalize(self, *arguments: Any, **keywords: Any) -> Any:
         if not self._given:
             # The Trainer's own checkpoint has left it no epoch. This is a stage all the same.
-            variables = {**read_variables(_frame_of("_inner_training_loop", "epochs_trained")), "epoch": None}
+            variables = {**read_variables(frame_of("_inner_training_loop", "epochs_trained")), "epoch": None}
             parameters = inspect.signature(transformers.Trainer._run_epoch).parameters
             self._run(**{name: variables[name] for name in parameters if name != "self"})
         if self._has_ended_before:
@@ -177,9 +155,10 @@ class Train(Framework):
         trainer, training, given = self._trainer, self._training, self._given
         args, state, path = trainer.args, trainer.state, given["resume_from_checkpoint"]
         start = state.global_step, given["epochs_trained"], given["steps_trained_in_current_epoch"]
-        self._resumed = Resumed(str(path), *start[1:]) if path else None
         if (probe := training.options.launch.probe) and probe.epoch_steps:
             given["steps_in_epoch"] = min(given["steps_in_epoch"], probe.epoch_steps * args.gradient_accumulation_steps)
+        resumed = Resumed(str(path), *start[1:]) if path else None
+        self._windows.begin(given["train_dataloader"], given["steps_in_epoch"], resumed)
         if args.dataloader_persistent_workers and args.eval_strategy != "no":
             # The Trainer keeps them, and a restart can put back only the workers of loaders that it has.
             with randomness_kept():
@@ -210,79 +189,24 @@ class Train(Framework):
         return bool(trainer.control.should_training_stop and trainer.state.global_step < trainer.state.max_steps)
 
     def _run_epoch(self) -> None:
-        trainer, training, given = self._trainer, self._training, self._given
-        epoch, self._is_in_batches, self._window_size = training.progress.epoch, False, 0
+        trainer, training, epoch = self._trainer, self._training, self._training.progress.epoch
         trainer.control.should_training_stop = False
         trainer.control = self._begin_epoch(trainer.args, trainer.state, trainer.control)
-        self._loader = self._loader_for(epoch)
-        steps_left = math.ceil((given["steps_in_epoch"] - training.progress.batch) / self._accumulation())
-        changes = {"epoch": epoch, "resume_from_checkpoint": None, "num_update_steps_per_epoch": steps_left}
+        changes = {"epoch": epoch, "resume_from_checkpoint": None, **self._windows.open_epoch(epoch)}
         try:
-            self._run_epoch_plainly(**given | changes | {"train_dataloader": Batches(self._loader, self._begin_pass)})
+            self._run_epoch_plainly(**self._given | changes)
         except Unwind:
             return
         except Leave as end:
             training.hosted.leave(end)
             return
-        self._count_window()
-        training.end_pass()
+        self._windows.close_epoch()
         training.end_epoch(epoch + 1)
-        self._loader = given["train_dataloader"]
-
-    def _loader_for(self, epoch: int) -> Any:
-        """As the Trainer goes on from a checkpoint of its own."""
-        trainer, loader, resumed = self._trainer, self._given["train_dataloader"], self._resumed
-        if resumed is None or resumed.epoch != epoch:
-            return loader
-        if resumed.batch:
-            return getattr(trainer, "get_resumed_dataloader", skip_first_batches)(loader, resumed.batch)
-        if not self._training.state.returning_to:
-            trainer._load_rng_state(resumed.path)
-        return loader
-
-    def _window(self, _batches: Iterator[Any], _count: int, device: Any) -> tuple[list[Any], Any]:
-        """In place of `get_batch_samples`: the next step's."""
-        training, progress = self._training, self._training.progress
-        if self._is_in_batches:
-            self._count_window()
-            batch = progress.batch
-        else:
-            self._is_in_batches, batch = True, 0
-            training.enter_batches()
-        has_more = self._batches_left() > 0 and training.before_batch(self._pass_over)
-        if batch != progress.batch:
-            _move_epoch_to(progress.batch)
-        if not has_more:
-            self._is_over = True
-            return [], None
-        batches, items = self._get_batches(training.passes, min(self._accumulation(), self._batches_left()), device)
-        if self._resumed and self._resumed[1:] == (progress.epoch, progress.batch) and progress.batch:
-            self._trainer._load_rng_state(self._resumed.path)
-        for each in batches:
-            training.note_batch(each, _samples_in(each))
-        self._window_size, self._is_over = len(batches), not batches
-        return batches, items
-
-    def _count_window(self) -> None:
-        progress, size, self._window_size = self._training.progress, self._window_size, 0
-        progress.step, progress.batch = self._trainer.state.global_step, progress.batch + size
-
-    def _pass_over(self) -> tuple[int, bool]:
-        wanted = min(self._accumulation(), left := self._batches_left())
-        count = sum(1 for _ in itertools.islice(self._training.passes, wanted))
-        self._trainer.state.epoch = self._training.progress.epoch + 1 - (left - count) / self._given["steps_in_epoch"]
-        return count, 0 < count < left
 
     def _make_step(self, *arguments: Any, **keywords: Any) -> Any:
         loss = self._step_plainly(*arguments, **keywords)
-        self._training.hosted.log_numbers({STEP_LOSS: loss * self._window_size})
+        self._training.hosted.log_numbers({STEP_LOSS: loss * self._windows.size})
         return loss
-
-    def _accumulation(self) -> int:
-        return int(self._trainer.args.gradient_accumulation_steps)
-
-    def _batches_left(self) -> int:
-        return 0 if self._is_over else int(self._given["steps_in_epoch"] - self._training.progress.batch)
 
     # Its state
 
@@ -303,7 +227,7 @@ class Train(Framework):
         # As in the Trainer's own checkpoint. Its durations would make `busrun verify` doubt found state.
         history = self._trainer.state.log_history[: self._logs_before_closing]
         return {
-            "resumed": self._resumed and list(self._resumed),
+            "resumed": self._windows.resumed and list(self._windows.resumed),
             "is_stopped_early": is_stopped,
             "arguments": dict(_numbers_in(self._trainer.args).items() - self._first_numbers.items()),
             "log_history": json.dumps(history, default=lambda each: float(each) if is_number(each) else str(each)),
@@ -313,10 +237,8 @@ class Train(Framework):
         self._is_restored = True
         vars(self._trainer.args).update(self._first_numbers | dict(saved["arguments"]))
         self._trainer.state.log_history[:] = json.loads(saved["log_history"])
-        self._resumed, self._was_stopped_early = (
-            saved["resumed"] and Resumed(*saved["resumed"]),
-            saved["is_stopped_early"],
-        )
+        self._windows.resumed = saved["resumed"] and Resumed(*saved["resumed"])
+        self._was_stopped_early = saved["is_stopped_early"]
 
     def verified_state(self) -> dict[str, Any]:
         return {"trainer.state.log_history": [each.get("loss") for each in self._trainer.state.log_history]}
@@ -348,64 +270,28 @@ class Train(Framework):
         return Path(args.output_dir, f"checkpoint-{int(state.best_global_step)}") if is_loaded else None
 
     def upgrade(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> Upgrade:
-        path = first_release.transformers(self._trainer, checkpoint, saved)
-        self._resumed = Resumed(path, checkpoint.position["epoch"], checkpoint.position["batch"]) if path else None
+        path, position = first_release.transformers(self._trainer, checkpoint, saved), checkpoint.position
+        self._windows.resumed = Resumed(path, position["epoch"], position["batch"]) if path else None
         return Upgrade(is_mid_epoch=False, finish=lambda: None)
 
     # Its data
 
     def loader(self) -> Any:
-        return self._loader
+        return self._windows.loader
 
     def length(self) -> int | None:
-        return length_of(self._given["train_dataloader"])
+        return self._windows.length()
 
     def source(self, iterator: Any) -> Source:
-        def inner() -> list[Any]:
-            frame = iterator.gi_frame if inspect.isgenerator(iterator) else None
-            return list(read_variables(frame).values()) if frame else [iterator]
-
-        return Source(iterator, self.length(), True, inner)
+        return self._windows.source(iterator)
 
     def can_place(self) -> bool:
-        """On several ranks, that one's generator has collectives."""
-        return not issubclass(type(self._loader), DataLoaderDispatcher) or self._trainer.args.world_size == 1
+        return self._windows.can_place()
 
-    @contextlib.contextmanager
-    def placing(self) -> Iterator[Any]:
-        """Accelerate's generator has to be run to its first `yield`, and is not to load two batches for that."""
-        with contextlib.ExitStack() as stack:
-            if issubclass(type(self._loader), DataLoaderShard | DataLoaderDispatcher):
-                stand_ins = [torch.zeros(1)] * 2
-                stack.enter_context(patch.object(self._loader.base_dataloader, "__iter__", lambda: iter(stand_ins)))
-            yield ABSENT
-
-    def _begin_pass(self) -> Iterator[Any]:
-        training, self._is_over = self._training, False
-        if not training.state.returning_to:
-            training.prepare_pass(self._loader)
-            training.take_pass(self.iterate())
-        return training.passes
-
-
-def _move_epoch_to(batch: int) -> None:
-    """The Trainer counts an epoch's batches in a variable of `_run_epoch`."""
-    write_variables(_frame_of("_run_epoch", "epoch_iterator"), {"step": batch - 1})
-
-
-def _frame_of(function: str, variable: str) -> FrameType:
-    """The Trainer's own, and not that of a subclass which calls it."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == function)
-    return next(each for each in frames if variable in each.f_code.co_varnames)
+    def placing(self) -> contextlib.AbstractContextManager[Any]:
+        return self._windows.placing()
 
 
 def _numbers_in(arguments: object) -> dict[str, Any]:
     """A callback may change them. The rest of the arguments belong to the process."""
     return {name: each for name, each in vars(arguments).items() if type(each) in (int, float, bool) and name[0] != "_"}
-
-
-def _samples_in(batch: Any) -> int | None:
-    """As the Trainer itself counts them."""
-    with contextlib.suppress(TypeError, ValueError, IndexError):
-        return int(find_batch_size(batch))
-    return None
