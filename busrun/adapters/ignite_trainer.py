@@ -22,7 +22,6 @@ from busrun.data.feed import length_of
 from busrun.data.passes import Source
 from busrun.protocol.errors import BusrunError
 from busrun.state.instances import instances_of
-from busrun.torch_compat.loader_iterators import LOADER_ITERATORS, reads_stream
 from busrun.worker.loop.driver import Leave
 
 _MONAIS_DATA = frozenset(("image", "label", "pred"))
@@ -262,11 +261,9 @@ class TrainerRun(Framework):
         return self._engine._dataloader_iter  # type: ignore[no-any-return]
 
     def source(self, iterator: Iterator[Any]) -> Source:
-        parts = wrappers.parts_of(iterator)
-        is_plain = self.loader() is None or all(
-            type(each) in LOADER_ITERATORS and not reads_stream(each) for each in parts
-        )
-        return Source(iterator, self.length(), not is_plain, lambda: parts)
+        loader, parts = self.loader(), wrappers.parts_of(iterator)
+        is_plain = loader is None or wrappers.is_plain(iterator)
+        return Source(iterator, self.length(), is_plain, wrappers.is_stream(loader), lambda: parts)
 
     def begin_pass(self) -> None:
         self._training.prepare_pass(self.loader())

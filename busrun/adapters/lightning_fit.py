@@ -22,6 +22,7 @@ from busrun.adapters.loader import ResumableLoader
 from busrun.adapters.training import Training, Unwind
 from busrun.checkpoint.files import Checkpoint, Enclose
 from busrun.checkpoint.manifest import entries_in
+from busrun.data import wrappers
 from busrun.data.passes import Source
 from busrun.gate import NEVER
 from busrun.protocol.errors import UsageError
@@ -303,8 +304,11 @@ class Fit(Framework):
         return fetcher
 
     def source(self, iterator: Any) -> Source:
+        # A length does not tell: `limit_train_batches` gives a stream one. With none, the fetcher is a batch ahead.
+        is_stream = any(map(wrappers.is_stream, iterator.combined_loader.flattened))
+        is_plain = iterator.length is not None and not is_stream
         return Source(
-            iterator, self.length(), iterator.length is None, lambda: iterator.combined_loader._iterator.iterators
+            iterator, self.length(), is_plain, is_stream, lambda: iterator.combined_loader._iterator.iterators
         )
 
     def batches_ahead(self) -> int:

@@ -17,6 +17,7 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.utils import find_batch_size
 
 from busrun.adapters.training import Training
+from busrun.data import wrappers
 from busrun.data.feed import length_of
 from busrun.data.passes import Source
 from busrun.found.interpreter import read_variables, write_variables
@@ -92,7 +93,7 @@ class Windows:
             frame = iterator.gi_frame if inspect.isgenerator(iterator) else None
             return list(read_variables(frame).values()) if frame else [iterator]
 
-        return Source(iterator, self.length(), True, inner)
+        return Source(iterator, self.length(), False, wrappers.is_stream(self.loader), inner)
 
     def can_place(self) -> bool:
         """On several ranks, that one's generator has collectives."""

@@ -15,7 +15,7 @@ from busrun.data.fingerprint import fingerprint
 from busrun.data.retracing import Retracing
 from busrun.data.samples import collated_size
 from busrun.data.worker_randomness import have_it_noted
-from busrun.torch_compat.loader_iterators import LOADER_ITERATORS, reads_stream
+from busrun.torch_compat.loader_iterators import LOADER_ITERATORS
 
 _END = object()
 
@@ -86,13 +86,13 @@ class LoaderOrder:
 
     def _from(self, source: Iterator[Any], start: int, notes: Notes) -> Generator[Any, None, None]:
         parts = wrappers.parts_of(source)
-        loaders = [each for each in parts if type(each) in LOADER_ITERATORS]
-        for each in loaders if self._resumable else ():
-            have_it_noted(each)
-        is_plain = len(loaders) == len(parts) and not any(map(reads_stream, loaders))
+        for each in parts:
+            if self._resumable and type(each) in LOADER_ITERATORS:
+                have_it_noted(each)
         if self._retracing is None:
             return _yield_from(source)
-        return self._retracing.noting(source, start, notes, is_plain, any(map(wrappers.is_stream, parts)))
+        is_stream = any(map(wrappers.is_stream, parts))
+        return self._retracing.noting(source, start, notes, wrappers.is_plain(source), is_stream)
 
 
 def _items_of(sequence: Any) -> Generator[Any, None, None]:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from busrun.data.changes import split_of
-from busrun.data.feed import SEQUENCES, EpochNotes, Feed, Notes, length_of
+from busrun.data.feed import EpochNotes, Feed, Notes, length_of
 from busrun.data.retracing import Retracing
 from busrun.data.samples import collated_size
 from busrun.data.worker_randomness import have_it_noted
@@ -26,8 +26,9 @@ class Source:
 
     iterator: Iterator[Any]
     length: int | None
-    loads_ahead: bool
-    """Whether it may do so in this process."""
+    is_plain: bool
+    is_stream: bool
+    """Both as `wrappers` has them."""
     inner: Callable[[], Iterable[Any]]
     """Gives what it draws from, once it has begun."""
 
@@ -123,10 +124,8 @@ class Passes:
     def _draw_from(self, source: Source, notes: Notes) -> None:
         assert self._retracing
         self._inner, loader = source.inner, self._loader
-        is_counted = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-        # Lightning's several loaders are a tuple too, which has no length if one is a stream.
-        is_stream = not (is_counted or (type(loader) in SEQUENCES and source.length is not None))
-        self._batches = self._retracing.noting(source.iterator, self.given, notes, not source.loads_ahead, is_stream)
+        self._batches = self._retracing.noting(source.iterator, self.given, notes, source.is_plain, source.is_stream)
+        is_counted = isinstance(loader, DataLoader) and not source.is_stream
         if is_counted and (size := loader.batch_size) and (samples := length_of(loader.sampler)):
             self._size = lambda _: min(size, samples - (self.given - 1) % math.ceil(samples / size) * size)
         else:

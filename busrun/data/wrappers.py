@@ -7,7 +7,9 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from busrun.data.feed import length_of
+from torch.utils.data import DataLoader, IterableDataset
+
+from busrun.data.feed import SEQUENCES, length_of
 from busrun.torch_compat import loader_iterators
 
 _PYTHONS_OWN = frozenset(map(type, (iter([]), iter(()), iter(range(0)), itertools.count(), itertools.repeat(0))))
@@ -71,11 +73,20 @@ def parts_of(iterator: Any) -> list[Any]:
     return [iterator]
 
 
-def is_stream(part: Iterator[Any]) -> bool:
-    """Of the `parts_of` an iterator. Such a one may draw random numbers at any batch, and keep what it has drawn."""
-    if type(part) in loader_iterators.LOADER_ITERATORS:
-        return loader_iterators.reads_stream(part)
-    return type(part) not in _PYTHONS_OWN
+def is_stream(data: Any) -> bool:
+    """Of a loader, or of one of the `parts_of` an iterator. It may draw at any batch, and keep what it has drawn."""
+    if isinstance(data, Iterator):
+        return not (_loads_by_index(data) or type(data) in _PYTHONS_OWN)
+    return isinstance(data.dataset, IterableDataset) if isinstance(data, DataLoader) else type(data) not in SEQUENCES
+
+
+def is_plain(iterator: Any) -> bool:
+    """Whether it loads each batch by its indices, and none ahead in this process."""
+    return all(map(_loads_by_index, parts_of(iterator)))
+
+
+def _loads_by_index(part: Any) -> bool:
+    return type(part) in loader_iterators.LOADER_ITERATORS and not loader_iterators.reads_stream(part)
 
 
 def only_counts(iterable: Any) -> bool:

@@ -220,6 +220,7 @@ def lightning_job(
             "b": DataLoader(Points(5), 2, True, num_workers=1),
         },
         "stream": lambda: DataLoader(Stream(points), 2),
+        "rival": lambda: DataLoader(Stream(Points(40), is_rival=True), 2),
         "own": lambda: None,
     }[data]()
     validation = DataLoader(Points(4), 2, **persistent if data == "persistent" else {})

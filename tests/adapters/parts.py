@@ -33,10 +33,10 @@ class Points(Dataset):
 
 
 class Stream(IterableDataset):
-    """It shuffles in a buffer. With a small one, its place cannot be saved."""
+    """It shuffles in a buffer. With a small one, its place cannot be saved. A rival shares dropout's generator."""
 
-    def __init__(self, samples, buffered=4):
-        self.buffered = buffered
+    def __init__(self, samples, buffered=4, is_rival=False):
+        self.buffered, self.is_rival = buffered, is_rival or buffered != 4
         self.samples = [samples[index] for index in range(len(samples))]
 
     def __iter__(self):
@@ -45,7 +45,7 @@ class Stream(IterableDataset):
         for index in collections.deque(order) if self.buffered == 4 else order:
             waiting.append(self.samples[index])
             if len(waiting) == self.buffered:
-                yield waiting.pop(random.randrange(4) if self.buffered == 4 else int(torch.randint(self.buffered, ())))
+                yield waiting.pop(int(torch.randint(self.buffered, ())) if self.is_rival else random.randrange(4))
         yield from waiting
 
 

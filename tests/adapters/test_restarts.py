@@ -22,6 +22,7 @@ CASES = [
     ("lightning", {"kind": "Carrying", "data": "several", "saves": True, "averages": "ema"}),
     ("lightning", {"kind": "Staged", "data": "persistent"}),
     ("lightning", {"data": "stream", "val_check_interval": 4}),
+    ("lightning", {"data": "rival", "limit_train_batches": 10}),
     ("lightning", {"data": "resumable"}),
     long("lightning", {"kind": "Carrying", "data": "workers", "averages": "swa", "epochs": 4}),
     ("lightning", {"averages": "pruning", "epochs": 4}),
