@@ -87,14 +87,14 @@ class Splits:
         self._sources = None if data is None else self._by_name(data)
 
     def names(self) -> list[str]:
-        return list(self._sources or ())
+        return list(self._built())
 
     def sources(self) -> Mapping[str, Any]:
         """Those that have been built."""
         return self._sources or {}
 
     def name_to_score(self) -> str:
-        names = list(self._built())
+        names = self.names()
         return names[0] if len(names) == 1 else "test" if "test" in names and "val" not in names else "val"
 
     def loader(self, split: Any, trains: bool, share: Share = (0, 1)) -> Any:

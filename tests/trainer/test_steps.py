@@ -89,6 +89,11 @@ def test_every_kind_of_data_trains_alike():
     assert_identical(unbroken(2, data=lambda: arrays, batch_size=4), expected)
 
 
+def test_splits_from_a_function_are_validated_on_when_a_run_is_given_its_own_data():
+    data = parts()[3]
+    assert "val_loss" in make(data=lambda: {"val": data}).run(1, data=data)
+
+
 def test_a_samplers_epoch_is_set():
     data = parts()[3]
     loader, seen = DataLoader(data, 4, sampler=DistributedSampler(data, 1, 0)), []
