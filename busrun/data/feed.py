@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from busrun.data.changes import split_of
+from busrun.data.fingerprint import fingerprint
 from busrun.data.samples import SizeOf
 from busrun.notices import warn
 from busrun.protocol.errors import START_OVER, BusrunError
@@ -33,6 +35,11 @@ class Notes:
     workers: int = 0
     first: int | None = None
     """The fingerprint of the first batch, or of its indices."""
+
+    @classmethod
+    def of(cls, loader: Any, length: int | None) -> "Notes":
+        dataset = getattr(loader, "dataset", None)
+        return cls(length_of(dataset), length, split_of(dataset))
 
 
 @dataclass
@@ -116,11 +123,21 @@ class EpochNotes:
         if last.split != present.split:
             if self._restored == "mid-epoch" or (self._restored and not self._varies):
                 warn(
-                    "this resume is not exact: the data set is another subset than before the stop, "
-                    "so held-out samples "
-                    "may now be trained on. Give random_split a generator with a fixed seed."
+                    "this resume is not exact: the data set is another subset than before the stop, so held-out "
+                    "samples may now be trained on. Give random_split a generator with a fixed seed."
                 )
             self._varies = True
+
+
+def from_sequence(sequence: Any, start: int, notes: Notes, earlier: Notes | None) -> Generator[Any, None, None]:
+    """For one of the `SEQUENCES`."""
+    if notes.length != 0:
+        check_first(fingerprint(sequence[0]), notes, earlier)
+    return _items_of(sequence[start:] if start else sequence)
+
+
+def _items_of(sequence: Any) -> Generator[Any, None, None]:
+    yield from sequence
 
 
 def check_first(first: int, notes: Notes, earlier: Notes | None) -> None:

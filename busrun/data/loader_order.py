@@ -9,9 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from busrun.data import wrappers
-from busrun.data.changes import split_of
-from busrun.data.feed import SEQUENCES, EpochNotes, Feed, Notes, check_first, length_of
-from busrun.data.fingerprint import fingerprint
+from busrun.data.feed import SEQUENCES, EpochNotes, Feed, Notes, from_sequence
 from busrun.data.retracing import Retracing
 from busrun.data.samples import collated_size
 from busrun.data.worker_randomness import have_it_noted
@@ -45,17 +43,14 @@ class LoaderOrder:
         """With the loader's iterator. It goes to batch `start` at once. The caller restores the random state."""
         if self.feed:
             self.close_feed()
-        dataset = getattr(loader, "dataset", None)
-        notes = Notes(length_of(dataset), None, split_of(dataset))
-        is_used = start and self.epochs.last and isinstance(loader, Iterator)
-        notes.length = self.epochs.last.length if is_used and self.epochs.last else wrappers.length_through(loader)
+        # An iterator that has given some of its items no longer tells how many it had.
+        last = self.epochs.last if start and isinstance(loader, Iterator) else None
+        notes = Notes.of(loader, last.length if last else wrappers.length_through(loader))
         # A longer range begins as the shorter one did.
         earlier = self.epochs.begin(notes, must_match=type(loader) is not range)
         source = None
         if type(loader) in SEQUENCES:
-            if notes.length != 0:
-                check_first(fingerprint(loader[0]), notes, earlier)
-            batches = _items_of(loader[start:] if start else loader)
+            batches = from_sequence(loader, start, notes, earlier)
         else:
             source = put_in_place() if earlier else self._begin(loader)
             if source is None:
@@ -93,10 +88,6 @@ class LoaderOrder:
             return _yield_from(source)
         is_stream = any(map(wrappers.is_stream, parts))
         return self._retracing.noting(source, start, notes, wrappers.is_plain(source), is_stream)
-
-
-def _items_of(sequence: Any) -> Generator[Any, None, None]:
-    yield from sequence
 
 
 def _yield_from(batches: Any) -> Generator[Any, None, None]:

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from busrun.data.changes import split_of
 from busrun.data.feed import EpochNotes, Feed, Notes, length_of
 from busrun.data.retracing import Retracing
 from busrun.data.samples import collated_size
@@ -75,7 +74,7 @@ class Passes:
 
     def take(self, source: Source, is_final: bool) -> None:
         """Just after it. One that is not final is about to give way to the checkpoint's."""
-        notes = self._notes(source.length)
+        notes = Notes.of(self._loader, source.length)
         if is_final:
             self.epochs.begin(notes)
         self._draw_from(source, notes)
@@ -84,7 +83,7 @@ class Passes:
         """`place` puts the framework's iterator where the wanted pass stood."""
         assert self.wanted
         self._loader, self._retracing, self.given = loader, Retracing(self.wanted["random"]), self.wanted["given"]
-        notes, retracing = self._notes(length), self._retracing
+        notes, retracing = Notes.of(loader, length), self._retracing
         earlier = self.epochs.begin(notes)
         self._draw_from(place(lambda begin: retracing.replay(begin, self.given, notes, earlier)), notes)
 
@@ -116,10 +115,6 @@ class Passes:
     def close(self) -> None:
         """The framework may still draw from its pass."""
         self.feed = None
-
-    def _notes(self, length: int | None) -> Notes:
-        dataset = getattr(self._loader, "dataset", None)
-        return Notes(length_of(dataset), length, split_of(dataset))
 
     def _draw_from(self, source: Source, notes: Notes) -> None:
         assert self._retracing

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from busrun.data import indexed, wrappers
-from busrun.data.changes import split_of
-from busrun.data.feed import Feed, Front, Notes, length_of
+from busrun.data.feed import Feed, Front, Notes
 from busrun.state.instances import instances_of
 from busrun.state.randomness import derive_seed
 from busrun.torch_compat.loader_iterators import (
@@ -100,7 +99,7 @@ def rest_of_epoch(given: Any, seen: Seen, is_alone: bool) -> tuple[Feed, int] | 
     def seen_after(batch: int) -> Seen:
         return seen._replace(done=min(counts[batch - start], seen.samples), is_reshared=True)
 
-    notes = Notes(length_of(loader.dataset), start + len(rounds), split_of(loader.dataset))
+    notes = Notes.of(loader, start + len(rounds))
     return Feed(given, notes, batches(), functools.partial(next, sizes), seen_after), start
 
 

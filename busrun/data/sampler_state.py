@@ -1,6 +1,6 @@
 """What a sampler remembers from one epoch to the next: a count of epochs, or indices that it shuffles in place.
 
-It serves where there is no found state: in a framework's loop, and for a checkpoint that has none.
+It serves where there is no found state: in `resumable()`, and for a checkpoint that has none.
 """
 
 import copy

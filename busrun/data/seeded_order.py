@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from busrun.data import indexed, replayed
-from busrun.data.changes import Changes, split_of
-from busrun.data.feed import SEQUENCES, EpochNotes, Feed, Front, Notes, check_first, length_of
+from busrun.data.changes import Changes
+from busrun.data.feed import SEQUENCES, EpochNotes, Feed, Front, Notes, check_first, from_sequence, length_of
 from busrun.data.fingerprint import fingerprint
 from busrun.data.own_position import OwnPosition
 from busrun.data.sampler_state import SamplerState
@@ -98,7 +98,7 @@ class SeededOrder:
         if self._seed is None:
             self._seed = torch.initial_seed()
         dataset = getattr(loader, "dataset", None)
-        notes = Notes(length_of(dataset), length_of(loader), split_of(dataset))
+        notes = Notes.of(loader, length_of(loader))
         earlier = self.epochs.begin(notes)
         place, self._saved_place = self._saved_place if earlier else {}, {}
         seed = derive_seed(self._seed, epoch)
@@ -108,7 +108,7 @@ class SeededOrder:
         size_of: SizeOf | None = None
         if type(loader) in SEQUENCES:
             self._sampler_state.begin_epoch({})
-            batches = self._from_sequence(loader, start, notes, earlier)
+            batches = from_sequence(loader, start, notes, earlier)
         elif indexed.is_indexed(loader):
             source = indexed.index_source(loader)
             owners = {"source": source, "sampler": getattr(source, "sampler", loader.sampler)}
@@ -162,13 +162,6 @@ class SeededOrder:
         self._sampler_state.begin_epoch(owners if is_tracked else {})
         if self._salt is None:
             self._salt = fingerprint(Generators(scripts_generators(roots, skip)).states())
-
-    def _from_sequence(
-        self, loader: Any, start: int, notes: Notes, earlier: Notes | None
-    ) -> Generator[Any, None, None]:
-        if len(loader):
-            check_first(fingerprint(loader[0]), notes, earlier)
-        return _yield_from(loader[start:] if start else loader)
 
     def _place(self) -> dict[str, Any]:
         if not self._has_found_state:
@@ -253,7 +246,3 @@ class SeededOrder:
         if self._resumable and cause and cause not in self._doubts:
             self._doubts.add(cause)
             warn(f"a resume may not be exact: {cause}")
-
-
-def _yield_from(batches: Any) -> Generator[Any, None, None]:
-    yield from batches
