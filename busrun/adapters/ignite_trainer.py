@@ -242,7 +242,8 @@ class TrainerRun(Framework):
         if training.passes.is_under_way:
             engine._dataloader_iter = training.passes
         else:
-            engine._dataloader_iter, engine._init_iter = None, None if checkpoint.ranks == _ranks(training) else 0
+            engine._dataloader_iter = None
+            engine._init_iter = None if checkpoint.ranks == training.hosted.worker.ranks.size else 0
         training.hosted.log_news(engine.state.metrics)
 
     def upgrade(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> Upgrade:
@@ -286,10 +287,6 @@ class TrainerRun(Framework):
     def _take_pass(self) -> None:
         self._training.take_pass(self._engine._dataloader_iter)
         self._engine._dataloader_iter = self._training.passes
-
-
-def _ranks(training: Training) -> int:
-    return training.hosted.worker.ranks.size
 
 
 def _remove_once(saver: Any, filename: str) -> None:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from busrun.data.feed import Front
 from busrun.data.indexed import is_stock
 from busrun.data.seeded_order import SeededOrder
+from busrun.distributed.ranks import is_in_group
 from busrun.protocol.errors import UsageError
 from busrun.state.plain import freeze, thaw
 
@@ -95,6 +96,4 @@ class ResumableLoader(Front):
 
 
 def _rank() -> int:
-    return (
-        torch.distributed.get_rank() if torch.distributed.is_available() and torch.distributed.is_initialized() else 0
-    )
+    return torch.distributed.get_rank() if is_in_group() else 0

@@ -37,8 +37,6 @@ class Hooks:
         self._own: dict[tuple[Mode, str], Hook] = {}
         self.table: dict[Mode, dict[str, tuple[Hook, ...]]] = {}
         """Tuples, so that a hook can change the hooks of its own event."""
-        self.busy: dict[Mode, dict[str, tuple[Hook, ...]]] = {}
-        """The same without the methods that do nothing: with cold caches, each call costs a step a microsecond."""
         self._idle: set[Hook] = set()
         valid = set()
         for mode in get_args(Mode) if main == "train" else (main,):
@@ -55,6 +53,7 @@ class Hooks:
                 short = {f"on_{event}" for event in self.table[main]}
                 raise UsageError(f"{kind.__name__}: {unknown('hook', name, valid if name.count('_') > 2 else short)}")
         self.busy = {mode: dict(events) for mode, events in self.table.items()}
+        """The table without the methods that do nothing: with cold caches, each call costs a step a microsecond."""
 
     def skip(self, *idle: Hook) -> None:
         self._idle.update(idle)
