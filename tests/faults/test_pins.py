@@ -54,6 +54,15 @@ def test_two_labels_of_one_state_are_both_in_reach(workers):
         assert [command("trainer", label)[0].step for label in "ab"] == [1, 1]
 
 
+def test_a_pin_after_a_failed_write_does_not_take_the_checkpoint_before(workers, disk):
+    workers.held(checkpoint_dir=disk.path / "own")
+    workers.bus.step("trainer", 2)
+    with disk.full(), pytest.raises(busrun.BusrunError, match="No space left"):
+        workers.bus.pin("trainer", "warm")
+    workers.bus.pin("trainer", "warm")
+    assert workers.bus.abort("trainer", "warm")[0].step == 2
+
+
 def test_a_pin_that_an_abort_has_discarded_stays_on_disk(workers):
     bus = workers.bus
     workers.held(keep=1)

@@ -44,7 +44,7 @@ class Pins(Feature):
 
         self._on_rank_0(check)
         # Two labels for one state share a checkpoint, or an abort to the first would discard the second.
-        if pin.step is None and not self._ranks.decide("a pin", self._checkpoints.would_repeat):
+        if pin.step is None and not self._ranks.decide("a pin", self._checkpoints.has_saved_present):
             self._checkpoints.save_now()
         self._on_rank_0(lambda saver: _mark(saver.find(pin.step), pin.label, is_pinned=True))
         return Applied()

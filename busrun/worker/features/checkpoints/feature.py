@@ -55,7 +55,7 @@ class Checkpoints(Feature):
         self._control, self._driver, self._state, self._claim, self._features = control, driver, state, claim, features
         self._command_log = command_log
         self._saved_at: object = None
-        self._is_wanted = self._is_watching = False
+        self._is_wanted = self._is_watching = self._has_write_failed = False
         self._failed_captures = 0
         self._last_results: list[CannotWrite | None] = []
 
@@ -90,10 +90,9 @@ class Checkpoints(Feature):
     def steps(self) -> list[int]:
         return self.saver.steps() if self.saver else []
 
-    def would_repeat(self) -> bool:
-        """On rank 0: whether the worker stands still, and its newest checkpoint is of that."""
-        is_still = (self._control.held or self._control.obstacle) and self._saved_at == self._moment()
-        return bool(is_still and not (self.saver and self.saver.has_lost_all))
+    def has_saved_present(self) -> bool:
+        """On rank 0, with no write under way: whether the worker stands still, and its newest checkpoint is of that."""
+        return self._would_repeat() and not self._has_write_failed
 
     def save_now(self) -> None:
         """Returns when it is on disk, or raises CannotWrite on all ranks."""
@@ -118,7 +117,7 @@ class Checkpoints(Feature):
 
     def look(self, requests: RankRequests) -> tuple[bool, str | None]:
         # A timer must not fill the directory with copies of one held state, and push the older ones out.
-        is_due = bool(self.saver and self.saver.is_due(self._progress.step) and not self.would_repeat())
+        is_due = bool(self.saver and self.saver.is_due(self._progress.step) and not self._would_repeat())
         failure, self.failure = self.failure, None
         return is_due, str(failure) if failure else None
 
@@ -234,6 +233,7 @@ class Checkpoints(Feature):
             return content
 
         def note(result: Path | CannotWrite) -> None:
+            self._has_write_failed = isinstance(result, CannotWrite)
             if isinstance(result, Path):
                 self._worker.checkpoint = os.fspath(self._driver.shown_as(result))
                 self._watch()
@@ -265,6 +265,10 @@ class Checkpoints(Feature):
         if self.saver and self._ranks.leads and not self._is_watching:
             self._is_watching = True
             self.saver.watch()
+
+    def _would_repeat(self) -> bool:
+        is_still = (self._control.held or self._control.obstacle) and self._saved_at == self._moment()
+        return bool(is_still and not (self.saver and self.saver.has_lost_all))
 
     def _moment(self) -> object:
         return self._state.position(), self._progress.batch, self._state.changes
