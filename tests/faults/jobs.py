@@ -66,6 +66,7 @@ def train(steps=1000, events=None, source=None, is_lazy=False, wide=0, **attach)
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "notes": notes, "fickle": Fickle()}
     functions = {"note": note, "grow": grow, "look": lambda: [notes, model.bias.item()]}
+    functions["builtin"] = torch.is_grad_enabled
     with busrun.attach(
         state=state, params={"a": 0, "b": 0}, functions=functions, ignore="model.extra", **attach
     ) as run:

@@ -62,6 +62,13 @@ def test_commands_push_no_checkpoint_out_and_an_abort_undoes_them(workers):
     assert (bus.abort("trainer")[0].step, bus.call("trainer", "look")) == (5, before)
 
 
+def test_a_function_with_no_signature_can_be_called(workers):
+    workers.held()
+    assert workers.bus.call("trainer", "builtin") == [True]
+    with pytest.raises(busrun.BusrunError, match="builtin raised TypeError"):
+        workers.bus.call("trainer", "builtin", {"x": 1})
+
+
 def test_a_failed_call_that_cannot_be_undone_holds_all_ranks(workers):
     workers.held(2)
     with pytest.raises(busrun.BusrunError, match=r"half grown.*could not be undone"):

@@ -1,5 +1,6 @@
 """The functions that a worker has exposed to `busrun call`."""
 
+import contextlib
 import inspect
 import traceback
 from collections.abc import Callable, Mapping
@@ -31,7 +32,9 @@ def call_exposed(functions: Functions, name: str, arguments: Mapping[str, Any]) 
         raise BusrunError(unknown("function", name, functions) + how)
     function = functions[name]
     try:
-        inspect.signature(function).bind(**arguments)
+        # Many functions that are written in C have no signature.
+        with contextlib.suppress(ValueError):
+            inspect.signature(function).bind(**arguments)
     except TypeError as error:
         raise BusrunError(f"{name}{inspect.signature(function)} cannot be called so: {error}") from None
     try:
