@@ -97,6 +97,18 @@ def test_it_shows_its_way_can_be_withdrawn_and_survives_a_kill(live, start, hist
     assert_identical(ranks.alone(jobs.three_lines, bus=live.path, harms=harms).results()[0], unbroken.results()[0])
 
 
+@pytest.mark.parametrize("command", ["abort", "rollback"])
+def test_a_step_command_that_is_cut_short_counts_the_steps_that_it_had_made(live, command):
+    bus = live.client
+    live.held_trainer(epochs=10**6)
+    bus.step("trainer", 3)
+    stepping = in_background(bus.step, "trainer", 10**9)
+    bus.wait("trainer", step=5, timeout=PATIENCE)
+    assert getattr(bus, command)("trainer", 0)[0].step == 0
+    with pytest.raises(busrun.BusrunError, match=rf"it made [1-9]\d* of the \d+ steps, and then came {command}"):
+        stepping.result(PATIENCE)
+
+
 def test_a_step_that_does_not_repeat_is_named(live, start):
     bus, started = live.client, start(jobs.three_lines, harms={8: "entropy"})
     bus.step("trainer", 12)

@@ -29,7 +29,7 @@ from busrun.worker.kept_files import keeping_files
 from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.resuming import choose_checkpoint, read_together
 from busrun.worker.run_state import RunState
-from busrun.worker.states import Deferred, GoBack
+from busrun.worker.states import Deferred, GoBack, StopStepping
 from busrun.worker.worker import Worker
 
 if TYPE_CHECKING:
@@ -207,6 +207,7 @@ class GoingBack(Feature):
         self._state.share_mark()
 
     def _abort(self, command: QueuedCommand, abort: commands.Abort) -> Deferred:
+        stop = StopStepping("abort", self._worker.progress.step)
         if saver := self._checkpoints.saver:
             route = self.find(lambda reach: reach.route_from(saver.find(abort.to, before_commands=True)))
             self.go(route, command=command.id)
@@ -215,7 +216,7 @@ class GoingBack(Feature):
             checkpoint = self._ranks.together("abort", lambda: self._checked(point.read(abort.to)))
             self._offloading.bring_back()
             self._turn_to(checkpoint, self._command_log.since.up_to(0, 0, checkpoint.position["changes"]), command.id)
-        self._control.stop_stepping("abort")
+        self._control.send(stop)
         if not command.is_local:
             reason = f"it was aborted to step {self._worker.progress.step} by {command.by}"
             self._control.hold(reason, "abort", replaces=True)

@@ -107,12 +107,14 @@ class Rollback(Feature):
             raise BusrunError("a site cannot make its rounds again. `abort` takes it to a checkpoint")
         with self._lock:
             self._can_be_withdrawn, self._is_withdrawal_asked = command.id, False
+        stop = s.StopStepping("rollback", worker.progress.step)
         try:
             route, hold_before = self._going_back.find(lambda reach: reach.route_to(rollback.to)), control.held
             left_at = self._going_back.go(route)
         except BusrunError:
             self._can_be_withdrawn = None
             raise
+        control.send(stop)
         self._pacing.release("rollback")
         self._journey = _Journey(command, route, worker.progress.step, left_at, hold_before)
         if route.step > worker.progress.step:
