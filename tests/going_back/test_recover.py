@@ -5,6 +5,7 @@ import socket
 from pathlib import Path
 
 import pytest
+import torch
 
 import busrun
 from busrun.checkpoint.manifest import entries_in, read_manifest
@@ -67,6 +68,16 @@ def test_weights_and_buffers_that_are_spoilt_unseen_are_found_too(live, ranks, s
     started = ranks.alone(jobs.spoils_unseen, scales=scales, bad=9, recover=True, bus=live.path)
     assert_identical(started.results()[0], by_hand.results()[0])
     assert recoveries(live) == [(10, "skip")]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("convert", [lambda each: each.to(torch.float8_e4m3fn), torch.Tensor.to_sparse_csr])
+def test_it_can_look_at_weights_of_eight_bits_and_at_sparse_ones(convert):
+    model = torch.nn.ParameterList([torch.nn.Parameter(convert(torch.eye(2)), requires_grad=False)])
+    with busrun.attach(state={"model": model}, recover=True, bus=False, checkpoint_dir="saved") as run:
+        for _ in run.batches(range(2)):
+            run.log(loss=1.0)
+    assert run.outcome == "completed"
 
 
 def test_a_scalers_overflows_do_not_count(live, ranks):

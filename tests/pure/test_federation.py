@@ -28,7 +28,8 @@ from busrun.state.exchange import ALONE
 from busrun.state.registry import Registry
 from busrun.state.weights import pack_weights
 from busrun.worker.features.site.proximal import Proximal
-from busrun.worker.features.site.recovery import Recovery, has_gone_bad, is_spoilt
+from busrun.worker.features.site.recovery import Recovery
+from busrun.worker.features.spoilt import has_gone_bad, is_spoilt
 from tests.support import assert_identical
 
 

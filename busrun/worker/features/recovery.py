@@ -23,6 +23,7 @@ from busrun.worker.features.checkpoints.feature import Checkpoints
 from busrun.worker.features.going_back import GoingBack
 from busrun.worker.features.replay import CommandReplay
 from busrun.worker.features.soundness import Watch
+from busrun.worker.features.spoilt import is_spoilt, numbers_in
 from busrun.worker.requests import RankRequests
 from busrun.worker.run_state import RunState
 from busrun.worker.worker import Worker
@@ -215,7 +216,6 @@ class Recovery(Feature):
 
 def _is_spoilt(tensor: torch.Tensor) -> bool:
     """A buffer may well have infinities, as a mask does."""
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_sparse or not tensor.is_floating_point():
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or not tensor.is_floating_point():
         return False
-    part = getattr(tensor, "to_local", tensor.detach)()
-    return not part.isfinite().all() if isinstance(tensor, torch.nn.Parameter) else bool(part.isnan().any())
+    return is_spoilt(tensor) if isinstance(tensor, torch.nn.Parameter) else bool(numbers_in(tensor).isnan().any())

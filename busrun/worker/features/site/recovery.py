@@ -1,13 +1,10 @@
 """Keeping one round's NaN or infinity out of the next. The global model replaces only the weights that are shared."""
 
-import collections
 import contextlib
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch.optim import Adagrad, Optimizer
 
@@ -19,11 +16,10 @@ from busrun.state.registry import Registry
 from busrun.state.shards import is_sharded, laid_out
 from busrun.state.staging import Staging
 from busrun.state.state_adapters import ContainerAdapter, StateAdapter, TensorAdapter
-from busrun.torch_compat.objects import sparse_values
 from busrun.worker.features.site.sharing import shared_names
+from busrun.worker.features.spoilt import ARRAY, NAN, has_gone_bad, is_spoilt, marks_in
 
 _WEIGHTS = "weights"
-_NAN, _INFINITY, _ARRAY = "NaN", "infinity", "array"
 
 
 class Recovery:
@@ -122,10 +118,10 @@ class Recovery:
         bad, doubtful = [], []
         for key, piece in self._other_pieces().items():
             with contextlib.suppress(Exception), randomness_kept():
-                now = {each for each in _marks_in(piece.read()) if each[1] != _ARRAY}
+                now = {each for each in marks_in(piece.read()) if each[1] != ARRAY}
                 if now and key in self._pieces:
-                    before = set(_marks_in(thaw(self._pieces[key], lambda tensor: tensor)))
-                    if any(mark == _NAN or (place, _ARRAY) in before for place, mark in now - before):
+                    before = set(marks_in(thaw(self._pieces[key], lambda tensor: tensor)))
+                    if any(mark == NAN or (place, ARRAY) in before for place, mark in now - before):
                         bad.append(key)
                     elif now - before:
                         doubtful.append(key)
@@ -188,31 +184,6 @@ def _copies_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     }
 
 
-def _marks_in(value: object, place: tuple[object, ...] = ()) -> Iterator[tuple[object, str]]:
-    """Where it has NaN, infinities and arrays."""
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _marks_in(item, (*place, key))
-    elif isinstance(value, list | tuple | set | frozenset | collections.deque):
-        for index, item in enumerate(value):
-            # The items of the others have no place that lasts.
-            yield from _marks_in(item, (*place, index) if isinstance(value, list | tuple) else place)
-    elif isinstance(value, torch.Tensor):
-        yield place, _ARRAY
-        if is_spoilt(value):
-            numbers = _numbers_in(value)
-            yield from (
-                (place, mark) for mark, has in ((_NAN, numbers.isnan()), (_INFINITY, numbers.isinf())) if has.any()
-            )
-    elif isinstance(value, np.ndarray | np.inexact | complex) or (
-        isinstance(value, float) and not math.isfinite(value)
-    ):
-        if isinstance(value, np.ndarray):
-            yield place, _ARRAY
-        if (array := np.asarray(value)).dtype.kind in "fc":
-            yield from ((place, mark) for mark, test in ((_NAN, np.isnan), (_INFINITY, np.isinf)) if test(array).any())
-
-
 def clear_state(optimizer: Optimizer) -> None:
     if not isinstance(optimizer, Adagrad):
         optimizer.state.clear()
@@ -222,30 +193,3 @@ def clear_state(optimizer: Optimizer) -> None:
     for state in filter(None, optimizer.state.values()):
         state["step"].zero_()
         state["sum"].fill_(complex(start, start) if state["sum"].is_complex() else start)
-
-
-def is_spoilt(value: object) -> bool:
-    """Whether there is NaN or an infinity in it. A plain number may be infinite on purpose, as a best loss so far."""
-    if isinstance(value, torch.Tensor):
-        numbers = _numbers_in(value)
-        # A sum needs no temporary of the tensor's size, but can overflow by itself.
-        return not (numbers.sum().isfinite() or numbers.isfinite().all())
-    if isinstance(value, Mapping | list | tuple):
-        return any(map(is_spoilt, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, float) and math.isnan(value)
-
-
-def has_gone_bad(before: torch.Tensor, now: torch.Tensor) -> bool:
-    """A mask holds infinities on purpose, and an observer's bounds begin as such."""
-    if not is_spoilt(now):
-        return False
-    return not is_spoilt(before) or bool(_numbers_in(now).isnan().any() and not _numbers_in(before).isnan().any())
-
-
-def _numbers_in(tensor: Any) -> torch.Tensor:
-    own: torch.Tensor = (tensor.to_local() if is_sharded(tensor) else tensor).detach()
-    if not (own.is_floating_point() or own.is_complex()):
-        return torch.zeros(0)
-    if own.layout != torch.strided:
-        own = sparse_values(own)
-    return own.float() if own.element_size() == 1 else own
