@@ -1,12 +1,13 @@
 """Returning a trainer to a checkpoint: at its start, on `abort`, and for the features that go on from there."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from busrun.checkpoint.files import Checkpoint
-from busrun.checkpoint.lines import Line, Reach, Route, present_line, read_reach
+from busrun.checkpoint.files import Checkpoint, read_part
+from busrun.checkpoint.lines import Line, Reach, Route, present_line, read_reach, route_past_damage
 from busrun.checkpoint.manifest import pins_in
 from busrun.checkpoint.since import Since
 from busrun.checkpoint.store import CheckpointStore
@@ -142,12 +143,11 @@ class GoingBack(Feature):
     def go(self, route: Route, command: str | None = None, is_retry: bool = False) -> str:
         """To the route's start, with the loop to unwind next. Returns the name under which the present is kept.
 
-        For a retry of the same steps, all commands stay, and the present is not kept.
+        For a retry, all commands stay, the present is not kept, and the start's files have been checked.
         """
         checkpoints, saver = self._checkpoints, self._checkpoints.saver
         assert saver
-        stored = read_together(self._worker, lambda: saver.read(Path(route.start)))
-        assert stored
+        stored = self._read_together(Path(route.start), is_checked=is_retry)
         checkpoint = self._ranks.together("going back", lambda: self._checked(stored))
         # The user's code runs on the way back, and expects its model on the GPU.
         self._offloading.bring_back()
@@ -156,9 +156,14 @@ class GoingBack(Feature):
         left_at = saver.go_back(route, since, None if is_retry else checkpoints.capture_run, self._present_line)
         if (moved := saver.store.path / Path(route.start).name) != Path(route.start):
             # It has come back from the discarded ones, and its shards are read by their path.
-            checkpoint = read_together(self._worker, lambda: saver.read(moved)) or checkpoint
+            checkpoint = self._read_together(moved, is_checked=True)
         self._turn_to(checkpoint, since, command or new_id())
         return left_at
+
+    def retry(self, step: int) -> None:
+        """To a checkpoint that is whole and finite, from which the loop comes to `step` as it did before."""
+        choose = functools.partial(Reach.route_with_commands, step=step, is_finite=True)
+        self.go(self.find(functools.partial(route_past_damage, choose=choose)), is_retry=True)
 
     def _choose(self, store: CheckpointStore) -> Checkpoint | None:
         def at_or_before(step: int) -> Checkpoint | None:
@@ -172,6 +177,15 @@ class GoingBack(Feature):
         saver = self._checkpoints.saver
         assert saver
         return saver.read(saver.find(place).path)
+
+    def _read_together(self, path: Path, is_checked: bool) -> Checkpoint:
+        saver = self._checkpoints.saver
+        assert saver
+        checkpoint = read_together(
+            self._worker, lambda: read_part(path, 0, self._ranks.size) if is_checked else saver.read(path)
+        )
+        assert checkpoint
+        return checkpoint
 
     def _present_line(self) -> Line:
         assert self._checkpoints.saver

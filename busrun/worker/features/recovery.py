@@ -1,14 +1,12 @@
 """`recover`: after a bad value, go back and make that step again. If it is bad again, go back and skip its batch."""
 
 import dataclasses
-import functools
 import socket
 from typing import Any, Literal
 
 import torch
 
 from busrun.checkpoint.files import Checkpoint
-from busrun.checkpoint.lines import Reach, Route, route_past_damage
 from busrun.gate import NEVER
 from busrun.notices import printable, say, warn
 from busrun.protocol.errors import BusrunError
@@ -166,13 +164,9 @@ class Recovery(Feature):
         return False
 
     def _go_back(self, case: _Case) -> bool:
-        def choose(reach: Reach) -> Route:
-            return reach.route_with_commands(case.step - 1, is_finite=True)
-
         self._case, self._is_turning = case, True
         try:
-            route = self._going_back.find(functools.partial(route_past_damage, choose=choose))
-            self._going_back.go(route, is_retry=True)
+            self._going_back.retry(case.step - 1)
         finally:
             self._is_turning = False
         self._control.activity = f"it recovers from step {case.step}, at which {case.what}"
