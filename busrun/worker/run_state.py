@@ -46,11 +46,8 @@ class RunState:
         makes_steps = driver.makes_steps
         self._features = features
         self.worker = worker
-        lenient, replaying, is_found = (
-            worker.options.resume == "always",
-            signals.leaving_at_once,
-            worker.found is not None,
-        )
+        lenient, replaying = worker.options.resume == "always", signals.leaving_at_once
+        is_found = worker.found is not None
         self._orders: dict[str, SeededOrder | LoaderOrder] = {
             "seeded": SeededOrder(worker.registry.holds, resumable, lenient, worker.ranks.rank, replaying, is_found),
             "loader": LoaderOrder(resumable or makes_steps, lenient, replaying),

@@ -8,16 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 OnEnd = Callable[[BaseException | None], None]
+_after_cells: list[Callable[[], None]] = []
 
 
 def at_script_end(on_end: OnEnd) -> None:
     """It is called once, while threads can still be started."""
-    process, thread, stale, pending = (
-        os.getpid(),
-        threading.current_thread(),
-        getattr(sys, "last_value", None),
-        [on_end],
-    )
+    process, thread = os.getpid(), threading.current_thread()
+    stale, pending = getattr(sys, "last_value", None), [on_end]
 
     def end(error: BaseException | None) -> None:
         if os.getpid() == process and pending:
@@ -48,9 +45,6 @@ def after_each_cell(function: Callable[[], None]) -> None:
     if (shell := _shell()) and function not in _after_cells:
         _after_cells.append(function)
         shell.events.register("post_run_cell", lambda _result: function())
-
-
-_after_cells: list[Callable[[], None]] = []
 
 
 def _shell() -> Any:

@@ -19,13 +19,14 @@ def test_only_news_that_could_know_of_an_offer_has_it_sent_again(heard, tmp_path
     )
     errands, offers, disk_thread = [], [], DiskThread()
     worker = SimpleNamespace(
+        disk_thread=disk_thread,
         news=collections.deque(),
         transfers=SimpleNamespace(send=lambda errand, _: errands.append(errand)),
         deliver=offers.append,
         registry=SimpleNamespace(modules={}),
         options=SimpleNamespace(launch=SimpleNamespace(followers=[])),
     )
-    scoring_queue = ScoringQueue(worker, WaitingWeights(lambda: tmp_path), disk_thread, judge=None)
+    scoring_queue = ScoringQueue(worker, WaitingWeights(lambda: tmp_path), judge=None)
     scoring_queue.add(1, MARK, lambda: {"model": [memoryview(b"weights")]}, ["judge"])
     before = time.monotonic()
     errands.pop()(None)

@@ -140,13 +140,12 @@ class Verify(Feature):
     def _trace(self, is_end: bool = False) -> Place:
         # Early stopping has its best score once those weights are written.
         self._worker.disk_thread.wait()
-        if self._state.found:
-            self._state.found.follow()
+        self._worker.follow_variables()
         step, epoch, is_in_batches = self._state.position()
         place = Place(self._block, is_end, step, self._state.loop.number, epoch, is_in_batches)
         has_stepped = self._last is not None and self._last.place.step != step
-        values = self._carried.fingerprints(self._batches if has_stepped else None)
-        as_if_bare = self._carried.as_if_bare(self._batches if has_stepped else None)
+        batches = self._batches if has_stepped else None
+        values, as_if_bare = self._carried.fingerprints(batches), self._carried.as_if_bare(batches)
         self._batches = 0 if has_stepped else self._batches
         unsaved = dict(self._state.found.unsaved) if self._state.found else {}
         self._write(Look(place=place, values=values, as_if_bare=as_if_bare, unsaved=unsaved, seed=self._seed))

@@ -146,7 +146,6 @@ class Checkpoints(Feature):
             self._watch()
 
     def begin_saving_end(self, ending: Ending) -> None:
-        self._last_results = []
         # On the way back nothing was trained, so there is nothing to save.
         if ending.keeps == "checkpoint" and not self._state.returning_to:
             outcome = ending.state if ending.state == "completed" or ending.state == "terminated" else None

@@ -43,20 +43,20 @@ class Scoring(Feature):
         driver: LoopDriver,
     ) -> None:
         rule = worker.options.settings.early_stopping
-        self.disk_thread = worker.disk_thread
+        self._disk_thread = worker.disk_thread
         self._worker, self._control, self._state = worker, control, state
         self._checkpoints, self._commands = checkpoints, commands
         self._last_basis: Mark | None = None
         self._judge = rule.evaluator if rule else None
         self._waiting_weights = WaitingWeights(lambda: claim.path) if claim else None
         self._scoring_queue = (
-            ScoringQueue(worker, self._waiting_weights, self.disk_thread, self._judge)
+            ScoringQueue(worker, self._waiting_weights, self._judge)
             if self._waiting_weights and worker.link and worker.ranks.leads
             else None
         )
-        self.publisher = WeightPublisher(worker, self._scoring_queue)
+        self._publisher = WeightPublisher(worker, self._scoring_queue)
         bests = Bests(lambda: claim.path) if claim else None
-        self.stopping = Stopping(rule, worker, self.disk_thread, bests, checkpoints.steps) if rule else None
+        self.stopping = Stopping(rule, worker, bests, checkpoints.steps) if rule else None
         self._keeps_pace, self._may_reopen = driver.waits_for_scores, driver.may_reopen
         self._final: Shipment | None = None
         """Kept until it is known that no other loop follows."""
@@ -69,11 +69,11 @@ class Scoring(Feature):
 
     def close(self, wait: bool) -> None:
         final, self._final = self._final, None
-        if wait and final:
-            self._hand_over(final)
         if wait:
-            self.disk_thread.wait()
-        self.disk_thread.close()
+            if final:
+                self._hand_over(final)
+            self._disk_thread.wait()
+        self._disk_thread.close()
 
     def reopen(self) -> None:
         self._final, self._is_finishing = None, False
@@ -93,10 +93,10 @@ class Scoring(Feature):
 
     def restore(self, checkpoint: Checkpoint, is_start: bool) -> None:
         saved, be_patient = checkpoint.section(self.section), is_start and self._worker.options.resume == "always"
-        self.publisher.continue_from(checkpoint.step)
+        self._publisher.continue_from(checkpoint.step)
         self._is_tidy, self._checked_epoch = False, self._worker.progress.epoch
         if self.stopping:
-            self.disk_thread.wait()
+            self._disk_thread.wait()
             logged = self._waiting_weights.scores() if self._waiting_weights else []
             self.stopping.restore(saved, [each for each in logged if self._is_current(each.basis)], be_patient)
 
@@ -107,10 +107,10 @@ class Scoring(Feature):
         return self._scoring_queue.write_what_is_unwritten() if self._scoring_queue else None
 
     def next_due(self) -> int:
-        return self.publisher.next_due()
+        return self._publisher.next_due()
 
     def note_epoch_end(self) -> None:
-        self.publisher.note_epoch_end()
+        self._publisher.note_epoch_end()
 
     def look(self, requests: RankRequests) -> tuple[str | None, str | None, dict[str, Any] | None]:
         return self._on_rank_0(lambda: self._attend(requests.score))
@@ -142,7 +142,7 @@ class Scoring(Feature):
             self._decide(lambda: self._end(basis, may_go_on=self._may_reopen and ending.state == "completed"))
 
     def _end(self, basis: Mark, may_go_on: bool) -> None:
-        final = self.publisher.pack_final(basis, copy=may_go_on)
+        final = self._publisher.pack_final(basis, copy=may_go_on)
         if may_go_on:
             self._final = final
         else:
@@ -176,7 +176,7 @@ class Scoring(Feature):
         self._tidy()
         if scoring_queue:
             scoring_queue.take_news()
-        self.publisher.offer_if_due()
+        self._publisher.offer_if_due()
         if scoring_queue:
             scoring_queue.count_scores(stopping.judge if stopping else lambda *_: None)
             scoring_queue.send_what_is_unsent()
@@ -209,11 +209,7 @@ class Scoring(Feature):
         if self._is_finishing:
             why = f"it has made its last step, and waits for {judge}'s last scores to know the best weights"
             return why if is_owed and link.is_expected_back() else None
-        return (
-            f"it waits for {judge}'s score, for early stopping"
-            if is_owed and self._keeps_pace
-            else scoring_queue.obstacle()
-        )
+        return f"it waits for {judge}'s score, for early stopping" if is_owed else scoring_queue.obstacle()
 
     def _begin_finishing(self) -> bool:
         if self.stopping is None:
@@ -223,7 +219,7 @@ class Scoring(Feature):
         if self._scoring_queue and self._judge:
             self._scoring_queue.take_news()
             if self._judge in self._scoring_queue.followers:
-                self.publisher.offer_last_to(self._judge)
+                self._publisher.offer_last_to(self._judge)
             else:
                 known = listing(each.name for each in self._worker.followers) or "none"
                 self.stopping.warn_once(f"{self._judge} does not follow this trainer. Those that do: {known}.")
@@ -235,7 +231,7 @@ class Scoring(Feature):
         self._tidy()
         if scoring_queue:
             scoring_queue.send_what_is_unsent(is_last_chance=True)
-        if self.publisher.offer_final(final) and scoring_queue:
+        if self._publisher.offer_final(final) and scoring_queue:
             scoring_queue.take_news()
             scoring_queue.count_scores(stopping.judge if stopping else lambda *_: None)
             judge = self._judge if stopping and not stopping.verdict() else None
@@ -246,7 +242,7 @@ class Scoring(Feature):
                     f"{judge} has yet to score {len(steps)} step(s), from {steps[0]} on. "
                     "Start this worker again when it has, for those to have a chance as the best weights."
                 )
-        self.disk_thread.wait()
+        self._disk_thread.wait()
 
     def _tidy(self) -> None:
         if not self._is_tidy:
@@ -255,7 +251,7 @@ class Scoring(Feature):
                 self._scoring_queue.keep_only(self._is_current)
             if self.stopping:
                 self.stopping.tidy()
-            self.disk_thread.wait()
+            self._disk_thread.wait()
 
     def _is_current(self, mark: Mark) -> bool:
         return self._worker.recorder.includes(mark)

@@ -15,7 +15,6 @@ from busrun.protocol.names import listing
 from busrun.protocol.records import Mark
 from busrun.state.weights import unpack_weights
 from busrun.transport.channel import Channel
-from busrun.worker.disk_thread import DiskThread
 from busrun.worker.link.transfers import Parcel, upload_weights
 from busrun.worker.worker import Worker
 
@@ -39,15 +38,13 @@ class Item:
 
 
 class ScoringQueue:
-    def __init__(
-        self, worker: Worker, waiting_weights: WaitingWeights, disk_thread: DiskThread, judge: str | None
-    ) -> None:
+    def __init__(self, worker: Worker, waiting_weights: WaitingWeights, judge: str | None) -> None:
         """`judge` is the evaluator that early stopping goes by."""
         self.followers: dict[str, Follower] = {}
         self.expected: list[str] = []
         self._worker = worker
         self._waiting_weights = waiting_weights
-        self._disk_thread = disk_thread
+        self._disk_thread = worker.disk_thread
         self._judge = judge
         self._retry_at = 0.0
         self._items: list[Item] = []

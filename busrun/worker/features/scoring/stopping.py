@@ -17,7 +17,6 @@ from busrun.protocol.settings import EarlyStopping
 from busrun.protocol.snapshot import Best
 from busrun.state.plain import freeze, thaw
 from busrun.state.staging import copy_to_cpu
-from busrun.worker.disk_thread import DiskThread
 from busrun.worker.features.scoring.patience import Count, High, count_score, highs_to_keep, verdict
 from busrun.worker.worker import Worker
 
@@ -65,17 +64,12 @@ class BestSoFar:
 
 class Stopping:
     def __init__(
-        self,
-        rule: EarlyStopping,
-        worker: Worker,
-        disk_thread: DiskThread,
-        bests: Bests | None,
-        checkpoint_steps: Callable[[], Iterable[int]],
+        self, rule: EarlyStopping, worker: Worker, bests: Bests | None, checkpoint_steps: Callable[[], Iterable[int]]
     ) -> None:
         self.rule = rule
         self.best = BestSoFar()
         self._worker = worker
-        self._disk_thread = disk_thread
+        self._disk_thread = worker.disk_thread
         self._bests = bests
         self._checkpoint_steps = checkpoint_steps
         self._count = Count()

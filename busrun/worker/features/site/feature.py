@@ -374,10 +374,8 @@ class Site(Feature):
 
     def _take_last_average(self, command: QueuedCommand) -> None:
         """If that cannot be saved, the site gets its own weights back: it may be asked for its update again."""
-        registry, is_saved = (
-            self._worker.registry,
-            self._checkpoints.saver and (self._terms is None or self._terms.checkpoints),
-        )
+        registry = self._worker.registry
+        is_saved = self._checkpoints.saver and (self._terms is None or self._terms.checkpoints)
         piece = registry.pieces[model_key(list(registry.modules))] if command.modules and is_saved else None
         own = piece and piece.capture(Staging())
         if self._terms:
