@@ -28,7 +28,8 @@ from busrun.worker.features.pins import loop_label
 from busrun.worker.identity import note_leaving
 from busrun.worker.kept_files import keeping_files
 from busrun.worker.loop.driver import LoopDriver
-from busrun.worker.resuming import choose_checkpoint, read_together
+from busrun.worker.reading import read_together
+from busrun.worker.resuming import choose_checkpoint
 from busrun.worker.run_state import RunState
 from busrun.worker.states import Deferred, GoBack, StopStepping
 from busrun.worker.worker import Worker
