@@ -57,7 +57,9 @@ def test_what_was_discarded_is_had_back_with_its_commands_history_and_best_weigh
     at_13 = bus.weights("trainer")
     bus.step("trainer", 4)
     at_17 = bus.weights("trainer")
-    [before] = bus.step("trainer", 3)
+    bus.step("trainer", 3)
+    # A score is the best once its weights are written, which happens in the background.
+    [before] = eventually(lambda: [each for each in bus.status() if each.best and each.best.step == 18])
     weights, records = bus.weights("trainer"), history()
     assert bus.rollback("trainer", 3)[0].best is None
     assert "discarded" in cli("checkpoints", "--bus", live.path).stdout
