@@ -149,7 +149,7 @@ def _dotted_keys(tables: dict[str, Any]) -> list[str]:
 def _explain(error: ValidationError) -> str:
     # A misspelt key also makes the right one missing, and the misspelling is the cause.
     for problem in error.errors():
-        if problem["type"] == "extra_forbidden" and "early_stopping" not in problem["loc"][:-1]:
+        if problem["type"] == "extra_forbidden" and {"early_stopping", "recover"}.isdisjoint(problem["loc"][:-1]):
             *table, key = map(str, problem["loc"])
             by_depth = (Config.model_fields, FederationConfig.model_fields, [*WorkerConfig.model_fields, "count"])
             return f"{'[' + '.'.join(table) + ']: ' if table else ''}{unknown('key', key, by_depth[len(table)])}"

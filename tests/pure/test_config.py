@@ -22,6 +22,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing():
     ("content", "complaint"),
     [
         (JOB + "gpu = [0]", r"\[workers.trainer\]: unknown key 'gpu'. The nearest is 'gpus'"),
+        (JOB + "recover = {tires = 1}", "workers.trainer.recover: unknown key 'tires'. The nearest is 'tries'"),
         ("[worker.trainer]\njob = 'a:b'", "unknown key 'worker'. The nearest is 'workers'"),
         ("[workers.trainer]\njbo = 'a:b'", "unknown key 'jbo'. The nearest is 'job'"),
         ("[workers.trainer]\njob = '.a:b'", "workers.trainer.job: '.a:b' is not of the form"),
