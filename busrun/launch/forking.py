@@ -40,12 +40,12 @@ def prepare_fork(bus: BusLocation, request: ForkRequest) -> WorkerPlan:
         )
     try:
         with BusReader(bus, say) as reader:
-            workers = {each.worker: each for each in reader.snapshots()}
+            workers = {each.worker: each for each in reader.standing(["*"]) if each.rank == 0}
             source, home = _source_in(workers, bus, request.source)
             is_on_bus = home == bus.directory.checkpoints(source.worker)
             directory = home.with_name(request.name if is_on_bus else f"{home.name}-{request.name}")
             line = _checked(read_command_line(home))
-            if not _is_continued(workers.get(request.name), directory, request, is_offline=bool(reader.offline)):
+            if not _is_continued(workers.get(request.name), directory, request):
                 _copy_run(reader, bus.directory, source, home, directory, request)
     except OSError as error:
         raise BusrunError(f"cannot fork {request.source}: {error}.") from None
@@ -79,12 +79,10 @@ def _checked(line: CommandLine) -> CommandLine:
     return line
 
 
-def _is_continued(namesake: Snapshot | None, directory: Path, request: ForkRequest, is_offline: bool) -> bool:
+def _is_continued(namesake: Snapshot | None, directory: Path, request: ForkRequest) -> bool:
     """One that has ended before it had its values is made anew."""
     note = read_fork_note(directory)
-    is_live = namesake is not None and namesake.state in LIVE and not is_offline
-    is_finished = namesake is not None and namesake.state in FINISHED
-    if note and not (is_live or is_finished):
+    if note and not (namesake and namesake.state in LIVE | FINISHED):
         if not note.has_begun:
             return False
         is_same = (note.parent.source, note.values) == (request.source, request.values)

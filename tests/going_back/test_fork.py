@@ -100,6 +100,19 @@ def test_a_fork_has_the_best_weights_by_its_sources_evaluator(live):
     assert ended.best.step == 8 and load_file(Path(ended.best.path, "model.safetensors"))["steps"] == 8
 
 
+def test_a_fork_that_is_live_keeps_its_name(live):
+    bus = live.client
+    live.held_trainer(epochs=10**6)
+    bus.step("trainer", 2)
+    [fork] = bus.fork("trainer", "other", 1, timeout=PATIENCE)
+    try:
+        with pytest.raises(busrun.BusrunError, match="the name other is taken"):
+            bus.fork("trainer", "other", 1, timeout=PATIENCE)
+    finally:
+        bus.terminate("other", timeout=PATIENCE)
+    eventually(lambda: is_gone(fork.pid))
+
+
 def test_a_finished_run_of_plain_python_is_forked_with_no_coordinator_unless_its_script_has_changed(script, processes):
     script().ends()
     record = Path("runs/train/run.json").read_bytes()
