@@ -13,7 +13,8 @@ from busrun.protocol.snapshot import Count
 
 _NAME = r"[\w%@+=~-][\w%@+=~.-]*"
 _CHECKPOINT = r"(?:discarded/)?([0-9]{6,18})-step-([0-9]{1,18})"
-_PATHS = re.compile(rf"(?:{_CHECKPOINT}|bests|waiting)(?:/(?:{_NAME}|\.metadata))+|since\.json")
+# A checkpoint may hold a framework's file, under any name that its job has chosen.
+_PATHS = re.compile(rf"{_CHECKPOINT}(?:/(?:[^./\0][^/\0]*|\.metadata))+|(?:bests|waiting)(?:/{_NAME})+|since\.json")
 
 Plan = Literal["keep", "fetch", "refuse"]
 

@@ -8,7 +8,7 @@ import pytest
 
 import busrun
 from busrun.checkpoint.files import read_checkpoint
-from busrun.checkpoint.manifest import entries_in
+from busrun.checkpoint.manifest import check_files, digest, entries_in, read_manifest
 from busrun.files import mirror_url
 from busrun.mirror import directory as local
 from busrun.mirror.bucket import Bucket
@@ -121,6 +121,21 @@ def test_pins_go_with_the_head_and_outlive_the_directory_and_strangers_files_sta
     while not writer.update(newer, HERE, lambda _: None):
         pass
     assert {f"{pinned.name}/state.pt", "bests/step-1/score.json"} < writer.index.contents.files.keys()
+
+
+@pytest.mark.parametrize("name", ["best model.ckpt", "epoch:1,loss(0.5)[a].ckpt"])
+def test_a_frameworks_file_goes_along_whatever_its_job_has_called_it(tmp_path, name):
+    directory, writer = train_to(1), Writer(Bucket(f"file://{tmp_path}/mirror", "trainer"), starts_over=False)
+    head = entries_in(directory)[-1].path
+    (head / "framework-best").mkdir()
+    (head / (part := f"framework-best/{name}")).write_text("weights")
+    manifest = read_manifest(head).model_copy(update={"parts": {part: digest(head / part)}})
+    (head / "manifest.json").write_bytes(manifest.encode())
+    writer.claim(directory)
+    writer.update(directory, HERE, lambda _: None)
+    (empty := tmp_path / "empty").mkdir()
+    writer.fetch(empty)
+    assert check_files(empty / local.DOWNLOAD / head.name) == manifest
 
 
 def test_a_url_as_people_type_it(tmp_path):
