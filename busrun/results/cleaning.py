@@ -39,8 +39,9 @@ class Plan(NamedTuple):
 def plan_cleaning(directory: BusDirectory) -> Plan:
     try:
         locks = [directory.lock, directory.path / RUN_LOCK, *(each / LOCK for each in _homes(directory))]
-        known = [] if any(map(is_held, locks)) else last_words(directory)
-        if any(map(is_held, locks)) or any(is_at_work_here(each, directory) for each in known):
+        is_locked = any(map(is_held, locks))
+        known = [] if is_locked else last_words(directory)
+        if is_locked or any(is_at_work_here(each, directory) for each in known):
             return Plan(directory, [], False, ["it is live, and is left alone"])
         with contextlib.closing(Journal(directory, writable=False)) as journal:
             compacts = journal.has_uncompacted(_WORTH_COMPACTING)
