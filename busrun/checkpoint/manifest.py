@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -99,6 +100,11 @@ def entries_in(directory: Path) -> list[Entry]:
         return read_patiently(directory, read)
     except MISSING:
         return []
+
+
+def delete_checkpoint(path: Path) -> None:
+    # Renamed first, so that a kill half-way does not leave what looks like a damaged checkpoint.
+    shutil.rmtree(path.rename(path.with_name(PARTIAL + path.name.removeprefix(PARTIAL))))
 
 
 def read_manifest(checkpoint: Path) -> Manifest:

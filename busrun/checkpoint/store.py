@@ -37,6 +37,7 @@ from busrun.checkpoint.manifest import (
     STATE,
     Damaged,
     Entry,
+    delete_checkpoint,
     entries_in,
     entry_name,
     labels_of,
@@ -294,5 +295,4 @@ def _check_renaming(directory: Path) -> None:
 def _delete_unless_pinned(entry: Entry) -> None:
     with contextlib.suppress(OSError, Unreadable):
         if not labels_of(entry):
-            # Renamed first, so that a kill half-way does not leave what looks like a damaged checkpoint.
-            shutil.rmtree(entry.path.rename(entry.path.with_name(PARTIAL + entry.path.name)))
+            delete_checkpoint(entry.path)

@@ -16,7 +16,7 @@ from busrun.protocol.model import Model
 from busrun.protocol.records import Mark
 
 WAITING = "waiting"
-_LABEL = "label.json"
+LABEL, EVALUATORS, SCORES = "label.json", "evaluators.json", "scores.jsonl"
 
 
 class _Stored(Model, ser_json_inf_nan="constants"):
@@ -52,17 +52,17 @@ class WaitingWeights:
 
     @property
     def _evaluators(self) -> Path:
-        return self.path / "evaluators.json"
+        return self.path / EVALUATORS
 
     @property
     def _scores(self) -> Path:
-        return self.path / "scores.jsonl"
+        return self.path / SCORES
 
     def labels(self) -> list[Label]:
         """In step order. Clears what a kill has left half written."""
         labels = []
         for folder in self.path.glob("step-*"):
-            if label := self._read(Label, folder / _LABEL):
+            if label := self._read(Label, folder / LABEL):
                 labels.append(label)
             else:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -76,7 +76,7 @@ class WaitingWeights:
                 with (folder / f"{index}.weights").open("wb") as file:
                     file.writelines(parcel[key])
                 sync(Path(file.name))
-            write_atomically(folder / _LABEL, label.model_dump_json().encode())
+            write_atomically(folder / LABEL, label.model_dump_json().encode())
         except OSError:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -89,7 +89,7 @@ class WaitingWeights:
         return parcel
 
     def remove(self, label: Label) -> None:
-        (self._folder(label) / _LABEL).unlink(missing_ok=True)
+        (self._folder(label) / LABEL).unlink(missing_ok=True)
         shutil.rmtree(self._folder(label), ignore_errors=True)
 
     def evaluators(self) -> list[Follower]:

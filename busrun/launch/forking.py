@@ -11,7 +11,7 @@ from busrun.checkpoint.forks import CommandLine, ForkNote, checksum_of, read_com
 from busrun.checkpoint.lines import LINE, Route, present_line, read_reach
 from busrun.checkpoint.manifest import EARLIER_BESTS, entries_in
 from busrun.checkpoint.since import read_since, write_since
-from busrun.checkpoint.waiting import WAITING
+from busrun.checkpoint.waiting import SCORES, WAITING
 from busrun.console.saved import directory_of
 from busrun.files import link
 from busrun.history.reader import BusReader
@@ -152,9 +152,9 @@ def _link_checkpoints(home: Path, route: Route, target: Path) -> int:
                 raise
     with contextlib.suppress(FileNotFoundError):
         shutil.copytree(home / EARLIER_BESTS, target / EARLIER_BESTS, copy_function=link)
-    if (scores := home / WAITING / "scores.jsonl").exists():
+    if (scores := home / WAITING / SCORES).exists():
         (target / WAITING).mkdir()
-        shutil.copyfile(scores, target / WAITING / scores.name)
+        shutil.copyfile(scores, target / WAITING / SCORES)
     return entries_in(target)[-1].step
 
 

@@ -16,6 +16,7 @@ from busrun.checkpoint.manifest import (
     MANIFEST,
     MIRRORED,
     PIN,
+    SCORE,
     STATE,
     Damaged,
     digest,
@@ -24,7 +25,7 @@ from busrun.checkpoint.manifest import (
     read_manifest,
 )
 from busrun.checkpoint.since import SINCE
-from busrun.checkpoint.waiting import WAITING
+from busrun.checkpoint.waiting import EVALUATORS, LABEL, SCORES, WAITING
 from busrun.files import MISSING, link, sync, write_atomically
 from busrun.mirror.index import Contents, File, Home, is_mirrored
 
@@ -47,12 +48,12 @@ def read_contents(directory: Path) -> Contents:
                 for part, checksum in checksums.items()
             }
             texts |= {f"{name}/{PIN}{label}": "" for label in labels_of(entry)}
-    for last in (f"{WAITING}/step-*/label.json", f"{EARLIER_BESTS}/step-*/score.json"):
+    for last in (f"{WAITING}/step-*/{LABEL}", f"{EARLIER_BESTS}/step-*/{SCORE}"):
         for path in (each for mark in directory.glob(last) for each in mark.parent.glob("[!.]*")):
             # Someone may have put files of their own beside the best weights.
             if is_mirrored(name := path.relative_to(directory).as_posix()) and not path.is_dir():
                 files[name] = File(size=path.stat().st_size)
-    for name in (SINCE, f"{WAITING}/evaluators.json", f"{WAITING}/scores.jsonl"):
+    for name in (SINCE, f"{WAITING}/{EVALUATORS}", f"{WAITING}/{SCORES}"):
         with contextlib.suppress(*MISSING):
             texts[name] = (directory / name).read_text("utf-8", "replace")
     best = (directory / BEST).readlink().name if (directory / BEST).is_symlink() else None

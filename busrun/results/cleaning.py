@@ -1,7 +1,6 @@
 """What a run that is not live can do without: checkpoints that only going back would need."""
 
 import contextlib
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +9,16 @@ from filelock import Timeout
 
 from busrun.checkpoint.claim import LOCK
 from busrun.checkpoint.lines import describe
-from busrun.checkpoint.manifest import DISCARDED, EARLIER_RUNS, PARTIAL, Damaged, check_files, entries_in, labels_of
+from busrun.checkpoint.manifest import (
+    DISCARDED,
+    EARLIER_RUNS,
+    PARTIAL,
+    Damaged,
+    check_files,
+    delete_checkpoint,
+    entries_in,
+    labels_of,
+)
 from busrun.checkpoint.pruning import entries_to_keep
 from busrun.coordinator.journal import FAILURES, Journal
 from busrun.history.stored import is_at_work_here, last_words
@@ -74,8 +82,7 @@ def carry_out(plan: Plan) -> None:
                 held.callback(Lock(lock, patience=0).release)
             listed = [home for home in homes if any(each.path.is_relative_to(home) for each in plan.spare)]
             for path, _ in [each for home in listed for each in _spare_in(home) if each in plan.spare]:
-                # Renamed first, so that a kill half-way does not leave what looks like a damaged checkpoint.
-                shutil.rmtree(path.rename(path.with_name(PARTIAL + path.name.removeprefix(PARTIAL))))
+                delete_checkpoint(path)
             if plan.compacts_journal:
                 with contextlib.closing(Journal(directory, writable=True)) as journal:
                     journal.compact_all()
