@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import ConfigDict, JsonValue
+from pydantic import JsonValue
 
 from busrun.files import mirror_url, user_path
 from busrun.launch.config import Config, FederationConfig
@@ -21,10 +21,8 @@ from busrun.protocol.rounds import Plan
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings
 
 
-class JobCall(Model):
+class JobCall(Model, ser_json_inf_nan="constants"):
     """What the job runner is told on its command line."""
-
-    model_config = ConfigDict(ser_json_inf_nan="constants")
 
     config: str
     worker: str

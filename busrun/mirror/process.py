@@ -15,7 +15,7 @@ from pathlib import Path
 from busrun.checkpoint.waiting import WAITING
 from busrun.mirror import directory as local
 from busrun.mirror.bucket import Bucket
-from busrun.mirror.index import Home
+from busrun.mirror.index import Home, Plan
 from busrun.mirror.messages import Job, News, Order, without_secrets
 from busrun.mirror.writer import BEAT_SECONDS, NotOurs, Writer
 from busrun.protocol.errors import BusrunError
@@ -81,7 +81,7 @@ class Uploader:
             (thread := threading.Thread(target=release, daemon=True)).start()
             thread.join(_RELEASE_SECONDS)
 
-    def _claim(self) -> str:
+    def _claim(self) -> Plan:
         plan = self._writer.claim(self._directory)
         threading.Thread(target=self._keep_beating, daemon=True).start()
         return plan

@@ -76,8 +76,8 @@ class Sync:
         for ranks in by_worker(known):
             own = table.of_worker(ranks[0].worker)
             for snapshot in ranks if self._each_rank else [summary(ranks)]:
-                rows = own.of_rank(snapshot.rank) if self._each_rank else _settled(own, snapshot).over_ranks()
-                count += self._sync(self._subject(snapshot), _settled(rows, snapshot) if self._each_rank else rows)
+                rows = _settled(own.of_rank(snapshot.rank) if self._each_rank else own, snapshot)
+                count += self._sync(self._subject(snapshot), rows if self._each_rank else rows.over_ranks())
         return count
 
     def _sync(self, subject: Subject, table: Table) -> int:
