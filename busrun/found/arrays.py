@@ -133,9 +133,18 @@ def constant_in(value: Any) -> bytes | None:
     if not is_plain(value) or not isinstance(value, torch.Tensor | np.ndarray):
         return None
     flat = value.reshape(-1)
-    first = flat[:1]
+    first = _bits_of(flat[:1])
     parts: tuple[Any, ...] = (flat[:: max(len(flat) // _SAMPLED_ROWS, 1)], *_in_chunks(flat, may_sample=False))
-    return bytes(bytes_of(as_tensor(first))) if all(bool((each == first).all()) for each in parts) else None
+    is_constant = all(bool((_bits_of(each) == first).all()) for each in parts)
+    return bytes(bytes_of(as_tensor(flat[:1]))) if is_constant else None
+
+
+def _bits_of(flat: Any) -> torch.Tensor:
+    """A row of integers for each element, on its own device. As numbers, -0.0 would pass for 0.0."""
+    size = size_of(flat[:1])
+    dense = as_tensor(flat).resolve_conj().resolve_neg().reshape(-1).contiguous()
+    words = next(each for each in (torch.int32, torch.int16, torch.uint8) if size % each.itemsize == 0)
+    return dense.view(words).view(len(flat), -1)
 
 
 def from_stored(description: list[Any], stored: bytes | torch.Tensor, is_constant: bool = False) -> Any:

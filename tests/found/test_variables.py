@@ -9,6 +9,19 @@ from tests.found.harness import assert_goes_back, assert_resumes
 pytestmark = pytest.mark.filterwarnings("error::busrun.notices.BusrunWarning")
 
 SCRIPTS = {
+    "large arrays that are all zeros of either sign until they change": """
+        signs, plain = torch.zeros(4096), __import__("numpy").zeros(4096)
+        signs[1::2], plain[7], seen = -0.0, -0.0, []
+        with busrun.attach() as run:
+            for epoch in run.epochs(3):
+                for x, y in run.batches(loader):
+                    step(x, y, 1.0)
+                    seen.append((int(signs.signbit().sum()), math.copysign(1, plain[7])))
+                    if epoch:
+                        signs += 1
+                        plain += 1
+        result = seen
+    """,
     "globals and closing code": """
         best, rate, history, seen = math.inf, 1.0, [], 0
         with busrun.attach() as run:
