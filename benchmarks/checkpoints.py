@@ -40,7 +40,9 @@ def frozen_checkpoint() -> Iterator[Row]:
 
         return _cost_of({"model": model, "optimizer": optimizer}, train)
 
-    whole, alone = cost(99), cost(0)
+    # In turns, since the one that comes second finds the pages that the first has freed.
+    turns = [(cost(99), cost(0)) for _ in range(5)]
+    whole, alone = (Cost(*map(statistics.median, zip(*each, strict=True))) for each in zip(*turns, strict=True))
     work, baseline = "Checkpoint of 400 MB that are 99% frozen, until it is on disk", "The trained 1% alone"
     yield Row(work, whole.on_disk, baseline, alone.on_disk, "2x", whole.on_disk <= 2 * alone.on_disk)
     is_small = whole.new_bytes <= 2 * alone.new_bytes

@@ -12,7 +12,7 @@ import torch
 
 from busrun.checkpoint.content import Content
 from busrun.checkpoint.manifest import FROZEN, Damaged, Manifest, digest, read_manifest
-from busrun.checkpoint.read_ahead import ReadAhead
+from busrun.checkpoint.page_cache import digest_in_place
 from busrun.checkpoint.stillness import Stillness
 from busrun.checkpoint.tensor_files import load_file, with_tensors, write_file
 from busrun.files import meanwhile, sync
@@ -41,15 +41,9 @@ class FrozenFiles:
         self._stillness = Stillness()
         self._sizes: dict[str, Mapping[str, int]] = {}
         """By a file's checksum, the bytes of each tensor in it."""
-        self._names: list[str] = []
-        self._ahead = ReadAhead()
-
-    def read_ahead(self, last_written: Path) -> None:
-        self._ahead = ReadAhead([last_written / name for name in self._names])
 
     def write(self, state_file: Path, content: Content, large: Mapping[int, Large]) -> dict[str, str]:
         """Writes the content, and beside it the files that it refers to. Returns their checksums by name."""
-        ahead, self._ahead = self._ahead, ReadAhead()
         earlier = self._files_of_head() if large else []
         rest = self._stillness.choose(content, large, {key for each in earlier for key in each.sizes})
         members: dict[str, dict[str, Large]] = {}
@@ -62,7 +56,6 @@ class FrozenFiles:
         if sum(each.tensor.nbytes for each in rest.values()) >= _LEAST_FILE_BYTES:
             names = (f"{FROZEN}{number}.pt" for number in itertools.count())
             members[next(name for name in names if name not in members)] = rest
-        self._names = list(members)
         references = {
             id(each.tensor): tagged("frozen", file=name, key=key)
             for name, tensors in members.items()
@@ -77,14 +70,14 @@ class FrozenFiles:
 
         def provide() -> None:
             for name, tensors in members.items():
-                checksums[name] = self._provide(state_file.with_name(name), tensors, sources.get(name), ahead)
+                checksums[name] = self._provide(state_file.with_name(name), tensors, sources.get(name))
 
         with meanwhile(provide):
             own = write_file(state_file, with_tensors(content, lambda tensor: references.get(id(tensor), tensor)))
         return {state_file.name: own, **checksums}
 
-    def _provide(self, file: Path, tensors: Mapping[str, Large], source: _Earlier | None, ahead: ReadAhead) -> str:
-        if source and _link_if_whole(source, file, ahead):
+    def _provide(self, file: Path, tensors: Mapping[str, Large], source: _Earlier | None) -> str:
+        if source and _link_if_whole(source, file):
             return source.checksum
         checksum = write_file(file, {key: each.tensor for key, each in tensors.items()})
         self._sizes[checksum] = {key: each.tensor.nbytes for key, each in tensors.items()}
@@ -105,7 +98,7 @@ class FrozenFiles:
         return files
 
 
-def _link_if_whole(source: _Earlier, file: Path, ahead: ReadAhead) -> bool:
+def _link_if_whole(source: _Earlier, file: Path) -> bool:
     """It is read to its end each time, since a disk's own damage shows in no size or time stamp."""
     try:
         # Resolved, since a copy of a checkpoint may have a symbolic link here, which would not outlive its target.
@@ -113,7 +106,7 @@ def _link_if_whole(source: _Earlier, file: Path, ahead: ReadAhead) -> bool:
     except OSError:
         return False
     with contextlib.suppress(OSError):
-        if ahead.digest(file) == source.checksum:
+        if digest_in_place(file) == source.checksum:
             sync(file)
             return True
     say(f"{source.path} is damaged or unreadable, in each checkpoint that shares it. The new one gets a new copy.")

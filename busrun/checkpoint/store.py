@@ -63,7 +63,6 @@ class CheckpointStore:
         self._writers = Writers(ranks, frozen=FrozenFiles(self._head) if ranks.leads else None)
         self._keep, self.keep_every = keep, keep_every
         self._damaged: list[Entry] = []
-        self._last_added: Path | None = None
         if not ranks.leads:
             return
         claim.acquire()
@@ -136,11 +135,6 @@ class CheckpointStore:
         """The next checkpoint gets a higher number than this, which another machine may have used."""
         self._serial = max(self._serial, serial)
 
-    def expect_one(self) -> None:
-        """Begin what a checkpoint needs of the disk while its state is being copied."""
-        if self._writers.frozen and self._last_added:
-            self._writers.frozen.read_ahead(self._last_added)
-
     def add(
         self, content: Content, large: Mapping[int, Large], occasion: Occasion, enclose: Enclose | None = None
     ) -> Path:
@@ -152,7 +146,6 @@ class CheckpointStore:
             except CannotWrite:
                 if not self._ranks.decide("a failed checkpoint", functools.partial(self._has_moved, moves)):
                     raise
-        self._last_added = path
         if self._ranks.leads:
             # What cannot be read now may be the last one that is finite.
             with contextlib.suppress(Unreadable):

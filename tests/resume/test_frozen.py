@@ -15,7 +15,8 @@ from torch import nn
 
 import busrun
 from busrun.checkpoint.files import read_checkpoint
-from busrun.checkpoint.manifest import entries_in, read_manifest
+from busrun.checkpoint.manifest import digest, entries_in, read_manifest
+from busrun.checkpoint.page_cache import digest_in_place
 from tests.resume.test_checkpoints import SHELF, flip, restore
 from tests.support import PATIENCE, assert_identical, cli
 
@@ -207,3 +208,9 @@ def test_an_abort_restores_frozen_weights_and_goes_on_sharing_them(live):
     assert torch.equal(history[4]["0.weight"], history[1]["0.weight"])
     assert_all_are_right(history)
     assert len({(each.path / "frozen-0.pt").stat().st_ino for each in entries_in(SHELF)}) == 1
+
+
+@pytest.mark.parametrize("size", [0, 1, 2**24, 2**24 + 4097])
+def test_a_file_has_the_same_checksum_in_the_page_cache(size):
+    (file := Path("file")).write_bytes(os.urandom(size))
+    assert digest_in_place(file) == digest(file)

@@ -128,7 +128,6 @@ class Saver:
 
     def capture(self, capture: Capture) -> Content:
         self.wait()
-        self.store.expect_one()
         try:
             return capture(self._staging)
         finally:
