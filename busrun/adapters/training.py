@@ -222,7 +222,7 @@ class Training:
         is_final = not (self.is_open and self.state.returning_to)
         self.passes.take(self._framework.source(iterator), is_final)
         if self.found:
-            self.found.source = iterator
+            self.found.search.source = iterator
 
     def end_pass(self) -> None:
         if isinstance(loader := self._framework.loader(), ResumableLoader):
@@ -292,15 +292,15 @@ class Training:
 
         def place(replay: Replay) -> Source:
             if is_placed:
-                with framework.placing() as found.source:
+                with framework.placing() as found.search.source:
                     state.restore("checkpoint", loader, places_source=True)
-                if found.source is not ABSENT:
-                    return framework.source(found.source)
+                if found.search.source is not ABSENT:
+                    return framework.source(found.search.source)
                 state.restore("feed", loader)
             with self.hosted.session.signals.leaving_at_once():
                 iterator = framework.iterate() if self._place_resumable() else replay(framework.iterate)
             state.restore("checkpoint", loader)
-            found.source = iterator
+            found.search.source = iterator
             return framework.source(iterator)
 
         self.passes.go_back(loader, framework.length(), place)

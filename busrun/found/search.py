@@ -36,15 +36,15 @@ class Search:
         """With no `roots`, it begins at the variables of the functions that are running."""
         self.reads_gradients = False
         """Whether the script may look at gradients that an optimizer has used, as in an epoch's closing code."""
-        self._rules = Rules(Sorter(borders), matcher(list(ignore)), opened_up=opened_up or {})
-        self._rules.addresses = Addresses(lambda: self._registry.modules if self._registry else {})
-        self._roots, self._frames = roots, None if roots else Frames(self._rules.sorter, blockless_caller)
-        self._definitions = Definitions(self._rules.sorter)
-        self._timed: set[tuple[str, str]] = set()
-        self._opened: set[str] = set()
-        self._registry: Registry | None = None
-        self._at_loop_head: dict[str, Any] = {}
-        self._loader: Any = ABSENT
+        self.rules = Rules(Sorter(borders), matcher(list(ignore)), opened_up=opened_up or {})
+        self.rules.addresses = Addresses(lambda: self.registry.modules if self.registry else {})
+        self.roots, self.frames = roots, None if roots else Frames(self.rules.sorter, blockless_caller)
+        self.definitions = Definitions(self.rules.sorter)
+        self.timed: set[tuple[str, str]] = set()
+        self.opened: set[str] = set()
+        self.registry: Registry | None = None
+        self.at_loop_head: dict[str, Any] = {}
+        self.loader: Any = ABSENT
         self.source: Any = ABSENT
         """The loader's iterator, in the loader's own order."""
         self.epoch_items: Any = ABSENT
@@ -54,28 +54,28 @@ class Search:
         self, loader: Any = None, also: Mapping[str, Iterable[str]] | None = None, are_waiting: bool = True
     ) -> Snapshot:
         """By default with the loader that is in use."""
-        registry, snapshot = self._registry, Snapshot(self._rules)
-        self._rules.addresses.look_again()
-        self._rules.saved_elsewhere = {id(each.value) for each in registry.optimizers.values()} if registry else ()
+        registry, snapshot = self.registry, Snapshot(self.rules)
+        self.rules.addresses.look_again()
+        self.rules.saved_elsewhere = {id(each.value) for each in registry.optimizers.values()} if registry else ()
         modules = registry.modules.values() if registry else ()
-        self._rules.frozen_base = {id(each) for module in modules for each in frozen_base(module).values()}
-        if self._frames:
-            self._frames.add_to(snapshot, also or self._at_loop_head, are_waiting)
-        elif self._roots:
-            snapshot.add_scope("roots", self._roots())
+        self.rules.frozen_base = {id(each) for module in modules for each in frozen_base(module).values()}
+        if self.frames:
+            self.frames.add_to(snapshot, also or self.at_loop_head, are_waiting)
+        elif self.roots:
+            snapshot.add_scope("roots", self.roots())
         snapshot.walk()
         # Last, so that what has a name of the script's goes by that.
         pieces = registry.pieces.values() if registry else ()
         snapshot.add_scope(_GIVEN, {piece.path: piece.value for piece in pieces})
-        if (loader := self._loader if loader is None else loader) is not ABSENT:
+        if (loader := self.loader if loader is None else loader) is not ABSENT:
             snapshot.add_scope(LOADER, {THE_LOADER: loader, SOURCE: self.source})
         if self.epoch_items is not ABSENT:
             snapshot.add_scope(EPOCHS, {EPOCH_ITEMS: self.epoch_items})
         snapshot.walk()
-        self._definitions.meet(snapshot, is_start=False)
+        self.definitions.meet(snapshot, is_start=False)
         for code in snapshot.codes:
-            self._timed |= mentions(code).timed
-            self._opened |= mentions(code).opened
+            self.timed |= mentions(code).timed
+            self.opened |= mentions(code).opened
             self.reads_gradients |= "grad" in mentions(code).attributes
         return snapshot
 
@@ -83,34 +83,34 @@ class Search:
         return find_principals(self.look())
 
     def is_own_file(self, file: str) -> bool:
-        return self._rules.sorter.is_own_file(file)
+        return self.rules.sorter.is_own_file(file)
 
     def namespaces(self) -> Mapping[str, Mapping[str, Any]]:
         """Where the search begins, with the variables that it passes over: by scope, and innermost first."""
-        return self._frames.variables() if self._frames else {"roots": self._roots() if self._roots else {}}
+        return self.frames.variables() if self.frames else {"roots": self.roots() if self.roots else {}}
 
     def is_clock(self, spot: str, value: object) -> bool:
-        return clock_of(spot, value, self._timed) is not None
+        return clock_of(spot, value, self.timed) is not None
 
     def carry(self, epoch_items: object) -> bool:
         """Before its loop begins. False if its place cannot be saved."""
         self.epoch_items = epoch_items
         snapshot = self.look()
-        if not can_be_placed(fed_by(snapshot.scopes[EPOCHS]), lambda _: True, self._rules.sorter, self._definitions):
+        if not can_be_placed(fed_by(snapshot.scopes[EPOCHS]), lambda _: True, self.rules.sorter, self.definitions):
             self.epoch_items = ABSENT
         return self.epoch_items is not ABSENT
 
     def fingerprints(self) -> dict[str, int]:
         source, self.source = self.source, ABSENT
-        rules, self._rules = self._rules, Rules(self._rules.sorter, None, self._rules.apart, self._rules.opened_up)
-        self._rules.addresses = rules.addresses
+        rules, self.rules = self.rules, Rules(self.rules.sorter, None, self.rules.apart, self.rules.opened_up)
+        self.rules.addresses = rules.addresses
         try:
             snapshot = self.look()
         finally:
-            self._rules, self.source = rules, source
-        return dict(fingerprints_in(snapshot, self._timed))
+            self.rules, self.source = rules, source
+        return dict(fingerprints_in(snapshot, self.timed))
 
     def is_ignored(self, path: str) -> bool:
-        is_flag = any(each.rpartition(":")[2] == path.rpartition(".")[2] for each in self._opened)
+        is_flag = any(each.rpartition(":")[2] == path.rpartition(".")[2] for each in self.opened)
         prefixes = (path[:end] for end, each in enumerate(f"{path}.") if each in ".[")
-        return is_flag or bool(self._rules.ignored and any(map(self._rules.ignored, prefixes)))
+        return is_flag or bool(self.rules.ignored and any(map(self.rules.ignored, prefixes)))

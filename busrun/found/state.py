@@ -38,7 +38,7 @@ When = Literal["epoch", "feed", "checkpoint"]
 _ENDED_LOOPS = 32
 
 
-class FoundState(Search):
+class FoundState:
     def __init__(
         self,
         ignore: Collection[str],
@@ -47,10 +47,10 @@ class FoundState(Search):
         blockless_caller: str | None = None,
         borders: Borders | None = None,
     ) -> None:
-        super().__init__(ignore, roots, opened_up, blockless_caller, borders)
+        self.search = Search(ignore, roots, opened_up, blockless_caller, borders)
         self._teller = Teller()
         self._baseline = Baseline()
-        self._knowledge = Knowledge(self._baseline, self._definitions, self._timed, self._opened)
+        self._knowledge = Knowledge(self._baseline, self.search.definitions, self.search.timed, self.search.opened)
         self._routes: dict[str, Route] = {}
         self._loops = 0
         self._epoch: Moment | None = None
@@ -65,14 +65,14 @@ class FoundState(Search):
 
     def open(self, registry: Registry, params: object) -> None:
         """Before anything is restored."""
-        self._registry = registry
+        self.search.registry = registry
         registry.note_layouts()
         registry.first_layouts = self._layouts = self._layouts or registry.first_layouts
-        self._rules.apart = {id(each) for each in (params, *GLOBAL_GENERATORS.values())}
-        for each in self._roots().values() if self._roots else ():
-            if id(each) in self._rules.opened_up:
-                self._rules.sorter.adopt(type(each).__module__)
-        snapshot = self.look(are_waiting=False)
+        self.search.rules.apart = {id(each) for each in (params, *GLOBAL_GENERATORS.values())}
+        for each in self.search.roots().values() if self.search.roots else ():
+            if id(each) in self.search.rules.opened_up:
+                self.search.rules.sorter.adopt(type(each).__module__)
+        snapshot = self.search.look(are_waiting=False)
         followed = {key: registry.pieces[key].value for key in (*registry.modules, *registry.optimizers)}
         self._routes = {key: route for key, each in followed.items() if (route := route_to(each, key, snapshot))}
         if not self._loops:
@@ -80,9 +80,9 @@ class FoundState(Search):
 
     def begin_loop(self, loader: Any = None) -> None:
         """With the loader, if that is given before the first epoch."""
-        self._at_loop_head = {}
-        snapshot = self.look(loader=loader, are_waiting=False)
-        self._at_loop_head = {name: tuple(each.slots) for name, each in snapshot.scopes.items()}
+        self.search.at_loop_head = {}
+        snapshot = self.search.look(loader=loader, are_waiting=False)
+        self.search.at_loop_head = {name: tuple(each.slots) for name, each in snapshot.scopes.items()}
         if self._loops:
             self._baseline.note_changes([snapshot])
             self._find_principals_again(snapshot)
@@ -92,21 +92,21 @@ class FoundState(Search):
     def begin_epoch(self) -> None:
         self._epoch = None
         self._baseline.release()
-        self._epoch = self._hold(self.look(loader=ABSENT), is_for_later=True)
+        self._epoch = self._hold(self.search.look(loader=ABSENT), is_for_later=True)
 
     def begin_feed(self, loader: Any, has_opening_code: bool) -> None:
         """Before the loader is asked for anything. Opening code makes its iterators again by itself."""
-        self._loader, self.source, self._feed = loader, ABSENT, None
+        self.search.loader, self.search.source, self._feed = loader, ABSENT, None
         self._epoch = self._epoch if has_opening_code else None
-        self._made_for_epoch = self._frames.values_now() if self._frames and has_opening_code else set()
-        snapshot = Snapshot(self._rules)
+        self._made_for_epoch = self.search.frames.values_now() if self.search.frames and has_opening_code else set()
+        snapshot = Snapshot(self.search.rules)
         snapshot.add_scope(LOADER, {THE_LOADER: loader})
         snapshot.walk()
         self._feed = self._hold(snapshot, is_for_later=True, is_replayed=has_opening_code)
         self._teller.doubt_data(snapshot.codes)
 
     def end_feed(self) -> None:
-        self._loader, self.source, self._feed = ABSENT, ABSENT, None
+        self.search.loader, self.search.source, self._feed = ABSENT, ABSENT, None
 
     def end_epoch(self) -> None:
         self._epoch = None
@@ -118,10 +118,10 @@ class FoundState(Search):
 
     def end_loop(self, number: int, is_left_early: bool) -> None:
         """The code after it runs again at a restart, and must find things as they are now."""
-        self._loop_end = moment = self._hold(self.look(are_waiting=not is_left_early), is_for_later=True)
-        self._at_last_end, self.epoch_items = moment.snapshot, ABSENT
+        self._loop_end = moment = self._hold(self.search.look(are_waiting=not is_left_early), is_for_later=True)
+        self._at_last_end, self.search.epoch_items = moment.snapshot, ABSENT
         self._baseline.note_changes([moment.snapshot])
-        if self._frames:
+        if self.search.frames:
             self._note_weights()
             columns = self._knowledge.columns
             self._ended.append((number, pack({"graph": Encoder(self._knowledge, None).graph(moment)})))
@@ -137,15 +137,15 @@ class FoundState(Search):
     def close(self) -> None:
         """A loader's workers that were left to the garbage collector would take 5 s each to end."""
         self.let_go()
-        self.epoch_items = ABSENT
+        self.search.epoch_items = ABSENT
         self._baseline = self._knowledge.baseline = Baseline()
 
     def follow(self, snapshot: Snapshot | None = None) -> None:
         """A registered module or optimizer is whichever its variable holds."""
-        if self._registry and self._routes:
-            snapshot = snapshot or (self._loop_end.snapshot if self._loop_end else self.look(are_waiting=False))
+        if self.search.registry and self._routes:
+            snapshot = snapshot or (self._loop_end.snapshot if self._loop_end else self.search.look(are_waiting=False))
             for key, route in self._routes.items():
-                self._registry.replace(key, follow(route, snapshot))
+                self.search.registry.replace(key, follow(route, snapshot))
 
     # Checkpoints
 
@@ -156,11 +156,11 @@ class FoundState(Search):
         has_used_gradient: Callable[[torch.Tensor], bool],
     ) -> dict[str, Any]:
         """`capture_registry` is called once that is up to date, and gives the number of weights that it took."""
-        registry, knowledge = self._registry, self._knowledge
+        registry, knowledge = self.search.registry, self._knowledge
         assert registry
-        snapshot = self._loop_end.snapshot if self._loop_end else self.look()
+        snapshot = self._loop_end.snapshot if self._loop_end else self.search.look()
         if self._follows_another(snapshot) and not self._loop_end:
-            snapshot = self.look()
+            snapshot = self.search.look()
         entries = capture_registry()
         now = self._loop_end or self._hold(snapshot, is_for_later=False, is_replayed=not self._can_place(snapshot))
         earlier = {name: each for name, each in (("epoch", self._epoch), ("feed", self._feed)) if each}
@@ -168,7 +168,7 @@ class FoundState(Search):
         optimized = self._note_weights()
         knowledge.may_lack_weights = entries is not None and entries < len(knowledge.weights)
         knowledge.has_own_gradient = lambda tensor: (
-            id(tensor) not in optimized and (self.reads_gradients or not has_used_gradient(tensor))
+            id(tensor) not in optimized and (self.search.reads_gradients or not has_used_gradient(tensor))
         )
         encoder = Encoder(knowledge, staging)
         graphs = {"checkpoint": (graph := encoder.graph(now))}
@@ -186,12 +186,12 @@ class FoundState(Search):
 
     def capture_between_runs(self, registry: Registry) -> dict[str, Any]:
         """Of a Trainer, whose script may have changed it since its loop ended."""
-        self._registry, self._loop_end = registry, None
+        self.search.registry, self._loop_end = registry, None
         return self.capture(Staging(), lambda: None, lambda _: True)
 
     def copy(self, staging: Staging) -> dict[str, Any]:
         """Of how things stand now, less what is registered: to compare with, and to restore in this process."""
-        now = self._loop_end or self._hold(self.look(), is_for_later=False)
+        now = self._loop_end or self._hold(self.search.look(), is_for_later=False)
         self._baseline.note_changes([now.snapshot])
         optimized, self._knowledge.may_lack_weights = self._note_weights(), False
         self._knowledge.has_own_gradient = lambda tensor: id(tensor) not in optimized
@@ -201,7 +201,7 @@ class FoundState(Search):
 
     def obstacle_to(self, section: Mapping[str, Any]) -> str | None:
         """Why going back there would not be exact."""
-        snapshot = self.look()
+        snapshot = self.search.look()
         self._baseline.note_changes([snapshot])
         return obstacle_among(_read(section)["checkpoint"][1].values(), snapshot, self._baseline)
 
@@ -222,7 +222,7 @@ class FoundState(Search):
         elif when in content:
             graph = graph.under(Graph(*content[when]))
         if places_source:
-            self.source = loader if is_iterator(loader) else self.source
+            self.search.source = loader if is_iterator(loader) else self.search.source
         elif LOADER in graph.scopes:
             graph.scopes[LOADER] = {key: each for key, each in graph.scopes[LOADER].items() if key != SOURCE}
         self._baseline.learn(content["marks"])
@@ -231,7 +231,7 @@ class FoundState(Search):
         restoration = self._restoration(graph, section["stored"], trusts_script)
         with randomness_kept():
             loader = self._run(restoration, loader)
-            self.follow(self.look())
+            self.follow(self.search.look())
             restore_registry()
             loader = self._run(restoration, loader)
         self._teller.report(restoration.report, trusts_script)
@@ -266,11 +266,11 @@ class FoundState(Search):
         return self._teller.unsaved
 
     def _hold(self, snapshot: Snapshot, is_for_later: bool, is_replayed: bool = True) -> Moment:
-        registered = {id(piece.value) for piece in self._registry.pieces.values()} if self._registry else ()
+        registered = {id(piece.value) for piece in self.search.registry.pieces.values()} if self.search.registry else ()
         return hold(snapshot, snapshot.scopes.get(LOADER), registered, is_for_later, is_replayed)
 
     def _can_place(self, snapshot: Snapshot) -> bool:
-        if self.source is ABSENT or self._feed is None:
+        if self.search.source is ABSENT or self._feed is None:
             return False
         at_start = self._feed.snapshot.nodes
 
@@ -278,38 +278,40 @@ class FoundState(Search):
             return id(node.value) in at_start or self._baseline.of(node) is not None
 
         nodes = fed_by(snapshot.scopes[LOADER])
-        return can_be_placed(nodes, is_made_again, self._rules.sorter, self._definitions)
+        return can_be_placed(nodes, is_made_again, self.search.rules.sorter, self.search.definitions)
 
     def _find_principals_again(self, snapshot: Snapshot) -> None:
         """A later loop may be in another function, with a model of its own."""
         lost = [key for key, route in self._routes.items() if follow(route, snapshot) is None]
-        principals = find_principals(snapshot)[0] if lost and self._registry and self._registry.is_found else {}
+        principals = (
+            find_principals(snapshot)[0] if lost and self.search.registry and self.search.registry.is_found else {}
+        )
         for key in principals.keys() & lost:
             self._routes[key] = route_to(principals[key], key, snapshot) or self._routes[key]
 
     def _adopt(self, snapshot: Snapshot, stage: str, is_first_loop: bool) -> None:
         self._note_weights()
-        self._definitions.meet(snapshot, is_start=True)
+        self.search.definitions.meet(snapshot, is_start=True)
         made_by_loop = self._at_last_end.nodes if self._at_last_end else ()
         self._baseline.adopt(snapshot, stage, self._knowledge.weights, is_first_loop, made_by_loop)
 
     def _note_weights(self) -> set[int]:
         """Returns the parameters whose gradients a registered optimizer looks after."""
-        assert self._registry
-        modules, optimizers = self._registry.modules.values(), self._registry.optimizers.values()
+        assert self.search.registry
+        modules, optimizers = self.search.registry.modules.values(), self.search.registry.optimizers.values()
         saved = (id(each) for module in modules for each in saved_tensors(module))
-        self._knowledge.weights = {each for each in saved if each not in self._rules.frozen_base}
+        self._knowledge.weights = {each for each in saved if each not in self.search.rules.frozen_base}
         self._knowledge.end_of_base = {id(each) for module in modules for each in end_of_base(module)}
         return {id(each) for piece in optimizers for each in piece.parameters()}
 
     def _follows_another(self, snapshot: Snapshot) -> bool:
-        assert self._registry
-        before = [id(piece.value) for piece in self._registry.pieces.values()]
+        assert self.search.registry
+        before = [id(piece.value) for piece in self.search.registry.pieces.values()]
         self.follow(snapshot)
-        return before != [id(piece.value) for piece in self._registry.pieces.values()]
+        return before != [id(piece.value) for piece in self.search.registry.pieces.values()]
 
     def _run(self, restoration: Restoration, loader: Any) -> Any:
-        present = self.look(loader, also=restoration.graph.scopes)
+        present = self.search.look(loader, also=restoration.graph.scopes)
         for name, names in restoration.graph.scopes.items():
             if name in present.scopes and type(namespace := present.scopes[name].value) is dict:
                 present.add_globals(namespace, names)
@@ -318,14 +320,14 @@ class FoundState(Search):
         optimized, weights = self._note_weights(), self._knowledge.weights
         owners = Owners(present.nodes[each].value for each in weights if each in present.nodes)
         restoration.lies_in_a_weight = lambda tensor: id(tensor) not in weights and owners.find(tensor) is not None
-        values = restore_graph(restoration, present, self._frames.now() if self._frames else {}, optimized)
-        self.source = values.get(LOADER, {}).get(SOURCE, self.source)
-        self.epoch_items = values.get(EPOCHS, {}).get(EPOCH_ITEMS, self.epoch_items)
+        values = restore_graph(restoration, present, self.search.frames.now() if self.search.frames else {}, optimized)
+        self.search.source = values.get(LOADER, {}).get(SOURCE, self.search.source)
+        self.search.epoch_items = values.get(EPOCHS, {}).get(EPOCH_ITEMS, self.search.epoch_items)
         restored = values.get(LOADER, {}).get(THE_LOADER, loader)
         return restored if isinstance(restored, tuple | torch.Tensor) else loader
 
     def _restoration(self, graph: Graph, stored: Sequence[Any], trusts_script: bool) -> Restoration:
-        return Restoration(graph, stored, self._baseline, self._definitions, trusts_script)
+        return Restoration(graph, stored, self._baseline, self.search.definitions, trusts_script)
 
     def _is_made_again(self, node: Node, variable: Node) -> bool:
         """By the epoch's opening code."""

@@ -43,7 +43,7 @@ class Variable(NamedTuple):
 
 class Variables:
     def __init__(self, found: FoundState, why_none_is_saved: str | None) -> None:
-        self._found, self._snapshot = found, found.look()
+        self._found, self._snapshot = found, found.search.look()
         self._rules = self._snapshot.rules
         self.roots: dict[str, Variable] = {}
         for scope_name, scope, key, value in self._candidates():
@@ -130,17 +130,19 @@ class Variables:
 
     def _why_unsaved(self, path: str, value: Any, place: str) -> str | None:
         kind = self.kind_of(value)
-        if self._found.is_ignored(path):
+        if self._found.search.is_ignored(path):
             return "it is ignored"
         if kind is Kind.OPAQUE or path in self._found.unsaved:
             return "it cannot be saved"
         is_written = kind is Kind.FILE and getattr(self._snapshot.nodes.get(id(value)), "detail", None) is None
-        return _OF_THE_PROCESS if kind is Kind.PROCESS or is_written or self._found.is_clock(place, value) else None
+        return (
+            _OF_THE_PROCESS if kind is Kind.PROCESS or is_written or self._found.search.is_clock(place, value) else None
+        )
 
     def _candidates(self) -> Iterator[tuple[str, Node | None, str, Any]]:
         """Innermost first, each after the name of its scope and that scope, which may save it."""
         scopes, seen = dict(self._snapshot.scopes), set()
-        for key, values in self._found.namespaces().items():
+        for key, values in self._found.search.namespaces().items():
             scope = scopes.pop(key, None)
             for name, value in values.items():
                 is_hidden = key.startswith("module ") and _OF_A_NOTEBOOK.fullmatch(name)

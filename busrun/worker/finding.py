@@ -44,7 +44,7 @@ def find_frameworks_state(
 def found_registry(found: FoundState | None, besides: Mapping[str, Any] | None = None) -> Registry:
     if found is None:
         return Registry(besides or {})
-    state, schedulers = found.find_principals()
+    state, schedulers = found.search.find_principals()
     registry = Registry({**state, **(besides or {})}, is_found=True)
     # Found state saves them. The registry tells by their settings whether the run was edited.
     registry.schedulers |= schedulers

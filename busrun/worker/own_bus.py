@@ -84,7 +84,7 @@ def with_own_bus(
         if earlier:
             return earlier.record
         described = description or describe_run(options, registry)
-        return describe_start(options, described, registry, found.look() if found else None)
+        return describe_start(options, described, registry, found.search.look() if found else None)
 
     def host() -> str | None:
         try:

@@ -218,7 +218,7 @@ class RunState:
         for piece in self.worker.registry.optimizers.values():
             # The backward pass for a later optimizer may have left gradients in an earlier one's parameters.
             is_used = self._makes_steps or self.last_update.was_by(piece.value, step)
-            piece.has_used_gradients = is_used and not (self.found and self.found.reads_gradients)
+            piece.has_used_gradients = is_used and not (self.found and self.found.search.reads_gradients)
 
     def return_to(self, checkpoint: Checkpoint) -> None:
         """Restore, and drop what is logged until `arrive`."""
@@ -231,7 +231,7 @@ class RunState:
         self.data = self._passes or self._orders[data.get("order", "seeded")]
         self.data.restore(data)
         if self.found:
-            self.found.source = ABSENT
+            self.found.search.source = ABSENT
 
     def restore(self, when: When | None = "checkpoint", loader: Any = None, places_source: bool = False) -> Any:
         """Can be repeated: code of the user's that runs on the way back may have changed anything.

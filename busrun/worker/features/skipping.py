@@ -79,7 +79,7 @@ class Skipping(Feature):
 
 def draw_anew(worker: Worker, passes: int) -> None:
     """For a loop that gets its own batches: from a loader's iterator, or at random."""
-    snapshot = worker.found.look() if worker.found else None
+    snapshot = worker.found.search.look() if worker.found else None
     nodes = list(snapshot.nodes.values()) if snapshot else []
     for iterator in {id(each): each for each in map(_iterator_around, nodes) if each is not None}.values():
         collections.deque(itertools.islice(iterator, passes), maxlen=0)

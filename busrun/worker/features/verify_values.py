@@ -74,8 +74,12 @@ class Carried:
             return
         # With no module, whichever tensors the script has are its weights, and must not pass for durations.
         weights = set() if self._state.worker.registry.modules else _variables_with_tensors()
-        for path, number in found.fingerprints().items():
-            yield path, "ignored" if found.is_ignored(path) else "training" if path in weights else "carried", number
+        for path, number in found.search.fingerprints().items():
+            yield (
+                path,
+                "ignored" if found.search.is_ignored(path) else "training" if path in weights else "carried",
+                number,
+            )
 
     def _registered(self) -> Values:
         registry = self._state.worker.registry

@@ -55,15 +55,15 @@ def _open_in_loaders_order(state: RunState, data: LoaderOrder, loader: Any) -> F
         if not (found and checkpoint and state.is_placed(checkpoint)):
             return None
         state.restore("checkpoint", loader, places_source=True)
-        if is_unrestored := found.source is ABSENT:
+        if is_unrestored := found.search.source is ABSENT:
             state.restore("feed", loader)
-        return None if is_unrestored else found.source
+        return None if is_unrestored else found.search.source
 
     feed, source = data.open(loader, state.worker.progress.batch, put_in_place)
     if is_unrestored:
         state.restore("checkpoint", loader)
     if found and source is not None:
-        found.source = source
+        found.search.source = source
     return feed
 
 

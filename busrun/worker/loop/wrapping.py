@@ -56,7 +56,7 @@ class _Drawn:
     """Drawing an epoch's item is part of its opening code, and is done again from the same state."""
 
     def __init__(self, source: Iterator[Any], state: RunState, first: int) -> None:
-        self._source, self._found = source, state.found if state.found and state.found.carry(source) else None
+        self._source, self._found = source, state.found if state.found and state.found.search.carry(source) else None
         self._items: list[Any] = []
         """Of one that found state cannot take back."""
         position = state.returning_to.position if state.returning_to else None
@@ -65,6 +65,6 @@ class _Drawn:
 
     def at(self, place: int) -> Any:
         if self._found:
-            return next(self._found.epoch_items, _END)
+            return next(self._found.search.epoch_items, _END)
         self._items += itertools.islice(self._source, max(place + 1 - len(self._items), 0))
         return self._items[place] if place < len(self._items) else _END

@@ -29,7 +29,7 @@ class Stalls(Feature):
         """`loop_start` gives the step at which the loop began, or None while the script is outside its loops."""
         self._worker, self._control, self._loop_start = worker, control, loop_start
         self._pauses, self._thread = Pauses(), threading.get_ident()
-        self._is_own = worker.found.is_own_file if worker.found else Sorter().is_own_file
+        self._is_own = worker.found.search.is_own_file if worker.found else Sorter().is_own_file
         self._position: tuple[int, int, int] | None = None
         self._ticked_at = time.monotonic()
         self._last_stack: places.Stack = ()
