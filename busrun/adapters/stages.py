@@ -54,9 +54,7 @@ class Stage:
             options = dataclasses.replace(options, name=check_name(f"{name[:52]}-stage{by_name}"))
         if directory and by_directory[0] > 1:
             inner = str(Path(directory, f"stage{by_directory[0]}"))
-            options = dataclasses.replace(
-                options, settings=options.settings.model_copy(update={"checkpoint_dir": inner})
-            )
+            options = dataclasses.replace(options, settings=options.settings.replace(checkpoint_dir=inner))
         self._options, self._is_renamed = options, by_name > 1
         self.is_later = self._is_renamed or bool(before and not is_again)
         # With a name or a directory of its own, it may be another job of a sweep.

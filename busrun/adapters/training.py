@@ -69,8 +69,8 @@ class Training:
     def watch_step_loss(self) -> None:
         settings = self.options.settings
         if settings.recover and settings.recover.metric == "loss":
-            self.logs_step_loss, rule = True, settings.recover.model_copy(update={"metric": STEP_LOSS})
-            self.options = dataclasses.replace(self.options, settings=settings.model_copy(update={"recover": rule}))
+            self.logs_step_loss, rule = True, settings.recover.replace(metric=STEP_LOSS)
+            self.options = dataclasses.replace(self.options, settings=settings.replace(recover=rule))
 
     # The run
 

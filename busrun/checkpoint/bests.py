@@ -39,7 +39,7 @@ class Bests:
             path = folder / f"{urllib.parse.quote(key, safe='')}.safetensors"
             write_safetensors(weights, path)
             sync(path)
-        score = {"format": FORMAT, **best.model_dump(exclude={"path"})}
+        score = {"format": FORMAT, **best.as_dict(without={"path"})}
         write_atomically(folder / SCORE, json.dumps(score, indent=2).encode() + b"\n")
 
     def has(self, name: str) -> bool:

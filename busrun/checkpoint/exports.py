@@ -67,7 +67,7 @@ def weights_in_checkpoint(path: Path) -> Export:
         )
     modules = {key: piece["saved"] for key, piece in checkpoint.content["state"].items() if piece["kind"] == "module"}
     saved = modules[model_key(list(modules))]
-    return Export(laid_out(saved["weights"], {}), PeftAdapter(**saved["peft"]) if "peft" in saved else None)
+    return Export(laid_out(saved["weights"], {}), PeftAdapter.parse(saved["peft"]) if "peft" in saved else None)
 
 
 def read_best(folder: Path) -> dict[str, dict[str, torch.Tensor]]:

@@ -5,13 +5,12 @@ import os
 from pathlib import Path
 
 import xxhash
-from pydantic import JsonValue, ValidationError
 
 from busrun.checkpoint.manifest import FORMAT, check_format
 from busrun.files import MISSING, read_patiently, write_atomically
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Score
-from busrun.protocol.model import Model
+from busrun.protocol.model import Invalid, JsonTable, Model
 from busrun.protocol.records import Mark
 from busrun.protocol.settings import LaunchNote
 from busrun.protocol.snapshot import Parent
@@ -19,7 +18,7 @@ from busrun.protocol.snapshot import Parent
 COMMAND, FORK = "command.json", "fork.json"
 
 
-class CommandLine(Model, ser_json_inf_nan="constants"):
+class CommandLine(Model, kw_only=True):
     format: int = FORMAT
     command: list[str]
     """Empty for a notebook."""
@@ -32,14 +31,14 @@ class CommandLine(Model, ser_json_inf_nan="constants"):
     """The checksums of the script, its own modules and the config files among its arguments, by path."""
 
 
-class ForkNote(Model, ser_json_inf_nan="constants"):
+class ForkNote(Model, kw_only=True):
     format: int = FORMAT
     parent: Parent
     epoch: int
     """It has its values from the first safe point at that step and in this epoch or a later one."""
     at: int | str | None
     """As it was asked for."""
-    values: dict[str, JsonValue]
+    values: JsonTable
     scores: list[Score]
     """The source's, of the steps that the fork makes again with no evaluator."""
     lineage: list[Mark]
@@ -57,8 +56,8 @@ def read_command_line(directory: Path) -> CommandLine:
         # It is run, and its directory is named by a worker.
         if path.stat().st_uid != os.getuid():
             raise BusrunError(f"{path} is another user's, so its command is not run")
-        line = CommandLine.model_validate_json(read_patiently(path, Path.read_bytes))
-    except (*MISSING, ValidationError):
+        line = CommandLine.from_json(read_patiently(path, Path.read_bytes))
+    except (*MISSING, Invalid):
         raise BusrunError(
             f"{directory} has no note of how its worker was started. A script's later stages have none, and nor has a "
             "run of an earlier release until it is started again"
@@ -68,10 +67,10 @@ def read_command_line(directory: Path) -> CommandLine:
 
 
 def read_fork_note(directory: Path) -> ForkNote | None:
-    with contextlib.suppress(*MISSING, ValidationError):
-        return ForkNote.model_validate_json(read_patiently(directory / FORK, Path.read_bytes))
+    with contextlib.suppress(*MISSING, Invalid):
+        return ForkNote.from_json(read_patiently(directory / FORK, Path.read_bytes))
     return None
 
 
 def write_note(directory: Path, note: CommandLine | ForkNote) -> None:
-    write_atomically(directory / (FORK if isinstance(note, ForkNote) else COMMAND), note.model_dump_json().encode())
+    write_atomically(directory / (FORK if isinstance(note, ForkNote) else COMMAND), note.to_json().encode())

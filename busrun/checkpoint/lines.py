@@ -9,8 +9,6 @@ from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import ValidationError
-
 from busrun.checkpoint.manifest import (
     DISCARDED,
     FORMAT,
@@ -25,14 +23,14 @@ from busrun.checkpoint.since import Since
 from busrun.files import MISSING, Unreadable, read_patiently
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.model import Model
+from busrun.protocol.model import Invalid, Model
 from busrun.protocol.names import listing
 from busrun.protocol.records import Mark
 
 LINE = "line.json"
 
 
-class Line(Model, ser_json_inf_nan="constants"):
+class Line(Model, kw_only=True):
     format: int = FORMAT
     checkpoints: list[str]
     """Their names, oldest first."""
@@ -49,7 +47,7 @@ class Kept(NamedTuple):
     is_finite: bool = True
 
 
-class Route(Model, ser_json_inf_nan="constants"):
+class Route(Model):
     line: Line
     start: str
     """The path of the checkpoint."""
@@ -159,6 +157,6 @@ def read_reach(directory: Path, present: Line) -> Reach:
     discarded, lines = entries_in(directory / DISCARDED), []
     for entry in reversed(discarded):
         # Without its note, a checkpoint is a line by itself.
-        with contextlib.suppress(*MISSING, ValidationError):
-            lines.append(Line.model_validate_json(read_patiently(entry.path / LINE, Path.read_bytes)))
+        with contextlib.suppress(*MISSING, Invalid):
+            lines.append(Line.from_json(read_patiently(entry.path / LINE, Path.read_bytes)))
     return Reach(present, lines, [describe(each) for each in (*entries_in(directory), *discarded)])

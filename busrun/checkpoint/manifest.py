@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import xxhash
-from pydantic import AfterValidator, PositiveInt, ValidationError
+from msgspec import Meta
 
 from busrun.files import MISSING, read_patiently
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import Finish
-from busrun.protocol.model import Model, first_problem
+from busrun.protocol.model import After, Invalid, Model
 from busrun.protocol.names import listing
 
 FORMAT = 1
@@ -42,13 +42,13 @@ class Damaged(BusrunError):
     pass
 
 
-def _lies_inside(name: str) -> str:
-    if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
+def _lie_inside(files: dict[str, str]) -> dict[str, str]:
+    if any(Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name for name in files):
         raise ValueError("it names a file outside the checkpoint")
-    return name
+    return files
 
 
-class Manifest(Model):
+class Manifest(Model, kw_only=True):
     format: int = MANIFEST_FORMAT
     step: int
     epoch: int
@@ -59,17 +59,17 @@ class Manifest(Model):
     outcome: Finish | None
     reason: str | None
     state_checksum: str
-    ranks: PositiveInt = 1
+    ranks: Annotated[int, Meta(ge=1)] = 1
     after_command: bool = False
     """It was written only so that a command survives a kill. `keep` does not count it, and `abort` passes it over."""
-    parts: dict[Annotated[str, AfterValidator(_lies_inside)], str] = {}
+    parts: Annotated[dict[str, str], After(_lie_inside)] = {}
     """The same for the other ranks' files, for frozen files, for shards and for a framework's own files, by name."""
 
     def frozen_files(self) -> dict[str, str]:
         return frozen_among(self.parts) if self.format == FROZEN_FORMAT else {}
 
     def encode(self) -> bytes:
-        return _seal(self.model_dump())
+        return _seal(self.as_dict())
 
 
 def frozen_among(files: dict[str, str]) -> dict[str, str]:
@@ -122,9 +122,9 @@ def read_manifest(checkpoint: Path) -> Manifest:
             f"versions {MANIFEST_FORMAT} and {FROZEN_FORMAT}. Upgrade busrun."
         )
     try:
-        return Manifest.model_validate(fields)
-    except ValidationError as error:
-        raise Damaged(f"its {MANIFEST} is malformed ({first_problem(error)})") from None
+        return Manifest.parse(fields)
+    except Invalid as error:
+        raise Damaged(f"its {MANIFEST} is malformed ({error})") from None
 
 
 def check_files(checkpoint: Path) -> Manifest:

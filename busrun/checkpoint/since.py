@@ -1,16 +1,17 @@
 """The commands that a restart makes again, in a file beside the checkpoints."""
 
 import contextlib
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
-from pydantic import JsonValue, ValidationError
+import msgspec
 
 from busrun.checkpoint.manifest import FORMAT, Damaged, check_format
 from busrun.files import FULL, MISSING, overwrite, read_patiently, replacing, sync
-from busrun.protocol.model import Model
+from busrun.protocol.model import Invalid, JsonTable, Model, defaults_of
 
 SINCE = "since.json"
 SPARE = "since.spare"
@@ -26,12 +27,12 @@ class Change(Model):
 
     number: int
     position: Position
-    params: dict[str, JsonValue]
+    params: JsonTable
     rates: dict[str, tuple[float, float | None]]
     skip: int = 0
 
 
-class Since(Model, ser_json_inf_nan="constants"):
+class Since(Model):
     """What was acknowledged without a checkpoint, and must survive a kill all the same."""
 
     format: int = FORMAT
@@ -55,9 +56,7 @@ class Since(Model, ser_json_inf_nan="constants"):
             and not (change.skip or made[-1].skip)
         ):
             last = made.pop()
-            change = change.model_copy(
-                update={"params": last.params | change.params, "rates": last.rates | change.rates}
-            )
+            change = change.replace(params=last.params | change.params, rates=last.rates | change.rates)
         coming = [
             Change(
                 number=each.number + 1,
@@ -69,23 +68,16 @@ class Since(Model, ser_json_inf_nan="constants"):
             for each in self.changes
             if each.number >= change.number
         ]
-        return self.model_copy(update={"changes": [*made, change, *coming]})
+        return self.replace(changes=[*made, change, *coming])
 
     def from_step(self, step: int) -> Self:
         changes = [each for each in self.changes if each.position[0] >= step]
-        return self.model_copy(update={"changes": changes, "breaks": [each for each in self.breaks if each[1] >= step]})
+        return self.replace(changes=changes, breaks=[each for each in self.breaks if each[1] >= step])
 
     def up_to(self, step: int, serial: int, saved: int = 0) -> Self:
         """For going to that step from that checkpoint, which has the first `saved` changes in it."""
         changes = [each for each in self.changes if each.number <= saved or each.position[0] < step]
-        return self.model_copy(
-            update={"changes": changes, "breaks": [each for each in self.breaks if each[0] <= serial]}
-        )
-
-    def sealed(self) -> Self:
-        return self.model_copy(
-            update={"checksum": zlib.crc32(self.model_dump_json(exclude={"checksum"}, exclude_defaults=True).encode())}
-        )
+        return self.replace(changes=changes, breaks=[each for each in self.breaks if each[0] <= serial])
 
 
 def read_since(directory: Path) -> Since:
@@ -93,9 +85,9 @@ def read_since(directory: Path) -> Since:
     for path in (directory / SINCE, directory / SPARE):
         with contextlib.suppress(*MISSING):
             content = read_patiently(path, Path.read_bytes)
-            with contextlib.suppress(ValidationError):
-                since = Since.model_validate_json(content)
-                if since.checksum in (None, since.sealed().checksum):
+            with contextlib.suppress(Invalid):
+                since = Since.from_json(content)
+                if since.checksum is None or since.checksum == _checksum_of(content):
                     check_format(path, since.format)
                     return since
             damaged.append(path)
@@ -138,4 +130,15 @@ def write_spare(directory: Path, since: Since) -> None:
 
 
 def _encode(since: Since) -> bytes:
-    return since.sealed().model_dump_json().encode()
+    return since.replace(checksum=_checksum_of(since.to_json())).to_json().encode()
+
+
+def _checksum_of(content: str | bytes) -> int:
+    """Of the fields that differ from their defaults, as compact JSON with each number spelled as the file has it."""
+    fields = json.loads(content, parse_float=msgspec.Raw, parse_constant=msgspec.Raw)
+    changes = [
+        {key: value for key, value in each.items() if (key, value) != ("skip", 0)} for each in fields.get("changes", ())
+    ]
+    fields = {**fields, "changes": changes, "checksum": None}
+    differing = {key: fields[key] for key, default in defaults_of(Since).items() if fields.get(key, default) != default}
+    return zlib.crc32(msgspec.json.encode(differing))

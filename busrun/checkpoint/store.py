@@ -167,7 +167,7 @@ class CheckpointStore:
             leaving = [each for each in self.entries() if each.path.name not in wanted]
             try:
                 if kept_aside:
-                    note = line.model_copy(update={"checkpoints": [*line.checkpoints, kept_aside]}).model_dump_json()
+                    note = line.replace(checkpoints=[*line.checkpoints, kept_aside]).to_json()
                     for folder in (discarded / kept_aside, *(each.path for each in leaving)):
                         write_atomically(folder / LINE, note.encode())
                 with writing_since(self.path, since):

@@ -6,24 +6,22 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import ValidationError
-
 from busrun.checkpoint.manifest import FORMAT, check_format
 from busrun.files import read_patiently, sync, write_atomically
 from busrun.notices import warn
 from busrun.protocol.messages import Follower, Score
-from busrun.protocol.model import Model
+from busrun.protocol.model import Invalid, Model
 from busrun.protocol.records import Mark
 
 WAITING = "waiting"
 LABEL, EVALUATORS, SCORES = "label.json", "evaluators.json", "scores.jsonl"
 
 
-class _Stored(Model, ser_json_inf_nan="constants"):
+class _Stored(Model, kw_only=True):
     format: int = FORMAT
 
 
-class Label(_Stored):
+class Label(_Stored, kw_only=True):
     step: int
     basis: Mark
     sizes: dict[str, int]
@@ -31,11 +29,11 @@ class Label(_Stored):
     evaluators: list[str]
 
 
-class _Evaluators(_Stored):
+class _Evaluators(_Stored, kw_only=True):
     evaluators: list[Follower]
 
 
-class _Logged(_Stored):
+class _Logged(_Stored, kw_only=True):
     score: Score
 
 
@@ -76,7 +74,7 @@ class WaitingWeights:
                 with (folder / f"{index}.weights").open("wb") as file:
                     file.writelines(parcel[key])
                 sync(Path(file.name))
-            write_atomically(folder / LABEL, label.model_dump_json().encode())
+            write_atomically(folder / LABEL, label.to_json().encode())
         except OSError:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -98,7 +96,7 @@ class WaitingWeights:
 
     def write_evaluators(self, evaluators: list[Follower]) -> None:
         self.path.mkdir(exist_ok=True)
-        write_atomically(self._evaluators, _Evaluators(evaluators=evaluators).model_dump_json().encode())
+        write_atomically(self._evaluators, _Evaluators(evaluators=evaluators).to_json().encode())
 
     def scores(self) -> list[Score]:
         lines = read_patiently(self._scores, Path.read_bytes).split(b"\n") if self._scores.exists() else []
@@ -108,7 +106,7 @@ class WaitingWeights:
         self.path.mkdir(exist_ok=True)
         with self._scores.open("ab") as file:
             # The line break comes first, so that a line which a full disk cut short cannot spoil this one.
-            file.write(b"\n" + _Logged(score=score).model_dump_json().encode())
+            file.write(b"\n" + _Logged(score=score).to_json().encode())
         sync(self._scores)
 
     def _folder(self, label: Label) -> Path:
@@ -119,9 +117,9 @@ class WaitingWeights:
 
     def _parse(self, kind: type[_Kind], content: bytes, path: Path) -> _Kind | None:
         try:
-            check_format(path, _Stored.model_validate_json(content).format)
-            return kind.model_validate_json(content)
-        except ValidationError:
+            check_format(path, _Stored.from_json(content).format)
+            return kind.from_json(content)
+        except Invalid:
             warn(f"{path} is damaged, so a step may go without its score.")
             return None
 

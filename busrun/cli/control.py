@@ -64,7 +64,7 @@ def call(target: str, name: str, assignments: Words, bus: str | None, timeout: f
         results = connected._results("call", target, timeout, function=name, arguments=arguments)
     for snapshot, result in results:
         if as_json:
-            click.echo(json_line({**snapshot.model_dump(), "result": result}))
+            click.echo(json_line({**snapshot.as_dict(), "result": result}))
         else:
             text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
             label = f"{label_of(snapshot)}: " if len(results) > 1 else ""

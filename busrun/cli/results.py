@@ -69,18 +69,14 @@ def show(run: Path | None, metric: str | None, as_json: bool) -> None:
         raise BusrunError(found.problem)
     with BusReader(locate(directory.path), tell) as reader:
         events = reader.past(["*"], ["command"]) if found.workers else ()
-        given = [
-            each.model_copy(update={"args": masked(each.args)}) for each in events if isinstance(each, CommandEvent)
-        ]
+        given = [each.replace(args=masked(each.args)) for each in events if isinstance(each, CommandEvent)]
     starts = {each.worker: read_starts(directory, each.worker) for each in found.workers}
     size = summary.size_of([directory.path])
     if as_json:
         details = {
-            "workers": [each.model_dump() for each in found.workers],
-            "starts": [{"worker": name, **each.model_dump()} for name, own in starts.items() for each in own],
-            "commands": [
-                {**each.model_dump(exclude={"snapshot", "seq"}), "step": each.snapshot.step} for each in given
-            ],
+            "workers": [each.as_dict() for each in found.workers],
+            "starts": [{"worker": name, **each.as_dict()} for name, own in starts.items() for each in own],
+            "commands": [{**each.as_dict(without={"snapshot", "seq"}), "step": each.snapshot.step} for each in given],
         }
         click.echo(json_line(fields_of(found, size) | details))
     else:

@@ -69,7 +69,7 @@ def stack(target: Words, bus: str | None, timeout: float, as_json: bool) -> None
         outcomes = connected._stack(target or "*", timeout)
     for outcome in outcomes:
         if as_json:
-            click.echo(json_line({**outcome.snapshot.model_dump(), "stack": outcome.result}))
+            click.echo(json_line({**outcome.snapshot.as_dict(), "stack": outcome.result}))
         else:
             click.echo(printable(describe_stack(outcome), keep="\n") + "\n")
 
@@ -93,7 +93,7 @@ def profile(target: Words, steps: int, bus: str | None, timeout: float | None, a
         results = connected._results("profile", target, timeout, steps=steps)
     for _, ranks in itertools.groupby(results, lambda each: each[0].worker):
         if as_json:
-            click.echo("\n".join(json_line({**snapshot.model_dump(), **result}) for snapshot, result in ranks))
+            click.echo("\n".join(json_line({**snapshot.as_dict(), **result}) for snapshot, result in ranks))
         else:
             click.echo("\n".join(describe_profiles(list(ranks))))
 
@@ -115,7 +115,7 @@ def inspect(target: str, name: str | None, bus: str | None, timeout: float | Non
         results = connected._results("inspect", target, timeout, name=name)
     for snapshot, result in results:
         if as_json:
-            click.echo(json_line({**snapshot.model_dump(), "variables" if name is None else "variable": result}))
+            click.echo(json_line({**snapshot.as_dict(), "variables" if name is None else "variable": result}))
         else:
             lines = variables_table(result) if name is None else describe_variable(name, result)
             click.echo("\n".join([f"{label_of(snapshot)}, at step {snapshot.step}:", *lines]))

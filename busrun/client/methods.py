@@ -5,6 +5,8 @@ from collections.abc import Callable
 from inspect import Parameter
 from typing import Any, TypeVar
 
+from msgspec import structs
+
 from busrun.client.commands import Target
 from busrun.protocol.arguments import PLAIN, Arguments
 from busrun.protocol.declaration import bare_type, option_of
@@ -23,12 +25,12 @@ def with_plain_commands(client: Client) -> Client:
 def signature_of(kind: type[Arguments]) -> inspect.Signature:
     fields = [
         Parameter(
-            name,
-            Parameter.KEYWORD_ONLY if option_of(field).keyword_only else Parameter.POSITIONAL_OR_KEYWORD,
-            default=Parameter.empty if field.is_required() else field.default,
-            annotation=bare_type(field.annotation),
+            field.name,
+            Parameter.KEYWORD_ONLY if option_of(field.type).keyword_only else Parameter.POSITIONAL_OR_KEYWORD,
+            default=Parameter.empty if field.required else field.default,
+            annotation=bare_type(field.type),
         )
-        for name, field in kind.model_fields.items()
+        for field in structs.fields(kind)
     ]
     parameters = [
         Parameter("self", Parameter.POSITIONAL_OR_KEYWORD),
@@ -41,7 +43,7 @@ def signature_of(kind: type[Arguments]) -> inspect.Signature:
 
 def _method_for(kind: type[Arguments], client: type) -> Callable[..., Any]:
     name, signature = kind.spec.name, signature_of(kind)
-    needs_only_target = not any(each.is_required() for each in kind.model_fields.values())
+    needs_only_target = not any(each.required for each in structs.fields(kind))
 
     def method(*positional: Any, **keywords: Any) -> Any:
         # Binding takes a twentieth of an interrupt's round trip.

@@ -64,6 +64,4 @@ class Subscription:
 
     def _request(self, follow: bool, as_batches: bool = False) -> Read:
         columns = None if as_batches else self._first.columns
-        return self._first.model_copy(
-            update={"id": new_id(), "after": self.cursor, "follow": follow, "columns": columns}
-        )
+        return self._first.replace(id=new_id(), after=self.cursor, follow=follow, columns=columns)

@@ -10,7 +10,7 @@ from busrun.protocol.snapshot import Snapshot
 
 
 def snapshot_json(snapshot: Snapshot) -> str:
-    return json_line(snapshot.model_dump())
+    return json_line(snapshot.as_dict())
 
 
 def record_json(record: Record, **extra: object) -> str:
@@ -20,7 +20,7 @@ def record_json(record: Record, **extra: object) -> str:
 
 def event_json(event: StateEvent | CommandEvent) -> str:
     """The snapshot that the event carries, with the event's own fields beside those."""
-    return json_line({**event.model_dump(exclude={"snapshot", "seq"}), **event.snapshot.model_dump()})
+    return json_line({**event.as_dict(without={"snapshot", "seq"}), **event.snapshot.as_dict()})
 
 
 def json_line(fields: dict[str, Any]) -> str:

@@ -67,7 +67,7 @@ class Merger:
         if is_culprit or (is_unanimous and snapshot.state != worker.shown):
             worker.shown = snapshot.state
             yield from self._release(worker, float("inf"))
-            yield event.model_copy(update={"snapshot": summary([snapshot] if is_culprit else ranks)})
+            yield event.replace(snapshot=summary([snapshot] if is_culprit else ranks))
 
     def _release(self, worker: _Worker, before: float) -> Iterator[Record]:
         for step, ranks in list(worker.steps.items()):

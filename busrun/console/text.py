@@ -9,6 +9,7 @@ from busrun.notices import printable
 from busrun.protocol.arguments import BY_COMMAND
 from busrun.protocol.events import BranchEvent, CommandEvent, StateEvent
 from busrun.protocol.lifecycle import LIVE
+from busrun.protocol.model import defaults_of
 from busrun.protocol.ranks import by_worker, describe_stall, label_of, summary
 from busrun.protocol.records import Record
 from busrun.protocol.snapshot import Snapshot
@@ -220,7 +221,7 @@ def commands_table(events: Sequence[CommandEvent]) -> list[str]:
 def _given(event: CommandEvent) -> str:
     values = event.args.get("values")
     kind = BY_COMMAND.get(event.command)
-    defaults = {key: field.default for key, field in kind.model_fields.items()} if kind else {}
+    defaults = defaults_of(kind) if kind else {}
     plain = {
         key: each for key, each in event.args.items() if each != defaults.get(key) and key not in ("blob", "weights")
     }

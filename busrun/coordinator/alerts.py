@@ -76,7 +76,7 @@ class Alerts:
         told = self._told.get(name, Told())
         if recovered.id not in told.recoveries:
             recoveries = [*told.recoveries, recovered.id][-_REMEMBERED_RECOVERIES:]
-            self._remember(turn, name, told.model_copy(update={"recoveries": recoveries}))
+            self._remember(turn, name, told.replace(recoveries=recoveries))
             turn.do(self._alert(recovered.snapshot, "held" if recovered.action == "hold" else "well", recovered.text))
 
     def tick(self, turn: Turn, is_last: bool = False) -> None:
@@ -106,7 +106,7 @@ class Alerts:
             reason = describe_stall(snapshot) or snapshot.reason or "its loops have come to their end"
         turn.do(self._alert(snapshot, condition, reason))
         news = {"incarnation": self._incarnation_of(name), "condition": condition, "step": snapshot.step}
-        self._remember(turn, name, told.model_copy(update=news))
+        self._remember(turn, name, told.replace(**news))
 
     def _alert(self, snapshot: Snapshot, condition: str, reason: str) -> Alert:
         happened, command = _WORDS[condition]

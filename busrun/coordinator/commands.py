@@ -3,8 +3,6 @@
 import hmac
 from dataclasses import dataclass, field
 
-from pydantic import JsonValue
-
 from busrun.coordinator.effects import Publish, Route, Turn
 from busrun.coordinator.offers import Offers
 from busrun.coordinator.roster import Member, Roster
@@ -14,6 +12,7 @@ from busrun.protocol.errors import BusrunError
 from busrun.protocol.events import CommandEvent
 from busrun.protocol.lifecycle import FINISHED, LIVE, Fate, describe_ending
 from busrun.protocol.messages import Command, Obeyed, Order, Outcome, Progress, Recovered, Reply, Withdraw
+from busrun.protocol.model import JsonValue
 from busrun.protocol.names import check_known, listing, unknown_worker
 from busrun.protocol.ranks import label_of, most_telling
 from busrun.protocol.snapshot import Snapshot

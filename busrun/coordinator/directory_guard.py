@@ -114,4 +114,4 @@ class DirectoryGuard:
     def _write_connection_file(self) -> None:
         assert self._connection
         self.folders.add(folder := self.directory.path.stat().st_ino)
-        self._connection.model_copy(update={"folder": folder}).announce(self.directory.connection_file)
+        self._connection.replace(folder=folder).announce(self.directory.connection_file)

@@ -42,21 +42,21 @@ class Backlog(Model):
             return self
         queue = sorted([*self.queue, weights], key=lambda each: each.step)
         scores = [each for each in self.scores if each.step >= oldest]
-        return self.model_copy(update={"queue": queue, "scores": scores, "waiting": None, "scoring": None})
+        return self.replace(queue=queue, scores=scores, waiting=None, scoring=None)
 
     def with_score(self, score: Score) -> Self:
         queue = [each for each in self.queue if each.basis != score.basis]
-        return self.model_copy(update={"queue": queue, "scores": [*self.scores, score]})
+        return self.replace(queue=queue, scores=[*self.scores, score])
 
     def within(self, source: Source) -> Self:
         queue = [each for each in self.queue if source.includes(each.basis)]
         scores = [each for each in self.scores if source.includes(each.basis)]
-        return self.model_copy(update={"queue": queue, "scores": scores})
+        return self.replace(queue=queue, scores=scores)
 
 
 def restrict(weights: Weights, follower: Follower) -> Weights:
     modules = {key: blob for key, blob in weights.modules.items() if follower.wants(key)}
-    return weights.model_copy(update={"modules": modules})
+    return weights.replace(modules=modules)
 
 
 def have_same_content(one: Weights, other: Weights) -> bool:

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-from pydantic import JsonValue
-
 from busrun.coordinator.effects import DropBlobs, Remember, Route, Turn
 from busrun.coordinator.following import Backlog, Following, Source, have_same_content, restrict
 from busrun.coordinator.roster import Member, Roster
@@ -11,6 +9,7 @@ from busrun.coordinator.rows import published
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import FINISHED, State
 from busrun.protocol.messages import Branch, Followers, Offer, Reply, Score, Scored, Scores, Weights
+from busrun.protocol.model import JsonValue
 
 _STANDINGS: tuple[State, ...] = "running", "completed", "terminated"
 
@@ -51,7 +50,7 @@ class Offers:
         if source.branch != message.branch:
             lineage = {"branch": message.branch, "ancestors": message.ancestors}
             turn.do(published(message, trainer.name, 0, turn.wall_time))
-            self._keep(turn, trainer.name, source := source.model_copy(update=lineage))
+            self._keep(turn, trainer.name, source := source.replace(**lineage))
             for name, backlog in list(self._backlogs.items()):
                 if backlog.trainer == trainer.name and (backlog.queue or backlog.scores):
                     self._keep(turn, name, backlog.within(source))
@@ -61,13 +60,13 @@ class Offers:
             raise BusrunError("a worker offers only weights that it has stored itself.")
         source = self._sources.get(trainer.name, Source())
         if offer.final:
-            self._keep(turn, trainer.name, source.model_copy(update={"final": offer.weights}))
+            self._keep(turn, trainer.name, source.replace(final=offer.weights))
         for name in offer.followers:
             member = self._followers.get(name)
             if member and member.follower and member.snapshot.follows == trainer.name:
                 # The newest replaces what waited: an evaluator that has fallen behind skips ahead.
                 waiting = restrict(offer.weights, member.follower)
-                self._keep(turn, name, self._backlogs[name].model_copy(update={"waiting": waiting}))
+                self._keep(turn, name, self._backlogs[name].replace(waiting=waiting))
                 self._serve(turn, name)
         for name in offer.queued:
             # Also for one that has not joined yet.
@@ -93,7 +92,7 @@ class Offers:
         if backlog := self._backlogs.get(evaluator.name):
             scoring = None if backlog.scoring == message.weights else backlog.scoring
             scored = backlog.scored if message.aborted else message.weights
-            backlog = backlog.model_copy(update={"scoring": scoring, "scored": scored})
+            backlog = backlog.replace(scoring=scoring, scored=scored)
             weights, trainer = message.weights, self._roster.members.get(backlog.trainer or "")
             if weights.basis and backlog.has_queued(weights.basis) and not message.aborted:
                 score = Score(evaluator=evaluator.name, step=weights.step, basis=weights.basis, values=message.values)
@@ -120,7 +119,7 @@ class Offers:
                 self._serve(turn, name)
         for name in names & self._backlogs.keys():
             if self._backlogs[name].queue and self._was_terminated(name):
-                self._keep(turn, name, self._backlogs[name].model_copy(update={"queue": []}))
+                self._keep(turn, name, self._backlogs[name].replace(queue=[]))
         for trainer in self._following.update({name: self._roster.members.get(name) for name in names}):
             self._brief(turn, trainer)
 
@@ -172,7 +171,7 @@ class Offers:
             weights = None if source.includes(backlog.scored.basis) else weights
         if weights or (trainer and trainer.snapshot.state in FINISHED):
             del self._takers[name]
-            self._keep(turn, name, backlog.model_copy(update={"waiting": None, "scoring": weights}))
+            self._keep(turn, name, backlog.replace(waiting=None, scoring=weights))
             turn.send(route, Reply(id=request_id, weights=weights))
 
     def _keep(self, turn: Turn, name: str, value: Source | Backlog) -> None:

@@ -97,11 +97,11 @@ class _Filling:
             return 0
         group, lost = compacted.read(self._database, entry, columns.wants if columns else lambda _: True)
         if group and columns:
-            self.events.append(dict(vars(group)))
+            self.events.append(group.as_dict())
             self.size += len(group.head) + sum(map(len, (*group.keys, *group.columns.values())))
         elif group:
             batches = [each for each in batches_in(group) if each.seq > self.cursor]
-            self.events += (dict(vars(each)) for each in batches)
+            self.events += (each.as_dict() for each in batches)
             self.size += sum(len(each.rows) for each in batches)
         return lost
 

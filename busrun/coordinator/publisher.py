@@ -150,7 +150,7 @@ class Publisher:
             self._answer(Send(route, Error(id=request.id, code=error.code, message=str(error))))
             return
         if request.follow and not (events or missing) and cursor == newest and not self._closed:
-            self._readers[route] = request.model_copy(update={"after": cursor})
+            self._readers[route] = request.replace(after=cursor)
             return
         closed = self._closed and cursor == newest
         self._answer(

@@ -197,11 +197,11 @@ class Roster:
         is_watched = member.route and snapshot.state == "running" and longest is not None
         if is_watched and member.silent_seconds > 3 * (longest or 0):
             stall = {"stalled_seconds": float(round(member.silent_seconds)), "place": _SILENT}
-            member.snapshot = snapshot.model_copy(update={**TIMELESS, **stall})
+            member.snapshot = snapshot.replace(**TIMELESS, **stall)
             self.changed.add(member.name)
 
     def _lose(self, turn: Turn, member: Member, reason: str | None) -> None:
-        self.update(turn, member, member.snapshot.model_copy(update={"state": "lost", "reason": reason, **TIMELESS}))
+        self.update(turn, member, member.snapshot.replace(state="lost", reason=reason, **TIMELESS))
 
     def _store(self, turn: Turn, member: Member, snapshot: Snapshot, announce: bool) -> None:
         if progress_of(snapshot) != progress_of(member.snapshot) or announce:
@@ -243,5 +243,5 @@ class Roster:
 
 
 def _yet_to_join(sibling: Snapshot, rank: int) -> Snapshot:
-    same = sibling.model_dump(include={"worker", "role", "world_size", "follows"})
+    same = {name: getattr(sibling, name) for name in ("worker", "role", "world_size", "follows")}
     return Snapshot(**same, rank=rank, state="starting", host="", pid=0)

@@ -114,7 +114,7 @@ def next_span(database: sqlite3.Connection, since: int, most_bytes: int) -> tupl
 
 def compact(database: sqlite3.Connection, since: int, until: int) -> None:
     batches = [
-        (RecordsEvent.model_validate({**msgpack.unpackb(body), "seq": seq}), once)
+        (RecordsEvent.parse({**msgpack.unpackb(body), "seq": seq}), once)
         for seq, _, _, once, body in events_between(database, since, until, kind="records")
         # A key that damage has changed is left as it is.
         if re.fullmatch(r".+/[0-9]{1,18}", once or "")
@@ -148,7 +148,7 @@ def memory_in(columns: Sequence[Value]) -> dict[str, Any] | None:
         case [topic, str(), bytes(value)] if topic in _TOPICS:
             with contextlib.suppress(*_UNDECODABLE):
                 fields: dict[str, Any] = msgpack.unpackb(value)
-                _TOPICS[topic].model_validate(fields)
+                _TOPICS[topic].parse(fields)
                 return fields
     return None
 
@@ -181,14 +181,14 @@ def refill(database: sqlite3.Connection, found: Iterable[tuple[int, list[Value]]
 def _restore_from_each_other(database: sqlite3.Connection) -> None:
     """Without its branch, none of a trainer's records would count, and without its snapshot nobody would know it."""
     sources = database.execute("SELECT name, value FROM memory WHERE topic = 'source'").fetchall()
-    for name, source in ((name, Source.model_validate(msgpack.unpackb(value))) for name, value in sources):
+    for name, source in ((name, Source.parse(msgpack.unpackb(value))) for name, value in sources):
         if source.branch:
             insert(database, [published(Branch(branch=source.branch, ancestors=source.ancestors), name, 0, 0.0)], [])
     states = database.execute(
         "SELECT body FROM events WHERE kind = 'state' "
         "AND worker NOT IN (SELECT name FROM memory WHERE topic = 'member') ORDER BY seq"
     ).fetchall()
-    members = (StoredMember(incarnation=new_id(), snapshot=msgpack.unpackb(body)["snapshot"]) for (body,) in states)
+    members = (StoredMember.parse({**msgpack.unpackb(body), "incarnation": new_id()}) for (body,) in states)
     insert(database, [], [Remember("member", each.snapshot.worker, each) for each in members if not each.snapshot.rank])
 
 

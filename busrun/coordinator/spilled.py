@@ -37,7 +37,7 @@ def read_spilled(directory: BusDirectory) -> Iterator[Spilled]:
 
 
 def members_in(journal: Journal) -> dict[str, StoredMember]:
-    return {name: StoredMember.model_validate(each) for name, each in journal.memory().get("member", {}).items()}
+    return {name: StoredMember.parse(each) for name, each in journal.memory().get("member", {}).items()}
 
 
 def take_news(known: dict[str, StoredMember], spilled: StoredMember) -> bool:

@@ -24,15 +24,15 @@ Memory = Mapping[str, Mapping[str, Any]]
 class CoordinatorState:
     def __init__(self, memory: Memory, now: float, secret: bytes = b"", alerts_of: str | None = None) -> None:
         """`alerts_of` is the bus as alerts name it, if there are any."""
-        self.roster = Roster(map(StoredMember.model_validate, memory.get("member", {}).values()), now)
+        self.roster = Roster(map(StoredMember.parse, memory.get("member", {}).values()), now)
         self.offers = Offers(
             self.roster,
-            {name: Source.model_validate(value) for name, value in memory.get("source", {}).items()},
-            {name: Backlog.model_validate(value) for name, value in memory.get("backlog", {}).items()},
+            {name: Source.parse(value) for name, value in memory.get("source", {}).items()},
+            {name: Backlog.parse(value) for name, value in memory.get("backlog", {}).items()},
         )
         self._commands = Commands(self.roster, self.offers, secret)
         self._waits = Waits(self.roster)
-        told = {name: Told.model_validate(value) for name, value in memory.get("alert", {}).items()}
+        told = {name: Told.parse(value) for name, value in memory.get("alert", {}).items()}
         self._alerts = Alerts(self.roster, told, alerts_of) if alerts_of else None
         self._unprobed: set[Route] = set()
 

@@ -66,7 +66,7 @@ class Board:
         snapshots = [known[key] for key in sorted(known)]
         shown = snapshots if self._each_rank else [_with_all_memory(ranks) for ranks in by_worker(snapshots)]
         shown.sort(key=lambda each: each.role != "trainer")
-        return shown if is_connected else [each.model_copy(update=TIMELESS) for each in shown]
+        return shown if is_connected else [each.replace(**TIMELESS) for each in shown]
 
     def family(self, worker: str) -> list[str]:
         """A trainer and its evaluators, which count in the same steps."""
@@ -114,4 +114,4 @@ def _with_all_memory(ranks: Sequence[Snapshot]) -> Snapshot:
     if len(ranks) == 1:
         return ranks[0]
     totals = {key: sum(getattr(each, key) or 0 for each in ranks) or None for key in ("memory", "gpu_memory")}
-    return summary(ranks).model_copy(update=totals)
+    return summary(ranks).replace(**totals)

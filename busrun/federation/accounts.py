@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import JsonValue, ValidationError
-
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.model import first_problem
+from busrun.protocol.model import Invalid, JsonValue
 from busrun.protocol.rounds import Account, Plan
 
 MOST_SAMPLES_PER_STEP = 10**9
@@ -14,9 +12,9 @@ MOST_SAMPLES_PER_STEP = 10**9
 
 def read_account(result: JsonValue, number: int, plan: Plan) -> Account:
     try:
-        account = Account.model_validate(result)
-    except ValidationError as error:
-        raise BusrunError(f"its account of the round is malformed ({first_problem(error)})") from None
+        account = Account.parse(result)
+    except Invalid as error:
+        raise BusrunError(f"its account of the round is malformed ({error})") from None
     if account.number != number:
         raise BusrunError(f"it is an update for round {account.number}")
     if not 0 <= account.steps <= (plan.steps or 2**40):

@@ -63,7 +63,7 @@ class Rounds:
         verdict = self.asking.gather("the start", quorum, lambda _: self._terms, lambda *_: True)
         causes = quorum.out
         if verdict.kind == "close" and not causes:
-            order = self._terms.model_copy(update={"send_weights": True})
+            order = self._terms.replace(send_weights=True)
             for site in sorted(quorum.counted):
                 missing = self.asking.gather_from("the start", [site], None, lambda _: order, self._adopt)
                 causes = {name: each.cause for name, each in missing.items()}

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from pydantic_core import to_json
 
 from busrun.history.table import Table
 
@@ -37,5 +37,7 @@ def json_text(table: Table) -> Iterator[bytes]:
 
 def _spelled(numbers: NDArray[Any]) -> NDArray[Any]:
     # The shortest digits that give the same bits, as repr's are, in a tenth of its time.
-    words = to_json(numbers.tolist(), inf_nan_mode="strings")[1:-1].decode().split(",")
+    words = msgspec.json.encode(numbers.tolist())[1:-1].decode().split(",")
+    for place in np.flatnonzero(~np.isfinite(numbers)):
+        words[place] = f'"{json.dumps(float(numbers[place]))}"'
     return np.fromiter(words, object, len(words))

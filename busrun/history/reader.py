@@ -5,15 +5,14 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Self
 
-from pydantic import ValidationError
-
 from busrun.client.session import Deadline, Session
 from busrun.client.subscription import Subscription, describe_loss
 from busrun.protocol.errors import BusrunError, NoCoordinator, UsageError
 from busrun.protocol.events import KINDS, Event, RecordsEvent, parse_events
+from busrun.protocol.inputs import parse_input
 from busrun.protocol.lifecycle import LIVE
 from busrun.protocol.messages import Columns, Ping, Read, Status
-from busrun.protocol.model import first_problem
+from busrun.protocol.model import Invalid
 from busrun.protocol.names import check_known, matches
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import BusDirectory, BusLocation
@@ -141,7 +140,7 @@ class Events:
 
     def _subscribed(self) -> Subscription:
         if self._subscription is None:
-            request = self._request.model_copy(update={"after": self._cursor})
+            request = self._request.replace(after=self._cursor)
             self._subscription = Subscription(self._reader.session, request, self._spilled, self._warn)
         return self._subscription
 
@@ -157,7 +156,7 @@ class Events:
             nonlocal lost
             newest = self._cursor + 1
             while self._cursor < newest:
-                request = self._request.model_copy(update={"after": self._cursor})
+                request = self._request.replace(after=self._cursor)
                 page, self._cursor, newest, missing = journal.read(request)
                 lost += missing
                 yield [each for each in parse_events(page) if getattr(each, "rows", None) not in self._spilled]
@@ -183,9 +182,9 @@ def choose_columns(
     names = [metrics] if isinstance(metrics, str) else list(metrics) if isinstance(metrics, Iterable) else metrics
     given = {"metrics": names, "first_step": first_step, "last_step": last_step}
     try:
-        columns = Columns.model_validate({key: value for key, value in given.items() if value is not None})
-    except ValidationError as error:
-        raise UsageError(f"cannot choose those records. {first_problem(error)}.") from None
+        columns = parse_input(Columns, {key: value for key, value in given.items() if value is not None}, strict=False)
+    except Invalid as error:
+        raise UsageError(f"cannot choose those records. {error}.") from None
     if columns.first_step > columns.last_step:
         raise UsageError(f"the first step, {first_step}, is after the last, {last_step}.")
     return columns

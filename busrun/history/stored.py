@@ -41,7 +41,7 @@ def given_up(snapshot: Snapshot) -> Snapshot:
     if snapshot.state not in LIVE:
         return snapshot
     reason = f"it was {snapshot.state} when the coordinator last heard of it, and that has ended since"
-    return snapshot.model_copy(update={"state": "lost", "reason": reason})
+    return snapshot.replace(state="lost", reason=reason)
 
 
 def _moved_to(directory: BusDirectory, snapshot: Snapshot) -> Snapshot:
@@ -51,5 +51,5 @@ def _moved_to(directory: BusDirectory, snapshot: Snapshot) -> Snapshot:
         own = directory.checkpoints(snapshot.worker) / rest
         return str(own) if is_inside and own.exists() else path
 
-    best = snapshot.best and snapshot.best.model_copy(update={"path": here(snapshot.best.path)})
-    return snapshot.model_copy(update={"checkpoint": here(snapshot.checkpoint), "best": best})
+    best = snapshot.best and snapshot.best.replace(path=here(snapshot.best.path))
+    return snapshot.replace(checkpoint=here(snapshot.checkpoint), best=best)

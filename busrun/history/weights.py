@@ -20,7 +20,7 @@ from busrun.transport.directory import BusDirectory
 def last_weights(directory: BusDirectory, snapshot: Snapshot) -> Export:
     """Its final ones, or else those of its newest checkpoint."""
     with contextlib.closing(Journal(directory, writable=False)) as journal:
-        final = Source.model_validate(journal.memory().get("source", {}).get(snapshot.worker, {})).final
+        final = Source.parse(journal.memory().get("source", {}).get(snapshot.worker, {})).final
     if final and final.step == snapshot.step and snapshot.state in FINISHED:
         key = model_key(list(final.modules))
         with contextlib.suppress(OSError):

@@ -4,60 +4,63 @@ import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, ConfigDict, Field, JsonValue, StrictInt, ValidationError, model_validator
+from msgspec import Meta
 
 from busrun.launch.copies import expand_counts
 from busrun.protocol.errors import UsageError
-from busrun.protocol.model import Model
+from busrun.protocol.inputs import Before, UnknownKey, keys_of, parse_input
+from busrun.protocol.model import JsonTable, Model
 from busrun.protocol.names import listing, matches, unknown
 from busrun.protocol.rounds import Patterns, Plan
-from busrun.protocol.settings import CheckedName, EarlyStopping, Positive, Settings, explain_settings, parse_assignment
+from busrun.protocol.settings import CheckedName, EarlyStopping, Positive, Settings, parse_assignment
 
-Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Text = Annotated[str, Meta(pattern=r"^[^\x00]*\Z")]
 
 _NO_WORKERS = "it needs at least one table such as [workers.trainer]."
 
 
-def _check_job(job: str) -> str:
-    if not re.fullmatch(r"\w+(\.\w+)*:\w+", job):
+def _check_job(job: object) -> str:
+    if not isinstance(job, str) or not re.fullmatch(r"\w+(\.\w+)*:\w+", job):
         raise ValueError(f'{job!r} is not of the form "package.module:function" or "package.module:Class"')
     return job
 
 
 class WorkerConfig(Settings):
-    job: Annotated[str, AfterValidator(_check_job)] | None = None
-    settings: dict[str, JsonValue] = {}
+    job: Annotated[str, Before(_check_job)] | None = None
+    settings: JsonTable = {}
     script: str | None = None
     args: list[Text] = []
-    params: dict[str, JsonValue] = {}
-    gpus: list[Annotated[StrictInt, Field(ge=0)]] | None = None
-    ranks: Annotated[StrictInt, Field(ge=1, le=1024)] | None = None
-    restarts: Annotated[StrictInt, Field(ge=0)] = 0
+    params: JsonTable = {}
+    gpus: list[Annotated[int, Meta(ge=0)]] | None = None
+    ranks: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    restarts: Annotated[int, Meta(ge=0)] = 0
     threads: Positive | None = None
-    env: dict[Annotated[str, Field(pattern=r"^\w+$")], Text] = {}
+    env: dict[Annotated[str, Meta(pattern=r"^\w+\Z")], Text] = {}
+    _given: frozenset[str] = frozenset()
 
-    @model_validator(mode="after")
-    def _runs_one_thing(self) -> Self:
+    def overrides(self) -> dict[str, Any]:
+        """The settings that the config has, even with their defaults. They take the place of the script's."""
+        return {key: value for key, value in self.as_dict().items() if key in self._given and key in keys_of(Settings)}
+
+    def __post_init__(self) -> None:
+        Settings.__post_init__(self)
         if (self.job is None) == (self.script is None):
             raise ValueError('give either job = "package.module:function" or script = "train.py"')
         if self.job and self.args:
             raise ValueError("args are for a script; a job takes settings")
         if self.script and self.settings:
             raise ValueError("settings are for a job; a script takes args")
-        return self
 
 
 class FederationConfig(Plan):
     sites: Patterns | None = None
-    restarts: Annotated[StrictInt, Field(ge=0)] = 0
+    restarts: Annotated[int, Meta(ge=0)] = 0
 
 
-class Config(Model):
-    model_config = ConfigDict(extra="forbid")
-
-    settings: dict[str, JsonValue] = {}
+class Config(Model, forbid_unknown_fields=True):
+    settings: JsonTable = {}
     workers: dict[CheckedName, WorkerConfig] = {}
     federation: FederationConfig | None = None
 
@@ -86,10 +89,16 @@ def load_config(path: Path, assignments: Sequence[str] = ()) -> Config:
     try:
         if isinstance(tables.get("workers"), dict):
             tables["workers"], entries = expand_counts(tables["workers"])
-        config = Config.model_validate(tables)
+        elif "workers" in tables:
+            raise ValueError(_NO_WORKERS)
+        config = parse_input(Config, tables)
+        workers = {
+            name: each.replace(_given=frozenset(tables["workers"][name])) for name, each in config.workers.items()
+        }
+        config = config.replace(workers=workers)
         _check_references(config, path.parent)
     except ValueError as error:
-        problem = _explain(error) if isinstance(error, ValidationError) else str(error)
+        problem = _explain(error) if isinstance(error, UnknownKey) else str(error)
         # A copy has no table of its own to mend.
         problem = re.sub(r"(?<=workers\.)[^.\]: ]+", lambda name: entries.get(name[0], name[0]), problem)
         raise UsageError(f"{path}: {problem}") from None
@@ -129,7 +138,7 @@ def _assign(path: Path, tables: dict[str, Any], key: str, value: object) -> None
     workers = tables.get("workers")
     if len(parents) > 1 and parents[0] == "workers" and isinstance(workers, dict) and parents[1] not in workers:
         raise UsageError(f"{path}: --set {key}: {unknown('worker', parents[1], workers)}")
-    if (parents or [last])[0] not in Config.model_fields:
+    if (parents or [last])[0] not in keys_of(Config):
         full = [each for each in _dotted_keys(tables) if each.endswith(f".{key}")]
         raise UsageError(f"{path}: --set: {unknown('key', key, full or _dotted_keys(tables))}")
     for parent in parents:
@@ -146,13 +155,8 @@ def _dotted_keys(tables: dict[str, Any]) -> list[str]:
     return keys
 
 
-def _explain(error: ValidationError) -> str:
-    # A misspelt key also makes the right one missing, and the misspelling is the cause.
-    for problem in error.errors():
-        if problem["type"] == "extra_forbidden" and {"early_stopping", "recover"}.isdisjoint(problem["loc"][:-1]):
-            *table, key = map(str, problem["loc"])
-            by_depth = (Config.model_fields, FederationConfig.model_fields, [*WorkerConfig.model_fields, "count"])
-            return f"{'[' + '.'.join(table) + ']: ' if table else ''}{unknown('key', key, by_depth[len(table)])}"
-    if error.errors()[0]["loc"] == ("workers",):
-        return _NO_WORKERS
-    return explain_settings(error)
+def _explain(error: UnknownKey) -> str:
+    if error.table.endswith((".early_stopping", ".recover")):
+        return str(error)
+    keys = [*error.keys, "count"] if error.table.startswith("workers.") else error.keys
+    return f"{f'[{error.table}]: ' if error.table else ''}{unknown('key', error.key, keys)}"

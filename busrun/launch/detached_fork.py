@@ -14,7 +14,7 @@ from busrun.transport.directory import locate
 
 
 def main() -> None:
-    bus, request = locate(sys.argv[1]), ForkRequest.model_validate_json(sys.argv[2])
+    bus, request = locate(sys.argv[1]), ForkRequest.from_json(sys.argv[2])
     # The caller's end must not wait for this process's. The fork's own output goes to its log.
     with os.fdopen(os.dup(1), "w") as caller, open(os.devnull, "w") as nowhere:  # noqa: PTH123
         for descriptor in (1, 2):

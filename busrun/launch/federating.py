@@ -16,7 +16,7 @@ from busrun.transport.directory import locate
 
 
 def main() -> None:
-    call = FederationCall.model_validate_json(sys.argv.pop())
+    call = FederationCall.from_json(sys.argv.pop())
     sys.path.insert(0, str(Path(call.config).absolute().parent))
     try:
         strategy = choose_strategy(call.plan.strategy, call.plan.settings)

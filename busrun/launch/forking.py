@@ -52,7 +52,7 @@ def prepare_fork(bus: BusLocation, request: ForkRequest) -> WorkerPlan:
     except BusrunError as error:
         raise type(error)(f"cannot fork {request.source}: {str(error).rstrip('.')}.") from None
     place = ForkPlace(name=request.name, bus=str(bus.directory.path), checkpoint_dir=str(directory))
-    note, variables = line.note.model_copy(update={"fork": place}), line.variables | {"BUSRUN_NAME": request.name}
+    note, variables = line.note.replace(fork=place), line.variables | {"BUSRUN_NAME": request.name}
     return WorkerPlan(
         request.name, "trainer", line.command, note, variables, ranks=line.ranks, directory=line.directory
     )
@@ -116,7 +116,7 @@ def _copy_run(
     try:
         partial.mkdir(mode=0o700)
         first_step = _link_checkpoints(home, route, partial)
-        write_since(partial, kept.model_copy(update={"terminated": None}), may_use_spare=False)
+        write_since(partial, kept.replace(terminated=None), may_use_spare=False)
         parent, epoch = Parent(source=source.worker, step=route.step), source.epoch if request.at is None else 0
         scores = [
             Score(evaluator=each.worker, step=record.step, basis=each.basis, values=record.values)
@@ -128,9 +128,7 @@ def _copy_run(
             parent=parent, epoch=epoch, at=request.at, values=request.values, scores=scores, lineage=lineage
         )
         write_note(partial, note)
-        fork = source.model_copy(
-            update={"worker": request.name, "state": "starting", "reason": None, "checkpoint": None}
-        )
+        fork = source.replace(worker=request.name, state="starting", reason=None, checkpoint=None)
         _copy_history([each for each in batches if each.worker == source.worker], first_step, fork, bus)
         shutil.rmtree(directory, ignore_errors=True)
         partial.rename(directory)
@@ -166,7 +164,7 @@ def _copy_history(events: Sequence[RecordsEvent], last_step: int, fork: Snapshot
         if rows := [row for row in unpack_rows(event.rows) if row[0] <= last_step]:
             by_rank[event.rank].append(Records(mark=Mark(copy, number), basis=event.basis, rows=pack_rows(rows)))
     for rank, batches in by_rank.items():
-        snapshot = fork.model_copy(update={"rank": rank})
+        snapshot = fork.replace(rank=rank)
         for serial in range(0, len(batches), _BATCHES_IN_A_SEGMENT):
             messages = batches[serial : serial + _BATCHES_IN_A_SEGMENT]
             segment = Segment(time=time.time(), incarnation=copy, snapshot=snapshot, messages=[*messages])

@@ -12,10 +12,9 @@ from typing import Any, TypeGuard
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from busrun.launch.plan import JobCall, as_ascii
+from busrun.launch.plan import JobCall
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError, UsageError
-from busrun.protocol.model import first_problem
 from busrun.protocol.names import unknown
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote
 from busrun.trainer.evaluator import Evaluator
@@ -60,7 +59,7 @@ def check_settings(call: JobCall, function: Callable[..., object]) -> dict[str, 
             try:
                 keywords[key] = _convert(value, named[key].annotation) if key in named else value
             except ValidationError as error:
-                raise UsageError(f"{call.config}: {table}.{key}: {first_problem(error)}, not {value!r}.") from None
+                raise UsageError(f"{call.config}: {table}.{key}: {_first_problem(error)}, not {value!r}.") from None
     for key, parameter in named.items():
         if parameter.default is parameter.empty and key not in keywords:
             raise UsageError(f"{call.config}: [workers.{call.worker}.settings]: {call.job} needs the key {key!r}.")
@@ -76,14 +75,19 @@ def _convert(value: object, annotation: Any) -> object:
         return value
 
 
+def _first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    return ": ".join([*map(str, problem["loc"]), problem["msg"]])
+
+
 def main() -> None:
-    call = JobCall.model_validate_json(sys.argv.pop())
+    call = JobCall.from_json(sys.argv.pop())
     sys.path.insert(0, str(Path(call.config).absolute().parent))
     try:
         function = find_function(call)
-        note = LaunchNote.model_validate_json(os.environ[LAUNCH_VARIABLE])
+        note = LaunchNote.from_json(os.environ[LAUNCH_VARIABLE])
         source = inspect.getsourcefile(inspect.unwrap(function))
-        os.environ[LAUNCH_VARIABLE] = as_ascii(note.model_copy(update={"source": source}))
+        os.environ[LAUNCH_VARIABLE] = note.replace(source=source).to_json()
         made = function(**check_settings(call, function))
         if inspect.isclass(function) and isinstance(made, Trainer | Evaluator):
             made.run()

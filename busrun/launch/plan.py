@@ -1,37 +1,34 @@
 """From a config or a script to the command line and environment of each worker."""
 
-import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-from pydantic import JsonValue
 
 from busrun.files import mirror_url, user_path
 from busrun.launch.config import Config, FederationConfig
 from busrun.protocol.errors import UsageError
+from busrun.protocol.inputs import keys_of
 from busrun.protocol.lifecycle import Role
 from busrun.protocol.messages import Follower
-from busrun.protocol.model import Model, clip
+from busrun.protocol.model import JsonTable, JsonValue, Model, clip
 from busrun.protocol.names import check_name, is_secret
 from busrun.protocol.rounds import Plan
-from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings
+from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume
 
 
-class JobCall(Model, ser_json_inf_nan="constants"):
+class JobCall(Model):
     """What the job runner is told on its command line."""
 
     config: str
     worker: str
     job: str
-    shared: dict[str, JsonValue]
-    own: dict[str, JsonValue]
+    shared: JsonTable
+    own: JsonTable
 
 
-class FederationCall(Model, ser_json_inf_nan="constants"):
+class FederationCall(Model):
     """What the process of a config's federation is told on its command line."""
 
     config: str
@@ -77,17 +74,10 @@ class WorkerPlan:
             **self.variables,
             **({"BUSRUN_RESUME": resume} if resume else {}),
             "BUSRUN_BUS": bus,
-            LAUNCH_VARIABLE: as_ascii(
-                self.note.model_copy(
-                    update={"token": token, "directory": clip(self.directory or str(Path.cwd()), 4096)}
-                )
-            ),
+            LAUNCH_VARIABLE: self.note.replace(
+                token=token, directory=clip(self.directory or str(Path.cwd()), 4096)
+            ).to_json(),
         }
-
-
-def as_ascii(message: Model, **options: Any) -> str:
-    """JSON that a command line or an environment carries in any locale."""
-    return json.dumps(json.loads(message.model_dump_json(**options)))
 
 
 def _as_bytes(text: str) -> str:
@@ -110,13 +100,13 @@ def plan_worker(path: Path, config: Config, name: str, inherited: Mapping[str, s
     essence: dict[str, JsonValue] = {f"env.{key}": value for key, value in worker.env.items() if not is_secret(key)}
     if worker.job:
         call = JobCall(config=str(path), worker=name, job=worker.job, shared=config.settings, own=worker.settings)
-        command = [sys.executable, "-m", "busrun.launch.job", as_ascii(call)]
+        command = [sys.executable, "-m", "busrun.launch.job", call.to_json()]
         essence |= {"job": worker.job, **config.settings, **worker.settings}
     else:
         command = [sys.executable, str(home / (worker.script or "")), *map(_as_bytes, worker.args)]
         essence["script"] = worker.script
 
-    settings = worker.model_dump(include=worker.model_fields_set & Settings.model_fields.keys())
+    settings = worker.overrides()
     if worker.checkpoint_dir is not None:
         settings["checkpoint_dir"] = str(home / user_path(worker.checkpoint_dir))
     if worker.mirror:
@@ -153,14 +143,18 @@ def plan_worker(path: Path, config: Config, name: str, inherited: Mapping[str, s
 
 
 def _plan_federation(path: Path, config: Config, federation: FederationConfig) -> WorkerPlan:
-    options = federation.model_dump(include=federation.model_fields_set & Plan.model_fields.keys())
+    options = federation.as_dict()
     if federation.out:
-        options["out"] = path.absolute().parent / user_path(federation.out)
-    call = FederationCall(config=str(path), target=[*config.sites(), *(federation.sites or ())], plan=Plan(**options))
+        options["out"] = str(path.absolute().parent / user_path(federation.out))
+    call = FederationCall(
+        config=str(path),
+        target=[*config.sites(), *(federation.sites or ())],
+        plan=Plan.parse({key: options[key] for key in keys_of(Plan)}),
+    )
     return WorkerPlan(
         federation.name,
         "trainer",
-        [sys.executable, "-m", "busrun.launch.federating", as_ascii(call, exclude_unset=True)],
+        [sys.executable, "-m", "busrun.launch.federating", call.to_json()],
         LaunchNote(followers=_followers_of(federation.name, config)),
         restarts=federation.restarts,
     )

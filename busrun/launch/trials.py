@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from busrun.launch import chance, confine
-from busrun.launch.plan import WorkerPlan, as_ascii
+from busrun.launch.plan import WorkerPlan
 from busrun.launch.processes import describe_exit, end_descendants
 from busrun.launch.scratch_copy import copy_or_link
 from busrun.notices import WARNINGS_VARIABLE, say
@@ -133,7 +133,7 @@ class Trials:
         alone = {"settings": settings, "probe": probe, "followers": [], "federation": None}
         environment = {key: value for key, value in os.environ.items() if key != "BUSRUN_BUS"} | plan.variables
         return environment | {
-            LAUNCH_VARIABLE: as_ascii(plan.note.model_copy(update=alone)),
+            LAUNCH_VARIABLE: plan.note.replace(**alone).to_json(),
             WARNINGS_VARIABLE: str(scratch / TRACES / "warnings"),
             chance.SEED_VARIABLE: str(_FIRST_SEED + seed * _SEED_STEP),
             # The order of a set is a matter of seeds too.
@@ -160,7 +160,7 @@ class Trials:
 
 def read_trace(directory: Path) -> list[Look]:
     ranks = sorted(directory.glob("*.jsonl"), key=lambda path: int(path.stem))
-    return merge([[Look(**json.loads(line)) for line in _lines_of(path)] for path in ranks])
+    return merge([[Look.from_json(line) for line in _lines_of(path)] for path in ranks])
 
 
 def merge(ranks: list[list[Look]]) -> list[Look]:
@@ -172,7 +172,7 @@ def merge(ranks: list[list[Look]]) -> list[Look]:
             values |= {f"{name} on rank {rank}": value for name, value in look.values.items()}
             bare |= {f"{name} on rank {rank}": value for name, value in look.as_if_bare.items()}
             unsaved |= {f"{name} on rank {rank}": what for name, what in look.unsaved.items() if name not in unsaved}
-        merged.append(first.model_copy(update={"values": values, "as_if_bare": bare, "unsaved": unsaved}))
+        merged.append(first.replace(values=values, as_if_bare=bare, unsaved=unsaved))
     return merged
 
 

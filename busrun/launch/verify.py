@@ -53,7 +53,7 @@ def verify(plan: WorkerPlan, extent: Extent, is_guarded: bool) -> Verdict:
             steps=extent.epochs * extent.epoch_steps,
             to_the_end=extent.to_the_end,
         )
-        whole, name = cut.model_copy(update={"epoch_steps": None}), str(plan.script or plan.name)
+        whole, name = cut.replace(epoch_steps=None), str(plan.script or plan.name)
         if extent.whole_epochs:
             say(f"running {name} unbroken ...")
             return _check(trials, whole, _unbroken(trials, whole), name)
@@ -77,7 +77,7 @@ def verify(plan: WorkerPlan, extent: Extent, is_guarded: bool) -> Verdict:
 
 
 def _unbroken(trials: Trials, probe: Probe, seconds: float | None = None) -> Trial:
-    trial = trials.run(probe.model_copy(update={"makes_stops": True, "seconds": seconds}), None, seed=0)
+    trial = trials.run(probe.replace(makes_stops=True, seconds=seconds), None, seed=0)
     if trial.has_given_up:
         raise _TooSlow
     return trial
@@ -142,7 +142,7 @@ class _Restarts:
 
     def bare(self) -> Trace:
         say("running it bare ...")
-        return self._trials.run(self._probe.model_copy(update={"is_bare": True}), None, seed=0).trace
+        return self._trials.run(self._probe.replace(is_bare=True), None, seed=0).trace
 
     def blame_files(self, killed: Verdict) -> Verdict:
         """The stop that wrote the kill's checkpoint differs from it only in the files."""

@@ -6,12 +6,11 @@ import re
 from pathlib import Path
 
 import fsspec
-from pydantic import ValidationError
 
 from busrun.checkpoint.manifest import check_format
 from busrun.mirror.index import Index
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.model import first_problem
+from busrun.protocol.model import Invalid
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _MOST_INDEX_BYTES = 256 * 1024**2
@@ -79,9 +78,9 @@ class Bucket:
                 # Its writer has just replaced it.
                 return self.read_index()
             try:
-                index = Index.model_validate_json(content)
-            except ValidationError as error:
-                problem = problem or f"its {path} is damaged ({first_problem(error)})"
+                index = Index.from_json(content)
+            except Invalid as error:
+                problem = problem or f"its {path} is damaged ({error})"
             else:
                 check_format(Path(path), index.format)
                 return numbers[-1], index
@@ -92,7 +91,7 @@ class Bucket:
 
     def add_index(self, number: int, index: Index) -> None:
         """Raises FileExistsError if another writer was first."""
-        self._files.pipe_file(self._with_folder(_index_path(number)), index.model_dump_json().encode(), mode="create")
+        self._files.pipe_file(self._with_folder(_index_path(number)), index.to_json().encode(), mode="create")
         for name in self.sizes("index"):
             if f"index/{name}" < _index_path(number):
                 self.delete(f"index/{name}")

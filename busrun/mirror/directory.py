@@ -6,8 +6,6 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from busrun.checkpoint.manifest import (
     BEST,
     DISCARDED,
@@ -28,6 +26,7 @@ from busrun.checkpoint.since import SINCE
 from busrun.checkpoint.waiting import EVALUATORS, LABEL, SCORES, WAITING
 from busrun.files import MISSING, link, sync, write_atomically
 from busrun.mirror.index import Contents, File, Home, is_mirrored
+from busrun.protocol.model import Invalid
 
 UPLOAD, DOWNLOAD = ".partial-upload", ".partial-download"
 SEGMENT = re.compile(rf"{HISTORY}/[\w@+=-][\w.@+=-]*/[0-9]+-[0-9]+-\w+\.spill")
@@ -83,13 +82,13 @@ def segments_of(directory: Path) -> set[str]:
 
 
 def read_home(directory: Path) -> Home | None:
-    with contextlib.suppress(*MISSING, ValidationError):
-        return Home.model_validate_json((directory / MIRRORED).read_bytes())
+    with contextlib.suppress(*MISSING, Invalid):
+        return Home.from_json((directory / MIRRORED).read_bytes())
     return None
 
 
 def write_home(directory: Path, home: Home) -> None:
-    write_atomically(directory / MIRRORED, home.model_dump_json().encode())
+    write_atomically(directory / MIRRORED, home.to_json().encode())
 
 
 def link_all(source: Path, target: Path, paths: Iterable[str]) -> None:
@@ -101,7 +100,7 @@ def move_download_in(directory: Path, home: Home) -> None:
     """Into one whose own run has been put aside."""
     download = directory / DOWNLOAD
     # Until all is there, the note is that of another directory, and a start fetches again.
-    write_home(directory, home.model_copy(update={"directory": "unfinished"}))
+    write_home(directory, home.replace(directory="unfinished"))
     link_all(download, directory, segments_of(download))
     for each in download.iterdir():
         if each.name != HISTORY:

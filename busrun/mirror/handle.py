@@ -31,7 +31,7 @@ class MirrorProcess:
     def send(self, message: Job | Order) -> None:
         assert self._process.stdin
         with self._writing, contextlib.suppress(OSError, ValueError):
-            self._process.stdin.write(message.model_dump_json().encode() + b"\n")
+            self._process.stdin.write(message.to_json().encode() + b"\n")
 
     def stop(self) -> None:
         assert self._process.stdin
@@ -45,7 +45,7 @@ class MirrorProcess:
         last = None
         with self._process.stdout as lines:
             for line in lines:
-                self._pass_on(last := News.model_validate_json(line))
+                self._pass_on(last := News.from_json(line))
         if not (self._is_stopped or (last and last.kind in ("done", "refused", "failed"))):
             self._pass_on(News(kind="failed", problem="the process that uploads has died"))
 

@@ -1,13 +1,11 @@
 """What a mirror has, whose it is, and what a start does about it. Pure."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator
-
 from busrun.checkpoint.manifest import FORMAT, MANIFEST
-from busrun.protocol.model import Model
+from busrun.protocol.model import After, Model
 from busrun.protocol.records import Id
 from busrun.protocol.snapshot import Count
 
@@ -19,14 +17,17 @@ _PATHS = re.compile(rf"{_CHECKPOINT}(?:/(?:[^./\0][^/\0]*|\.metadata))+|(?:bests
 Plan = Literal["keep", "fetch", "refuse"]
 
 
-def _check_path(path: str) -> str:
+def _check_paths(paths: Collection[str]) -> Collection[str]:
     """Whoever can write to the bucket must not be able to write anywhere on a machine that reads it."""
-    if not _PATHS.fullmatch(path):
-        raise ValueError(f"{path!r:.200} is no file of a checkpoint directory")
-    return path
+    for path in paths:
+        if not _PATHS.fullmatch(path):
+            raise ValueError(f"{path!r:.200} is no file of a checkpoint directory")
+    return paths
 
 
-RelativePath = Annotated[str, AfterValidator(_check_path)]
+def _check_best(name: str | None) -> str | None:
+    _check_paths(() if name is None else [f"bests/{name}"])
+    return name
 
 
 class File(Model):
@@ -38,11 +39,11 @@ class File(Model):
 class Contents(Model):
     """A checkpoint directory at one instant."""
 
-    files: dict[RelativePath, File] = {}
+    files: Annotated[dict[str, File], After(_check_paths)] = {}
     """These never change under their names."""
-    texts: dict[RelativePath, str] = {}
+    texts: Annotated[dict[str, str], After(_check_paths)] = {}
     """Small files that do change, and so are kept in the index itself."""
-    best: Annotated[str, AfterValidator(lambda name: _check_path(f"bests/{name}")[6:])] | None = None
+    best: Annotated[str | None, After(_check_best)] = None
 
     def checkpoints(self) -> list[str]:
         """Their folders, with the head last."""
@@ -71,7 +72,7 @@ class Contents(Model):
         return Contents(files=files, texts=texts, best=self.best)
 
 
-class Home(Model):
+class Home(Model, kw_only=True):
     """`mirrored.json` in a checkpoint directory."""
 
     format: int = FORMAT
@@ -80,7 +81,7 @@ class Home(Model):
     """Another for each directory that the run has been in."""
 
 
-class Index(Model):
+class Index(Model, kw_only=True):
     """Only what the newest index lists counts. It is written last, so nothing shows by half."""
 
     format: int = FORMAT

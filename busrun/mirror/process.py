@@ -131,12 +131,12 @@ def _describe(error: Exception, url: str) -> str:
 
 def _tell(news: News) -> None:
     with contextlib.suppress(OSError):
-        _news.write(news.model_dump_json().encode() + b"\n")
+        _news.write(news.to_json().encode() + b"\n")
 
 
 def _listen(orders: "queue.SimpleQueue[Order]") -> None:
     for line in sys.stdin.buffer:
-        orders.put(Order.model_validate_json(line))
+        orders.put(Order.from_json(line))
     os._exit(0)
 
 
@@ -155,7 +155,7 @@ def main() -> None:
     os.umask(0o077)
     # What a library prints is no news.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    job, orders = Job.model_validate_json(sys.stdin.buffer.readline()), queue.SimpleQueue[Order]()
+    job, orders = Job.from_json(sys.stdin.buffer.readline()), queue.SimpleQueue[Order]()
     threading.Thread(target=_listen, args=(orders,), daemon=True).start()
     threading.Thread(target=_watch, args=(int(sys.argv[1]),), daemon=True).start()
     uploader, last = None, News(kind="done")

@@ -51,7 +51,7 @@ class Writer:
                 return self.claim(directory)
         self.beat()
         try:
-            self._commit(number, (index or Index(writer=self._id)).model_copy(update={"writer": self._id}))
+            self._commit(number, (index or Index(writer=self._id)).replace(writer=self._id))
         except FileExistsError:
             return self.claim(directory)
         return plan
@@ -105,11 +105,11 @@ class Writer:
             serial, step = max(map(numbers_of, new))
             tell(step)
             # So that a successor takes other names, and a late upload of ours spoils none of its files.
-            self._commit(self._number, index := index.model_copy(update={"serial": max(index.serial, serial)}))
+            self._commit(self._number, index := index.replace(serial=max(index.serial, serial)))
         self._upload(directory, home.run, _twins(mirrored, wanted), sorted(segments - present.keys()), present)
         if index.home and not is_same_run and index.contents.files:
-            self._bucket.write(f"{index.home.run}/index.json", index.model_dump_json().encode())
-        self._commit(self._number, index.model_copy(update={"home": home, "contents": wanted, "rescued": rescued}))
+            self._bucket.write(f"{index.home.run}/index.json", index.to_json().encode())
+        self._commit(self._number, index.replace(home=home, contents=wanted, rescued=rescued))
         self.has_lost_directory = False
         stale = [each for each in present if each not in wanted.files and not each.startswith(f"{HISTORY}/")]
         for path in sorted(stale, key=lambda each: not each.endswith(MANIFEST)):
@@ -175,7 +175,7 @@ def _whole_part(contents: Contents, present: Mapping[str, int]) -> Contents:
     """Less what someone has deleted from the bucket."""
     lost = [path for path, each in contents.files.items() if present.get(path) != each.size]
     whole = contents.without(filter(None, map(checkpoint_of, lost)))
-    return whole.model_copy(update={"files": {path: each for path, each in whole.files.items() if path not in lost}})
+    return whole.replace(files={path: each for path, each in whole.files.items() if path not in lost})
 
 
 def _in_parallel(work: Callable[[str], None], paths: list[str]) -> None:

@@ -36,8 +36,8 @@ def permitted(name: str, access: Access, message: m.Message, follows: Sequence[s
         is_allowed = message.target in ([name], ["*"])
         # As a glob, so that it matches nobody before the worker has joined, and is not refused.
         narrowed = {"target": [f"[{name[0]}]{name[1:]}"]}
-        message = message.model_copy(
-            update=narrowed | ({"branches_of": [name, *follows]} if isinstance(message, m.Read) else {})
+        message = message.replace(
+            **narrowed | ({"branches_of": [name, *follows]} if isinstance(message, m.Read) else {})
         )
     elif access == "worker" and is_allowed:
         follower = message.follower if isinstance(message, m.Hello) else None

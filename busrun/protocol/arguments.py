@@ -5,16 +5,18 @@ also makes a method of `Bus`, with the class's docstring, and a command line. Ru
 """
 
 import re
+import sys
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, get_args
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
+from msgspec import Meta
 
 from busrun.protocol.declaration import Option, Spec
 from busrun.protocol.errors import UsageError
+from busrun.protocol.inputs import Before, parse_input
 from busrun.protocol.lifecycle import FINISHED, Role, State
 from busrun.protocol.messages import Blob, Weights
-from busrun.protocol.model import Model, first_problem
+from busrun.protocol.model import Invalid, JsonTable, JsonValue, Model, convert
 from busrun.protocol.names import NAME_PATTERN
 from busrun.protocol.records import Id
 from busrun.protocol.snapshot import Count, Name
@@ -22,31 +24,28 @@ from busrun.protocol.snapshot import Count, Name
 MOST_PROFILED_STEPS = 1000
 
 
-def _check_label(label: str) -> str:
-    if not re.fullmatch(NAME_PATTERN, label) or re.fullmatch(r"[\d._]+(e[+-]?\d+)?", label, re.IGNORECASE):
+def _check_label(label: Any) -> str:
+    is_name = isinstance(label, str) and re.fullmatch(NAME_PATTERN, label)
+    if not is_name or re.fullmatch(r"[\d._]+(e[+-]?\d+)?", label, re.IGNORECASE):
         raise ValueError(
             "a label is no number, and has up to 64 letters and digits, with any of _ . @ + = - among them"
         )
-    return label
+    return str(label)
 
 
 def _check_place(place: object) -> int | str:
     if isinstance(place, str) and not re.fullmatch(r"[+-]?\d+(_\d+)*", place):
         return _check_label(place)
-    try:
-        return TypeAdapter[int](Count).validate_python(place)
-    except ValidationError as error:
-        raise ValueError(first_problem(error)) from None
+    return int(convert(int(place) if isinstance(place, str) else place, Count, strict=False))
 
 
-Label = Annotated[str, AfterValidator(_check_label)]
-Place = Annotated[int | str, BeforeValidator(_check_place)]
+Label = Annotated[str, Before(_check_label)]
+Place = Annotated[int | str, Before(_check_place)]
 """A step or a pin's label."""
 
 
-class Arguments(Model):
+class Arguments(Model, forbid_unknown_fields=True):
     # An option that a worker does not know must be refused: ignoring it would acknowledge what did not happen.
-    model_config = ConfigDict(extra="forbid")
     spec: ClassVar[Spec]
 
     @staticmethod
@@ -71,7 +70,7 @@ class Step(Arguments):
     """Make exactly `n` more steps, and return when the worker holds again."""
 
     spec = Spec("step", help="Make exactly n more steps, then hold.", example="trainer -n 10")
-    n: Annotated[int, Field(ge=1, lt=2**63), Option("How many steps.")] = 1
+    n: Annotated[int, Meta(ge=1, le=2**63 - 1), Option("How many steps.")] = 1
 
 
 class Terminate(Arguments):
@@ -113,7 +112,7 @@ class Skip(Arguments):
     """Pass over the batches of the next `n` steps. A loop that draws its own gets other random numbers."""
 
     spec = Spec("skip", roles=("trainer",), help="Pass over the next steps' batches.", example="trainer -n 200")
-    n: Annotated[int, Field(ge=1, le=1_000_000), Option("How many steps' batches.")] = 1
+    n: Annotated[int, Meta(ge=1, le=1_000_000), Option("How many steps' batches.")] = 1
 
 
 class Checkpoint(Arguments):
@@ -139,13 +138,13 @@ class Unpin(Arguments):
 
 class Set(Arguments):
     spec = Spec("set")
-    values: Annotated[dict[str, JsonValue], Field(min_length=1)]
+    values: Annotated[JsonTable, Meta(min_length=1)]
 
 
 class Call(Arguments):
     spec = Spec("call")
-    function: Annotated[str, Field(max_length=200)]
-    arguments: dict[str, JsonValue] = {}
+    function: Annotated[str, Meta(max_length=200)]
+    arguments: JsonTable = {}
 
 
 class Stack(Arguments):
@@ -158,12 +157,12 @@ class Stack(Arguments):
 
 class Profile(Arguments):
     spec = Spec("profile")
-    steps: Annotated[int, Field(ge=1, le=MOST_PROFILED_STEPS)] = 20
+    steps: Annotated[int, Meta(ge=1, le=MOST_PROFILED_STEPS)] = 20
 
 
 class Inspect(Arguments):
     spec = Spec("inspect")
-    name: Annotated[str, Field(max_length=500)] | None = None
+    name: Annotated[str, Meta(max_length=500)] | None = None
 
 
 class GetWeights(Arguments):
@@ -190,7 +189,7 @@ class Enlist(Arguments):
     """Tells one federation from an earlier one of that name."""
     private: list[str] | None = None
     """None leaves the site's filter as it is."""
-    proximal: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    proximal: Annotated[float, Meta(ge=0, le=sys.float_info.max)] = 0.0
     evaluate: str | None = None
     fine_tune: Count = 0
     checkpoints: bool = True
@@ -219,20 +218,20 @@ class Dismiss(Arguments):
     blob: Blob | None = None
 
 
-class ForkRequest(Model, ser_json_inf_nan="constants"):
+class ForkRequest(Model):
     """No command, since its caller carries it out."""
 
     source: Name
     name: Name
     at: Place | None = None
-    values: dict[str, JsonValue] = {}
+    values: JsonTable = {}
 
 
 def parse_fork(**fields: Any) -> ForkRequest:
     try:
-        return ForkRequest.model_validate(fields)
-    except ValidationError as error:
-        raise UsageError(f"cannot fork with these arguments. {first_problem(error)}") from None
+        return parse_input(ForkRequest, fields, strict=False)
+    except Invalid as error:
+        raise UsageError(f"cannot fork with these arguments. {error}") from None
 
 
 BY_COMMAND = {kind.spec.name: kind for kind in Arguments.__subclasses__()}
@@ -248,9 +247,9 @@ def parse_arguments(command: str, args: Mapping[str, Any]) -> Arguments:
     if command not in BY_COMMAND:
         raise UsageError(f"there is no command {command!r}; there are {', '.join(BY_COMMAND)}")
     try:
-        return BY_COMMAND[command].model_validate(args)
-    except ValidationError as error:
-        raise UsageError(f"cannot {command} with these arguments. {first_problem(error)}") from None
+        return parse_input(BY_COMMAND[command], args, strict=False)
+    except Invalid as error:
+        raise UsageError(f"cannot {command} with these arguments. {error}") from None
 
 
 def name_of(arguments: Arguments) -> str:
@@ -258,8 +257,7 @@ def name_of(arguments: Arguments) -> str:
 
 
 def to_wire(arguments: Arguments) -> dict[str, JsonValue]:
-    # JSON mode makes lists of tuples, but it would also make null of an infinity that is to be set.
-    return arguments.model_dump(mode="python" if isinstance(arguments, Set | Call) else "json", exclude_defaults=True)
+    return arguments.non_defaults()
 
 
 def is_already_done(command: str, state: State) -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Sized
 from typing import Any, TypeVar, get_args
 
 import msgpack
-from pydantic import ValidationError
+import msgspec
 
 from busrun.protocol import messages
 from busrun.protocol.errors import BusrunError, Malformed, UsageError, WrongVersion
-from busrun.protocol.model import Model, first_problem
+from busrun.protocol.model import Invalid, as_builtin
 
 VERSION = 1
 MOST_REQUEST_BYTES = 1024 * 1024
@@ -31,7 +31,7 @@ _Container = TypeVar("_Container", bound=Sized)
 
 
 def _by_type(union: Any) -> dict[str, type[messages.Message]]:
-    return {kind.model_fields["type"].default: kind for kind in get_args(union)}
+    return {kind.__struct_config__.tag: kind for kind in get_args(union)}
 
 
 _REQUESTS = _by_type(messages.FromClient | messages.FromWorker)
@@ -48,24 +48,16 @@ class Undecodable(Exception):
 
 
 def encode(message: messages.Message) -> Frames:
-    fields = {"v": VERSION, **vars(message)}
+    fields = {"v": VERSION, "type": message.type, **msgspec.structs.asdict(message)}
     chunk = fields.pop("data", b"")
     try:
         return pack(fields), chunk
-    except (OverflowError, ValueError) as error:
+    except (OverflowError, ValueError, RecursionError) as error:
         raise UsageError(f"a value cannot be sent over the bus: {error}") from None
 
 
 def pack(value: object) -> bytes:
-    # A model's fields are plain already, and going through pydantic's serializer would slow every command.
-    packed: bytes = msgpack.packb(value, default=_fields_of)
-    return packed
-
-
-def _fields_of(value: object) -> dict[str, Any]:
-    if not isinstance(value, Model):
-        raise ValueError(f"{value!r:.80} does not fit in msgpack")
-    return vars(value)
+    return msgspec.msgpack.encode(value, enc_hook=as_builtin)
 
 
 def encode_request(message: messages.Message) -> Frames:
@@ -137,9 +129,9 @@ def _validate(
     if not isinstance(name, str) or name not in kinds:
         raise Undecodable(Malformed(f"the message's type must be one of {', '.join(kinds)}"), fields)
     try:
-        return kinds[name].model_validate(fields)
-    except ValidationError as error:
-        raise Undecodable(Malformed(f"a {name!r} message is malformed. {first_problem(error)}"), fields) from None
+        return kinds[name].parse(fields)
+    except Invalid as error:
+        raise Undecodable(Malformed(f"a {name!r} message is malformed. {error}"), fields) from None
 
 
 def version_mismatch(reader: str, writer: str, version: int | None) -> WrongVersion:

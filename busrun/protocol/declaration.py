@@ -5,9 +5,10 @@ import operator
 from types import UnionType
 from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 
-from pydantic.fields import FieldInfo
+from msgspec import Meta
 
 from busrun.protocol.lifecycle import Role, State
+from busrun.protocol.model import notes_on
 
 
 class Spec(NamedTuple):
@@ -34,8 +35,8 @@ class Option(NamedTuple):
     keyword_only: bool = False
 
 
-def option_of(field: FieldInfo) -> Option:
-    return next((each for each in field.metadata if isinstance(each, Option)), Option())
+def option_of(annotation: Any) -> Option:
+    return next(iter(notes_on(annotation, Option)), Option())
 
 
 def bare_type(annotation: Any) -> Any:
@@ -47,7 +48,7 @@ def bare_type(annotation: Any) -> Any:
     return annotation
 
 
-def minimum_of(field: FieldInfo) -> int | None:
+def minimum_of(annotation: Any) -> int | None:
     """That of `Count | None` is on the alternative, and not on the field."""
-    fields = (field, *map(FieldInfo.from_annotation, get_args(field.annotation)))
-    return next((rule.ge for each in fields for rule in each.metadata if hasattr(rule, "ge")), None)
+    own = (int(rule.ge) for rule in notes_on(annotation, Meta) if rule.ge is not None)
+    return next((each for each in (*own, *map(minimum_of, get_args(annotation))) if each is not None), None)

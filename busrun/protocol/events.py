@@ -1,26 +1,23 @@
 """What the journal keeps and the subscriber channel publishes, and how history is read from it."""
 
-import functools
 import math
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
-
-from pydantic import Field, JsonValue, TypeAdapter
+from typing import Any, Literal, get_args
 
 from busrun.protocol.lifecycle import Fate
-from busrun.protocol.model import Model
+from busrun.protocol.model import Invalid, JsonTable, Model, defaults_of
 from busrun.protocol.records import Id, Mark, Record, unpack_rows
 from busrun.protocol.snapshot import Snapshot
 
 
-class _Event(Model):
+class _Event(Model, kw_only=True):
     seq: int = 0
     """The place in the journal, from 1. The journal assigns it."""
     time: float
     worker: str
 
 
-class RecordsEvent(_Event):
+class RecordsEvent(_Event, kw_only=True):
     kind: Literal["records"] = "records"
     rank: int
     basis: Mark | None
@@ -31,7 +28,7 @@ class RecordsEvent(_Event):
         return (Record(self.worker, self.rank, *row) for row in unpack_rows(self.rows))
 
 
-class RowGroupEvent(Model):
+class RowGroupEvent(Model, kw_only=True):
     """Consecutive batches of one rank's records, as columns. `row_groups.py` makes and reads it."""
 
     kind: Literal["row_group"] = "row_group"
@@ -49,38 +46,36 @@ class RowGroupEvent(Model):
     """Only those that were asked for."""
 
 
-class StateEvent(_Event):
+class StateEvent(_Event, kw_only=True):
     kind: Literal["state"] = "state"
     snapshot: Snapshot
 
 
-class CommandEvent(_Event):
+class CommandEvent(_Event, kw_only=True):
     kind: Literal["command"] = "command"
     command: str
-    args: dict[str, JsonValue]
+    args: JsonTable
     by: str
     fate: Fate
     message: str | None
     snapshot: Snapshot
 
 
-class BranchEvent(_Event):
+class BranchEvent(_Event, kw_only=True):
     kind: Literal["branch"] = "branch"
     branch: Id
     ancestors: list[Mark]
 
 
-Event = Annotated[RecordsEvent | RowGroupEvent | StateEvent | CommandEvent | BranchEvent, Field(discriminator="kind")]
+Event = RecordsEvent | RowGroupEvent | StateEvent | CommandEvent | BranchEvent
 KINDS = ("records", "state", "command", "branch")
+_BY_KIND: dict[str, type[Event]] = {defaults_of(each)["kind"]: each for each in get_args(Event)}
 
 
 def parse_events(events: list[dict[str, Any]]) -> list[Event]:
-    return _events_validator().validate_python(events)
-
-
-@functools.cache
-def _events_validator() -> TypeAdapter[list[Event]]:
-    return TypeAdapter(list[Event])
+    if not all(isinstance(each, dict) and str(each.get("kind")) in _BY_KIND for each in events):
+        raise Invalid(f"an event's kind must be one of {', '.join(_BY_KIND)}")
+    return [_BY_KIND[each["kind"]].parse(each) for each in events]
 
 
 class Lineages:

@@ -4,10 +4,10 @@ import math
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, JsonValue, PlainValidator
+from msgspec import Meta, field
 
 from busrun.protocol.lifecycle import Fate, State
-from busrun.protocol.model import Model
+from busrun.protocol.model import After, Json, JsonTable, Model
 from busrun.protocol.names import is_glob, matches
 from busrun.protocol.records import MOST_BATCH_BYTES, Id, Mark
 from busrun.protocol.snapshot import Count, Name, Snapshot
@@ -25,11 +25,11 @@ def _has_few_globs(target: list[str]) -> list[str]:
 
 
 Target = Annotated[
-    list[Annotated[str, Field(max_length=256)]],
-    Field(min_length=1, max_length=MOST_NAMES),
-    AfterValidator(_has_few_globs),
+    list[Annotated[str, Meta(max_length=256)]],
+    Meta(min_length=1, max_length=MOST_NAMES),
+    After(_has_few_globs),
 ]
-Seconds = Annotated[float, Field(ge=0)]
+Seconds = Annotated[float, Meta(ge=0)]
 
 
 def _fits_in_a_chunk(data: bytes | memoryview) -> bytes | memoryview:
@@ -38,8 +38,12 @@ def _fits_in_a_chunk(data: bytes | memoryview) -> bytes | memoryview:
     return data
 
 
-Chunk = Annotated[bytes | memoryview, PlainValidator(_fits_in_a_chunk)]
-"""Part of a blob. It travels as a second frame, so that nothing has to copy it."""
+Chunk = Annotated[Any, After(_fits_in_a_chunk)]
+"""Part of a blob, as bytes or a memoryview. It travels as a second frame, so that nothing has to copy it."""
+
+
+def _everything() -> Any:
+    return field(default_factory=lambda: ["*"])
 
 
 def new_id() -> str:
@@ -67,7 +71,7 @@ class PeftAdapter(Model):
     """What stands in its place in PEFT's file."""
 
 
-class Weights(Model):
+class Weights(Model, kw_only=True):
     """A worker's modules as they were at one safe point."""
 
     step: Count
@@ -80,7 +84,7 @@ class Weights(Model):
 
 class Follower(Model):
     name: Name
-    every: Annotated[int, Field(gt=0)] | None
+    every: Annotated[int, Meta(gt=0)] | None
     modules: list[str] | None
     """None for one that has not joined yet, and may want any."""
     scores_all: bool = False
@@ -105,40 +109,40 @@ class Outcome(Model):
     snapshot: Snapshot
     message: str | None = None
     weights: Weights | None = None
-    result: JsonValue = None
+    result: Json = None
 
 
-class Message(Model):
-    id: Id = Field(default_factory=new_id)
+class Message(Model, kw_only=True, tag_field="type"):
+    id: Id = field(default_factory=new_id)
+
+    @property
+    def type(self) -> str:
+        return str(self.__struct_config__.tag)
 
 
 # From a client to the coordinator
 
 
-class Ping(Message):
-    type: Literal["ping"] = "ping"
+class Ping(Message, tag="ping"):
     folder: int | None = None
     """From the connection file. The coordinator of another folder refuses all that follows on this connection."""
 
 
-class Status(Message):
-    type: Literal["status"] = "status"
+class Status(Message, tag="status"):
     target: Target
 
 
-class Wait(Message):
-    type: Literal["wait"] = "wait"
+class Wait(Message, tag="wait"):
     target: Target
     step: Count | None = None
     state: State | None = None
     timeout: Seconds | None = None
 
 
-class Command(Message):
-    type: Literal["command"] = "command"
-    name: Annotated[str, Field(max_length=64)]
+class Command(Message, tag="command"):
+    name: Annotated[str, Meta(max_length=64)]
     target: Target
-    args: dict[str, JsonValue] = {}
+    args: JsonTable = {}
     timeout: Seconds | None = None
     pinned: dict[Name, str] | None = None
     """Set when a command is sent again: the incarnation of each worker that it was accepted for, as far as known."""
@@ -146,16 +150,14 @@ class Command(Message):
     """Since it was first sent."""
 
 
-class Withdraw(Message):
+class Withdraw(Message, tag="withdraw"):
     """Takes back the command or wait with this id. The coordinator passes it on to workers as it is."""
-
-    type: Literal["withdraw"] = "withdraw"
 
 
 class Columns(Model):
     """The part of the records that a reader needs. It may get more."""
 
-    metrics: Annotated[list[str], Field(max_length=MOST_NAMES), AfterValidator(_has_few_globs)] = ["*"]
+    metrics: Annotated[list[str], Meta(max_length=MOST_NAMES), After(_has_few_globs)] = _everything()
     first_step: Count = 0
     last_step: Count = 2**63 - 1
 
@@ -166,12 +168,11 @@ class Columns(Model):
         return first_step <= self.last_step and last_step >= self.first_step
 
 
-class Read(Message):
-    type: Literal["read"] = "read"
+class Read(Message, tag="read"):
     after: Count = 0
-    target: Target = ["*"]
-    kinds: Annotated[list[str], Field(max_length=MOST_KINDS)] | None = None
-    branches_of: Target = ["*"]
+    target: Target = _everything()
+    kinds: Annotated[list[str], Meta(max_length=MOST_KINDS)] | None = None
+    branches_of: Target = _everything()
     """Whatever the target, since an evaluator's scores stand or fall with its trainer's branch."""
     follow: bool = False
     """With nothing new to read, answer when there is something."""
@@ -179,35 +180,29 @@ class Read(Message):
     """With it, records that are stored as row groups come as those."""
 
 
-class Put(Message):
-    type: Literal["put"] = "put"
+class Put(Message, tag="put"):
     blob: Id
     offset: Count
     data: Chunk
 
 
-class Get(Message):
-    type: Literal["get"] = "get"
+class Get(Message, tag="get"):
     blob: Id
     offset: Count
-    size: Annotated[int, Field(gt=0, le=CHUNK_BYTES)] = CHUNK_BYTES
+    size: Annotated[int, Meta(gt=0, le=CHUNK_BYTES)] = CHUNK_BYTES
 
 
-class Release(Message):
-    type: Literal["release"] = "release"
+class Release(Message, tag="release"):
     blobs: list[Id]
 
 
-class Rekey(Message):
+class Rekey(Message, tag="rekey"):
     """The list of invitations has changed."""
 
-    type: Literal["rekey"] = "rekey"
 
-
-class Launch(Message):
+class Launch(Message, tag="launch"):
     """A launcher's word on a process of its own: `starting` when it is spawned, and its ending when it exits."""
 
-    type: Literal["launch"] = "launch"
     token: Id
     snapshot: Snapshot
     guessed: bool = False
@@ -217,12 +212,11 @@ class Launch(Message):
 # From a worker to the coordinator
 
 
-class Order(Message):
+class Order(Message, tag="order"):
     """A command, as one worker gets it."""
 
-    type: Literal["order"] = "order"
     name: str
-    args: dict[str, JsonValue]
+    args: JsonTable
     by: str
     seal: str = ""
     """By which a later coordinator knows that it was given so."""
@@ -233,8 +227,7 @@ class Obeyed(Model):
     outcome: Outcome
 
 
-class Hello(Message):
-    type: Literal["hello"] = "hello"
+class Hello(Message, tag="hello"):
     incarnation: Id
     snapshot: Snapshot
     commands: list[str]
@@ -247,22 +240,19 @@ class Hello(Message):
     """Its last commands, whose events a coordinator may have taken with it."""
 
 
-class Report(Message):
-    type: Literal["report"] = "report"
+class Report(Message, tag="report"):
     snapshot: Snapshot
 
 
-class Records(Message):
-    type: Literal["records"] = "records"
+class Records(Message, tag="records"):
     mark: Mark
     basis: Mark | None
-    rows: Annotated[bytes, Field(max_length=MOST_BATCH_BYTES)]
+    rows: Annotated[bytes, Meta(max_length=MOST_BATCH_BYTES)]
 
 
-class Ack(Message):
+class Ack(Message, tag="ack"):
     """Answers the order with this id."""
 
-    type: Literal["ack"] = "ack"
     outcome: Outcome
     latest: Snapshot | None = None
     """Where the worker stands now, if it has moved on since the outcome's snapshot."""
@@ -270,46 +260,41 @@ class Ack(Message):
     """Taken as if it had been sent just before."""
 
 
-class Branch(Message):
-    type: Literal["branch"] = "branch"
+class Branch(Message, tag="branch"):
     branch: Id
     ancestors: list[Mark]
 
 
-class Offer(Message):
-    type: Literal["offer"] = "offer"
+class Offer(Message, tag="offer"):
     weights: Weights
-    followers: Annotated[list[Name], Field(max_length=MOST_EVALUATORS)] = []
-    queued: Annotated[list[Name], Field(max_length=MOST_EVALUATORS)] = []
+    followers: Annotated[list[Name], Meta(max_length=MOST_EVALUATORS)] = []
+    queued: Annotated[list[Name], Meta(max_length=MOST_EVALUATORS)] = []
     """Those for whom these weights wait behind earlier ones, and replace none."""
     oldest: Count = 0
     """The trainer has stored the scores of all earlier steps."""
     final: bool = False
 
 
-class Take(Message):
-    type: Literal["take"] = "take"
+class Take(Message, tag="take"):
+    pass
 
 
-class Scored(Message):
-    type: Literal["scored"] = "scored"
+class Scored(Message, tag="scored"):
     weights: Weights
     aborted: bool = False
     values: dict[str, float] = {}
 
 
-class Recovered(Message):
+class Recovered(Message, tag="recovered"):
     """What `recover` has done about a bad step, for the journal."""
 
-    type: Literal["recovered"] = "recovered"
     step: Count
     action: Literal["repeat", "skip", "hold"]
-    text: Annotated[str, Field(max_length=4000)]
+    text: Annotated[str, Meta(max_length=4000)]
     snapshot: Snapshot
 
 
-class Bye(Message):
-    type: Literal["bye"] = "bye"
+class Bye(Message, tag="bye"):
     snapshot: Snapshot
     outcomes: dict[Id, Outcome] = {}
     """The answers to the orders that were open. They come with the ending, so that `status` never lags them."""
@@ -318,10 +303,9 @@ class Bye(Message):
 # From the coordinator
 
 
-class Reply(Message):
+class Reply(Message, tag="reply"):
     """The successful end of the request with this id. Which fields are set depends on the request."""
 
-    type: Literal["reply"] = "reply"
     snapshots: list[Snapshot] = []
     outcomes: list[Outcome] = []
     timed_out: bool = False
@@ -337,22 +321,19 @@ class Reply(Message):
     weights: Weights | None = None
 
 
-class Error(Message):
-    type: Literal["error"] = "error"
+class Error(Message, tag="error"):
     code: str
     message: str
 
 
-class Progress(Message):
+class Progress(Message, tag="progress"):
     """Says what the request with this id is waiting for."""
 
-    type: Literal["progress"] = "progress"
     text: str
     pinned: dict[str, str] | None = None
 
 
-class Followers(Message):
-    type: Literal["followers"] = "followers"
+class Followers(Message, tag="followers"):
     followers: list[Follower]
     expected: list[Name] = []
     """The trainer's evaluators that are live, those that are only starting included."""
@@ -362,8 +343,7 @@ class Followers(Message):
     scores: list[Score] = []
 
 
-class Scores(Message):
-    type: Literal["scores"] = "scores"
+class Scores(Message, tag="scores"):
     scores: list[Score]
 
 

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from busrun.protocol.errors import BusrunError, UsageError
 
 # A name becomes a file name and is matched by globs, so it holds no separator, wildcard or control character.
-NAME_PATTERN = r"^\w[\w.@+=-]{0,63}$"
+NAME_PATTERN = r"^\w[\w.@+=-]{0,63}\Z"
 
 
 def check_name(name: str, what: str = "worker") -> str:

@@ -49,7 +49,7 @@ def mark_laggards(ranks: Sequence[tuple[Snapshot, float]]) -> list[Snapshot]:
     # Only the very last: those that wait for it may have got differently far into a collective.
     last = {worker: min(places) for worker, places in running.items() if len(places) > 1}
     return [
-        snapshot.model_copy(update={"behind_seconds": seconds})
+        snapshot.replace(behind_seconds=seconds)
         if snapshot.state == "running"
         and seconds > STUCK_SECONDS
         and progress_of(snapshot) == last.get(snapshot.worker)
@@ -62,8 +62,7 @@ def excuse_waiting(ranks: Sequence[Snapshot]) -> list[Snapshot]:
     """Ranks have not stalled while they wait for one that compiles, say."""
     busy = {each.worker for each in ranks if each.place and not each.stalled_seconds}
     return [
-        each.model_copy(update={"stalled_seconds": None}) if each.stalled_seconds and each.worker in busy else each
-        for each in ranks
+        each.replace(stalled_seconds=None) if each.stalled_seconds and each.worker in busy else each for each in ranks
     ]
 
 
@@ -96,4 +95,4 @@ def summary(ranks: Sequence[Snapshot]) -> Snapshot:
         cause = f"rank {chosen.rank} {'is lost' if chosen.state == 'lost' else 'has failed'}: "
         reason = cause + str(reason).removeprefix(cause)
     metrics, fault = averaged(each.metrics for each in ranks), next(filter(None, (x.not_finite for x in ranks)), None)
-    return chosen.model_copy(update={"reason": reason, "metrics": metrics, "not_finite": fault})
+    return chosen.replace(reason=reason, metrics=metrics, not_finite=fault)

@@ -5,20 +5,19 @@ weights take consecutive marks. A lineage lists the branches behind the present 
 still counts; whatever lies beyond a lineage was abandoned.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 import msgpack
-from pydantic import Field, TypeAdapter, ValidationError
+from msgspec import Meta
 
 from busrun.protocol.errors import Malformed
-from busrun.protocol.model import first_problem
+from busrun.protocol.model import Invalid, convert
 from busrun.protocol.regular_rows import is_regular
 from busrun.protocol.snapshot import Count
 
-Id = Annotated[str, Field(pattern=r"^[0-9a-zA-Z_-]{1,64}$")]
+Id = Annotated[str, Meta(pattern=r"^[0-9a-zA-Z_-]{1,64}\Z")]
 Row = tuple[int, float, dict[str, float]]
 MOST_BATCH_BYTES = 256 * 1024
 FIELDS = ("worker", "rank", "step", "time")
@@ -70,16 +69,11 @@ def check_rows(packed: bytes) -> None:
     if is_regular(packed):
         return
     try:
-        _rows_validator().validate_python(msgpack.unpackb(packed, use_list=False), strict=True)
-    except ValidationError as error:
-        raise Malformed(f"a batch of records is malformed: {first_problem(error)}") from None
+        convert(msgpack.unpackb(packed), list[tuple[Count, float, dict[str, float]]])
+    except Invalid as error:
+        raise Malformed(f"a batch of records is malformed: {error}") from None
     except (ValueError, TypeError) as error:
         raise Malformed(f"a batch of records is not msgpack: {error}") from None
-
-
-@functools.cache
-def _rows_validator() -> TypeAdapter[tuple[Row, ...]]:
-    return TypeAdapter(Annotated[tuple[tuple[Count, float, dict[str, float]], ...], Field(fail_fast=True)])
 
 
 def merge_steps(records: Iterable[Record]) -> list[Record]:

@@ -2,24 +2,15 @@
 
 import contextlib
 import os
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
-from pydantic import (
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    PlainValidator,
-    StrictBool,
-    StrictInt,
-    ValidationError,
-    model_validator,
-)
+from msgspec import Meta
 
 from busrun.protocol.errors import UsageError
-from busrun.protocol.model import Model
+from busrun.protocol.inputs import Before, keys_of, parse_input
+from busrun.protocol.model import Invalid, JsonTable, Model
 from busrun.protocol.names import unknown
-from busrun.protocol.settings import CheckedName, EarlyStopping, Positive, explain_settings, parse_duration
+from busrun.protocol.settings import CheckedName, EarlyStopping, Positive, parse_duration
 
 ABORTED = "aborted"
 """The result with which a site refuses a round whose update an operator has discarded."""
@@ -45,47 +36,43 @@ def _samples_per_step(value: object) -> int | dict[str, int]:
     return value
 
 
-Whole = Annotated[StrictInt, Field(ge=0, lt=2**63)]
+Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Patterns = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=256)]],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    list[Annotated[str, Meta(min_length=1, max_length=256)]],
+    Before(lambda value: [value] if isinstance(value, str) else value),
 ]
 
 
-class Plan(Model):
+class Plan(Model, forbid_unknown_fields=True):
     """docs/federation.md describes these options."""
-
-    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
 
     rounds: Whole
     steps: Positive | None = None
     epochs: Positive | None = None
     strategy: str = "fedavg"
-    settings: dict[str, JsonValue] = {}
-    share: Annotated[float, Field(gt=0, le=1, strict=True)] = 1.0
+    settings: JsonTable = {}
+    share: Annotated[float, Meta(gt=0, le=1)] = 1.0
     seed: Whole = 0
     private: Patterns | None = None
-    reset_optimizer: StrictBool = False
-    samples_per_step: Annotated[int | dict[str, int], PlainValidator(_samples_per_step)] | None = None
-    deadline: Annotated[float, PlainValidator(_seconds)] | None = None
+    reset_optimizer: bool = False
+    samples_per_step: Annotated[int | dict[str, int], Before(_samples_per_step)] | None = None
+    deadline: Annotated[float, Before(_seconds)] | None = None
     min_sites: Positive | None = None
-    evaluate: Annotated[str, Field(min_length=1, max_length=100)] | None = None
+    evaluate: Annotated[str, Meta(min_length=1, max_length=100)] | None = None
     fine_tune: Whole = 0
     early_stopping: EarlyStopping | None = None
-    site_checkpoints: StrictBool = True
+    site_checkpoints: bool = True
     name: CheckedName = "federation"
-    out: (
-        Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
-        | None
-    ) = None
+    out: Annotated[str, Before(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)] | None = (
+        None
+    )
 
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
+    def __post_init__(self) -> None:
+        Model.__post_init__(self)
         if (self.steps is None) == (self.epochs is None) and (self.rounds or self.steps):
             raise ValueError("give a round's length either in steps or in epochs")
         if self.fine_tune and not self.evaluate:
             raise ValueError("fine_tune is for the sites' local evaluation, so give evaluate the name of a split too")
-        return self
 
     def essence(self) -> dict[str, str]:
         """The options that decide what is computed."""
@@ -94,19 +81,19 @@ class Plan(Model):
 
 
 def parse_plan(options: dict[str, Any]) -> Plan:
-    if strangers := options.keys() - Plan.model_fields.keys():
-        raise UsageError(f"federate: {unknown('option', min(strangers), Plan.model_fields)}")
+    if strangers := options.keys() - set(keys_of(Plan)):
+        raise UsageError(f"federate: {unknown('option', min(strangers), keys_of(Plan))}")
     try:
-        return Plan.model_validate(options)
-    except ValidationError as error:
-        raise UsageError(f"federate: {explain_settings(error)}.") from None
+        return parse_input(Plan, options)
+    except Invalid as error:
+        raise UsageError(f"federate: {error}.") from None
 
 
 class Account(Model):
     """The result of a `round`. It comes from another site, so nothing in it is taken on trust."""
 
-    number: StrictInt
-    steps: StrictInt
-    samples: StrictInt | None
-    is_last: StrictBool = False
+    number: int
+    steps: int
+    samples: int | None
+    is_last: bool = False
     """The site has run out of epochs, and leaves once it is dismissed."""

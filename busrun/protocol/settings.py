@@ -1,28 +1,20 @@
 """The settings of a worker that both `attach` and a config can give, and how a launcher hands them over."""
 
 import datetime
+import math
 import re
 import signal
+import sys
 import tomllib
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ByteSize,
-    ConfigDict,
-    Field,
-    JsonValue,
-    PlainValidator,
-    StrictBool,
-    StrictInt,
-    ValidationError,
-)
+from msgspec import Meta, field
 
 from busrun.protocol.errors import UsageError
+from busrun.protocol.inputs import Before
 from busrun.protocol.messages import Follower
-from busrun.protocol.model import Model, first_problem, is_unicode
-from busrun.protocol.names import check_name, unknown
+from busrun.protocol.model import JsonTable, Model, is_unicode
+from busrun.protocol.names import check_name
 
 ALERT_VARIABLE = "BUSRUN_ALERT"
 LAUNCH_VARIABLE = "BUSRUN_LAUNCH"
@@ -62,43 +54,45 @@ def _check_signal(value: object) -> str:
     return name
 
 
-CheckedName = Annotated[str, AfterValidator(check_name)]
-Positive = Annotated[StrictInt, Field(ge=1, lt=2**63)]
+def _parse_size(value: object) -> object:
+    if isinstance(value, str):
+        if not (match := re.fullmatch(r"\s*(\d*\.?\d+)\s*(?:([kmgtpe])(i?))?b?\s*", value.lower())):
+            raise ValueError(f"{value!r} is not a size such as '500MB' or '10GiB'")
+        value = float(match[1]) * (1024 if match[3] else 1000) ** " kmgtpe".index(match[2] or " ")
+    return int(value) if isinstance(value, float) and math.isfinite(value) else value
 
 
-class EarlyStopping(Model):
-    model_config = ConfigDict(extra="forbid")
+CheckedName = Annotated[str, Before(check_name)]
+Positive = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 
-    metric: Annotated[str, Field(min_length=1)]
+
+class EarlyStopping(Model, forbid_unknown_fields=True):
+    metric: Annotated[str, Meta(min_length=1)]
     mode: Literal["min", "max"]
     evaluator: CheckedName | None = None
     patience: Positive = 3
-    min_delta: Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)] = 0.0
-    warm_up: Annotated[StrictInt, Field(ge=0)] = 0
+    min_delta: Annotated[float, Meta(ge=0, le=sys.float_info.max)] = 0.0
+    warm_up: Annotated[int, Meta(ge=0)] = 0
 
 
-class Recover(Model):
-    model_config = ConfigDict(extra="forbid")
-
-    metric: Annotated[str, Field(min_length=1, max_length=200)] = "loss"
-    spike: Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)] | None = None
-    skip: Annotated[StrictInt, Field(ge=1, le=1_000_000)] = 1
-    tries: Annotated[StrictInt, Field(ge=0)] = 3
+class Recover(Model, forbid_unknown_fields=True):
+    metric: Annotated[str, Meta(min_length=1, max_length=200)] = "loss"
+    spike: Annotated[float, Meta(gt=0, le=sys.float_info.max)] | None = None
+    skip: Annotated[int, Meta(ge=1, le=1_000_000)] = 1
+    tries: Annotated[int, Meta(ge=0)] = 3
 
 
 def _as_table(value: object) -> object:
     return {} if value is True else None if value is False else value
 
 
-class Settings(Model):
-    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
-
-    start_interrupted: StrictBool = False
+class Settings(Model, forbid_unknown_fields=True):
+    start_interrupted: bool = False
     checkpoint_dir: str | None = None
-    checkpoint_every: Annotated[int | str, PlainValidator(_check_interval)] | None = "10m"
+    checkpoint_every: Annotated[int | str, Before(_check_interval)] | None = "10m"
     keep: Positive = 3
     keep_every: Positive | None = None
-    recover: Annotated[Recover | None, BeforeValidator(_as_table)] = None
+    recover: Annotated[Recover | None, Before(_as_table)] = None
     mirror: str | None = None
     ignore: list[str] = []
     order: Order = "seeded"
@@ -106,8 +100,8 @@ class Settings(Model):
     every: Positive | None = None
     score: Literal["newest", "all"] = "newest"
     early_stopping: EarlyStopping | None = None
-    max_backlog: ByteSize = ByteSize(10**10)
-    signals: list[Annotated[str, PlainValidator(_check_signal)]] = list(DEFAULT_SIGNALS)
+    max_backlog: Annotated[int, Meta(ge=0), Before(_parse_size)] = 10**10
+    signals: list[Annotated[str, Before(_check_signal)]] = field(default_factory=lambda: list(DEFAULT_SIGNALS))
 
 
 class Probe(Model):
@@ -138,15 +132,13 @@ class ForkPlace(Model):
 class LaunchNote(Model):
     """What a launcher tells its process, through LAUNCH_VARIABLE."""
 
-    model_config = ConfigDict(ser_json_inf_nan="constants")
-
     token: str | None = None
-    settings: dict[str, JsonValue] = {}
+    settings: JsonTable = {}
     """They override the script's own."""
-    params: dict[str, JsonValue] = {}
+    params: JsonTable = {}
     origin: str = ""
     """Where the params were written, for a message about them."""
-    config: dict[str, JsonValue] = {}
+    config: JsonTable = {}
     """The part of the resolved config that decides what is computed."""
     followers: list[Follower] = []
     """The config's evaluators of this trainer, which may be due weights before they have joined."""
@@ -159,16 +151,6 @@ class LaunchNote(Model):
     """The working directory that it was started in."""
     probe: Probe | None = None
     fork: ForkPlace | None = None
-
-
-def explain_settings(error: ValidationError) -> str:
-    # A misspelt key also makes the right one missing, and the misspelling is the cause.
-    tables: dict[object, type[Model]] = {("early_stopping",): EarlyStopping, ("recover",): Recover}
-    for problem in error.errors():
-        if problem["type"] == "extra_forbidden" and (kind := tables.get(problem["loc"][-2:-1])):
-            *table, key = map(str, problem["loc"])
-            return f"{'.'.join(table)}: {unknown('key', key, kind.model_fields)}"
-    return first_problem(error)
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:

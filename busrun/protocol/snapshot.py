@@ -2,15 +2,15 @@
 
 from typing import Annotated
 
-from pydantic import Field, JsonValue
+from msgspec import Meta
 
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import Role, State
-from busrun.protocol.model import Model
+from busrun.protocol.model import JsonTable, Model
 from busrun.protocol.names import NAME_PATTERN
 
-Name = Annotated[str, Field(pattern=NAME_PATTERN)]
-Count = Annotated[int, Field(ge=0, lt=2**63)]
+Name = Annotated[str, Meta(pattern=NAME_PATTERN)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class Best(Model):
@@ -49,7 +49,7 @@ class NotFinite(Model):
     since: Count
 
 
-class Snapshot(Model):
+class Snapshot(Model, kw_only=True):
     """A small record of where one rank of a worker stands. Every acknowledgement carries one."""
 
     worker: Name
@@ -74,7 +74,7 @@ class Snapshot(Model):
     place: str | None = None
     """Where a loop stands that has not moved for unusually long. It need not have stalled: it may compile."""
     metrics: dict[str, float] = {}
-    params: dict[str, JsonValue] = {}
+    params: JsonTable = {}
     checkpoint: str | None = None
     """The absolute path of the checkpoint that the worker would continue from."""
     reason: str | None = None

@@ -102,7 +102,7 @@ def summarize(directory: BusDirectory, metric: str | None = None) -> Summary:
 
 
 def _masked(snapshot: Snapshot) -> Snapshot:
-    return snapshot.model_copy(update={"params": masked(snapshot.params)})
+    return snapshot.replace(params=masked(snapshot.params))
 
 
 def _precedence(snapshot: Snapshot) -> tuple[bool, bool, bool]:

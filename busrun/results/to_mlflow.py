@@ -42,7 +42,7 @@ class Mlflow:
 
     def ledger(self, subject: Subject) -> Ledger:
         run = self._find(subject)
-        return Ledger.model_validate_json("".join(_pieces_in(run.data.tags) if run else ()) or "{}")
+        return Ledger.from_json("".join(_pieces_in(run.data.tags) if run else ()) or "{}")
 
     def abandon(self, subject: Subject) -> None:
         if run := self._find(subject):
@@ -74,7 +74,7 @@ class Mlflow:
             for key, text in params.items()
             if run.data.params.get(key, text) != text or f"now.{key}" in tags
         }
-        pieces = [*re.findall(rf".{{1,{_MOST_TEXT}}}", ledger.model_dump_json()), ""]
+        pieces = [*re.findall(rf".{{1,{_MOST_TEXT}}}", ledger.to_json()), ""]
         wanted = {f"{_LEDGER}.{number}": each for number, each in enumerate(pieces)} | wanted | {_STATE: snapshot.state}
         wanted |= {"mlflow.source.git.commit": start.commit.hash} if start and start.commit else {}
         new_tags = [RunTag(*each) for each in wanted.items() if tags.get(each[0]) != each[1]]

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import wandb
 import xxhash
-from pydantic import ValidationError
 
 from busrun.files import write_atomically
-from busrun.protocol.model import Model
+from busrun.protocol.model import Invalid, Model
 from busrun.protocol.records import Record
 from busrun.results.tracking import Ledger, Subject
 
@@ -46,8 +45,8 @@ class Wandb:
     def ledger(self, subject: Subject) -> Ledger:
         if subject.key not in self._sent:
             self._sent[subject.key] = _Sent()
-            with contextlib.suppress(FileNotFoundError, ValidationError):
-                self._sent[subject.key] = _Sent.model_validate_json((self._folder / subject.key).read_bytes())
+            with contextlib.suppress(FileNotFoundError, Invalid):
+                self._sent[subject.key] = _Sent.from_json((self._folder / subject.key).read_bytes())
         return self._sent[subject.key].ledger
 
     def abandon(self, subject: Subject) -> None:
@@ -108,7 +107,7 @@ class Wandb:
     def _finish(self, key: str) -> None:
         self._runs.pop(key).finish(exit_code=int(self._sent[key].state in ("failed", "lost")))
         self._folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(self._folder / key, self._sent[key].model_dump_json().encode())
+        write_atomically(self._folder / key, self._sent[key].to_json().encode())
 
 
 def _name_for(key: str) -> str:

@@ -7,6 +7,7 @@ history has changed there, as after a rollback, the run is marked as abandoned a
 import base64
 import contextlib
 import itertools
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -65,7 +66,7 @@ class Sync:
         self._reader, self._target, self._each_rank, self._tracker = reader, target, each_rank, tracker
         self._events, self.history = reader.events(target, ("records", "branch"), wanted), History(wanted)
         self._last_wanted = wanted.last_step
-        self._choice = wanted.model_dump_json(exclude_defaults=True, exclude={"last_step"})
+        self._choice = json.dumps(wanted.non_defaults(without={"last_step"}), separators=(",", ":"))
 
     def __call__(self) -> int:
         """Send what is new. Returns how many steps that was."""

@@ -50,7 +50,7 @@ class RunFolder:
     def close(self, is_finished: bool) -> None:
         if is_finished:
             with contextlib.suppress(OSError):
-                self.record.model_copy(update={"finished": True}).write(self.directory.path)
+                self.record.replace(finished=True).write(self.directory.path)
         self._lock.release()
 
     def give_up(self) -> None:

@@ -4,19 +4,17 @@ import contextlib
 import re
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from busrun.checkpoint.manifest import FORMAT
 from busrun.checkpoint.since import read_since
 from busrun.files import write_even_if_full
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.model import Model
+from busrun.protocol.model import Invalid, Model
 from busrun.transport.directory import BusDirectory
 
 RECORD = "run.json"
 
 
-class RunRecord(Model):
+class RunRecord(Model, kw_only=True):
     format: int = FORMAT
     script: str
     """Its name, which is that of its first folder."""
@@ -33,7 +31,7 @@ class RunRecord(Model):
     finished: bool = False
 
     def write(self, folder: Path) -> None:
-        write_even_if_full(folder / RECORD, self.model_dump_json(indent=1).encode())
+        write_even_if_full(folder / RECORD, self.to_json(indent=1).encode())
 
 
 def folder_name(script: str, number: int) -> str:
@@ -48,12 +46,12 @@ def number_of(folder: Path, script: str) -> int | None:
 def read_record(folder: Path) -> RunRecord | None:
     """None for a folder that is something else's, and so is left alone."""
     try:
-        record = RunRecord.model_validate_json((folder / RECORD).read_bytes())
-    except (OSError, ValidationError):
+        record = RunRecord.from_json((folder / RECORD).read_bytes())
+    except (OSError, Invalid):
         return None
     if not (record.finished or record.checkpoint_dir):
         # A terminate by force leaves the process no time to note that here.
         with contextlib.suppress(BusrunError, OSError):
             if read_since(BusDirectory(folder).checkpoints(record.worker)).terminated is not None:
-                record = record.model_copy(update={"finished": True})
+                record = record.replace(finished=True)
     return record if record.format == FORMAT else None

@@ -4,11 +4,9 @@ import contextlib
 import re
 from collections.abc import Iterator, Sequence
 
-from pydantic import ValidationError
-
 from busrun.checkpoint.manifest import FORMAT
 from busrun.protocol.masking import OPTION
-from busrun.protocol.model import Model
+from busrun.protocol.model import Invalid, Model
 from busrun.transport.directory import BusDirectory
 
 _ASSIGNMENT = re.compile(r"([+~@/\w.-]+)=(.*)", re.DOTALL)
@@ -21,7 +19,7 @@ class Commit(Model):
     """To tracked files. None if git took too long to tell."""
 
 
-class Start(Model):
+class Start(Model, kw_only=True):
     format: int = FORMAT
     time: float
     program: list[str]
@@ -39,15 +37,15 @@ def add_start(directory: BusDirectory, worker: str, start: Start) -> None:
     directory.starts(worker).parent.mkdir(exist_ok=True)
     with directory.starts(worker).open("ab") as file:
         # A line of its own, also after one that a full disk has cut short.
-        file.write(b"\n" * bool(file.tell()) + start.model_dump_json().encode())
+        file.write(b"\n" * bool(file.tell()) + start.to_json().encode())
 
 
 def read_starts(directory: BusDirectory, worker: str) -> list[Start]:
     starts = []
     with contextlib.suppress(OSError):
         for line in directory.starts(worker).read_bytes().splitlines():
-            with contextlib.suppress(ValidationError):
-                starts.append(Start.model_validate_json(line))
+            with contextlib.suppress(Invalid):
+                starts.append(Start.from_json(line))
     return starts
 
 

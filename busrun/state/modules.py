@@ -61,7 +61,7 @@ def without_frozen_base(module: nn.Module, state_dict: Any) -> Any:
 
 def peft_adapter_of(module: nn.Module) -> PeftAdapter | None:
     adapter = lora.adapter_of(unwrap(module))
-    return adapter and adapter.model_copy(update={"prefix": canonical(adapter.prefix)})
+    return adapter and adapter.replace(prefix=canonical(adapter.prefix))
 
 
 def parameters_of(module: nn.Module) -> dict[str, nn.Parameter]:

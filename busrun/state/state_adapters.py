@@ -55,7 +55,7 @@ class ModuleAdapter(StateAdapter):
             "weights": freeze(self.read(), self.path, staging.copy),
             "training": self.pinned_modes or self.modes(),
             "requires_grad": {key: each.requires_grad for key, each in parameters.items()},
-            **({"peft": adapter.model_dump()} if (adapter := modules.peft_adapter_of(self.value)) else {}),
+            **({"peft": adapter.as_dict()} if (adapter := modules.peft_adapter_of(self.value)) else {}),
         }
 
     def misfit(self, saved: Any) -> str | None:

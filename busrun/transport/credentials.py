@@ -5,36 +5,43 @@ from pathlib import Path
 from typing import Annotated, Self, TypeVar
 
 import zmq
-from pydantic import Field, ValidationError
+from msgspec import Meta
 
 from busrun.files import write_atomically, write_even_if_full
 from busrun.protocol import codec
 from busrun.protocol.access import Access
 from busrun.protocol.errors import BusrunError, NoCoordinator, WrongVersion
-from busrun.protocol.model import Model, first_problem
+from busrun.protocol.model import Invalid, Model
 from busrun.protocol.snapshot import Name
 from busrun.transport.directory import BusDirectory, BusLocation
 
 FORMAT = 1
 OWNER = "owner"
 
-Key = Annotated[str, Field(pattern=r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}$", repr=False)]
+Key = Annotated[str, Meta(pattern=r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}\Z")]
 
 
-class _File(Model):
+class _Secret(Model):
+    def __repr__(self) -> str:
+        """With no keys, since it may come into a log."""
+        return f"{type(self).__name__}(...)"
+
+
+class _File(_Secret, kw_only=True):
     format: int = FORMAT
 
     def write(self, path: Path) -> None:
         write_atomically(path, self._content())
 
     def _content(self) -> bytes:
-        return self.model_dump_json(indent=2, exclude_none=True).encode() + b"\n"
+        fields = {name: value for name, value in self.as_dict().items() if value is not None}
+        return json.dumps(fields, indent=2).encode() + b"\n"
 
 
 _Stored = TypeVar("_Stored", bound=_File)
 
 
-class KeyPair(Model):
+class KeyPair(_Secret):
     public: Key
     secret: Key
 
@@ -44,7 +51,7 @@ class KeyPair(Model):
         return cls(public=public.decode(), secret=secret.decode())
 
 
-class Keys(_File):
+class Keys(_File, kw_only=True):
     """They outlive the coordinator, so that peers can reconnect to its successor."""
 
     server: KeyPair
@@ -65,7 +72,7 @@ class Guest(Model):
     """For a worker: the trainers whose weights it may score."""
 
 
-class Guests(_File):
+class Guests(_File, kw_only=True):
     """Those who were invited. Their secret keys are in their connection files only."""
 
     guests: list[Guest] = []
@@ -75,9 +82,9 @@ class Guests(_File):
         return _read(cls, path, "list of invitations", "Delete it to revoke them all.") if path.exists() else cls()
 
 
-class ConnectionFile(_File):
+class ConnectionFile(_File, kw_only=True):
     protocol: int = codec.VERSION
-    address: Annotated[str, Field(pattern=r"^tcp://[^\s;]+:\d{1,5}$")]
+    address: Annotated[str, Meta(pattern=r"^tcp://[^\s;]+:\d{1,5}\Z")]
     server_key: Key
     public_key: Key
     secret_key: Key
@@ -150,13 +157,13 @@ def _read(kind: type[_Stored], path: Path, what: str, way_out: str) -> _Stored:
                 f"{path} has format version {fields['format']!r}, and this busrun reads version {FORMAT}. "
                 "Upgrade busrun."
             )
-        return kind.model_validate(fields)
+        return kind.parse(fields)
     except FileNotFoundError:
         raise
     except OSError as error:
         raise BusrunError(f"cannot read the {what} {path}: {error.strerror}.") from None
     except ValueError as error:
-        problem = first_problem(error) if isinstance(error, ValidationError) else "it is not JSON"
+        problem = str(error) if isinstance(error, Invalid) else "it is not JSON"
         raise BusrunError(f"{path} is not a {what} of busrun ({problem}). {way_out}") from None
 
 

@@ -19,7 +19,7 @@ _SUFFIX = ".spill"
 _CHECKSUM_BYTES = 8
 
 
-class Segment(Model):
+class Segment(Model, kw_only=True):
     """One file. It is never changed, and is deleted once the journal has it."""
 
     format: int = FORMAT
@@ -62,7 +62,7 @@ def read_segment(path: Path) -> Segment | None:
     fields = msgpack.unpackb(content)
     if fields["format"] != FORMAT:
         raise BusrunError(f"{path} has format version {fields['format']}, and this busrun reads version {FORMAT}.")
-    return Segment.model_validate(fields)
+    return Segment.parse(fields)
 
 
 def remove_segment(path: Path, is_damaged: bool = False) -> None:

@@ -36,7 +36,7 @@ def command_line_of(worker: Worker) -> CommandLine:
         directory=directory or launch.directory or str(Path.cwd()),
         variables=variables,
         ranks=worker.ranks.size if is_launched and not multiprocessing.parent_process() else None,
-        note=launch.model_copy(update={"token": None, "followers": [], "fork": None, "settings": settings}),
+        note=launch.replace(token=None, followers=[], fork=None, settings=settings),
         sources={str(each): checksum_of(each) for each in files},
     )
 

@@ -30,16 +30,16 @@ class CommandLog:
         def read() -> str:
             try:
                 since, self._is_as_stored = read_since(path), True
-                return since.model_dump_json()
+                return since.to_json()
             except Damaged as error:
                 if self._worker.options.resume != "always":
                     raise BusrunError(
                         f'{error}. Continue without those with --resume (resume="always"), or {START_OVER}.'
                     ) from None
                 warn(f"{error}. The run continues without those.")
-                return Since().model_dump_json()
+                return Since().to_json()
 
-        self.since = Since.model_validate_json(ranks.decide("the commands", read))
+        self.since = Since.from_json(ranks.decide("the commands", read))
 
     def forget(self) -> None:
         self.since, self._is_as_stored = Since(), False
@@ -67,7 +67,7 @@ class CommandLog:
         if store := self.store:
             serial, step = self._worker.ranks.decide("a change", lambda: store.entries()[-1][:2])
             with contextlib.suppress(CannotWrite):
-                self._store(self.since.model_copy(update={"breaks": [*self.since.breaks, (serial, step)]}))
+                self._store(self.since.replace(breaks=[*self.since.breaks, (serial, step)]))
 
     def _store(self, since: Since) -> None:
         def write() -> int:
@@ -81,13 +81,13 @@ class CommandLog:
 
     def note_ending(self, reason: str | None) -> None:
         """With no reason, the run is continued after all."""
-        since = self.since.model_copy(update={"terminated": reason})
+        since = self.since.replace(terminated=reason)
         self._worker.ranks.decide("the end", lambda: self._write(since, may_use_spare=True))
         self.since = since
 
     def note_forced_ending(self, reason: str) -> None:
         """For any thread. The ranks do not sync."""
-        self._write(self.since.model_copy(update={"terminated": reason}), may_use_spare=True)
+        self._write(self.since.replace(terminated=reason), may_use_spare=True)
 
     def forget_after(self, number: int) -> None:
         """The ranks do not sync."""

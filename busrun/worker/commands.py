@@ -53,7 +53,7 @@ class CommandQueue:
             finished = [(order, self._finished[order.id]) for order in self._recent if order.id in self._finished]
         chosen, room = [], _MOST_RECENT_BYTES
         for order, outcome in reversed(finished):
-            each = Obeyed(order=order, outcome=outcome.model_copy(update={"result": None, "weights": None}))
+            each = Obeyed(order=order, outcome=outcome.replace(result=None, weights=None))
             if (size := len(pack(each))) <= room:
                 chosen.append(each)
                 room -= size

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from pydantic import ValidationError
-
 from busrun.files import mirror_url, user_path
 from busrun.protocol.errors import UsageError
+from busrun.protocol.inputs import parse_input
 from busrun.protocol.lifecycle import Role
+from busrun.protocol.model import Invalid
 from busrun.protocol.names import check_name, unknown
-from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings, explain_settings
+from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings
 from busrun.run_folders.record import read_record
 from busrun.transport.credentials import find_connection, invited_worker
 from busrun.transport.directory import RUNS, BusLocation, locate
@@ -73,7 +73,7 @@ class Options:
 
 
 def read_launch_note() -> LaunchNote:
-    return LaunchNote.model_validate_json(os.environ.get(LAUNCH_VARIABLE, "{}"))
+    return LaunchNote.from_json(os.environ.get(LAUNCH_VARIABLE, "{}"))
 
 
 def resolve_options(
@@ -92,7 +92,7 @@ def resolve_options(
     if fork := launch.fork if role == "trainer" else None:
         name, bus, resume = fork.name, fork.bus, "auto"
         own = {"checkpoint_dir": fork.checkpoint_dir, "mirror": None, "start_interrupted": False}
-        launch = launch.model_copy(update={"settings": launch.settings | own})
+        launch = launch.replace(settings=launch.settings | own)
     mode: Any = os.environ.get("BUSRUN_RESUME") or "auto" if resume is None else resume
     run_to_resume = Path(mode) if resume is None and mode not in get_args(Resume) and read_record(Path(mode)) else None
     if (mode := "always" if run_to_resume else mode) not in get_args(Resume):
@@ -122,12 +122,12 @@ def resolve_options(
     if isinstance(ignore := settings.get("ignore"), str):
         settings = settings | {"ignore": [ignore]}
     try:
-        checked = Settings.model_validate(settings | launch.settings)
-    except ValidationError as error:
-        raise UsageError(f"attach: {explain_settings(error)}") from None
+        checked = parse_input(Settings, settings | launch.settings)
+    except Invalid as error:
+        raise UsageError(f"attach: {error}") from None
     if checked.checkpoint_dir is not None:
         # Now, since the script may change its working directory.
-        checked = checked.model_copy(update={"checkpoint_dir": str(user_path(checked.checkpoint_dir).absolute())})
+        checked = checked.replace(checkpoint_dir=str(user_path(checked.checkpoint_dir).absolute()))
     if role == "trainer" and (checked.follows or checked.every or checked.score == "all"):
         raise UsageError("follows=, every= and score= are for evaluators: add role='evaluator'.")
     if role == "evaluator" and checked.early_stopping:
@@ -144,16 +144,16 @@ def resolve_options(
         place, mode = None, "auto"
     is_bare = launch.probe.is_bare if launch.probe else is_disabled or (is_off and checked.checkpoint_dir is None)
     if is_bare:
-        checked = checked.model_copy(update={"checkpoint_dir": None, "signals": []})
+        checked = checked.replace(checkpoint_dir=None, signals=[])
     if paths["mirror"] and is_bare and not (is_disabled or launch.probe):
         raise UsageError("mirror= copies a checkpoint directory, and with bus=False there is none. Set checkpoint_dir.")
-    checked = checked.model_copy(update={"mirror": None if is_bare or launch.probe else mirror_url(checked.mirror)})
+    checked = checked.replace(mirror=None if is_bare or launch.probe else mirror_url(checked.mirror))
     location = locate(place) if place else None
     name = check_name(
         os.environ.get("BUSRUN_NAME") or (location and invited_worker(location)) or role if name is None else name
     )
     if launch.probe and not is_bare:
-        checked = checked.model_copy(update={"checkpoint_dir": stand_in(launch.probe, name, checked.checkpoint_dir)})
+        checked = checked.replace(checkpoint_dir=stand_in(launch.probe, name, checked.checkpoint_dir))
     if checked.follows == name:
         raise UsageError(f"{name!r} cannot follow itself: follows= takes the trainer's name.")
     all_params = {**(params or {}), **launch.params}

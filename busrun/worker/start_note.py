@@ -49,7 +49,7 @@ def note_start(worker: Worker, description: Mapping[str, Described]) -> None:
     settings = {**description.get("params", {}), **description.get("starting", {})}
     settings |= folder.record.start["settings"] if folder else {}
     settings |= {f"config {name}": repr(value) for name, value in launch.config.items()}
-    own = options.settings.model_dump(exclude_defaults=True, exclude={"mirror", "order"})
+    own = options.settings.non_defaults(without={"mirror", "order"})
     settings |= {f"busrun {name}": repr(value) for name, value in own.items()}
     settings |= {"config": launch.origin.rpartition(": [")[0]} if launch.origin else {}
     is_job = "job" in launch.config

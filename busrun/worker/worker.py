@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import psutil
-from pydantic import JsonValue
 
 from busrun.distributed.group import form_ranks
 from busrun.found.state import FoundState
@@ -26,7 +25,7 @@ from busrun.protocol.messages import (
     Scores,
     Weights,
 )
-from busrun.protocol.model import clip
+from busrun.protocol.model import JsonValue, clip
 from busrun.protocol.records import Mark
 from busrun.protocol.snapshot import Best, Mirrored, Parent, Snapshot
 from busrun.state.accelerators import gpu_memory

@@ -16,7 +16,7 @@ def test_epochs_are_cut_alike_after_a_restart(jobs, tmp_path, framework, size):
         shutil.rmtree(tmp_path / TRACES, ignore_errors=True)
         (tmp_path / TRACES).mkdir()
         probe = Probe(directory=str(tmp_path), epoch_steps=3, epochs=4, steps=12, makes_stops=makes_stops)
-        job = jobs.start("train_probed", size, framework=framework, probe=LaunchNote(probe=probe).model_dump_json())
+        job = jobs.start("train_probed", size, framework=framework, probe=LaunchNote(probe=probe).to_json())
         assert set(job.exit_codes()) == {0}, job.output()
         return read_trace(tmp_path / TRACES)
 

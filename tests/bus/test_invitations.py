@@ -143,8 +143,8 @@ def test_a_worker_cannot_speak_as_another():
     hello = m.Hello(incarnation="i", snapshot=own, commands=[])
     assert permitted("own", "worker", hello) is hello
     for message in (
-        hello.model_copy(update={"snapshot": other}),
-        hello.model_copy(update={"follower": m.Follower(name="other", every=1, modules=[])}),
+        hello.replace(snapshot=other),
+        hello.replace(follower=m.Follower(name="other", every=1, modules=[])),
         m.Launch(token="t", snapshot=other),
         m.Release(blobs=["b"]),
         m.Rekey(),
@@ -155,7 +155,7 @@ def test_a_worker_cannot_speak_as_another():
 
 def test_no_message_makes_a_worker_a_follower_without_the_owners_grant():
     plain = Snapshot(worker="own", role="evaluator", state="waiting", host="h", pid=1)
-    follows = plain.model_copy(update={"follows": "other"})
+    follows = plain.replace(follows="other")
     for message in (
         m.Hello(incarnation="i", snapshot=follows, commands=[]),
         m.Launch(token="t", snapshot=follows),

@@ -166,7 +166,7 @@ def test_past_the_backlog_the_trainer_waits_and_several_evaluators_each_get_thei
     [snapshot] = live.client.wait("trainer", step=6, state="waiting", timeout=PATIENCE)
     assert snapshot.step == 6
     assert "waits for slow to catch up" in snapshot.reason
-    assert "max_backlog, which is 1.0KB" in snapshot.reason
+    assert "max_backlog, which is 1.0 kB" in snapshot.reason
     slow.permits.release(2)
     assert live.client.wait("trainer", step=8, state="waiting")[0].step == 8
     for judge in (slow, sparse, skipping):

@@ -14,6 +14,7 @@ import busrun.federation
 from busrun.cli.main import main
 from busrun.launch.config import FederationConfig, WorkerConfig
 from busrun.protocol import arguments, messages
+from busrun.protocol.inputs import keys_of
 from busrun.protocol.settings import EarlyStopping
 from busrun.worker.attach import KEYWORDS
 from tests import nursery
@@ -138,18 +139,18 @@ def test_links_from_outside_the_manual_lead_somewhere(page):
 
 def test_every_public_name_is_documented():
     kinds = get_args(messages.FromClient | messages.FromWorker | messages.FromCoordinator)
-    wire = [kind.model_fields["type"].default for kind in kinds]
-    wire += [field for kind in (*kinds, *arguments.BY_COMMAND.values()) for field in kind.model_fields]
+    wire = [kind.__struct_config__.tag for kind in kinds]
+    wire += [field for kind in (*kinds, *arguments.BY_COMMAND.values()) for field in keys_of(kind)]
     names = {
         "protocol.md": [*wire, *arguments.BY_COMMAND],
-        "control.md": [*busrun.Snapshot.model_fields, *(name for name in vars(busrun.Bus) if name[0] != "_")],
+        "control.md": [*keys_of(busrun.Snapshot), *(name for name in vars(busrun.Bus) if name[0] != "_")],
         "classes.md": [
             *(name for kind in (busrun.Trainer, busrun.Evaluator) for name in kind._keywords() - KEYWORDS),
             *(name.removeprefix("on_") for name in (*dir(busrun.Trainer), *dir(busrun.Evaluator)) if name[0] != "_"),
         ],
-        "scoring.md": EarlyStopping.model_fields,
-        "configs.md": WorkerConfig.model_fields,
-        "federation.md": [*FederationConfig.model_fields, *busrun.federation.__all__],
+        "scoring.md": keys_of(EarlyStopping),
+        "configs.md": keys_of(WorkerConfig),
+        "federation.md": [*keys_of(FederationConfig), *busrun.federation.__all__],
     }
     assert set(re.findall(r"(?m)^ {4}(\w+):", inspect.getdoc(busrun.attach))) == {*KEYWORDS, "state", "role"}
     for page, expected in names.items():

@@ -89,5 +89,5 @@ def test_a_label_is_a_name_and_no_number(label):
 
 def test_a_step_may_come_as_text():
     assert [parse_arguments("abort", {"to": each}).to for each in ("12", "1_000", 12, "12a")] == [12, 1000, 12, "12a"]
-    with pytest.raises(UsageError, match="to: Input should be greater than or equal to 0"):
+    with pytest.raises(UsageError, match="to: it must be a whole number >= 0"):
         parse_arguments("abort", {"to": "-1"})

@@ -129,7 +129,7 @@ def test_a_frameworks_file_goes_along_whatever_its_job_has_called_it(tmp_path, n
     head = entries_in(directory)[-1].path
     (head / "framework-best").mkdir()
     (head / (part := f"framework-best/{name}")).write_text("weights")
-    manifest = read_manifest(head).model_copy(update={"parts": {part: digest(head / part)}})
+    manifest = read_manifest(head).replace(parts={part: digest(head / part)})
     (head / "manifest.json").write_bytes(manifest.encode())
     writer.claim(directory)
     writer.update(directory, HERE, lambda _: None)

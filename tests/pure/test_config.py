@@ -29,7 +29,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing():
         ("workers.trainer = 1", "workers.trainer: it must be a table"),
         (JOB + "signals = [99]", "99 is not one of SIGTERM"),
         ("", "at least one table"),
-        (JOB + "keep = '3'", "workers.trainer.keep: Input should be a valid integer"),
+        (JOB + "keep = '3'", "workers.trainer.keep: it must be a whole number"),
         (JOB + "checkpoint_every = '500'", "workers.trainer.checkpoint_every: '500' is not a duration"),
         (JOB + "script = 'x.py'", "give either job"),
         ("[workers.trainer]\nscript = 'x.py'", "there is no file x.py"),

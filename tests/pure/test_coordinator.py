@@ -28,7 +28,7 @@ class Bench:
         self.effects += turn.effects
         for effect in turn.effects:
             if isinstance(effect, Remember):
-                self.memory.setdefault(effect.topic, {})[effect.name] = effect.value.model_dump()
+                self.memory.setdefault(effect.topic, {})[effect.name] = effect.value.as_dict()
 
     def say(self, route, message):
         self.turn(self.state.receive, route, "owner", message)

@@ -130,9 +130,9 @@ def test_no_message_breaks_the_coordinator_its_journal_or_those_who_read_from_it
         if isinstance(effect, Send):
             codec.decode_answer(*codec.encode(effect.message))
         elif isinstance(effect, Publish):
-            events.parse_events([msgpack.unpackb(msgpack.packb(effect.event.model_dump()))])
+            events.parse_events([msgpack.unpackb(msgpack.packb(effect.event.as_dict()))])
         elif isinstance(effect, Remember):
-            msgpack.packb(effect.value.model_dump())
+            msgpack.packb(effect.value.as_dict())
     Bench(bench.memory).after(20)
 
 

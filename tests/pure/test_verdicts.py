@@ -86,7 +86,7 @@ def test_a_run_that_ends_sooner_differs():
 
 
 def test_what_cannot_be_saved_fails_on_any_rank():
-    other = [each.model_copy(update={"unsaved": {"reader": "a socket"}}) for each in run()]
+    other = [each.replace(unsaved={"reader": "a socket"}) for each in run()]
     assert judge_saving(run()) is None
     assert judge_saving(merge([run(), other])).differing == ["reader on rank 1"]
 

@@ -206,7 +206,7 @@ def test_a_damaged_checkpoint_falls_back_and_none_at_all_is_refused(damage):
 def test_a_checkpoint_of_a_later_format_is_refused_and_not_passed_over():
     save({})
     head = manifest.entries_in(SHELF)[-1].path
-    later = manifest.read_manifest(head).model_copy(update={"format": 4})
+    later = manifest.read_manifest(head).replace(format=4)
     (head / manifest.MANIFEST).write_bytes(later.encode())
     assert json.loads((head / manifest.MANIFEST).read_text())["format"] == 4
     with pytest.raises(busrun.BusrunError, match="format version 4"):

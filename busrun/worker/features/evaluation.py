@@ -59,11 +59,11 @@ class Evaluation(Feature):
 
     def take_offer(self) -> Job | None:
         ranks, job = self._ranks, self._offered
-        fields = ranks.decide("an evaluation", lambda: job and job.weights and job.weights.model_dump())
+        fields = ranks.decide("an evaluation", lambda: job and job.weights and job.weights.as_dict())
         if not fields:
             return None
         self._offered, self._asked = None, False
-        weights = Weights.model_validate(fields)
+        weights = Weights.parse(fields)
         return Job(
             weights, {key: ranks.spread("weights", job.modules[key] if job else None) for key in weights.modules}
         )

@@ -39,7 +39,7 @@ class Forking(Feature):
         worker = self._worker
         if not (stored := worker.ranks.decide("the start", self._read_and_write_notes)):
             return
-        note = ForkNote.model_validate_json(stored)
+        note = ForkNote.from_json(stored)
         if note.has_begun:
             worker.parent = note.parent
             return
@@ -71,7 +71,7 @@ class Forking(Feature):
             return
         if note.values:
             self._replay.set(note.values)
-        worker.ranks.decide("a fork", lambda: write_note(self._claim.path, note.model_copy(update={"has_begun": True})))
+        worker.ranks.decide("a fork", lambda: write_note(self._claim.path, note.replace(has_begun=True)))
         check_repeats(worker, note.parent.source, note.lineage, self._first_step)
         self._ahead, self._control.activity, worker.parent = None, None, note.parent
 
@@ -84,4 +84,4 @@ class Forking(Feature):
         # A full disk must not keep it from training, and an argument may be no text.
         with contextlib.suppress(OSError, ValueError):
             write_note(self._claim.path, command_line_of(self._worker))
-        return note.model_dump_json() if (note := read_fork_note(self._claim.path)) else None
+        return note.to_json() if (note := read_fork_note(self._claim.path)) else None

@@ -137,9 +137,9 @@ class GoingBack(Feature):
         saver.wait()
 
         def decide() -> str:
-            return choose(read_reach(saver.store.path, self._present_line())).model_dump_json()
+            return choose(read_reach(saver.store.path, self._present_line())).to_json()
 
-        return Route.model_validate_json(self._ranks.decide("the way back", decide))
+        return Route.from_json(self._ranks.decide("the way back", decide))
 
     def go(self, route: Route, command: str | None = None, is_retry: bool = False) -> str:
         """To the route's start, with the loop to unwind next. Returns the name under which the present is kept.

@@ -153,7 +153,7 @@ class Verify(Feature):
 
     def _write(self, look: Look) -> None:
         with (self._directory / TRACES / f"{self._worker.ranks.rank}.jsonl").open("a") as trace:
-            print(json.dumps(look.model_dump()), file=trace)
+            print(json.dumps(look.as_dict()), file=trace)
         self._last = look
 
     def _stop(self, stop: Stop) -> None:
@@ -166,7 +166,7 @@ class Verify(Feature):
         self._worker.ranks.gather("a stop of busrun verify", None)
         self._worker.ranks.decide("a copy for busrun verify", lambda: self._copy(stop))
         self._stops.made(stop)
-        self._write(self._last.model_copy(update={"stop": stop}))
+        self._write(self._last.replace(stop=stop))
 
     def _copy(self, stop: Stop) -> None:
         target = self._directory / STOPS / stop

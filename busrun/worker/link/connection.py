@@ -191,13 +191,13 @@ class Link:
         match messages:
             case [Records() as records, Ack() as ack] if len(records.rows) < _MOST_ENCLOSED_BYTES:
                 # The usual answer to an interrupt. As one message it arrives 0.3 ms sooner.
-                messages = [ack.model_copy(update={"records": records})]
+                messages = [ack.replace(records=records)]
         self._dialer.send(*messages)
 
     def _say_hello(self) -> None:
         self._perishable.clear()
         self._hello_id, self._hello_due = new_id(), None
-        self._dialer.send(self._host.hello().model_copy(update={"id": self._hello_id}))
+        self._dialer.send(self._host.hello().replace(id=self._hello_id))
 
     def _handle(self, item: Message | Line) -> None:
         if item is Line.UP:

@@ -135,7 +135,7 @@ class Outbox:
 
     def load(self, path: Path, messages: Sequence[Message]) -> None:
         # With new ids, since some may be on their way under the old ones.
-        renewed = [each.model_copy(update={"id": new_id()}) for each in messages]
+        renewed = [each.replace(id=new_id()) for each in messages]
         with self._lock:
             self._unsent.remove(path)
             self._unsent.extendleft(reversed(renewed))

@@ -10,10 +10,10 @@ from typing import Any
 import msgpack
 import numpy as np
 import torch
-from pydantic import JsonValue, TypeAdapter
 
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
+from busrun.protocol.model import JsonValue, plain_copy
 from busrun.protocol.names import unknown
 from busrun.state.randomness import randomness_kept
 
@@ -75,5 +75,5 @@ def _sendable(result: object) -> JsonValue:
     converted = plain(result, 0)
     if len(msgpack.packb(converted)) > MOST_RESULT_BYTES:
         raise ValueError(f"it is over {MOST_RESULT_BYTES // 1024} KiB")
-    checked: JsonValue = TypeAdapter(JsonValue).validate_python(converted)
+    checked: JsonValue = plain_copy(converted)
     return checked

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from pydantic import JsonValue
-
 from busrun.protocol import arguments as commands
 from busrun.protocol.errors import BusrunError
+from busrun.protocol.model import JsonValue
 from busrun.state.modules import load_weights, modes_kept
 from busrun.state.staging import Staging
 from busrun.state.weights import unpack_weights

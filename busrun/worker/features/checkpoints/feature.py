@@ -187,7 +187,7 @@ class Checkpoints(Feature):
             if error:
                 worker.answer(command.id, "refused", str(error), applied_at=snapshot)
             else:
-                worker.answer(command.id, applied_at=snapshot.model_copy(update={"checkpoint": worker.checkpoint}))
+                worker.answer(command.id, applied_at=snapshot.replace(checkpoint=worker.checkpoint))
 
         self._save(answer, Occasion())
         return Deferred()

@@ -167,7 +167,7 @@ class Scoring(Feature):
                 self._checkpoints.save_now()
             raise UsageError(mistake)
         if self.stopping and not self._worker.ranks.leads:
-            self.stopping.best.score = self._worker.best = Best(**best) if best else None
+            self.stopping.best.score = self._worker.best = Best.parse(best) if best else None
         return result
 
     def _attend(self, own_score: Sequence[float] | None) -> str | None:
@@ -194,7 +194,7 @@ class Scoring(Feature):
             return None
         # They may load those weights at once.
         self.stopping.wait_until_kept()
-        return self.stopping.best.score.model_dump() if self.stopping.best.score else None
+        return self.stopping.best.score.as_dict() if self.stopping.best.score else None
 
     def obstacle(self) -> str | None:
         scoring_queue, judge, link = self._scoring_queue, self._judge, self._worker.link

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
+from rich import filesize
+
 from busrun.checkpoint.bests import Modules
 from busrun.checkpoint.waiting import Label, WaitingWeights
 from busrun.notices import say
@@ -139,7 +141,7 @@ class ScoringQueue:
             (f"cannot be written ({item.disk_error.strerror})" for item in self._items if item.disk_error), None
         )
         if size > most:
-            cause = f"have passed max_backlog, which is {most.human_readable(decimal=True)}"
+            cause = f"have passed max_backlog, which is {filesize.decimal(most)}"
         elif len(self._items) >= MOST_WAITING:
             cause = f"have reached {MOST_WAITING} steps"
         if cause is None:

@@ -98,7 +98,7 @@ class Stopping:
         """By a score that another run has had for the same ones."""
         if score.step > self._count.last_step:
             copy = self._copy_weights()
-            self.judge(score.model_copy(update={"basis": self._worker.recorder.mark()}), lambda: copy)
+            self.judge(score.replace(basis=self._worker.recorder.mark()), lambda: copy)
 
     def check_metric(self, is_last_chance: bool) -> None:
         """After an epoch, by when most scripts have logged all that they log."""

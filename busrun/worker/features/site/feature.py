@@ -82,8 +82,8 @@ class Site(Feature):
         if not (self._terms or self._worker.private):
             return None
         saved: SiteSection = {
-            "terms": self._terms.model_dump() if self._terms else None,
-            "duty": self._duty.model_dump() if self._duty else None,
+            "terms": self._terms.as_dict() if self._terms else None,
+            "duty": self._duty.as_dict() if self._duty else None,
             "private": list(self._worker.private),
             "samples": self._state.samples.capture(),
             "anchors": self._proximal.anchors,
@@ -99,9 +99,9 @@ class Site(Feature):
             self._worker.private = self._worker.private or saved["private"]
             # With no bus, no round could come.
             if saved["terms"] and self._worker.link:
-                self._terms = commands.Enlist(**saved["terms"])
+                self._terms = commands.Enlist.parse(saved["terms"])
                 self._federation = self._terms.federation
-                self._set_duty(Duty(**saved["duty"]) if saved["duty"] else None)
+                self._set_duty(Duty.parse(saved["duty"]) if saved["duty"] else None)
                 self._saved_duty = self._duty
                 self._state.samples.restore(saved["samples"])
                 if saved["anchors"]:
@@ -164,7 +164,7 @@ class Site(Feature):
         if duty.is_done:
             self._next = self._save_and_hand_in
         else:
-            self._set_duty(duty.model_copy(update={"is_done": True, "is_last": self._has_run_out}))
+            self._set_duty(duty.replace(is_done=True, is_last=self._has_run_out))
             self._proximal.let_go()
             self._recover()
             if self._terms and self._terms.checkpoints:
@@ -201,7 +201,7 @@ class Site(Feature):
         self._show_wait()
         if owed := self._owed:
             try:
-                owed.pay(lambda: self._shared_weights() if steps else None, account.model_dump(), self._once_saved())
+                owed.pay(lambda: self._shared_weights() if steps else None, account.as_dict(), self._once_saved())
             except BusrunError as error:
                 owed.refuse(str(error))
 
@@ -272,7 +272,7 @@ class Site(Feature):
         self._check_federation(terms.federation)
         self._ranks.together("enlisting", lambda: self._check_terms(terms, private))
         is_new = before.run != terms.run if before else self._federation is None
-        lasting = terms.model_copy(update={"send_weights": False})
+        lasting = terms.replace(send_weights=False)
         if releases := is_new or self._waits_since_start():
             # It can fail too, and must do so before anything is on disk.
             self._offloading.bring_back()

@@ -5,10 +5,9 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pydantic import JsonValue
-
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Release, Weights
+from busrun.protocol.model import JsonValue
 from busrun.state.weights import pack_weights
 from busrun.transport import bulk
 from busrun.transport.channel import Channel
