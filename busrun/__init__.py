@@ -57,13 +57,13 @@ _HOMES = {
 def __getattr__(name: str) -> "Any":
     import importlib
 
-    from busrun.garbage import collection_paused
+    from busrun.garbage import making_lasting_objects
 
     if name in ("adapters", "federation"):
         return importlib.import_module(f"busrun.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'busrun' has no attribute {name!r}; it has {', '.join(__all__)}")
-    with collection_paused():
+    with making_lasting_objects():
         home = importlib.import_module(_HOMES[name])
     # Kept, since `busrun.log` is looked up at every step.
     globals()[name] = value = getattr(home, name)

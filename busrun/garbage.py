@@ -15,3 +15,14 @@ def collection_paused() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@contextlib.contextmanager
+def making_lasting_objects() -> Iterator[None]:
+    """For imports. What they make goes straight to the oldest generation, and is not gone through twice on its way."""
+    with collection_paused():
+        yield
+        # Not if the script has frozen objects of its own, which this would thaw.
+        if not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()

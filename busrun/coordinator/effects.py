@@ -1,6 +1,6 @@
 """What the pure state asks the server to do."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from busrun.protocol.events import Event
 from busrun.protocol.messages import Message, Records
@@ -9,28 +9,24 @@ from busrun.protocol.model import Model
 Route = bytes
 
 
-@dataclass(slots=True)
-class Send:
+class Send(Struct):
     route: Route
     message: Message
 
 
-@dataclass(slots=True)
-class SendWhenStored:
+class SendWhenStored(Struct):
     """Send once everything that was asked for before this is in the journal."""
 
     send: Send
 
 
-@dataclass(slots=True)
-class Publish:
+class Publish(Struct):
     event: Event
     once: str | None = None
     """An event with the same key that is in the journal already makes this one a repeat, to be left out."""
 
 
-@dataclass(slots=True)
-class FileRecords:
+class FileRecords(Struct):
     """Check a batch of records, publish it, and answer its sender. None of that is done on the path of a command."""
 
     route: Route
@@ -39,8 +35,7 @@ class FileRecords:
     message: Records
 
 
-@dataclass(slots=True)
-class Remember:
+class Remember(Struct):
     """Keep a value for the next coordinator of this bus."""
 
     topic: str
@@ -48,13 +43,11 @@ class Remember:
     value: Model
 
 
-@dataclass(slots=True)
-class DropBlobs:
+class DropBlobs(Struct):
     ids: frozenset[str]
 
 
-@dataclass(slots=True)
-class Alert:
+class Alert(Struct):
     title: str
     lines: list[str]
     is_trouble: bool

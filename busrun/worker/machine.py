@@ -4,10 +4,11 @@ An event is offered to each of the state's four parts, and the first row that fi
 row's effects is offered next.
 """
 
-import dataclasses
 import signal
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+from msgspec import structs
 
 from busrun.protocol.lifecycle import State as Standing
 from busrun.worker import states as s
@@ -25,7 +26,7 @@ class Row(NamedTuple):
 
 
 def _same(part: Any, _event: s.Event) -> tuple[Any, ...]:
-    return tuple(getattr(part, each.name) for each in dataclasses.fields(part))
+    return structs.astuple(part)
 
 
 def _cut_short(pace: s.Stepping, event: s.Hold | s.Release | s.StopStepping) -> list[s.Effect]:

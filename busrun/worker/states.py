@@ -1,8 +1,9 @@
 """What a worker can be doing, what can happen to it, and what it then does. `machine` has the transitions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
+
+from msgspec import Struct
 
 from busrun.protocol.lifecycle import State as Standing
 
@@ -27,21 +28,18 @@ class Change(Protocol):
 # Whether it makes steps
 
 
-@dataclass(frozen=True)
-class Running:
+class Running(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Stepping:
+class Stepping(Struct, frozen=True):
     command: str
     by: str
     first: int
     last: int
 
 
-@dataclass(frozen=True)
-class Held:
+class Held(Struct, frozen=True):
     reason: str
     is_initial: bool = False
     """It was started so, and nobody has held it on purpose."""
@@ -50,18 +48,15 @@ class Held:
 # The command that it is applying
 
 
-@dataclass(frozen=True)
-class Idle:
+class Idle(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Applying:
+class Applying(Struct, frozen=True):
     command: str
 
 
-@dataclass(frozen=True)
-class Saving:
+class Saving(Struct, frozen=True):
     command: str
     result: Any
     change: Change
@@ -70,25 +65,21 @@ class Saving:
 # Where its loop is heading. `commands` are the aborts that wait for it to get there.
 
 
-@dataclass(frozen=True)
-class Forward:
+class Forward(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class GoingBack:
+class GoingBack(Struct, frozen=True):
     """To a checkpoint, after a restart or an abort. What the script does on the way is undone."""
 
     commands: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Back:
+class Back(Struct, frozen=True):
     commands: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Dropping:
+class Dropping(Struct, frozen=True):
     """An evaluation."""
 
     commands: tuple[str, ...]
@@ -97,24 +88,20 @@ class Dropping:
 # Whether it ends
 
 
-@dataclass(frozen=True)
-class Live:
+class Live(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Finishing:
+class Finishing(Struct, frozen=True):
     ending: Ending
     was_blocked: bool
 
 
-@dataclass(frozen=True)
-class Blocked:
+class Blocked(Struct, frozen=True):
     """The end that the script has asked for could not be saved, and is not tried again before a release."""
 
 
-@dataclass(frozen=True)
-class Ended:
+class Ended(Struct, frozen=True):
     ending: Ending
 
 
@@ -130,13 +117,11 @@ class State(NamedTuple):
 # Events. All ranks get the same ones, in the same order. A `cause` is what a `step` that is cut short is told of.
 
 
-@dataclass(frozen=True)
-class Event:
+class Event(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Hold(Event):
+class Hold(Event, frozen=True):
     reason: str
     cause: str
     step: int
@@ -144,103 +129,85 @@ class Hold(Event):
     """Whether its reason takes the place of an earlier hold's."""
 
 
-@dataclass(frozen=True)
-class Release(Event):
+class Release(Event, frozen=True):
     cause: str
     step: int
 
 
-@dataclass(frozen=True)
-class MakeSteps(Event):
+class MakeSteps(Event, frozen=True):
     command: str
     by: str
     step: int
     count: int
 
 
-@dataclass(frozen=True)
-class StepsMade(Event):
+class StepsMade(Event, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class StopStepping(Event):
+class StopStepping(Event, frozen=True):
     cause: str
     step: int
 
 
-@dataclass(frozen=True)
-class Begin(Event):
+class Begin(Event, frozen=True):
     command: str
 
 
-@dataclass(frozen=True)
-class Applied(Event):
+class Applied(Event, frozen=True):
     """Whatever has to survive a kill is on disk."""
 
     result: Any = None
 
 
-@dataclass(frozen=True)
-class Changed(Event):
+class Changed(Event, frozen=True):
     result: Any
     change: Change
 
 
-@dataclass(frozen=True)
-class Deferred(Event):
+class Deferred(Event, frozen=True):
     """Whoever has taken the command answers it."""
 
 
-@dataclass(frozen=True)
-class Refused(Event):
+class Refused(Event, frozen=True):
     reason: str
 
 
-@dataclass(frozen=True)
-class ChangeSaved(Event):
+class ChangeSaved(Event, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class ScriptAsks(Event):
+class ScriptAsks(Event, frozen=True):
     """For an abort or a checkpoint or, with no command, to have its queued functions run."""
 
     command: str | None
 
 
-@dataclass(frozen=True)
-class GoBack(Event):
+class GoBack(Event, frozen=True):
     command: str | None = None
 
 
-@dataclass(frozen=True)
-class Arrived(Event):
+class Arrived(Event, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Drop(Event):
+class Drop(Event, frozen=True):
     command: str
 
 
-@dataclass(frozen=True)
-class Settled(Event):
+class Settled(Event, frozen=True):
     """Nothing is left of what an abort has discarded."""
 
 
-@dataclass(frozen=True)
-class End(Event):
+class End(Event, frozen=True):
     ending: Ending
 
 
-@dataclass(frozen=True)
-class EndSaved(Event):
+class EndSaved(Event, frozen=True):
     ending: Ending
 
 
-@dataclass(frozen=True)
-class EndFailed(Event):
+class EndFailed(Event, frozen=True):
     error: str
     remedy: str
     step: int
@@ -250,13 +217,11 @@ class EndFailed(Event):
     """Whether anyone has asked for checkpoints."""
 
 
-@dataclass(frozen=True)
-class Reopen(Event):
+class Reopen(Event, frozen=True):
     """A script with no block has begun another loop."""
 
 
-@dataclass(frozen=True)
-class Exit(Event):
+class Exit(Event, frozen=True):
     """With no more to save, as after an exception."""
 
     ending: Ending
@@ -265,25 +230,21 @@ class Exit(Event):
 # Effects
 
 
-@dataclass(frozen=True)
-class Acknowledge:
+class Acknowledge(Struct, frozen=True):
     command: str
     result: Any = None
 
 
-@dataclass(frozen=True)
-class Refuse:
+class Refuse(Struct, frozen=True):
     command: str
     reason: str
 
 
-@dataclass(frozen=True)
-class Say:
+class Say(Struct, frozen=True):
     text: str
 
 
-@dataclass(frozen=True)
-class UndoChange:
+class UndoChange(Struct, frozen=True):
     """And then refuse its command."""
 
     change: Change
@@ -291,28 +252,23 @@ class UndoChange:
     reason: str
 
 
-@dataclass(frozen=True)
-class Apply:
+class Apply(Struct, frozen=True):
     command: str
 
 
-@dataclass(frozen=True)
-class SaveChange:
+class SaveChange(Struct, frozen=True):
     change: Change
 
 
-@dataclass(frozen=True)
-class ServeScript:
+class ServeScript(Struct, frozen=True):
     command: str | None
 
 
-@dataclass(frozen=True)
-class SaveEnding:
+class SaveEnding(Struct, frozen=True):
     ending: Ending
 
 
-@dataclass(frozen=True)
-class Fail:
+class Fail(Struct, frozen=True):
     error: str
 
 
