@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 import msgpack
+import msgspec
 from msgspec import Meta
 
 from busrun.protocol.errors import Malformed
-from busrun.protocol.model import Invalid, convert
+from busrun.protocol.model import Invalid, as_builtin, convert
 from busrun.protocol.regular_rows import is_regular
 from busrun.protocol.snapshot import Count
 
@@ -55,8 +56,7 @@ def headings(keys: Sequence[str], spell: Callable[[str], str] = str) -> list[str
 
 
 def pack_rows(rows: Sequence[Row]) -> bytes:
-    packed: bytes = msgpack.packb(rows)
-    return packed
+    return msgspec.msgpack.encode(rows, enc_hook=as_builtin)
 
 
 def unpack_rows(packed: bytes) -> list[Row]:

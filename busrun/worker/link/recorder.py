@@ -1,12 +1,11 @@
 """A worker's records: taken from the loop at the cost of an append, and packed into batches off its path."""
 
-import collections
 import itertools
 import math
 import operator
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
+from time import time
 from typing import Any
 
 from torch import Tensor
@@ -58,30 +57,38 @@ class Recorder:
 
     def log(self, values: dict[str, Any]) -> None:
         """Takes `values` over."""
-        all_floats = True
-        unusable: set[str] | None = None
-        for key, value in values.items():
+        for key in values:
+            value = values[key]
             if key not in self.keys:
-                return self.log(self._usable(values))
+                return self._log_any(values)
             if type(value) is not float:
+                # The usual loss. Each further call would cost a small step a few tenths of a percent.
+                if not (type(value) is Tensor and value.is_cpu and not value.ndim):
+                    return self._log_any(values)
                 try:
-                    # The usual loss. Each further call would cost a small step a few tenths of a percent.
-                    if type(value) is Tensor and value.is_cpu and not value.ndim:
-                        values[key] = float(value.item())
-                        continue
-                    values[key] = value = to_number(value)
-                except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-                    self.warn_once(key, str(error))
-                    (unusable := unusable or set()).add(key)
-                    continue
-                all_floats = all_floats and type(value) is float
-        if unusable:
-            values = {key: each for key, each in values.items() if key not in unusable}
-        if not self.muted:
-            if self._watched_key in values:
-                self._note_watched(values)
-            self._append((self._progress.filing_step, time.time(), values, all_floats))
+                    values[key] = float(value.item())
+                except (TypeError, RuntimeError):
+                    return self._log_any(values)
+        if self._watched_key or self.muted:
+            return self._keep(values, True)
+        self._append((self._progress.filing_step, time(), values, True))
         return None
+
+    def _log_any(self, given: dict[Any, Any]) -> None:
+        values = {}
+        for key, value in (given if self.keys.issuperset(given) else self._usable(given)).items():
+            try:
+                values[key] = value if type(value) is float else to_number(value)
+            except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+                self.warn_once(key, str(error))
+        self._keep(values, {float}.issuperset(map(type, values.values())))
+
+    def _keep(self, values: dict[str, Any], all_floats: bool) -> None:
+        if not self.muted:
+            if self._watched_key and self._watched_key in values:
+                self._watched.append(values[self._watched_key])
+                self._on_watched()
+            self._append((self._progress.filing_step, time(), values, all_floats))
 
     def mean(self, name: str, total: Any, count: Any) -> None:
         try:
@@ -89,10 +96,7 @@ class Recorder:
         except (ValueError, OverflowError, RuntimeError) as error:
             self.warn_once(name, str(error))
             return
-        if not self.muted:
-            if self._watched_key in values:
-                self._note_watched(values)
-            self._append((self._progress.filing_step, time.time(), values, False))
+        self._keep(values, False)
 
     def listen(self, listener: Callable[[list[Row]], None]) -> None:
         """It gets the rows as they are made, on whichever thread flushes, also with no way to deliver them."""
@@ -156,8 +160,10 @@ class Recorder:
         if not rows or not self._deliver:
             return
         latest = dict(self.latest)
+        last_has_all = len(rows[-1][2]) == len(self.keys) and rows[-1][2].keys() <= latest.keys()
         for table in (latest,) if self._branches else (latest, self._unreported):
-            collections.deque(map(table.update, map(operator.itemgetter(2), rows)), maxlen=0)
+            for _, _, values in rows[-1:] if last_has_all else rows:
+                table.update(values)
         self.latest = dict(list(latest.items())[:MOST_SHOWN_METRICS])
         self._not_finite = _not_finite_since(rows, self._not_finite, latest)
         for packed in _pack_within_limit(rows):
@@ -204,10 +210,6 @@ class Recorder:
             self._averages.restore(saved["open_step"])
             self.latest = dict(saved["latest"])
             self._not_finite = (fault[0], fault[1]) if (fault := saved.get("not_finite")) else None
-
-    def _note_watched(self, values: Mapping[Any, Any]) -> None:
-        self._watched.append(values[self._watched_key])
-        self._on_watched()
 
     def _next_mark(self) -> Mark:
         self._mark += 1

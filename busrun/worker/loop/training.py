@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
@@ -248,7 +249,7 @@ class Training:
     def _on_their_own(
         self, loader: Any, accumulate: int, until_step: int | None, opens_now: bool
     ) -> Generator[Any, None, None]:
-        if not (self.begin_loop("epochs" if until_step is None else "steps", until_step, loader)):
+        if not self.begin_loop("epochs" if until_step is None else "steps", until_step, loader):
             return
         state, progress = self._state, self._progress
         state.loop.kind, state.loop.counts_steps = "batches", self._is_one_pass
@@ -331,7 +332,9 @@ class Training:
         )
         if self._counts_steps:
             # It goes by the steps that were made, whatever was skipped.
-            return iter(lambda: progress.step - first_step, None), feed.exact_length
+            return map(
+                first_step.__rsub__, map(operator.attrgetter("step"), itertools.repeat(progress))
+            ), feed.exact_length
         return feed.batches, feed.exact_length
 
     def _is_verified(self) -> bool:
