@@ -1,6 +1,7 @@
 """Commands on their way: each is followed on every worker until its fate is known."""
 
 import hmac
+import math
 from dataclasses import dataclass, field
 
 from busrun.coordinator.effects import Publish, Route, Turn
@@ -88,9 +89,9 @@ class Commands:
     def is_amid_many_answers(self) -> bool:
         return any(each.client and len(each.deliveries) >= _MANY for each in self._pending.values())
 
-    def next_deadline(self) -> float | None:
-        moments = (moment for each in self._pending.values() for moment in (each.deadline, each.pin_at))
-        return min((moment for moment in moments if moment is not None), default=None)
+    def next_deadline(self) -> float:
+        moments = [x for each in self._pending.values() for x in (each.deadline, each.pin_at) if x is not None]
+        return min(moments, default=math.inf)
 
     def submit(self, turn: Turn, client: Route, by: str, request: Command) -> None:
         deadline = None if request.timeout is None else turn.now + request.timeout

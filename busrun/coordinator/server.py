@@ -113,11 +113,12 @@ class Coordinator:
         next_tick = time.monotonic()
         next_sweep = next_tick + _REJOIN_SECONDS
         while self._stop_at is None:
-            due = min(next_tick, self._state.next_deadline() or next_tick)
+            due = min(next_tick, self._state.next_deadline())
             self._exchange(due - time.monotonic())
+            if time.monotonic() < due:
+                continue
             turn = _begin_turn()
-            if turn.now >= due:
-                self._state.tick(turn)
+            self._state.tick(turn)
             if turn.now >= next_tick:
                 next_tick = turn.now + _TICK_SECONDS
                 self._state.probe(turn, [*self._authorizer.routes(), *self._quota.routes()], self._heard)
@@ -148,11 +149,12 @@ class Coordinator:
         file_at = self._file_at + _BUSY_FILING_SECONDS * self._state.is_amid_many_answers()
         for incoming in self._listener.receive(min(timeout, file_at - time.monotonic())):
             self._dispatch(incoming)
-        turn = _begin_turn()
-        while self._answers:
-            turn.do(self._answers.popleft())
-        self._carry_out(turn)
-        if turn.now >= file_at:
+        if self._answers:
+            turn = _begin_turn()
+            while self._answers:
+                turn.do(self._answers.popleft())
+            self._carry_out(turn)
+        if time.monotonic() >= file_at:
             self._file()
 
     def _file(self, *last: Job) -> None:

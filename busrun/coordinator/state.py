@@ -83,9 +83,8 @@ class CoordinatorState:
     def is_amid_many_answers(self) -> bool:
         return self._commands.is_amid_many_answers()
 
-    def next_deadline(self) -> float | None:
-        deadlines = (self._commands.next_deadline(), self._waits.next_deadline())
-        return min((deadline for deadline in deadlines if deadline is not None), default=None)
+    def next_deadline(self) -> float:
+        return min(self._commands.next_deadline(), self._waits.next_deadline())
 
     def _react(self, turn: Turn) -> None:
         if changed := self.roster.changed:

@@ -1,5 +1,6 @@
 """Requests that are answered from the roster: `status` as soon as it is true, `wait` when its goal is reached."""
 
+import math
 from dataclasses import dataclass, field
 
 from busrun.coordinator.commands import FIRST_PROGRESS_SECONDS, PROGRESS_SECONDS
@@ -53,8 +54,8 @@ class Waits:
     def routes(self) -> set[Route]:
         return {waiter.client for waiter in self._waiters.values()}
 
-    def next_deadline(self) -> float | None:
-        return min((each.deadline for each in self._waiters.values() if each.deadline is not None), default=None)
+    def next_deadline(self) -> float:
+        return min([each.deadline for each in self._waiters.values() if each.deadline is not None], default=math.inf)
 
     def status(self, turn: Turn, client: Route, request: Status) -> None:
         if problem := check_known(request.target, self._roster.members):

@@ -48,7 +48,7 @@ class Undecodable(Exception):
 
 
 def encode(message: messages.Message) -> Frames:
-    fields = {"v": VERSION, "type": message.type, **msgspec.structs.asdict(message)}
+    fields = {"v": VERSION, "type": message.__struct_config__.tag, **msgspec.structs.asdict(message)}
     chunk = fields.pop("data", b"")
     try:
         return pack(fields), chunk
@@ -116,6 +116,8 @@ def _unpack(frame: bytes, chunk: messages.Chunk, **hooks: Any) -> dict[Any, Any]
         raise Undecodable(Malformed(f"the message is not acceptable msgpack: {error!r:.200}")) from None
     if not isinstance(fields, dict):
         raise Undecodable(Malformed("a message must be a map"))
+    if len(chunk) > messages.CHUNK_BYTES:
+        raise Undecodable(Malformed(f"a chunk has at most {messages.CHUNK_BYTES:,} bytes"), fields)
     fields["data"] = chunk
     return fields
 

@@ -24,7 +24,7 @@ class UnknownKey(Invalid):
 
 def parse_input(kind: type[Parsed], given: object, strict: bool = True) -> Parsed:
     """If it is not `strict`, "3" and 3.0 stand for 3. Raises Invalid."""
-    parsed: Parsed = _read(kind, given, "", strict)
+    parsed: Parsed = kind.parse(given) if type(given) is dict and not given else _read(kind, given, "", strict)
     return parsed
 
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, field
 
@@ -30,15 +30,7 @@ Target = Annotated[
     After(_has_few_globs),
 ]
 Seconds = Annotated[float, Meta(ge=0)]
-
-
-def _fits_in_a_chunk(data: bytes | memoryview) -> bytes | memoryview:
-    if len(data) > CHUNK_BYTES:
-        raise ValueError(f"a chunk has at most {CHUNK_BYTES:,} bytes")
-    return data
-
-
-Chunk = Annotated[Any, After(_fits_in_a_chunk)]
+Chunk: TypeAlias = Any
 """Part of a blob, as bytes or a memoryview. It travels as a second frame, so that nothing has to copy it."""
 
 

@@ -34,7 +34,7 @@ class Invalid(ValueError):
 
 
 class After(NamedTuple):
-    """Annotates a field. It gets the value whenever a model is made, and returns the one to keep or raises."""
+    """Annotates a field. Whenever a model is made, it gets any value but None and {}, and returns the one to keep."""
 
     check: Callable[[Any], object]
 
@@ -45,8 +45,10 @@ class Model(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         for name, check in _checks_of(type(self)):
+            if (value := getattr(self, name)) is None or (type(value) is dict and not value):
+                continue
             try:
-                msgspec.structs.force_setattr(self, name, check(getattr(self, name)))
+                msgspec.structs.force_setattr(self, name, check(value))
             except ValueError as error:
                 raise Invalid(f"`{name}`: {error}") from None
 
@@ -147,6 +149,8 @@ def plain_copy(value: Any, depth: int = 0) -> Any:
         return list(value) if _SCALARS.issuperset(map(type, value)) else [plain_copy(each, depth + 1) for each in value]
     if not isinstance(value, dict):
         return as_builtin(value)
+    if _SCALARS.issuperset(map(type, value.values())) and {str}.issuperset(map(type, value)):
+        return dict(value)
     if not all(isinstance(key, str) for key in value):
         raise ValueError("a table's keys must be text")
     return {str.__str__(key): plain_copy(each, depth + 1) for key, each in value.items()}

@@ -52,6 +52,10 @@ class Averages:
             self._rows += zip(steps[1:-1], times[1:-1], values[1:-1], strict=True)
             self._rows = [row for row in self._rows if row[2]] if not all(values) else self._rows
 
+    @property
+    def has_rows(self) -> bool:
+        return bool(self._rows or self._changed)
+
     def take_rows(self, with_open_step: bool = True) -> list[Row]:
         if self._changed and with_open_step:
             self._rows.append((self._step, self._time, dict(self._changed)))

@@ -26,7 +26,7 @@ from busrun.protocol.messages import (
 from busrun.transport.channel import Channel
 from busrun.worker.commands import QueuedCommand
 from busrun.worker.control import Control
-from busrun.worker.features.base import Feature
+from busrun.worker.features.base import Feature, overriding
 from busrun.worker.link.stuck import describe_stacks, end_by_force
 from busrun.worker.link.transfers import download_modules
 from busrun.worker.loop.driver import LoopDriver
@@ -45,6 +45,7 @@ class Inbox:
     ) -> None:
         """Whoever takes `departing` first says the worker's goodbye."""
         self._worker, self._control, self._driver, self._features = worker, control, driver, features
+        self._hearing = overriding(features, "hear")
         self._offered, self._departing = offered, departing
         self._incarnation = worker.ranks.decide("the start", new_id)
         self._began = time.monotonic()
@@ -80,7 +81,7 @@ class Inbox:
 
     def heard(self, message: Message) -> None:
         worker = self._worker
-        if worker.ranks.leads and any([feature.hear(message) for feature in self._features]):  # noqa: C419
+        if worker.ranks.leads and any([feature.hear(message) for feature in self._hearing]):  # noqa: C419
             return
         match message:
             case Order():

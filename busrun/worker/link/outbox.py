@@ -23,7 +23,7 @@ class Outbox:
     def __init__(self, most_bytes: int = MOST_BYTES) -> None:
         self.dropped_records = 0
         self.answered = 0
-        self.is_closed = False
+        self.is_closed = self.has_had_files = False
         self.branch: Branch | None = None
         """The latest."""
         self.listeners: list[Callable[[Records], None]] = []
@@ -41,6 +41,7 @@ class Outbox:
         with self._lock:
             self._unsent.append(entry)
             self.is_closed |= isinstance(entry, Bye)
+            self.has_had_files |= isinstance(entry, Path)
             if isinstance(entry, Records | Branch):
                 self._unsaved[entry.id] = entry, time.monotonic()
                 self._bytes += _size(entry)
@@ -115,7 +116,7 @@ class Outbox:
             places = [index for index, each in enumerate(self._unsent) if getattr(each, "id", None) in ids]
             kept = [each for each in self._unsent if getattr(each, "id", None) not in ids]
             kept.insert(places[0] if places else 0, path)
-            self._unsent = collections.deque(kept)
+            self._unsent, self.has_had_files = collections.deque(kept), True
 
     def drop_excess(self) -> None:
         with self._lock:

@@ -130,6 +130,8 @@ class Recorder:
     def flush(self, through: float, wait: bool) -> None:
         """Deliver the records of steps up to `through`. Values still on a GPU stay behind unless it may `wait`."""
         with self._lock:
+            if not (self._logged or self._averages.has_rows):
+                return
             # Counted first: the loop may log as fast as this takes.
             for left in range(len(self._logged) // 4, -1, -_ROWS_PER_BATCH):
                 is_held_up = not self._average(through, wait, most=min(left, _ROWS_PER_BATCH))

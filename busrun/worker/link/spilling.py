@@ -49,6 +49,8 @@ class Spiller:
 
     def feed(self) -> bool:
         """Delete the files that the journal has, and give the outbox the next if that is due. True if it was."""
+        if not self._outbox.has_had_files:
+            return False
         with self._lock:
             self._remove_delivered()
             if path := self._outbox.next_file():

@@ -49,13 +49,9 @@ class WeightPublisher:
         step = self._worker.progress.step
         is_new, self._last_step = step != self._last_step, step
         epoch_has_ended, self._epoch_has_ended = self._epoch_has_ended, False
-        self._offer(
-            [
-                each
-                for each in self._followers()
-                if (is_new and step % each.every == 0 if each.every else epoch_has_ended)
-            ]
-        )
+        if is_new or epoch_has_ended:
+            followers = self._followers()
+            self._offer([x for x in followers if (is_new and step % x.every == 0 if x.every else epoch_has_ended)])
 
     def note_epoch_end(self) -> None:
         self._epoch_has_ended = True

@@ -95,6 +95,8 @@ class ScoringQueue:
 
     def count_scores(self, judge: Callable[[Score, Callable[[], Modules]], None]) -> None:
         """The judge's come in step order."""
+        if not self._items:
+            return
         is_next = True
         for item in self._items:
             if self._judge in item.owed and (is_next := is_next and self._judge in item.scores):
