@@ -49,7 +49,12 @@ async def _press_keys(directory: Path, points: int) -> float:
     app, seconds = Dashboard(locate(directory), ["*"]), []
     async with app.run_test(size=(120, 40)):
         table, curves = app.query_one(Workers), app.board.curves
-        while not (table.selected and curves.keys("worker-0000") and not app.feed.is_loading):
+
+        def has_all_points() -> bool:
+            with app.feed.lock:
+                return bool(curves.keys("worker-0000")) and curves.draw("worker-0000", "loss", 1).steps[-1] >= points
+
+        while not (table.selected and has_all_points()):
             await asyncio.sleep(0.1)
         for number in range(100):
             due = time.perf_counter() + 0.13

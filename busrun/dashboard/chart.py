@@ -104,7 +104,8 @@ class Chart(Vertical):
                 plot.add_v_line(mark.step, _MARK_COLOURS[mark.command])
             for command in dict.fromkeys(mark.command for mark in marks):
                 legend.append(f"│ {command}  ", _MARK_COLOURS[command])
-        self.query_one("#legend-line", Static).update(legend if curves else Text(" No metrics to draw yet.", "dim"))
+        line = legend if curves else Text(" No metrics to draw yet.", "dim")
+        self.query_one("#legend-line", Static).update(line, layout=False)
 
 
 def _padded(values: Sequence[float], least: float) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """Every point of every metric, compressed, and those of a curve that are worth drawing."""
 
-import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,12 +10,14 @@ import numpy as np
 from busrun.history.table import Floats, Integers, decode
 from busrun.protocol.events import BranchEvent, Lineages, RecordsEvent, RowGroupEvent
 from busrun.protocol.records import unpack_rows
+from busrun.protocol.regular_rows import regular_keys
 from busrun.protocol.row_groups import row_group, runs_of
 
 # The span of an axis has to stay finite.
 _LARGEST = 1e150
 _MOST_WAITING_BYTES = 64 * 1024
 _MOST_UNPACKED = 32
+_LEAST_UNTOUCHED = 10_000
 
 Window = tuple[float, float]
 """A first and a last step."""
@@ -33,12 +35,13 @@ class Curve(NamedTuple):
 
 
 class _Points(NamedTuple):
-    groups: int = 0
-    """How many of its worker's they are from."""
     steps: Floats = np.empty(0)
     """Rising."""
-    sums: Floats = np.empty(0)
+    means: Floats = np.empty(0)
     counts: Floats = np.empty(0)
+
+    def within(self, part: slice) -> "_Points":
+        return _Points(*(each[part] for each in self))
 
 
 @dataclass
@@ -55,7 +58,8 @@ class Curves:
     def __init__(self) -> None:
         self._workers: dict[str, _Worker] = {}
         self._lineages = Lineages()
-        self._unpacked: dict[tuple[str, str], _Points] = {}
+        self._unpacked: dict[tuple[str, str], tuple[int, _Points]] = {}
+        """Each with how many of its worker's groups it is from."""
 
     def add(self, event: RecordsEvent | RowGroupEvent) -> None:
         own = self._workers.setdefault(event.worker, _Worker())
@@ -64,8 +68,8 @@ class Curves:
             own.keys |= dict.fromkeys(event.columns)
             own.groups.append(event)
             return
-        for keys in dict.fromkeys(tuple(values) for _, _, values in unpack_rows(event.rows)):
-            own.keys |= dict.fromkeys(keys)
+        keys = regular_keys(event.rows) or (key for _, _, values in unpack_rows(event.rows) for key in values)
+        own.keys |= dict.fromkeys(keys)
         own.waiting.append(event)
         own.waiting_bytes += len(event.rows)
         if own.waiting_bytes > _MOST_WAITING_BYTES:
@@ -85,16 +89,22 @@ class Curves:
 
     def draw(self, worker: str, key: str, stretches: int, window: Window | None = None) -> Curve:
         """The current branch, as the mean over its ranks."""
-        own, earlier = self._workers[worker], self._unpacked.pop((worker, key), _Points())
-        kept = self._unpacked[worker, key] = self._with(earlier, own.groups[earlier.groups :], key)
+        own, (count, kept) = self._workers[worker], self._unpacked.pop((worker, key), (0, _Points()))
+        if count < len(own.groups):
+            kept = _joined(_merged(kept, self._points_in(own.groups[count:], key)))
+        self._unpacked[worker, key] = len(own.groups), kept
         if len(self._unpacked) > _MOST_UNPACKED:
             del self._unpacked[next(iter(self._unpacked))]
-        group = functools.partial(row_group, is_wanted=key.__eq__)
-        _, steps, sums, counts = self._with(kept, list(map(group, runs_of(own.waiting))), key)
-        inside = slice(steps.searchsorted(window[0]), steps.searchsorted(window[1], "right")) if window else slice(None)
-        return thinned(worker, key, steps[inside], sums[inside] / counts[inside], stretches)
+        newest = self._points_in([row_group(each, key.__eq__) for each in runs_of(own.waiting)], key)
+        parts = _merged(kept, newest)
+        if window:
+            parts = [
+                x.within(slice(x.steps.searchsorted(window[0]), x.steps.searchsorted(window[1], "right")))
+                for x in parts
+            ]
+        return _thinned(worker, key, [each for each in parts if len(each.steps)], stretches)
 
-    def _with(self, points: _Points, groups: list[RowGroupEvent], key: str) -> _Points:
+    def _points_in(self, groups: list[RowGroupEvent], key: str) -> _Points:
         steps, values = [np.empty(0)], [np.empty(0)]
         for group in (each for each in groups if key in each.columns):
             rows = decode(group, [key])
@@ -103,49 +113,57 @@ class Curves:
             is_current = rows.bases[places] <= last_mark
             steps.append(rows.steps[places][is_current].astype(float))
             values.append(column[is_current])
-        with np.errstate(all="ignore"):
-            more = _by_step(np.concatenate(steps), np.concatenate(values))
-            return _Points(points.groups + len(groups), *_merged(points, *more))
+        return _by_step(np.concatenate(steps), np.concatenate(values), np.ones(sum(map(len, steps))))
 
 
-def _by_step(steps: Floats, values: Floats) -> tuple[Floats, Floats, Floats]:
+def _by_step(steps: Floats, means: Floats, counts: Floats) -> _Points:
     if (steps[1:] > steps[:-1]).all():
-        return steps, values, np.ones(len(steps))
+        return _Points(steps, means, counts)
     order = steps.argsort(kind="stable")
     starts = np.flatnonzero(np.diff(steps[order], prepend=-1))
-    return steps[order[starts]], np.add.reduceat(values[order], starts), np.diff(starts, append=float(len(steps)))
+    with np.errstate(all="ignore"):
+        sums, totals = (np.add.reduceat(each[order], starts) for each in (means * counts, counts))
+    return _Points(steps[order[starts]], sums / totals, totals)
 
 
-def _merged(points: _Points, steps: Floats, sums: Floats, counts: Floats) -> Sequence[Floats]:
-    """The few new points are placed among the many, which are not sorted again for each picture."""
-    if not (len(steps) and len(points.steps)):
-        return (steps, sums, counts) if len(steps) else points[1:]
-    places = points.steps.searchsorted(steps)
-    is_known = points.steps.take(places, mode="clip") == steps
-    merged = [np.concatenate([old, new[~is_known]]) for old, new in zip(points[1:], (steps, sums, counts), strict=True)]
-    merged[1][places[is_known]] += sums[is_known]
-    merged[2][places[is_known]] += counts[is_known]
-    if (places[~is_known] == len(points.steps)).all():
-        return merged
-    order = merged[0].argsort(kind="stable")
-    return [each[order] for each in merged]
+def _merged(points: _Points, more: _Points) -> list[_Points]:
+    """In parts, so that the many old points are neither sorted again nor copied for each picture."""
+    places, parts, end = points.steps.searchsorted(more.steps), [], 0
+    starts = np.flatnonzero(np.diff(places, prepend=-_LEAST_UNTOUCHED) >= _LEAST_UNTOUCHED)
+    for first, after in itertools.pairwise([*starts, len(places)]):
+        touched = slice(places[first], places[after - 1] + 1)
+        parts.append(points.within(slice(end, touched.start)))
+        parts.append(_by_step(*_joined([points.within(touched), more.within(slice(first, after))])))
+        end = touched.stop
+    return [*parts, points.within(slice(end, None))]
 
 
-def thinned(worker: str, key: str, steps: Floats, values: Floats, stretches: int) -> Curve:
+def _joined(parts: Sequence[_Points]) -> _Points:
+    return _Points(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _thinned(worker: str, key: str, parts: Sequence[_Points], stretches: int) -> Curve:
+    edges = np.linspace(parts[0].steps[0], parts[-1].steps[-1], stretches + 1)[:-1] if parts else np.empty(0)
+    pieces = [(np.empty(0),) * 3]
+    for steps, values, _ in parts:
+        is_finite = np.isfinite(values)
+        faults = steps[~is_finite]
+        finite = (steps[is_finite], values[is_finite]) if len(faults) else (steps, values)
+        pieces.append((*_extremes(*finite, edges), faults))
+    steps, values, faults = map(np.concatenate, zip(*pieces, strict=True))
+    steps, values = _extremes(steps, values, edges)
+    return Curve(worker, key, steps, values.clip(-_LARGEST, _LARGEST), len(faults), faults[_starts(faults, edges)])
+
+
+def _extremes(steps: Floats, values: Floats, edges: Floats) -> tuple[Floats, Floats]:
     """Of each equal stretch of steps, the lowest and the highest point. A mean would flatten a spike."""
-    is_finite = np.isfinite(values)
-    edges = np.linspace(steps[0], steps[-1], stretches + 1)[:-1] if len(steps) else steps
-    faults = steps[~is_finite]
-    first_faults = faults[_starts(faults, edges)]
-    if len(faults):
-        steps, values = steps[is_finite], values[is_finite]
-    if len(steps) > 2 * stretches:
-        starts = _starts(steps, edges)
-        parts = zip(starts, np.split(values, starts[1:]), strict=True)
-        extremes = [start + place for start, part in parts for place in (part.argmin(), part.argmax())]
-        chosen = np.unique([0, *extremes, len(steps) - 1])
-        steps, values = steps[chosen], values[chosen]
-    return Curve(worker, key, steps, values.clip(-_LARGEST, _LARGEST), len(faults), first_faults)
+    if len(steps) <= 2 * len(edges):
+        return steps, values
+    starts = _starts(steps, edges)
+    parts = zip(starts, np.split(values, starts[1:]), strict=True)
+    extremes = [start + place for start, part in parts for place in (part.argmin(), part.argmax())]
+    chosen = np.unique([0, *extremes, len(steps) - 1])
+    return steps[chosen], values[chosen]
 
 
 def _starts(steps: Floats, edges: Floats) -> Integers:

@@ -97,6 +97,7 @@ def explained(error: ValueError, place: str = "") -> Invalid:
         field, text = missing[1], "it is missing"
     elif text.startswith("Expected `"):
         text = re.sub(r"`(.*?)`", _in_words, text).replace("Expected", "it must be").replace(", got", ", not")
+        text = text.replace("whole number, not a number", "whole number, not a fraction")
     place = f"{place}{path}.{field}".strip(".")
     return Invalid((f"{place}: {text}" if place else text)[:500])
 

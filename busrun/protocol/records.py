@@ -15,7 +15,7 @@ from msgspec import Meta
 
 from busrun.protocol.errors import Malformed
 from busrun.protocol.model import Invalid, as_builtin, convert
-from busrun.protocol.regular_rows import is_regular
+from busrun.protocol.regular_rows import regular_keys
 from busrun.protocol.snapshot import Count
 
 Id = Annotated[str, Meta(pattern=r"^[0-9a-zA-Z_-]{1,64}\Z")]
@@ -66,7 +66,7 @@ def unpack_rows(packed: bytes) -> list[Row]:
 
 def check_rows(packed: bytes) -> None:
     """Refuse a batch that would fail in every subscriber that ever reads it."""
-    if is_regular(packed):
+    if regular_keys(packed):
         return
     try:
         convert(msgpack.unpackb(packed), list[tuple[Count, float, dict[str, float]]])

@@ -54,9 +54,10 @@ class Regular(NamedTuple):
     """The steps, the times, and the values of each key."""
 
 
-def is_regular(packed: bytes) -> bool:
-    """False for any other, which may also be malformed."""
-    return _joined([packed]) is not None
+def regular_keys(packed: bytes) -> tuple[str, ...] | None:
+    """None for any other batch, which may also be malformed."""
+    found = _joined([packed])
+    return found and found[0]
 
 
 def as_regular(batches: Sequence[bytes]) -> Regular | None:

@@ -5,6 +5,7 @@ import pytest
 from busrun.console import text
 from busrun.dashboard.board import Board
 from busrun.dashboard.chart import Brief, Powers
+from busrun.dashboard.curves import Curves
 from busrun.dashboard.view import View
 from busrun.dashboard.workers import cells
 from busrun.protocol.events import BranchEvent, CommandEvent, RecordsEvent
@@ -91,3 +92,14 @@ def test_the_labels_of_an_axis_say_where_its_ticks_are(ticks):
 
 def test_wide_characters_keep_a_table_in_line():
     assert text.columns([("损失", "a"), ("1", "b")]) == ["损失  a", "1     b"]
+
+
+def test_late_values_join_the_steps_that_a_long_curve_has():
+    curves, steps = Curves(), range(1, 60_001)
+    batches = [[(step, 0.0, {"loss": 1.0}) for step in steps[start : start + 5000]] for start in range(0, 60_000, 5000)]
+    batches.append([(step, 0.0, {"loss": 3.0 + step}) for step in (1, 2, 30_000, 60_000, 60_001)])
+    for seq, rows in enumerate(batches):
+        curves.add(RecordsEvent(seq=seq, time=0.0, worker="w", rank=int(seq == 12), basis=None, rows=pack_rows(rows)))
+        curve = curves.draw("w", "loss", 40_000)
+    expected = dict.fromkeys(steps, 1.0) | {1: 2.5, 2: 3.0, 30_000: 15_002.0, 60_000: 30_002.0, 60_001: 60_004.0}
+    assert list(zip(curve.steps, curve.values, strict=True)) == list(expected.items())

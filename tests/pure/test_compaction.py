@@ -21,7 +21,7 @@ from busrun.history.json_text import json_text
 from busrun.protocol.events import RecordsEvent, RowGroupEvent, parse_events
 from busrun.protocol.messages import Branch, Columns, Read, Records
 from busrun.protocol.records import Mark, Record, pack_rows, unpack_rows
-from busrun.protocol.regular_rows import is_regular
+from busrun.protocol.regular_rows import regular_keys
 from busrun.protocol.row_groups import batches_in, row_group
 from busrun.transport.directory import BusDirectory
 from tests.pure.records import history, plain_history, table
@@ -135,7 +135,7 @@ def test_long_batches_of_like_rows_come_back_byte_for_byte(first_step, keys):
     steps = [range(start, start + 35) for start in (first_step, first_step + 35)]
     packed = [pack_rows([(n, choose.random(), {key: choose.choice(ODD) for key in keys}) for n in x]) for x in steps]
     batches = [RecordsEvent(seq=seq, rows=each, **place) for seq, each in enumerate(packed)]
-    assert is_regular(packed[0]) == (bool(keys) and 128 <= first_step < 2**32)
+    assert bool(regular_keys(packed[0])) == (bool(keys) and 128 <= first_step < 2**32)
     assert batches_in(row_group(batches)) == batches
     assert bits(history(batches)) == bits(plain_history(batches))
 
@@ -145,7 +145,7 @@ def test_a_batch_passes_as_regular_only_if_it_is_sound():
     passed = 0
     for at in range(len(packed)):
         changed = packed[:at] + bytes([packed[at] ^ 0x41]) + packed[at + 1 :]
-        if is_regular(changed):
+        if regular_keys(changed):
             passed += 1
             assert [(type(x[0]), type(x[1]), *map(type, x[2].values())) for x in unpack_rows(changed)] == [
                 (int, *[float] * 3)
