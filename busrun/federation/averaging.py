@@ -1,12 +1,16 @@
 """The weighted mean of the sites' weights."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from busrun.federation.stored import form_of, slice_of, slices
+from busrun.federation.stored import SLICE, form_of, slice_of, slices
 from busrun.protocol.errors import UsageError
+
+_of_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,15 @@ def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
+def _room_for(dtype: torch.dtype) -> torch.Tensor:
+    """For a slice's sum and its next term. New memory for each slice would take longer than the arithmetic."""
+    rooms: dict[Any, torch.Tensor] = vars(_of_thread)
+    if dtype not in rooms:
+        with torch.inference_mode(False):
+            rooms[dtype] = torch.empty(2, SLICE, dtype=dtype, device="cpu")
+    return rooms[dtype]
+
+
 def average_into(result: torch.Tensor, updates: Sequence[Update], name: str) -> torch.Tensor:
     """Summed in float64 and in the order of the sites' names. A flag on which they are split evenly stays as it is."""
     ordered = sorted(updates, key=lambda update: update.site)
@@ -39,14 +52,16 @@ def average_into(result: torch.Tensor, updates: Sequence[Update], name: str) -> 
     wide = torch.complex128 if result.is_complex() else torch.float64
     # float64 has room to spare for the other types, whose equal values then average to themselves.
     is_as_wide = result.dtype in (torch.int64, torch.uint64, torch.float64, torch.complex128)
+    room = _room_for(wide)
     for start, stop in slices(len(flat)):
+        total, term = room[:, : stop - start]
         parts = (slice_of(update.weights, name, start, stop) for update in ordered)
         first = next(parts)
-        total = first.to(wide, copy=True).mul_(float(ordered[0].samples))
+        total.copy_(first).mul_(float(ordered[0].samples))
         agreed = torch.ones_like(first, dtype=torch.bool) if is_as_wide else None
         for update, part in zip(ordered[1:], parts, strict=True):
             # Not `add_(alpha=)`, which rounds once or twice depending on the processor.
-            total.add_(part.to(wide, copy=True).mul_(float(update.samples)))
+            total.add_(term.copy_(part).mul_(float(update.samples)))
             if agreed is not None:
                 agreed &= part.to(first.dtype) == first
         mean = total.div_(samples)

@@ -122,11 +122,10 @@ class Federator:
         essence = {"target": repr(self._target) if not self._of_config else "", **plan.essence()}
         has_made_none = loop.worker.progress.step == state.first_round
         is_edited = essence != state.essence and plan.rounds > 0
-        self._is_over = loop.session.loop.going_back.ended_before is not None and self._of_config
+        has_ended = loop.session.loop.going_back.ended_before is not None
+        self._is_over = has_ended and self._of_config
         # A checkpoint from before the first site's weights has no model.
-        is_new = not state.model.weights or (
-            loop.session.loop.going_back.ended_before is not None and not self._of_config
-        )
+        is_new = not state.model.weights or (has_ended and not self._of_config)
         self._is_new = is_new or (is_edited and has_made_none and not self._is_over)
         if self._is_new:
             state.begin_anew(loop.worker.progress.step, only_to_end=not plan.rounds)

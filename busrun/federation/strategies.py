@@ -78,7 +78,7 @@ class _ServerOptimizer(Strategy):
             if not (value.is_floating_point() or value.is_complex()):
                 continue
             if value.dtype != at_least_fp32(value.dtype):
-                value = self._masters.setdefault(name, value.float())
+                self._masters[name] = value = self._masters[name] if name in self._masters else value.float()
             value.grad = average(updates, name).to(value.dtype).neg_().add_(value)
             optimizer = self._kind([value], **self._settings)
             optimizer.state[value] = self._states.setdefault(name, {})
@@ -105,7 +105,7 @@ class FedAdam(_ServerOptimizer):
     """Adam on the server (Reddi et al. 2021), with torch's bias correction."""
 
     def __init__(self, lr: float = 0.01, betas: Sequence[float] = (0.9, 0.99), eps: float = 1e-3) -> None:
-        super().__init__(torch.optim.Adam, lr=lr, betas=tuple(betas), eps=eps)
+        super().__init__(torch.optim.Adam, lr=lr, betas=tuple(betas) if isinstance(betas, list) else betas, eps=eps)
 
 
 _BY_NAME = {kind.__name__.lower(): kind for kind in (FedAvg, FedProx, FedAvgM, FedAdam)}

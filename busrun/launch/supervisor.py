@@ -164,7 +164,7 @@ class Supervisor:
             snapshot = watched.snapshot
             has_culprit = snapshot and snapshot.world_size > 1 and snapshot.state in ("lost", "failed")
             cause = (
-                (snapshot.reason or "").removesuffix(watched.process.log_hint).splitlines()[0]
+                (snapshot.reason or "").removesuffix(watched.process.log_hint).partition("\n")[0]
                 if snapshot and has_culprit
                 else f"it {describe_exit(watched.code)}"
             )
@@ -209,12 +209,14 @@ class Supervisor:
         bad_config = any(each.code == UsageError.exit_code and not each.has_attached for each in self._watched)
         for watched in self._watched:
             follows = watched.snapshot and watched.snapshot.follows
-            others = [each for each in self._watched if each is not watched]
             if watched.code is not None or watched.dismissed:
                 continue
             if bad_config or follows in failed:
                 self._dismiss(watched, "the config has a mistake." if bad_config else "its trainer has failed.")
-            elif follows and states and follows not in states and others and all(each.has_attached for each in others):
+            elif follows and states and follows not in states:
+                others = [each for each in self._watched if each is not watched]
+                if not (others and all(each.has_attached for each in others)):
+                    continue
                 problem = f"{watched.name} follows {follows!r}, but {unknown_worker(follows, states)}"
                 if all(each.code is not None or (each.snapshot and each.snapshot.follows) for each in others):
                     watched.was_stranded = True

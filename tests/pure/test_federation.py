@@ -169,6 +169,7 @@ def test_a_wrong_result_of_a_strategy_is_named(result, cause):
         ({"steps": 1, "strategy": "fedprx"}, "fedprox"),
         ({"steps": 1, "strategy": "fedprox", "settings": {"nu": 1}}, "mu"),
         ({"steps": 1, "strategy": "fedadam", "settings": {"lr": -1}}, "learning rate"),
+        ({"steps": 1, "strategy": "fedadam", "settings": {"betas": 0.9}}, "FedAdam"),
     ],
 )
 def test_a_bad_option_is_named(options, cause):
