@@ -145,13 +145,14 @@ def history(
     location, names = choose_bus(bus), patterns(target or "*")
     wanted = choose_columns(metrics or None, first_step, last_step)
     with BusReader(location, tell) as reader:
-        commands = (each for each in reader.past(names, ("command",)) if isinstance(each, events.CommandEvent))
-        recoveries = [f"{each.worker}: recover: {each.message}" for each in commands if each.command == "recover"]
         if is_tracked:
+            reader.check_known(names)
             if metrics and (problem := reader.history(names, wanted, Deadline(None)).describe_no_match()):
                 raise UsageError(problem)
             Export(location, names, wanted, each_rank, {"mlflow": mlflow, "wandb": wandb}).once()
             return
+        commands = (each for each in reader.past(names, ("command",)) if isinstance(each, events.CommandEvent))
+        recoveries = [f"{each.worker}: recover: {each.message}" for each in commands if each.command == "recover"]
         found = reader.history(names, wanted, Deadline(None))
     table = found.table(abandoned)
     # Abandoned branches overlap, and an average would hide what each one measured.

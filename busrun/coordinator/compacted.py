@@ -107,14 +107,22 @@ def insert_chunks(database: sqlite3.Connection, chunks: Iterable[Sequence[Value]
 
 
 def has(database: sqlite3.Connection, once: str) -> bool:
-    origin, _, number = once.rpartition("/")
-    if not (number.isdecimal() and int(number) < 2**63):
-        return False
-    for entry in list(_entries(database, "WHERE origin = ? AND last_mark >= ?", origin, int(number))):
-        marks = _chunk(database, entry.chunk + _MARKS)
-        if marks and int(number) in numbers_in("q", zlib_ng.decompress(marks)):
-            return True
-    return False
+    return bool(among(database, [once]))
+
+
+def among(database: sqlite3.Connection, keys: Iterable[str]) -> set[str]:
+    """Those of these batches that are in row groups."""
+    by_origin: dict[str, dict[int, str]] = {}
+    for key in keys:
+        origin, _, number = key.rpartition("/")
+        if number.isdecimal() and int(number) < 2**63:
+            by_origin.setdefault(origin, {})[int(number)] = key
+    found: set[str] = set()
+    for origin, wanted in by_origin.items():
+        for entry in _entries(database, "WHERE origin = ? AND last_mark >= ?", origin, min(wanted)):
+            if marks := _chunk(database, entry.chunk + _MARKS):
+                found.update(wanted[each] for each in wanted.keys() & numbers_in("q", zlib_ng.decompress(marks)))
+    return found
 
 
 def entries_after(database: sqlite3.Connection, cursor: int) -> list[Entry]:

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import sqlite3
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Collection, Generator, Iterable, Sequence
 from typing import Any
 
 import msgpack
@@ -62,9 +62,9 @@ def published(message: Records | Branch, worker: str, rank: int, time: float) ->
     return Publish(event, once=f"{worker}/{message.mark.branch}/{message.mark.number}")
 
 
-def insert(database: sqlite3.Connection, events: Iterable[Publish], memories: Iterable[Remember]) -> None:
-    news = [each for each in events if not (each.event.kind == "records" and compacted.has(database, each.once or ""))]
-    rows = ((each.event.kind, each.event.worker, each.once, pack(each.event)) for each in news)
+def insert(database: sqlite3.Connection, events: Collection[Publish], memories: Iterable[Remember]) -> None:
+    repeats = compacted.among(database, (each.once or "" for each in events if each.event.kind == "records"))
+    rows = ((x.event.kind, x.event.worker, x.once, pack(x.event)) for x in events if x.once not in repeats)
     database.executemany(
         "INSERT OR IGNORE INTO events VALUES (NULL, ?, ?, ?, ?, ?)",
         ((kind, worker, once, body, _checksum(kind, worker, body)) for kind, worker, once, body in rows),

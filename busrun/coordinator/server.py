@@ -45,6 +45,7 @@ class Coordinator:
         parse_bind(bind)
         self.directory, self._alerts = directory, alerts
         self._answers: collections.deque[Send] = collections.deque()
+        self._has_rung = False
         self._subscribers: set[Route] = set()
         self._heard: set[Route] = set()
         self._quota = Quota()
@@ -149,6 +150,7 @@ class Coordinator:
         file_at = self._file_at + _BUSY_FILING_SECONDS * self._state.is_amid_many_answers()
         for incoming in self._listener.receive(min(timeout, file_at - time.monotonic())):
             self._dispatch(incoming)
+        self._has_rung = False
         if self._answers:
             turn = _begin_turn()
             while self._answers:
@@ -242,7 +244,10 @@ class Coordinator:
 
     def _answer_later(self, send: Send) -> None:
         self._answers.append(send)
-        self._doorbell.ring()
+        # Once for all that pile up, since each ring hands the GIL over.
+        if not self._has_rung:
+            self._has_rung = True
+            self._doorbell.ring()
 
 
 def tune_process() -> None:

@@ -90,8 +90,11 @@ class BusReader:
     def events(self, target: list[str], kinds: Sequence[str] = KINDS, columns: Columns | None = None) -> "Events":
         return Events(self, Read(target=target, kinds=list(kinds), columns=columns), self.warn)
 
-    def past(self, target: list[str], kinds: Sequence[str]) -> Iterator[Event]:
+    def check_known(self, target: list[str]) -> None:
         _check_known(target, self.snapshots())
+
+    def past(self, target: list[str], kinds: Sequence[str]) -> Iterator[Event]:
+        self.check_known(target)
         return self.events(target, kinds).past(Deadline(None))
 
     def history(self, target: list[str], wanted: Columns, deadline: Deadline) -> "History":

@@ -105,8 +105,9 @@ def _is_too_deep(fields: dict[Any, Any]) -> bool:
     level: list[Any] = [fields]
     for _ in range(MOST_REQUEST_DEPTH):
         items = (item for each in level for item in (each.values() if type(each) is dict else each))
-        level = [item for item in items if type(item) in (dict, list)]
-    return bool(level)
+        if not (level := [item for item in items if type(item) in (dict, list)]):
+            return False
+    return True
 
 
 def _unpack(frame: bytes, chunk: messages.Chunk, **hooks: Any) -> dict[Any, Any]:
