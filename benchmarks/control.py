@@ -83,7 +83,7 @@ def status() -> Iterator[Row]:
         ours, bare = medians(
             [
                 lambda: run("-m", "busrun", "status", "--bus", str(directory)),
-                lambda: run("-c", "import click, msgpack, zmq; from pydantic import BaseModel"),
+                lambda: run("-c", "import click, msgpack, msgspec, zmq"),
             ],
             rounds=11,
         )

@@ -53,7 +53,7 @@ class Adapter:
     """What the script holds, before, during and after the framework's run."""
 
     def __init__(self, role: Role, state: Mapping[str, Any] | None, keywords: Mapping[str, Any]) -> None:
-        if keywords.get("order", "seeded") != "seeded":
+        if keywords.get("order") is not None:
             raise UsageError("order= is for a loop of your own or a Trainer. A framework's job loads in its own order.")
         Registry({} if state is None else state)
         self.role, self.named_state, self._keywords = role, state, keywords

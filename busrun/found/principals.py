@@ -13,6 +13,7 @@ from busrun.found.node import Node
 from busrun.found.snapshot import Snapshot
 from busrun.state.modules import unwrap
 from busrun.state.shards import is_sharded
+from busrun.torch_compat.objects import inner_schedulers
 
 Route = tuple[Any, ...]
 """A scope's name, and the keys from there."""
@@ -45,7 +46,7 @@ def find_principals(snapshot: Snapshot) -> tuple[dict[str, Any], dict[str, Any]]
         if each is named or any(id(one) in optimized or is_sharded(one) for one in each.parameters())
     ]
     chosen = chosen or [each for each in modules if any(one.requires_grad for one in each.parameters())] or modules
-    schedulers = _outermost(of_kind(LRScheduler), lambda each: vars(each).get("_schedulers", ()))
+    schedulers = _outermost(of_kind(LRScheduler), inner_schedulers)
     state = _by_key(chosen, "model", names) | _by_key(optimizers, "optimizer", names)
     return state, _by_key(schedulers, "scheduler", names)
 

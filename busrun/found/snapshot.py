@@ -30,6 +30,7 @@ from busrun.torch_compat import loader_iterators
 from busrun.torch_compat.objects import (
     HOOK_TABLES,
     MODULE_TABLES,
+    PARAMETER_TABLE,
     hook_tables,
     is_flattened,
     manages_parameters,
@@ -363,7 +364,7 @@ def _has_parts(array: Any) -> bool:
 def _own_state(node: Node, rules: Rules) -> frozenset[Any]:
     if id(node.value) in rules.saved_elsewhere and not state_of_removed(node.value):
         return frozenset({"state"})
-    return frozenset({"_parameters", *HOOK_TABLES} if node.context & Context.SHARDED else ())
+    return frozenset({PARAMETER_TABLE, *HOOK_TABLES} if node.context & Context.SHARDED else ())
 
 
 def _is_written_in_class(name: str, value: object) -> bool:

@@ -67,7 +67,13 @@ def has_own_loading(module: nn.Module) -> bool:
     return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
 
 
-MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+def inner_schedulers(scheduler: object) -> Any:
+    """Of a SequentialLR or a ChainedScheduler."""
+    return vars(scheduler).get("_schedulers", ())
+
+
+PARAMETER_TABLE = "_parameters"
+MODULE_TABLES = ("_modules", PARAMETER_TABLE, "_buffers")
 """Whose entries a script spells as the module's own attributes."""
 HOOK_TABLES = frozenset(
     {name for name, each in vars(nn.Module()).items() if isinstance(each, dict | set)} - {*MODULE_TABLES}

@@ -1,4 +1,4 @@
-"""A Trainer's or an Evaluator's run as a worker. Only this module and the driver know the worker's parts."""
+"""A Trainer's or an Evaluator's run as a worker. Only this module and the driver hold its session."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator

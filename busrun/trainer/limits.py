@@ -30,8 +30,8 @@ class RunLimit(NamedTuple):
                 raise UsageError(why_behind(done, unit, limit, "count from 0 again with restart=True (--fresh)"))
 
 
-def limit_of(max_epochs: int | None, max_steps: int | None) -> RunLimit | None:
-    limits = {"max_epochs": max_epochs, "max_steps": max_steps}
+def limit_of(max_epochs: int | None, max_steps: int | None, steps_keyword: str = "max_steps") -> RunLimit | None:
+    limits = {"max_epochs": max_epochs, steps_keyword: max_steps}
     for name, limit in limits.items():
         if limit is not None:
             check_count(name, limit, least=0)

@@ -183,7 +183,7 @@ class Trainer(Runner):
         `optimizer` is one, a function that makes one from the parameters, or a dict of settings such as `lr` for a
         fresh copy of the run's. With no limit, it makes one epoch. Returns the last epoch's loss and metrics.
         """
-        limit = limit_of(max_epochs, steps) or RunLimit(epochs=1)
+        limit = limit_of(max_epochs, steps, "steps") or RunLimit(epochs=1)
 
         def tune() -> dict[str, float]:
             self._place()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from busrun.checkpoint.forks import CommandLine, checksum_of
 from busrun.protocol.names import is_secret
-from busrun.worker.origin import config_files, own_files, script_file
+from busrun.worker.origin import config_files, main_module, own_files, script_file
 from busrun.worker.worker import Worker
 
 _CHANGE_THE_BITS = re.compile(r"(OMP|MKL)_NUM_THREADS|PYTHONPATH|PYTHONHASHSEED|CUBLAS_WORKSPACE_CONFIG")
@@ -44,7 +44,7 @@ def command_line_of(worker: Worker) -> CommandLine:
 def _as_given(script: Path) -> tuple[list[str], str | None]:
     """Python's arguments and, where they tell, its working directory. The script may have changed both since."""
     main, given = vars(sys.modules["__main__"]), sys.orig_argv[1:]
-    module = getattr(main.get("__spec__"), "name", "").removesuffix(".__main__")
+    module = main_module()
     if module and module in given:
         return given, None
     for word in () if module else given:

@@ -152,6 +152,11 @@ def _is_setting(value: object, key: str) -> bool:
     return value is None or (isinstance(value, int | float) and not abs(value - int(time.time())) < 86400)
 
 
+def main_module() -> str:
+    """What followed `python -m`, if anything did."""
+    return str(getattr(vars(sys.modules["__main__"]).get("__spec__"), "name", "")).removesuffix(".__main__")
+
+
 def own_files(script: Path | None, snapshot: Snapshot | None) -> list[str]:
     """The script, and the modules of its own that it has imported."""
     sorter = snapshot.rules.sorter if snapshot else Sorter()

@@ -46,8 +46,15 @@ class Rate:
         """The time and the steps until the next look say nothing of the rate."""
         self._since = None
 
-    def seconds_for(self, steps: int, epochs: float) -> float | None:
-        return steps / self.per_second + epochs * self.between_epochs if self.per_second else None
+    def seconds_for(self, steps: int, epochs: float = 0) -> float | None:
+        return max(steps, 0) / self.per_second + epochs * self.between_epochs if self.per_second else None
+
+    def seconds_until(self, last_step: int | None, step: int, epochs: float) -> float | None:
+        """The epochs to come are taken to be as long as the `epochs` so far."""
+        if last_step is None:
+            return None
+        steps = max(last_step - step, 0)
+        return self.seconds_for(steps, steps * epochs / max(step, 1))
 
     def _add(self, seconds: float, steps: int, ends_epoch: bool) -> None:
         if ends_epoch and self.per_second:

@@ -193,12 +193,8 @@ class SafePoint:
         return Answer.GO_ON
 
     def _requests(self) -> RankRequests:
-        driver, step, received, pace = (
-            self.driver,
-            self.worker.progress.step,
-            self._signals.received,
-            self._control.state.pace,
-        )
+        driver, step = self.driver, self.worker.progress.step
+        received, pace = self._signals.received, self._control.state.pace
         has_made_its_steps = "it has made the steps that its script asked for" if step >= driver.park_at else None
         return RankRequests(
             end=self._control.requested_end,

@@ -143,13 +143,8 @@ class Session:
         note_start(worker, self.loop.state.description if options.role == "trainer" else {})
 
     def _build_trainer(self) -> Training:
-        worker, control, driver, features, offloading = (
-            self.worker,
-            self.control,
-            self._driver,
-            self._features,
-            self.offloading,
-        )
+        worker, control, driver = self.worker, self.control, self._driver
+        features, offloading = self._features, self.offloading
         options, commands = worker.options, CommandLog(worker)
         claim = Claim(options.prepare_checkpoint_directory) if options.checkpoint_directory() else None
         state = RunState(worker, driver, self.signals, features, resumable=claim is not None)

@@ -16,7 +16,7 @@ from busrun.protocol.masking import masked, masked_arguments
 from busrun.protocol.model import clip
 from busrun.run_folders.starts import Commit, Start, add_start
 from busrun.worker.identity import Described
-from busrun.worker.origin import script_file
+from busrun.worker.origin import main_module, script_file
 from busrun.worker.worker import Worker
 
 _LIBRARIES = (
@@ -51,12 +51,12 @@ def note_start(worker: Worker, description: Mapping[str, Described]) -> None:
     settings |= {f"config {name}": repr(value) for name, value in launch.config.items()}
     own = options.settings.non_defaults(without={"mirror", "order"})
     settings |= {f"busrun {name}": repr(value) for name, value in own.items()}
-    settings |= {"config": launch.origin.rpartition(": [")[0]} if launch.origin else {}
-    is_job = "job" in launch.config
+    config, is_job = launch.origin.rpartition(": [")[0], "job" in launch.config
+    settings |= {"config": config} if config else {}
     with contextlib.suppress(OSError):
         start = Start(
             time=time.time(),
-            program=[_fit(each) for each in _program(script, launch.origin if is_job else None)],
+            program=[_fit(each) for each in _program(script, config if is_job else None)],
             arguments=[_fit(each) for each in masked_arguments(sys.argv[1:] if script and not is_job else [])],
             directory=_fit(launch.directory or str(Path.cwd())),
             host=socket.gethostname(),
@@ -72,8 +72,8 @@ def note_start(worker: Worker, description: Mapping[str, Described]) -> None:
 
 def _program(script: Path | None, config: str | None) -> list[str]:
     if config:
-        return ["busrun", "run", config.rpartition(": [")[0]]
-    module = getattr(vars(sys.modules["__main__"]).get("__spec__"), "name", "").removesuffix(".__main__")
+        return ["busrun", "run", config]
+    module = main_module()
     return ["python", *(["-m", module] if module else [sys.argv[0]])] if script else ["notebook"]
 
 

@@ -169,16 +169,13 @@ class Worker:
         overdue = self.overdue if state == "running" else None
         if state not in LIVE or (overdue and overdue.stalled_seconds):
             return overdue._asdict() if overdue else {}
-        step, left = counters["step"], None
-        if self.options.role == "evaluator" and counters["epoch_length"] is not None and state != "waiting":
-            left = self.rate.seconds_for(max(counters["epoch_length"] - counters["batch"], 0), epochs=0)
-        elif counters["total_steps"] is not None:
-            steps = max(counters["total_steps"] - step, 0)
-            left = self.rate.seconds_for(steps, epochs=steps * (counters["epoch"] + self._of_epoch()) / max(step, 1))
+        if self.options.role == "evaluator":
+            is_scoring = counters["epoch_length"] is not None and state != "waiting"
+            left = self.rate.seconds_for(counters["epoch_length"] - counters["batch"]) if is_scoring else None
+        else:
+            epochs = counters["epoch"] + counters["batch"] / (counters["epoch_length"] or NEVER)
+            left = self.rate.seconds_until(counters["total_steps"], counters["step"], epochs)
         return {"steps_per_second": self.rate.per_second, "seconds_left": left, "place": overdue and overdue.place}
-
-    def _of_epoch(self) -> float:
-        return self.progress.batch / (self.progress.epoch_length or NEVER)
 
     def follow_variables(self) -> None:
         """The script may have put another module or optimizer in the place of a registered one."""
