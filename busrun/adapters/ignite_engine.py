@@ -20,7 +20,7 @@ BORDERS = Borders(
             *("_setup_seed", "_dataloader_iter", "_init_iter", "_internal_run_generator", "last_event_name"),
             *("should_terminate", "should_terminate_single_epoch", "should_interrupt", "interrupt_resume_enabled"),
         ),
-        "DiskSaver": ("remove",),
+        "DiskSaver": ("remove", "dirname"),
         "State": ("batch", "output", "times"),
     },
 )

@@ -3,25 +3,24 @@
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from ignite.engine import DeterministicEngine, Events
-from ignite.handlers import DiskSaver
 
 from busrun.adapters import first_release
 from busrun.adapters.framework import Framework, Upgrade
 from busrun.adapters.hosted import Adapter, is_number
 from busrun.adapters.ignite_engine import BORDERS, Handlers, roots_of
+from busrun.adapters.ignite_files import HandlerFiles
 from busrun.adapters.training import Training, Unwind
-from busrun.checkpoint.files import Checkpoint
+from busrun.checkpoint.files import Checkpoint, Enclose
 from busrun.data import wrappers
 from busrun.data.feed import length_of
 from busrun.data.passes import Source
 from busrun.protocol.errors import BusrunError
-from busrun.state.instances import instances_of
+from busrun.state.staging import Staging
 from busrun.worker.loop.driver import Leave
 
 _MONAIS_DATA = frozenset(("image", "label", "pred"))
@@ -92,9 +91,9 @@ class TrainerRun(Framework):
         # MONAI makes its scaler anew in each run.
         scaler = getattr(engine, "scaler", None)
         named = self._named_state
+        found, fork = training.found.search.look() if training.found else None, training.options.launch.fork
+        self._files = HandlerFiles(found, fork.name if fork else None, self._patches)
         training.open(training.registry({"scaler": scaler} if named and scaler and "scaler" not in named else None))
-        for saver in instances_of(DiskSaver):
-            self._patches.enter_context(patch.object(saver, "remove", functools.partial(_remove_once, saver)))
         training.progress.epoch_length = length = state.epoch_length
         start = 0, state.epoch, state.iteration % length if length else 0
         unit, limit = ("steps", last) if (last := _max_iters(state)) else ("epochs", state.max_epochs or 1)
@@ -245,6 +244,11 @@ class TrainerRun(Framework):
             engine._dataloader_iter = None
             engine._init_iter = None if checkpoint.ranks == training.hosted.worker.ranks.size else 0
         training.hosted.log_news(engine.state.metrics)
+        if kept := checkpoint.path:
+            training.hosted.worker.ranks.decide("the best checkpoint", lambda: self._files.put_best_back(kept))
+
+    def enclose(self, staging: Staging) -> Enclose | None:
+        return self._files.enclose_best() if self._training.state.worker.ranks.leads else None
 
     def upgrade(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> Upgrade:
         return first_release.ignite(self._engine, self._training, self.begin_pass, checkpoint, saved)
@@ -287,12 +291,6 @@ class TrainerRun(Framework):
     def _take_pass(self) -> None:
         self._training.take_pass(self._engine._dataloader_iter)
         self._engine._dataloader_iter = self._training.passes
-
-
-def _remove_once(saver: Any, filename: str) -> None:
-    """The steps that are made again may have removed it the first time."""
-    if Path(saver.dirname, filename).exists():
-        type(saver).remove(saver, filename)
 
 
 def _numbers_in(output: Any) -> Any:

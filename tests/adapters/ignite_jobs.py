@@ -75,6 +75,11 @@ def ignite_job(
     engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: validator.run(DataLoader(Points(4), 2)))
     if options.pop("saves", False):
         engine.add_event_handler(Events.ITERATION_COMPLETED, saver, {"model": model})
+    best = None
+    if options.pop("keeps_best", False):
+        # That of the first epoch.
+        best = ignite.handlers.ModelCheckpoint("output", score_function=lambda _: -made["steps"], require_empty=False)
+        validator.add_event_handler(Events.COMPLETED, best, {"model": model})
     if dist.is_initialized():
         engine.add_event_handler(Events.EPOCH_STARTED, lambda: loader.sampler.set_epoch(engine.state.epoch))
     if swallows:
@@ -85,6 +90,8 @@ def ignite_job(
     engine.run(loader, max_epochs=epochs, **options)
     assert bool(engine.state.iteration) == bool(made["steps"])
     kept = engine.state.batch, engine.state.output
+    if best:
+        model.load_state_dict(torch.load(best.last_checkpoint))
     return model, seen, made["steps"], worker, kept, [engine.state.metrics.get("mean"), engine.state.iteration]
 
 

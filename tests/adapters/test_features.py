@@ -109,7 +109,11 @@ def test_a_full_disk_holds_the_job(jobs, live, tmp_path, framework):
 
 @pytest.mark.parametrize(
     ("framework", "options"),
-    [("lightning", {"saves": "output"}), ("transformers", {**BEST, "greater_is_better": True})],
+    [
+        ("lightning", {"saves": "output"}),
+        ("transformers", {**BEST, "greater_is_better": True}),
+        ("ignite", {"keeps_best": True}),
+    ],
     ids=str,
 )
 def test_the_frameworks_best_checkpoint_comes_back_with_busruns(jobs, framework, options):

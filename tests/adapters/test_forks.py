@@ -1,0 +1,75 @@
+"""`fork` of a framework's job, which starts its script again and so imports the framework each time."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.support import assert_identical
+
+pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
+
+START = """
+import torch
+import busrun.adapters
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+optimizer, points = torch.optim.Adam(model.parameters(), 0.01), torch.randn(16, 3)
+loader = torch.utils.data.DataLoader(points, 4, shuffle=True)
+"""
+SCRIPTS = {
+    "ignite": """
+import busrun.adapters.ignite
+from ignite.engine import Engine, Events
+from ignite.handlers import ModelCheckpoint
+def step(engine, batch):
+    optimizer.zero_grad()
+    (loss := model(batch).square().mean()).backward()
+    optimizer.step()
+    return loss.item()
+engine = Engine(step)
+best = ModelCheckpoint("output", score_function=lambda each: each.state.epoch, require_empty=False)
+engine.add_event_handler(Events.EPOCH_COMPLETED, best, {"model": model})
+busrun.adapters.ignite.attach(engine)
+engine.run(loader, max_epochs=3)
+""",
+    "lightning": """
+import busrun.adapters.lightning, lightning
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = model
+    def training_step(self, batch):
+        return self.model(batch).square().mean()
+    def configure_optimizers(self):
+        return optimizer
+callbacks = [lightning.pytorch.callbacks.ModelCheckpoint("output"), busrun.adapters.lightning.Callback()]
+lightning.Trainer(accelerator="cpu", max_epochs=3, logger=False, callbacks=callbacks).fit(Module(), loader)
+""",
+    "transformers": """
+import busrun.adapters.transformers
+from transformers import Trainer, TrainingArguments
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = model
+    def forward(self, inputs):
+        return {"loss": self.model(inputs).square().mean()}
+arguments = TrainingArguments("output", num_train_epochs=3, per_device_train_batch_size=4, use_cpu=True)
+data, callbacks = [{"inputs": each} for each in points], [busrun.adapters.transformers.Callback()]
+Trainer(Model(), arguments, train_dataset=data, callbacks=callbacks).train()
+""",
+}
+
+
+@pytest.mark.parametrize("framework", SCRIPTS)
+def test_a_fork_with_no_changes_ends_as_its_source_and_leaves_its_files_alone(live, processes, framework):
+    def files():
+        return {each: each.stat().st_mtime_ns for each in Path("output").rglob("*")}
+
+    Path("train.py").write_text(START + SCRIPTS[framework])
+    assert processes.start("train.py", BUSRUN_BUS=live.path).wait(150) == 0
+    before = files()
+    assert processes.start("-m", "busrun", "fork", "trainer", "twin", "--at", 6, "--bus", live.path).wait(150) == 0
+    assert_identical(live.client.weights("twin"), live.client.weights("trainer"))
+    assert before and files() == before
+    assert any(Path("output-twin").iterdir())
