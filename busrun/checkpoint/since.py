@@ -11,7 +11,7 @@ import msgspec
 
 from busrun.checkpoint.manifest import FORMAT, Damaged, check_format
 from busrun.files import FULL, MISSING, overwrite, read_patiently, replacing, sync
-from busrun.protocol.model import Invalid, JsonTable, Model, defaults_of
+from busrun.protocol.model import JsonTable, Model, defaults_of
 
 SINCE = "since.json"
 SPARE = "since.spare"
@@ -85,7 +85,7 @@ def read_since(directory: Path) -> Since:
     for path in (directory / SINCE, directory / SPARE):
         with contextlib.suppress(*MISSING):
             content = read_patiently(path, Path.read_bytes)
-            with contextlib.suppress(Invalid):
+            with contextlib.suppress(ValueError):
                 since = Since.from_json(content)
                 if since.checksum is None or since.checksum == _checksum_of(content):
                     check_format(path, since.format)

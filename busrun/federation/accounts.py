@@ -12,7 +12,7 @@ MOST_SAMPLES_PER_STEP = 10**9
 
 def read_account(result: JsonValue, number: int, plan: Plan) -> Account:
     try:
-        account = Account.parse(result)
+        account = Account.parse(result, strict=True)
     except Invalid as error:
         raise BusrunError(f"its account of the round is malformed ({error})") from None
     if account.number != number:

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from busrun.checkpoint.exports import write_safetensors
 from busrun.federation.accounts import read_account, samples_of, training_samples
@@ -17,7 +17,7 @@ from busrun.federation.round_loop import RoundLoop
 from busrun.federation.state import FederationState
 from busrun.federation.stored import StoredWeights, read_places
 from busrun.federation.update_store import UpdateStore
-from busrun.protocol.arguments import Dismiss, Enlist, Round, ScoreGlobal, Terminate
+from busrun.protocol.arguments import Dismiss, Enlist, Round, ScoreGlobal, Terminate, parse_arguments
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import Blob, Outcome
 from busrun.protocol.names import listing
@@ -46,15 +46,9 @@ class Rounds:
         self._plan, self._state, self._loop, self._store, self._tell = plan, state, loop, store, tell
         self._progress = loop.worker.progress
         self._rules = Rules(plan.share, plan.min_sites or 1, plan.deadline, plan.seed)
-        self._terms = Enlist(
-            federation=plan.name,
-            run=state.run,
-            private=plan.private,
-            proximal=state.strategy.proximal,
-            evaluate=plan.evaluate,
-            fine_tune=plan.fine_tune,
-            checkpoints=plan.site_checkpoints,
-        )
+        terms: dict[str, Any] = {"federation": plan.name, "run": state.run, "proximal": float(state.strategy.proximal)}
+        terms |= {"private": plan.private, "evaluate": plan.evaluate, "fine_tune": plan.fine_tune}
+        self._terms = cast(Enlist, parse_arguments("enlist", {**terms, "checkpoints": plan.site_checkpoints}))
 
     def start(self) -> None:
         """Enlist the sites, and take the first one's weights. If one refuses, all are let go again."""

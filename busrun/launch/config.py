@@ -156,7 +156,7 @@ def _dotted_keys(tables: dict[str, Any]) -> list[str]:
 
 
 def _explain(error: UnknownKey) -> str:
-    if error.table.endswith((".early_stopping", ".recover")):
+    if re.fullmatch(r"(workers\..+|federation)\.(early_stopping|recover)", error.table):
         return str(error)
     keys = [*error.keys, "count"] if error.table.startswith("workers.") else error.keys
     return f"{f'[{error.table}]: ' if error.table else ''}{unknown('key', error.key, keys)}"

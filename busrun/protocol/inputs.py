@@ -1,6 +1,6 @@
 """Reading a model from what a person has typed: keywords, a command's arguments, or a config."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
@@ -35,7 +35,7 @@ def keys_of(kind: type[Model]) -> list[str]:
 def _read(annotation: Any, value: Any, place: str, strict: bool) -> Any:
     kind = annotation
     try:
-        if getattr(value, "shape", None) == ():
+        if isinstance(value, str) or getattr(value, "shape", None) == ():
             value = plain_copy(value)
         while (inner := _inside(kind, value)) is not kind:
             for before in notes_on(kind, Before):
@@ -43,9 +43,15 @@ def _read(annotation: Any, value: Any, place: str, strict: bool) -> Any:
             kind = inner
         if get_origin(kind) is Literal and not (isinstance(value, str) and value in get_args(kind)):
             raise ValueError(f"it must be {' or '.join(map(repr, get_args(kind)))}, not {value!r:.80}")
+        if _is_model(kind) and not isinstance(value, Mapping | kind):
+            raise ValueError("it must be a table")
     except ValueError as error:
         raise Invalid(f"{place}: {error}") from None
     return convert(_with_parts_read(kind, value, place, strict), annotation, place, strict)
+
+
+def _is_model(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Model)
 
 
 def _inside(kind: Any, value: object) -> Any:
@@ -61,14 +67,14 @@ def _with_parts_read(kind: Any, value: Any, place: str, strict: bool) -> Any:
     def read(annotation: Any, part: object, key: object) -> Any:
         return _read(annotation, part, f"{place}.{key}".lstrip("."), strict)
 
-    if get_origin(kind) is list and isinstance(value, list | tuple | set | frozenset):
+    if get_origin(kind) is list and isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
         return [read(get_args(kind)[0], each, index) for index, each in enumerate(value)]
     if not isinstance(value, Mapping):
         return value
     if get_origin(kind) is dict:
         of_keys, of_values = get_args(kind)
         return {read(of_keys, key, key): read(of_values, each, key) for key, each in value.items()}
-    if not (isinstance(kind, type) and issubclass(kind, Model)):
+    if not _is_model(kind):
         return value
     keys = keys_of(kind)
     # First, since a misspelt key also makes the right one missing.

@@ -53,8 +53,9 @@ class Model(msgspec.Struct, frozen=True):
                 raise Invalid(f"`{name}`: {error}") from None
 
     @classmethod
-    def parse(cls, fields: object) -> Self:
-        parsed: Self = convert(fields, cls)
+    def parse(cls, fields: object, strict: bool = False) -> Self:
+        """Unless it is `strict`, 4.0 stands for 4. A framework may count in floats."""
+        parsed: Self = convert(fields, cls, strict=strict)
         return parsed
 
     @classmethod

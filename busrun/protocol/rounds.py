@@ -10,7 +10,7 @@ from busrun.protocol.errors import UsageError
 from busrun.protocol.inputs import Before, keys_of, parse_input
 from busrun.protocol.model import Invalid, JsonTable, Model
 from busrun.protocol.names import unknown
-from busrun.protocol.settings import CheckedName, EarlyStopping, Positive, parse_duration
+from busrun.protocol.settings import SENDABLE, CheckedName, EarlyStopping, Positive, parse_duration
 
 ABORTED = "aborted"
 """The result with which a site refuses a round whose update an operator has discarded."""
@@ -38,7 +38,7 @@ def _samples_per_step(value: object) -> int | dict[str, int]:
 
 Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Patterns = Annotated[
-    list[Annotated[str, Meta(min_length=1, max_length=256)]],
+    list[Annotated[str, Meta(min_length=1, max_length=256), SENDABLE]],
     Before(lambda value: [value] if isinstance(value, str) else value),
 ]
 
@@ -58,7 +58,7 @@ class Plan(Model, forbid_unknown_fields=True):
     samples_per_step: Annotated[int | dict[str, int], Before(_samples_per_step)] | None = None
     deadline: Annotated[float, Before(_seconds)] | None = None
     min_sites: Positive | None = None
-    evaluate: Annotated[str, Meta(min_length=1, max_length=100)] | None = None
+    evaluate: Annotated[str, Meta(min_length=1, max_length=100), SENDABLE] | None = None
     fine_tune: Whole = 0
     early_stopping: EarlyStopping | None = None
     site_checkpoints: bool = True

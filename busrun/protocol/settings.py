@@ -62,12 +62,19 @@ def _parse_size(value: object) -> object:
     return int(value) if isinstance(value, float) and math.isfinite(value) else value
 
 
+def _check_sendable(value: object) -> object:
+    if isinstance(value, str) and not is_unicode(value):
+        raise ValueError(f"{value!r:.80} is not UTF-8 text")
+    return value
+
+
+SENDABLE = Before(_check_sendable)
 CheckedName = Annotated[str, Before(check_name)]
 Positive = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 
 
 class EarlyStopping(Model, forbid_unknown_fields=True):
-    metric: Annotated[str, Meta(min_length=1)]
+    metric: Annotated[str, Meta(min_length=1), SENDABLE]
     mode: Literal["min", "max"]
     evaluator: CheckedName | None = None
     patience: Positive = 3
@@ -76,7 +83,7 @@ class EarlyStopping(Model, forbid_unknown_fields=True):
 
 
 class Recover(Model, forbid_unknown_fields=True):
-    metric: Annotated[str, Meta(min_length=1, max_length=200)] = "loss"
+    metric: Annotated[str, Meta(min_length=1, max_length=200), SENDABLE] = "loss"
     spike: Annotated[float, Meta(gt=0, le=sys.float_info.max)] | None = None
     skip: Annotated[int, Meta(ge=1, le=1_000_000)] = 1
     tries: Annotated[int, Meta(ge=0)] = 3
