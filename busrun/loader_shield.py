@@ -96,13 +96,18 @@ def _is_from_fork_server() -> bool:
     return "busrun.fork_server" in sys.modules
 
 
-def shield_fork_server() -> None:
-    """Where that starts loader workers, as it does from Python 3.14 on. It has no effect on one that runs already."""
+def start_method(context: object = None) -> str:
+    """Of a multiprocessing context, or else of the process."""
     import multiprocessing
 
-    if (
-        multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    ) == "forkserver":
+    # Asking for the default without `allow_none` would fix it, and the script may yet choose another.
+    chosen = (context or multiprocessing).get_start_method(allow_none=True)  # type: ignore[attr-defined]
+    return str(chosen or multiprocessing.get_all_start_methods()[0])
+
+
+def shield_fork_server() -> None:
+    """Where that starts loader workers, as it does from Python 3.14 on. It has no effect on one that runs already."""
+    if start_method() == "forkserver":
         from multiprocessing import forkserver
 
         # It has no public way to add to the list.

@@ -102,6 +102,16 @@ def entries_in(directory: Path) -> list[Entry]:
         return []
 
 
+def directory_with(checkpoint: str | None, otherwise: Path | None = None) -> Path | None:
+    """That of a snapshot's checkpoint, if it is on this machine and has any."""
+    latest = Path(checkpoint) if checkpoint else None
+    # A snapshot may name a framework's file inside a checkpoint, or one that lies elsewhere.
+    homes = [each.parent for each in (latest, latest.parent) if (each / MANIFEST).exists()] if latest else []
+    # Or one that was pruned after the worker's last word.
+    homes += [latest.parent] if latest and re.fullmatch(r"[0-9]+-step-[0-9]+", latest.name) else []
+    return next(filter(entries_in, filter(None, [*homes, otherwise])), None)
+
+
 def delete_checkpoint(path: Path) -> None:
     # Renamed first, so that a kill half-way does not leave what looks like a damaged checkpoint.
     shutil.rmtree(path.rename(path.with_name(PARTIAL + path.name.removeprefix(PARTIAL))))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from busrun.bus import Bus
 from busrun.cli.common import Words, bus_option, json_option, print_snapshots, tell, timeout_option
 from busrun.cli.completion import complete_workers
 from busrun.client.session import Deadline
@@ -174,7 +175,6 @@ def worker(config: Path, name: str, assignments: Words, resume: bool, fresh: boo
 
     Example: busrun worker configs/quickstart.toml evaluator
     """
-    from busrun.bus import Bus
     from busrun.launch.config import load_config
     from busrun.launch.plan import plan_worker
 

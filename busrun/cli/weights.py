@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from busrun.bus import Bus
-from busrun.checkpoint.manifest import BEST, MANIFEST, entries_in, find_pin, pins_in
+from busrun.checkpoint.manifest import BEST, MANIFEST, directory_with, entries_in, find_pin, pins_in
 from busrun.cli.common import (
     LocalPath,
     bus_option,
@@ -117,8 +117,8 @@ def _fetch(name: str, bus: str | None, timeout: float | None) -> Path | Fetched:
     with Bus(location, tell, timeout) as connected:
         for snapshot in connected.status(name, timeout=timeout):
             ended_early = snapshot.worker == name and snapshot.state not in LIVE | FINISHED
-            if ended_early and snapshot.checkpoint and Path(snapshot.checkpoint).exists():
-                return next(each for each in Path(snapshot.checkpoint).parents if not (each / MANIFEST).exists())
+            if ended_early and (home := directory_with(snapshot.checkpoint)):
+                return home
         return connected._weights(name, timeout)
 
 

@@ -1,12 +1,11 @@
 """What a worker has on disk, as far as that can be told without loading torch."""
 
 import contextlib
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from busrun.checkpoint.manifest import DISCARDED, MANIFEST, Entry, entries_in, labels_of, read_manifest
+from busrun.checkpoint.manifest import DISCARDED, MANIFEST, Entry, directory_with, entries_in, labels_of, read_manifest
 from busrun.console import text
 from busrun.notices import printable
 from busrun.protocol.errors import BusrunError
@@ -28,13 +27,7 @@ class Saved(NamedTuple):
 
 def directory_of(snapshot: Snapshot, bus: BusLocation) -> Path | None:
     """That of its checkpoints, if it is on this machine and has any."""
-    latest = Path(snapshot.checkpoint) if snapshot.checkpoint else None
-    # A snapshot may name a framework's file inside a checkpoint, or one that lies elsewhere.
-    homes = [each.parent for each in (latest, latest.parent) if (each / MANIFEST).exists()] if latest else []
-    # Or one that was pruned after the worker's last word.
-    homes += [latest.parent] if latest and re.fullmatch(r"[0-9]+-step-[0-9]+", latest.name) else []
-    homes += [bus.directory.checkpoints(snapshot.worker)] if bus.directory else []
-    return next(filter(entries_in, homes), None)
+    return directory_with(snapshot.checkpoint, bus.directory.checkpoints(snapshot.worker) if bus.directory else None)
 
 
 def find(snapshot: Snapshot, bus: BusLocation) -> Iterator[Saved]:

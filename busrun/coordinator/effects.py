@@ -1,5 +1,7 @@
 """What the pure state asks the server to do."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from busrun.protocol.events import Event
@@ -7,6 +9,7 @@ from busrun.protocol.messages import Message, Records
 from busrun.protocol.model import Model
 
 Route = bytes
+Topic = Literal["member", "source", "backlog", "alert"]
 
 
 class Send(Struct):
@@ -38,7 +41,7 @@ class FileRecords(Struct):
 class Remember(Struct):
     """Keep a value for the next coordinator of this bus."""
 
-    topic: str
+    topic: Topic
     name: str
     value: Model
 

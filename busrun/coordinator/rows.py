@@ -10,6 +10,7 @@ import msgpack
 from zlib_ng import zlib_ng
 
 from busrun.coordinator import compacted
+from busrun.coordinator.alerts import Told
 from busrun.coordinator.effects import Publish, Remember
 from busrun.coordinator.following import Backlog, Source
 from busrun.coordinator.roster import StoredMember
@@ -49,7 +50,7 @@ CREATE TABLE memory (topic TEXT NOT NULL, name TEXT NOT NULL, value BLOB NOT NUL
 {_FROM_FORMAT_1}
 COMMIT;
 """
-_TOPICS: dict[Value, type[Model]] = {"member": StoredMember, "source": Source, "backlog": Backlog}
+_TOPICS: dict[Value, type[Model]] = {"member": StoredMember, "source": Source, "backlog": Backlog, "alert": Told}
 _UNDECODABLE = (ValueError, TypeError, BusrunError)
 
 

@@ -1,13 +1,13 @@
 """The script's other loaders, such as the one for validation."""
 
 import functools
-import multiprocessing
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from busrun.data.loader_workers import start_shielded
+from busrun.loader_shield import start_method
 from busrun.state.instances import instances_of
 
 
@@ -31,7 +31,7 @@ class OtherLoaders:
             if lends_generators and attributes.get("persistent_workers") and attributes.get("generator") is None:
                 attributes["generator"] = torch.Generator().manual_seed(torch.initial_seed())
                 self._lent_to.append(each)
-            if attributes.get("num_workers") and not _forks(each):
+            if attributes.get("num_workers") and start_method(getattr(each, "multiprocessing_context", None)) != "fork":
                 self._shielded.append((each, each.worker_init_fn))
                 attributes["worker_init_fn"] = functools.partial(start_shielded, each.worker_init_fn)
 
@@ -41,9 +41,3 @@ class OtherLoaders:
         while self._shielded:
             loader, own_start = self._shielded.pop()
             loader.worker_init_fn = own_start
-
-
-def _forks(loader: DataLoader[Any]) -> bool:
-    # Asking for the default without `allow_none` would fix it, and the script may yet choose another.
-    context = getattr(loader, "multiprocessing_context", None) or multiprocessing
-    return (context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]) == "fork"

@@ -1,12 +1,11 @@
 """The weights that a worker has left in the directory of a bus with no coordinator."""
 
 import contextlib
-from pathlib import Path
 
 from zlib_ng import zlib_ng
 
 from busrun.checkpoint.exports import Export, weights_in_checkpoint
-from busrun.checkpoint.manifest import MANIFEST, entries_in
+from busrun.checkpoint.manifest import directory_with
 from busrun.coordinator.following import Source
 from busrun.coordinator.journal import Journal
 from busrun.protocol.errors import BusrunError
@@ -27,10 +26,7 @@ def last_weights(directory: BusDirectory, snapshot: Snapshot) -> Export:
             content = bytearray((directory.weights / final.modules[key].id).read_bytes())
             if zlib_ng.crc32(content) == final.modules[key].crc32:
                 return Export(unpack_weights(memoryview(content)), final.peft.get(key))
-    named = Path(snapshot.checkpoint).parents if snapshot.checkpoint else ()
-    own = next((each for each in named if not (each / MANIFEST).exists()), None)
-    for home in filter(None, (own, directory.checkpoints(snapshot.worker))):
-        if entries_in(home):
-            return weights_in_checkpoint(home)
+    if home := directory_with(snapshot.checkpoint, directory.checkpoints(snapshot.worker)):
+        return weights_in_checkpoint(home)
     place = f" Its last checkpoint was {snapshot.checkpoint}, on {snapshot.host}." if snapshot.checkpoint else ""
     raise BusrunError(f"{snapshot.worker} has left no weights in {directory.path}.{place}")

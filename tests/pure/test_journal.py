@@ -4,13 +4,15 @@ import contextlib
 import random
 import shutil
 import sqlite3
+import typing
 
 import pytest
 
-from busrun.coordinator.effects import Remember
+from busrun.coordinator.alerts import Told
+from busrun.coordinator.effects import Remember, Topic
 from busrun.coordinator.following import Source
 from busrun.coordinator.journal import Journal
-from busrun.coordinator.rows import published
+from busrun.coordinator.rows import _TOPICS, published
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.events import parse_events
 from busrun.protocol.messages import Branch, Read, Records
@@ -104,3 +106,13 @@ def test_a_journal_of_a_later_format_is_refused_and_left_alone(tmp_path, writabl
     with pytest.raises(BusrunError, match="format version 3"):
         read(tmp_path, writable)
     assert [each.name for each in tmp_path.glob("journal*")] == ["journal.sqlite"]
+
+
+def test_what_alerts_have_told_is_remembered_and_is_no_damage(tmp_path):
+    told = Told(incarnation="one", condition="stalled")
+    with contextlib.closing(Journal(BusDirectory(tmp_path), writable=True)) as journal:
+        journal.write([], [Remember("alert", "trainer", told)])
+    with contextlib.closing(Journal(BusDirectory(tmp_path), writable=True)) as journal:
+        assert journal.memory() == {"alert": {"trainer": told.as_dict()}}
+    assert not list(tmp_path.glob("*damaged*"))
+    assert set(_TOPICS) == set(typing.get_args(Topic))
