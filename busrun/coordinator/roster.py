@@ -197,7 +197,7 @@ class Roster:
         is_watched = member.route and snapshot.state == "running" and longest is not None
         if is_watched and member.silent_seconds > 3 * (longest or 0):
             stall = {"stalled_seconds": float(round(member.silent_seconds)), "place": _SILENT}
-            member.snapshot = snapshot.replace(**TIMELESS, **stall)
+            member.snapshot = snapshot.replace(**TIMELESS | stall)
             self.changed.add(member.name)
 
     def _lose(self, turn: Turn, member: Member, reason: str | None) -> None:
