@@ -16,7 +16,8 @@ import busrun
 from benchmarks import turns
 from benchmarks.harness import Row, live_bus, medians, process, timed
 
-STEPS = 200_000
+# Enough for several of the link thread's turns, whose packing counts.
+STEPS = 1_000_000
 
 _FIRST_STEP = """
 import pathlib, time, torch
@@ -33,7 +34,7 @@ def empty_step() -> Iterator[Row]:
         def ours(loop: Callable[[busrun.Run], None]) -> float:
             with busrun.attach(state={}, order="loader", bus=directory, resume="never") as run:
                 seconds = timed(lambda: loop(run))
-            assert len(bus.metrics("trainer")) == STEPS
+            assert len(bus.history("trainer")["step"]) == STEPS
             return seconds / STEPS
 
         def with_functions(_run: busrun.Run) -> None:
@@ -45,9 +46,9 @@ def empty_step() -> Iterator[Row]:
                 run.log(loss=0.5)
 
         def ignite() -> float:
-            return timed(lambda: Engine(lambda _engine, _batch: None).run(range(STEPS))) / STEPS
+            return timed(lambda: Engine(lambda _engine, _batch: None).run(range(STEPS // 5))) / (STEPS // 5)
 
-        *steps, iteration = medians([lambda: ours(with_functions), lambda: ours(with_methods), ignite], rounds=3)
+        *steps, iteration = medians([lambda: ours(with_functions), lambda: ours(with_methods), ignite], rounds=7)
     for name, step in zip(("busrun.log", "run.log"), steps, strict=True):
         work = f"Empty step with one `{name}`, on a bus"
         yield Row(work, step, "Bare Ignite Engine iteration", iteration, "0.2x", 5 * step <= iteration)

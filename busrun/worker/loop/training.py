@@ -332,9 +332,8 @@ class Training:
         )
         if self._counts_steps:
             # It goes by the steps that were made, whatever was skipped.
-            return map(
-                first_step.__rsub__, map(operator.attrgetter("step"), itertools.repeat(progress))
-            ), feed.exact_length
+            steps = map(operator.attrgetter("step"), itertools.repeat(progress))
+            return map(operator.sub, steps, itertools.repeat(first_step)) if first_step else steps, feed.exact_length
         return feed.batches, feed.exact_length
 
     def _is_verified(self) -> bool:
