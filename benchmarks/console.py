@@ -11,6 +11,8 @@ from pathlib import Path
 from benchmarks import swarm
 from benchmarks.harness import Row, live_bus, process
 from busrun.dashboard.app import Dashboard
+from busrun.dashboard.board import Board
+from busrun.dashboard.feed import Feed
 from busrun.dashboard.workers import Workers
 from busrun.transport.directory import locate
 
@@ -46,7 +48,7 @@ def _train(directory: Path, count: int, points: int) -> None:
 
 async def _press_keys(directory: Path, points: int) -> float:
     """From when a key is due until the row that it has chosen is drawn. Every other one brings up the long curve."""
-    app, seconds = Dashboard(locate(directory), ["*"]), []
+    app, seconds = Dashboard(Feed(locate(directory), ["*"], Board())), []
     async with app.run_test(size=(120, 40)):
         table, curves = app.query_one(Workers), app.board.curves
 

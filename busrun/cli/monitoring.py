@@ -203,15 +203,21 @@ def _event_files(directory: Path | None, metrics: Words, each_rank: bool) -> Ite
 
 
 def _show_dashboard(export: Export, metrics: Words, compare: Sequence[Path], also: Hear | None) -> None:
-    from busrun.dashboard.app import Dashboard
+    from busrun.dashboard.board import Board
+    from busrun.dashboard.feed import Feed
     from busrun.results.summary import find_run
 
     others = {each.name or str(each): locate(find_run(each).path) for each in compare}
-    # Each full collection would go through all that has been imported, and hold up the keys for a tenth of a second.
-    gc.freeze()
-    dashboard = Dashboard(export.location, export.target, metrics or None, export.each_rank, also, others)
-    with export.meanwhile(dashboard.failures.append):
-        dashboard.run()
+    with contextlib.closing(Feed(export.location, export.target, Board(export.each_rank), also)) as feed:
+        # A long history arrives while Textual is imported.
+        feed.start()
+        from busrun.dashboard.app import Dashboard
+
+        # Each full collection would go through all that has been imported, and hold up the keys for 0.1 s.
+        gc.freeze()
+        dashboard = Dashboard(feed, metrics or None, others)
+        with export.meanwhile(dashboard.failures.append):
+            dashboard.run()
     if failure := next((each.failure for each in dashboard.feeds if each.failure), None):
         raise failure
     sys.exit(dashboard.return_code)

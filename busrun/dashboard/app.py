@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.text import Text
@@ -26,12 +26,12 @@ from busrun.dashboard.workers import Workers
 from busrun.notices import printable
 from busrun.protocol.arguments import parse_arguments
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.events import Event
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import BusLocation
 
-_REDRAW_SECONDS = 0.25
+_REDRAW_SECONDS, _LOADING_SECONDS = 0.25, 0.03
 _FIRST_CONTACT_SECONDS = 1.0
+_WHOLE_HISTORY_SECONDS = 2.0
 _MORE_KEYS = {"b": "rollback", "n": "pin", "k": "skip"}
 """They are shown in the heading, since the footer has no room for them in 80 columns."""
 _CHART_KEYS = "+ - zoom  ← → move  0 all steps  l log scale  o keep in chart"
@@ -65,23 +65,16 @@ class Dashboard(App[None]):
     ]
 
     def __init__(
-        self,
-        location: BusLocation,
-        target: list[str],
-        metrics: Sequence[str] | None = None,
-        each_rank: bool = False,
-        also: Callable[[Sequence[Event]], None] | None = None,
-        others: Mapping[str, BusLocation] | None = None,
+        self, feed: Feed, metrics: Sequence[str] | None = None, others: Mapping[str, BusLocation] | None = None
     ) -> None:
-        """`also` hears every event, on another thread. The curves of the `others` are drawn under this run's."""
+        """The feed may have been started. The curves of the `others` are drawn under this run's."""
         # Otherwise Textual would turn colours into greys, and fail on the plot's text that has none.
         super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
-        self.board = Board(each_rank)
-        self.feed = Feed(location, target, self.board, also)
+        self.feed, self.board, location = feed, feed.board, feed.location
         others_feeds = {name: Feed(each, ["*"], Board()) for name, each in (others or {}).items()}
         self._location, self.feeds = location, [self.feed, *others_feeds.values()]
         self._heading, self._detail = Static(id="heading"), Static(id="detail")
-        self._table, self._chart = Workers(each_rank), Chart()
+        self._table, self._chart = Workers(feed.board.each_rank), Chart()
         self._plotter = Plotter(self._chart, self.feed, others_feeds, metrics)
         self._events = RichLog(max_lines=MOST_LOG_LINES, min_width=20, wrap=True, auto_scroll=False)
         self._session = Session(location, self._hear_progress)
@@ -102,6 +95,12 @@ class Dashboard(App[None]):
         for feed in self.feeds:
             feed.start()
         self.set_interval(_REDRAW_SECONDS, self._redraw)
+        self._loading = self.set_interval(_LOADING_SECONDS, self._redraw_if_loaded)
+
+    def _redraw_if_loaded(self) -> None:
+        if not self.feed.is_loading:
+            self._loading.stop()
+            self._redraw()
 
     def on_unmount(self) -> None:
         # That also withdraws the commands which have not begun.
@@ -200,7 +199,9 @@ class Dashboard(App[None]):
             self._events.write(Text(line, text.COLOURS.get(kind or "", "")), scroll_end=follows_end)
         while self.failures:
             self.notify(printable(self.failures.popleft(), keep="\n"), severity="error", timeout=8, markup=False)
-        if selected := self._table.selected:
+        # A picture of half the history would only delay the whole one.
+        is_awaited = self.feed.is_loading and time.monotonic() - self._began < _WHOLE_HISTORY_SECONDS
+        if not is_awaited and (selected := self._table.selected):
             self._plotter.draw(selected.worker, self.size.width)
 
     def _show(self, line: Static, content: Text) -> None:

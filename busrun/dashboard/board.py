@@ -31,7 +31,7 @@ class Board:
         self.unread: collections.deque[tuple[str, str | None]] = collections.deque(maxlen=MOST_LOG_LINES)
         """Lines for the log, each with the state or the fate that it tells of."""
         self.branches = 0
-        self._each_rank = each_rank
+        self.each_rank = each_rank
         self._merger = Merger()
         self._polled: dict[tuple[str, int], Snapshot] = {}
         self._since_poll: dict[tuple[str, int], Snapshot] = {}
@@ -53,7 +53,7 @@ class Board:
             elif event.command in MARKED and event.fate == "applied":
                 marks = self.marks.setdefault(event.worker, collections.deque(maxlen=_MOST_MARKS))
                 marks.append(Mark(event.command, event.snapshot.step))
-            for news in [event] if self._each_rank else self._merger([event]):
+            for news in [event] if self.each_rank else self._merger([event]):
                 assert not isinstance(news, Record)
                 self._log(news)
 
@@ -64,7 +64,7 @@ class Board:
         """With no coordinator to ask, the journal has the last word."""
         known = self._polled if is_connected else self._polled | self._since_poll
         snapshots = [known[key] for key in sorted(known)]
-        shown = snapshots if self._each_rank else [_with_all_memory(ranks) for ranks in by_worker(snapshots)]
+        shown = snapshots if self.each_rank else [_with_all_memory(ranks) for ranks in by_worker(snapshots)]
         shown.sort(key=lambda each: each.role != "trainer")
         return shown if is_connected else [each.replace(**TIMELESS) for each in shown]
 
@@ -106,7 +106,7 @@ class Board:
             before, self._logged_states[news.worker] = self._logged_states.get(news.worker), kind
             if is_routine and before == "running":
                 return
-        if line := text.event_line(news, self._each_rank):
+        if line := text.event_line(news, self.each_rank):
             self.unread.append((line, kind))
 
 

@@ -23,6 +23,8 @@ class Feed:
         board: Board,
         also: Callable[[Sequence[Event]], None] | None = None,
     ) -> None:
+        """`also` hears every event, on another thread."""
+        self.location = location
         self.lock = threading.Lock()
         """Held to touch the board."""
         self.is_connected = False
@@ -47,7 +49,8 @@ class Feed:
 
     def start(self) -> None:
         for thread in self._threads:
-            thread.start()
+            if thread.ident is None:
+                thread.start()
 
     def close(self) -> None:
         self._closed.set()

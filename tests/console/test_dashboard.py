@@ -18,6 +18,8 @@ from textual.events import Key
 
 from benchmarks import swarm
 from busrun.dashboard.app import Dashboard
+from busrun.dashboard.board import Board
+from busrun.dashboard.feed import Feed
 from busrun.transport.directory import locate
 from tests.support import PATIENCE, LiveBus, eventually
 
@@ -43,7 +45,8 @@ class Screen:
 
 def pilot(live, steps, size=(80, 24), **options):
     async def run():
-        async with Dashboard(locate(live.path), ["*"], **options).run_test(size=size, notifications=True) as driver:
+        feed = Feed(locate(live.path), ["*"], Board())
+        async with Dashboard(feed, **options).run_test(size=size, notifications=True) as driver:
             await steps(Screen(driver))
             # The pilot takes the screens away under a key that is still on its way.
             await driver.pause()
