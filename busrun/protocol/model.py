@@ -86,11 +86,11 @@ class Model(msgspec.Struct, frozen=True):
 def convert(value: object, kind: Any, place: str = "", strict: bool = True) -> Any:
     try:
         return msgspec.convert(value, kind, strict=strict, builtin_types=(bytes,))
-    except ValueError as error:
-        raise explained(error, place) from None
+    except (msgspec.ValidationError, ValueError) as error:
+        raise _explained(error, place) from None
 
 
-def explained(error: ValueError, place: str = "") -> Invalid:
+def _explained(error: Exception, place: str) -> Invalid:
     match = _PROBLEM.fullmatch(str(error))
     assert match
     field, text, path = match.groups("")
