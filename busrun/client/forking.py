@@ -31,7 +31,7 @@ def start_fork(
     bus: BusLocation, request: ForkRequest, deadline: Deadline, tell: Callable[[str], None]
 ) -> list[Snapshot]:
     """Its launcher hosts a coordinator if there is none, and outlives this process."""
-    command = helper_command("busrun.launch.detached_fork", bus, json.dumps(request.as_dict()))
+    command = helper_command("busrun.launch.detached_fork", bus, request.to_json())
     log = bus.directory.log(request.name) if bus.directory else Path(os.devnull)
     logged_before = log.stat().st_size if log.exists() else 0
 

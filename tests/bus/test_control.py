@@ -178,7 +178,7 @@ def test_a_live_workers_name_is_refused(live):
 @pytest.mark.parametrize(
     ("call", "complaint"),
     [
-        (lambda bus: bus.step("trainer", 0), ">= 1"),
+        (lambda bus: bus.step("trainer", 0), "n: it must be a whole number >= 1"),
         (lambda bus: bus.step("trainer", 1.5), "whole number, not a fraction"),
         (lambda bus: bus.status([]), "a target is"),
         (lambda bus: bus.interrupt(None), "a target is"),

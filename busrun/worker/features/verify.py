@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import os
 import shutil
 import subprocess
@@ -153,7 +152,7 @@ class Verify(Feature):
 
     def _write(self, look: Look) -> None:
         with (self._directory / TRACES / f"{self._worker.ranks.rank}.jsonl").open("a") as trace:
-            print(json.dumps(look.as_dict()), file=trace)
+            print(look.to_json(), file=trace)
         self._last = look
 
     def _stop(self, stop: Stop) -> None:
