@@ -40,7 +40,6 @@ def frozen_checkpoint() -> Iterator[Row]:
 
         return _cost_of({"model": model, "optimizer": optimizer}, train)
 
-    # In turns, since the one that comes second finds the pages that the first has freed.
     turns = [(cost(99), cost(0)) for _ in range(5)]
     whole, alone = (Cost(*map(statistics.median, zip(*each, strict=True))) for each in zip(*turns, strict=True))
     work, baseline = "Checkpoint of 400 MB that are 99% frozen, until it is on disk", "The trained 1% alone"
@@ -62,19 +61,18 @@ def tiny_tensors_checkpoint() -> Iterator[Row]:
 
 def _cost_of(state: dict[str, Any], step: Callable[[], None]) -> Cost:
     """The medians over the checkpoints after the first."""
-    costs, inodes, step_ended = [], set[int](), 0.0
+    costs, step_ended = [], 0.0
     with (
         tempfile.TemporaryDirectory() as directory,
-        busrun.attach(state=state, bus=False, checkpoint_dir=directory, checkpoint_every=1, keep=100) as run,
+        busrun.attach(state=state, bus=False, checkpoint_dir=directory, checkpoint_every=1) as run,
     ):
         for number in run.batches(range(_ROUNDS + 1)):
             stall = time.perf_counter() - step_ended
             while not (written := list(Path(directory).glob(f"[0-9]*-step-{number}"))):
                 time.sleep(0.002)
             on_disk = time.perf_counter() - step_ended
-            sizes = {status.st_ino: status.st_size for status in map(Path.stat, written[0].iterdir())}
-            costs.append(Cost(stall, on_disk, sum(sizes[inode] for inode in sizes.keys() - inodes)))
-            inodes.update(sizes)
+            new = [status.st_size for status in map(Path.stat, written[0].iterdir()) if status.st_nlink == 1]
+            costs.append(Cost(stall, on_disk, sum(new)))
             # For the writer to be idle, as it is between checkpoints that are minutes apart.
             time.sleep(0.1)
             step()

@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 
 import busrun
 from benchmarks import turns
-from benchmarks.harness import Row, live_bus, medians, process, timed
+from benchmarks.harness import Row, against_first, live_bus, medians, process, timed
 
 # Enough for several of the link thread's turns, whose packing counts.
 STEPS = 1_000_000
@@ -118,7 +118,7 @@ def launch() -> Iterator[Row]:
             return measure
 
         starts = ["bare.py"], ["train.py"], ["-m", "busrun", "run", "train.py", "--fresh"]
-        bare, *ours = medians([until_first_step(*each) for each in starts], rounds=5)
+        bare, *ours = against_first([until_first_step(*each) for each in starts], rounds=15)
         empty, imported = medians(
             [lambda: timed(lambda: python("-c", "")), lambda: timed(lambda: python("-c", "import busrun"))], 21
         )

@@ -134,7 +134,7 @@ def syncing(path: Path) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def meanwhile(work: Callable[[], None]) -> Iterator[None]:
-    """Work on a disk, on a thread while the block runs. Its failure is raised at the end."""
+    """Work that needs no GIL, on a thread while the block runs. Its failure is raised at the end."""
     failures: list[Exception] = []
 
     def run() -> None:

@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec import structs
+
 from busrun.distributed.roll_call import decided_by_rank_0
 from busrun.files import write_atomically
 from busrun.notices import say
@@ -51,10 +53,10 @@ class Stage:
         self._follows: str = before._run if before and not is_again else ""
         by_name, *by_directory = numbers or count_stage(options, is_new=not is_again)
         if by_name > 1:
-            options = dataclasses.replace(options, name=check_name(f"{name[:52]}-stage{by_name}"))
+            options = structs.replace(options, name=check_name(f"{name[:52]}-stage{by_name}"))
         if directory and by_directory[0] > 1:
             inner = str(Path(directory, f"stage{by_directory[0]}"))
-            options = dataclasses.replace(options, settings=options.settings.replace(checkpoint_dir=inner))
+            options = structs.replace(options, settings=options.settings.replace(checkpoint_dir=inner))
         self._options, self._is_renamed = options, by_name > 1
         self.is_later = self._is_renamed or bool(before and not is_again)
         # With a name or a directory of its own, it may be another job of a sweep.
@@ -64,11 +66,11 @@ class Stage:
     def open(self, with_own_bus: Callable[[Options], Options], open_session: Callable[[Options], Session]) -> Session:
         options, shared = self._options, self._script.with_bus
         if shared and (options.wants_own_bus or options.bus == shared.bus):
-            options = dataclasses.replace(options, bus=shared.bus, own_bus=shared.own_bus)
+            options = structs.replace(options, bus=shared.bus, own_bus=shared.own_bus)
         options = with_own_bus(options)
         directory = None if self._stands_alone else options.checkpoint_directory()
         if directory and decided_by_rank_0(lambda: "stale" if self._is_stale(directory / _AFTER) else None):
-            options = dataclasses.replace(options, resume="never")
+            options = structs.replace(options, resume="never")
         session = open_session(options)
         if options.own_bus:
             options.own_bus.is_shared, self._script.with_bus = True, options

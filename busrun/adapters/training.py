@@ -5,9 +5,10 @@ The checkpoint's epoch is then opened from the state that it began with, and its
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+from msgspec import structs
 
 from busrun.adapters.framework import STEP_LOSS, Framework, Upgrade
 from busrun.adapters.hosted import Adapter, Hosted
@@ -70,7 +71,7 @@ class Training:
         settings = self.options.settings
         if settings.recover and settings.recover.metric == "loss":
             self.logs_step_loss, rule = True, settings.recover.replace(metric=STEP_LOSS)
-            self.options = dataclasses.replace(self.options, settings=settings.replace(recover=rule))
+            self.options = structs.replace(self.options, settings=settings.replace(recover=rule))
 
     # The run
 

@@ -3,9 +3,10 @@
 import shutil
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
+
+from msgspec import Struct
 
 from busrun.checkpoint.content import Content, SavedPosition, section_of
 from busrun.checkpoint.finite import is_finite
@@ -50,8 +51,7 @@ class CannotCapture(CannotWrite):
     remedy = "See to that"
 
 
-@dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(Struct, frozen=True):
     path: Path | None
     """None for one that is in memory only."""
     content: Content
@@ -79,8 +79,7 @@ class Occasion(NamedTuple):
     after_command: bool = False
 
 
-@dataclass(frozen=True)
-class Writers:
+class Writers(Struct, frozen=True):
     """The ranks that write a checkpoint together."""
 
     exchange: Exchange = ALONE

@@ -4,18 +4,18 @@ import contextlib
 import itertools
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec import Struct
 
 from busrun.checkpoint.content import Content
 from busrun.checkpoint.manifest import FROZEN, Damaged, Manifest, digest, read_manifest
 from busrun.checkpoint.page_cache import digest_in_place
 from busrun.checkpoint.stillness import Stillness
 from busrun.checkpoint.tensor_files import load_file, with_tensors, write_file
-from busrun.files import meanwhile, sync
+from busrun.files import meanwhile, syncing
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.state.kept_buffers import Large
@@ -24,8 +24,7 @@ from busrun.state.plain import TAG, tagged
 _LEAST_FILE_BYTES = 1024 * 1024
 
 
-@dataclass(frozen=True)
-class _Earlier:
+class _Earlier(Struct, frozen=True):
     """A file of the checkpoint before."""
 
     path: Path
@@ -105,9 +104,8 @@ def _link_if_whole(source: _Earlier, file: Path) -> bool:
         os.link(source.path.resolve(), file)
     except OSError:
         return False
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError), syncing(file):
         if digest_in_place(file) == source.checksum:
-            sync(file)
             return True
     say(f"{source.path} is damaged or unreadable, in each checkpoint that shares it. The new one gets a new copy.")
     # Written over, it would change under those who have it open.

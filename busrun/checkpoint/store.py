@@ -1,7 +1,6 @@
 """A worker's checkpoint directory: which checkpoint is the head, what is kept, and what is put aside."""
 
 import contextlib
-import dataclasses
 import functools
 import os
 import shutil
@@ -11,6 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
+from msgspec import structs
 
 from busrun.checkpoint.claim import Claim
 from busrun.checkpoint.content import Content
@@ -90,7 +90,7 @@ class CheckpointStore:
         if self._ranks.size > 1:
             self._check_is_shared()
         if is_sharded:
-            self._writers = dataclasses.replace(self._writers, group=torch.distributed.new_group(backend="gloo"))
+            self._writers = structs.replace(self._writers, group=torch.distributed.new_group(backend="gloo"))
 
     def close(self) -> None:
         self._claim.release()

@@ -9,9 +9,10 @@ from typing import TypeVar
 from busrun.checkpoint.manifest import FORMAT, check_format
 from busrun.files import read_patiently, sync, write_atomically
 from busrun.notices import warn
-from busrun.protocol.messages import Follower, Score
+from busrun.protocol.messages import Score
 from busrun.protocol.model import Invalid, Model
 from busrun.protocol.records import Mark
+from busrun.protocol.snapshot import Follower
 
 WAITING = "waiting"
 LABEL, EVALUATORS, SCORES = "label.json", "evaluators.json", "scores.jsonl"

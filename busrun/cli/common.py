@@ -1,22 +1,22 @@
-"""Options and output that several commands share."""
+"""Options and output that several commands share. `run` loads this before it starts its script, so it loads little."""
 
 import functools
 import select
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from busrun.bus import Bus
 from busrun.cli.completion import complete_workers
-from busrun.console.json_lines import snapshot_json
-from busrun.console.text import status_table
 from busrun.files import user_path
 from busrun.notices import printable, say
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import choose_bus
+
+if TYPE_CHECKING:
+    from busrun.bus import Bus
 
 Words = tuple[str, ...]
 """The values of an argument or option that can be repeated."""
@@ -58,11 +58,16 @@ def reader_leaves(within: float | None) -> bool:
     return bool(poll.poll(None if within is None else 1000 * within))
 
 
-def open_bus(path: str | None, timeout: float | None = None) -> Bus:
+def open_bus(path: str | None, timeout: float | None = None) -> "Bus":
+    from busrun.bus import Bus
+
     return Bus(choose_bus(path), tell, timeout)
 
 
 def print_snapshots(snapshots: Sequence[Snapshot], as_json: bool, each_rank: bool = False) -> None:
+    from busrun.console.json_lines import snapshot_json
+    from busrun.console.text import status_table
+
     if as_json:
         for snapshot in snapshots:
             click.echo(snapshot_json(snapshot))

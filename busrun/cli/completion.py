@@ -5,14 +5,15 @@ import io
 
 import click
 
-from busrun.client.session import Deadline, Session
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.messages import Status
 from busrun.transport.directory import choose_bus
 
 
 def complete_workers(context: click.Context, _parameter: click.Parameter, begun: str) -> list[str]:
     """Never a word on the terminal, and no wait for a coordinator that is known to be down."""
+    from busrun.client.session import Deadline, Session
+    from busrun.protocol.messages import Status
+
     with contextlib.suppress(BusrunError, OSError), contextlib.redirect_stderr(io.StringIO()):
         bus = choose_bus(context.params.get("bus"))
         if bus.directory is None or bus.directory.has_coordinator():

@@ -1,6 +1,5 @@
-"""Commands that start processes."""
+"""Commands that start processes. What `run` needs only once its script has started is imported then."""
 
-import contextlib
 import dataclasses
 import os
 import shlex
@@ -12,22 +11,17 @@ from typing import TYPE_CHECKING
 
 import click
 
-from busrun.bus import Bus
-from busrun.cli.common import Words, bus_option, json_option, print_snapshots, tell, timeout_option
+from busrun.cli.common import Words, bus_option, json_option, open_bus, print_snapshots, tell, timeout_option
 from busrun.cli.completion import complete_workers
-from busrun.client.session import Deadline
-from busrun.console.json_lines import json_line
-from busrun.console.progress import LineView
-from busrun.console.text import near
+from busrun.garbage import collection_paused
 from busrun.notices import say
-from busrun.protocol.arguments import parse_fork
 from busrun.protocol.errors import UsageError
 from busrun.protocol.names import check_name, unknown
 from busrun.protocol.settings import Resume, parse_assignment
-from busrun.transport.credentials import invited_worker
 from busrun.transport.directory import RUNS, BusDirectory, BusLocation, choose_bus, locate
 
 if TYPE_CHECKING:
+    from busrun.console.progress import LineView
     from busrun.launch.plan import WorkerPlan
 
 
@@ -78,7 +72,8 @@ def run(
       busrun run configs/quickstart.toml --set settings.width=96
       busrun run train.py --ranks 4 -- --lr 0.01
     """
-    from busrun.launch.supervisor import Supervisor
+    with collection_paused():
+        from busrun.launch.supervisor import Supervisor
 
     mode, plans = resume_mode(resume, fresh), _plan(file, arguments, assignments)
     if file.suffix == ".py":
@@ -88,14 +83,13 @@ def run(
         raise UsageError(f"--{key} is for a script. For a config, write --set workers.{plans[0].name}.{key}={value}.")
     own = RUNS / (check_name(name, "run") if name is not None else file.stem)
     location = locate(bus or own)
-    if (invited := invited_worker(location)) and plans[0].script and "BUSRUN_NAME" not in os.environ:
+    if (invited := location.invited_worker()) and plans[0].script and "BUSRUN_NAME" not in os.environ:
         plans = [dataclasses.replace(plans[0], name=invited)]
     if bus and name:
         say(f"--name has no effect, since --bus or $BUSRUN_BUS names the bus {bus}.")
     logs = location.directory or BusDirectory(own.absolute())
-    with contextlib.closing(_view(_greeting(location, logs, plans), as_json)) as view:
-        code = Supervisor(location, view, shows_all_output=file.suffix == ".py").run(plans, logs, bind, mode, alert)
-    sys.exit(code)
+    supervisor = Supervisor(location, logs, shows_all_output=file.suffix == ".py")
+    sys.exit(supervisor.run(plans, lambda: _view(_greeting(location, logs, plans), as_json), bind, mode, alert))
 
 
 @click.command()
@@ -125,8 +119,10 @@ def fork(
     Example: busrun fork trainer gentle lr=1e-4 --at 2000
     """
     from busrun.client.forking import start_fork
+    from busrun.client.session import Deadline
     from busrun.launch.forking import prepare_fork
     from busrun.launch.supervisor import Supervisor
+    from busrun.protocol.arguments import parse_fork
 
     request = parse_fork(source=source, name=name, at=at, values=dict(map(parse_assignment, assignments)))
     location = choose_bus(bus)
@@ -135,9 +131,9 @@ def fork(
         return
     plan = prepare_fork(location, request)
     assert location.directory
-    with contextlib.closing(_view(_greeting(location, location.directory, [plan]), as_json)) as view:
-        code = Supervisor(location, view, shows_all_output=True).run([plan], location.directory, None, "auto")
-    sys.exit(code)
+    greeting = _greeting(location, location.directory, [plan])
+    supervisor = Supervisor(location, location.directory, shows_all_output=True)
+    sys.exit(supervisor.run([plan], lambda: _view(greeting, as_json), None, "auto"))
 
 
 @click.command()
@@ -149,7 +145,7 @@ def coordinator(bind: str | None, alert: str | None, bus: str | None) -> None:
 
     Example: busrun coordinator --bind 0.0.0.0:5555
     """
-    from busrun.coordinator.alert_sender import sender_for
+    from busrun.coordinator.alert_url import sender_for
     from busrun.coordinator.server import DEFAULT_BIND, Coordinator, tune_process
 
     directory = locate(bus or RUNS / "default").directory
@@ -182,7 +178,7 @@ def worker(config: Path, name: str, assignments: Words, resume: bool, fresh: boo
     if name not in loaded.names():
         raise UsageError(f"{config}: {unknown('worker', name, loaded.names())}")
     plan, location = plan_worker(config, loaded, name, os.environ), choose_bus(bus)
-    Bus(location).close()
+    open_bus(str(location)).close()
     # The worker takes this process over, so that signals and the exit code need no passing on.
     os.execve(plan.command_line[0], plan.command_line, plan.environment(os.environ, str(location), mode, token=None))
 
@@ -225,6 +221,7 @@ def verify(
       busrun verify train.py --ranks 2 -- --batch-size 32
       busrun verify config.toml --set settings.width=16
     """
+    from busrun.console.json_lines import json_line
     from busrun.launch.verify import Extent
     from busrun.launch.verify import verify as verify_worker
 
@@ -261,7 +258,6 @@ def resume_mode(resume: bool, fresh: bool) -> Resume | None:
 
 
 def _plan(file: Path, arguments: Words, assignments: Words) -> "list[WorkerPlan]":
-    from busrun.launch.config import load_config
     from busrun.launch.plan import plan_script, plan_worker
 
     if file.suffix == ".py":
@@ -276,11 +272,15 @@ def _plan(file: Path, arguments: Words, assignments: Words) -> "list[WorkerPlan]
         raise UsageError(
             f"a config takes no arguments, such as {arguments[0]!r}. Change its keys with --set KEY=VALUE."
         )
+    from busrun.launch.config import load_config
+
     config = load_config(file, assignments)
     return [plan_worker(file, config, name, os.environ) for name in config.names()]
 
 
-def _view(greeting: str, as_json: bool) -> LineView:
+def _view(greeting: str, as_json: bool) -> "LineView":
+    from busrun.console.progress import LineView
+
     if as_json or not sys.stdout.isatty():
         return LineView(greeting, as_json)
     from busrun.console.live_table import LiveView
@@ -289,6 +289,8 @@ def _view(greeting: str, as_json: bool) -> LineView:
 
 
 def _greeting(location: BusLocation, logs: BusDirectory, plans: "list[WorkerPlan]") -> str:
+    from busrun.console.text import near
+
     def short(path: str | Path) -> str:
         return shlex.quote(near(path))
 
@@ -304,7 +306,7 @@ def _greeting(location: BusLocation, logs: BusDirectory, plans: "list[WorkerPlan
         f"resume {trainer}",
         f"terminate {trainer}",
     )
-    if invited_worker(location):
+    if location.invited_worker():
         hints = hints[:2]
     return "\n".join(
         [

@@ -1,36 +1,28 @@
 """The `busrun` command. What a command needs is imported when it runs, so that each starts quickly."""
 
 import gc
+import importlib
 import io
 import os
 import sys
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import click
 
-from busrun.cli import (
-    control,
-    federating,
-    inspecting,
-    launching,
-    monitoring,
-    results,
-    sharing,
-    starting,
-    watching,
-    weights,
-)
+from busrun.garbage import collection_paused
 from busrun.notices import printable
 from busrun.protocol.errors import BusrunError
 
 _SECTIONS = {
-    "Start": (*starting.COMMANDS, *launching.COMMANDS),
-    "Control": (*control.COMMANDS, *federating.COMMANDS),
-    "Watch": (*monitoring.COMMANDS, *watching.COMMANDS, *inspecting.COMMANDS),
-    "Results": results.COMMANDS,
-    "Weights": weights.COMMANDS,
-    "Share": sharing.COMMANDS,
+    "Start": ("launching", "starting"),
+    "Control": ("control", "federating"),
+    "Watch": ("monitoring", "watching", "inspecting"),
+    "Results": ("results",),
+    "Weights": ("weights",),
+    "Share": ("sharing",),
 }
+"""The modules of this package that have their `COMMANDS`."""
 _HOLD = "`busrun interrupt TARGET` holds a worker until `busrun resume TARGET`"
 _END = "`busrun terminate TARGET` ends its run"
 _OTHER_WORDS = {
@@ -43,6 +35,31 @@ _OTHER_WORDS = {
 }
 
 
+def _commands_in(sections: Iterable[str]) -> Iterator[tuple[str, click.Command]]:
+    for module in (module for title in sections for module in _SECTIONS[title]):
+        with collection_paused():
+            commands = importlib.import_module(f"busrun.cli.{module}").COMMANDS
+        # What has been imported stays to the end. Collecting it, above all at exit, is a tenth of a short command.
+        gc.freeze()
+        yield from ((command.name, command) for command in commands)
+
+
+class _Commands(Mapping[str, click.Command]):
+    """Imports no further than to the one that is asked for, so that `run` starts its script sooner."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        for known, command in _commands_in(_SECTIONS):
+            if known == name:
+                return command
+        raise KeyError(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, _ in _commands_in(_SECTIONS))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
 class Busrun(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -52,8 +69,6 @@ class Busrun(click.Group):
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        # What has been imported stays to the end. Collecting it, above all at exit, is a tenth of a short command.
-        gc.freeze()
         if isinstance(sys.stdout, io.TextIOWrapper):
             # A name or a worker's output that the locale cannot spell must not end a command, least of all `run`.
             sys.stdout.reconfigure(errors="backslashreplace")
@@ -73,15 +88,15 @@ class Busrun(click.Group):
             ctx.exit(1)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, commands in _SECTIONS.items():
+        for title in _SECTIONS:
             with formatter.section(title):
-                formatter.write_dl([(str(each.name), each.get_short_help_str(100)) for each in commands])
+                formatter.write_dl([(name, each.get_short_help_str(100)) for name, each in _commands_in([title])])
 
 
 @click.group(
     "busrun",
     cls=Busrun,
-    commands=[command for commands in _SECTIONS.values() for command in commands],
+    commands=_Commands(),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="busrun")

@@ -9,9 +9,9 @@ from busrun.client.session import Deadline, Session
 from busrun.protocol.arguments import Arguments, to_wire
 from busrun.protocol.errors import BusrunError, NoCoordinator, TimedOut, UsageError
 from busrun.protocol.lifecycle import STATES, Fate, State
-from busrun.protocol.messages import MOST_GLOBS, MOST_NAMES, Command, Outcome, Progress, Reply, Wait, Withdraw, new_id
+from busrun.protocol.messages import MOST_GLOBS, MOST_NAMES, Command, Outcome, Progress, Reply, Wait, Withdraw
 from busrun.protocol.model import is_unicode
-from busrun.protocol.names import is_glob, listing
+from busrun.protocol.names import is_glob, listing, new_id
 from busrun.protocol.ranks import label_of
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.channel import Channel

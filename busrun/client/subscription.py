@@ -4,7 +4,8 @@ from collections.abc import Callable, Container, Iterator
 
 from busrun.client.session import Deadline, Session
 from busrun.protocol.events import Event, RecordsEvent, parse_events
-from busrun.protocol.messages import Read, Reply, new_id
+from busrun.protocol.messages import Read, Reply
+from busrun.protocol.names import new_id
 from busrun.transport.channel import Broken
 
 

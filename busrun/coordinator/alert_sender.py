@@ -52,9 +52,3 @@ class AlertSender:
             kind = "failure" if alert.is_trouble else "info"
             if not self._services.notify(body, alert.title, notify_type=kind, body_format="text"):
                 say(f"an alert could not be delivered, so check its URL and the network. It said: {alert.title}.")
-
-
-def sender_for(urls: str | None) -> AlertSender | None:
-    """Takes the variable out of the environment, so that no worker of this process gets it."""
-    inherited = os.environ.pop(ALERT_VARIABLE, None)
-    return AlertSender(chosen) if (chosen := urls or inherited) else None

@@ -6,9 +6,10 @@ from typing import NamedTuple, Self
 from busrun.coordinator.effects import Route
 from busrun.coordinator.roster import Member
 from busrun.protocol.lifecycle import State
-from busrun.protocol.messages import Follower, Score, Weights
+from busrun.protocol.messages import Score, Weights
 from busrun.protocol.model import Model
 from busrun.protocol.records import Mark, lies_within
+from busrun.protocol.snapshot import Follower
 
 
 class Source(Model):

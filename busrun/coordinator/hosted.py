@@ -21,7 +21,7 @@ def main() -> None:
     for name in PREEMPTING_SIGNALS:
         signal.signal(signal.Signals[name], signal.SIG_IGN)
 
-    from busrun.coordinator.alert_sender import sender_for
+    from busrun.coordinator.alert_url import sender_for
     from busrun.coordinator.directory_guard import AlreadyRunning
     from busrun.coordinator.server import Coordinator, tune_process
     from busrun.transport.directory import BusDirectory

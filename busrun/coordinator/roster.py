@@ -8,11 +8,11 @@ from busrun.coordinator.effects import Publish, Remember, Route, Turn
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.events import StateEvent
 from busrun.protocol.lifecycle import LIVE
-from busrun.protocol.messages import Follower, Hello, Launch
+from busrun.protocol.messages import Hello, Launch
 from busrun.protocol.model import Model
 from busrun.protocol.names import is_glob, matches
 from busrun.protocol.ranks import excuse_waiting, mark_laggards, progress_of
-from busrun.protocol.snapshot import TIMELESS, Snapshot, name_taken
+from busrun.protocol.snapshot import TIMELESS, Follower, Snapshot, name_taken
 
 REJOIN_SECONDS = 2.0
 """How long a new coordinator waits for the workers that its predecessor knew, before it calls them lost."""

@@ -18,8 +18,9 @@ from busrun.coordinator.salvage import PAGE_BYTES, Value
 from busrun.protocol.codec import pack
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.events import BranchEvent, RecordsEvent, parse_events
-from busrun.protocol.messages import Branch, Records, new_id
+from busrun.protocol.messages import Branch, Records
 from busrun.protocol.model import Model
+from busrun.protocol.names import new_id
 from busrun.protocol.records import check_rows
 
 FORMAT = 2

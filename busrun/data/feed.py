@@ -1,12 +1,11 @@
 """An epoch's batches as a loop gets them, and what is noted of each epoch to tell whether a restart has its data."""
 
-import dataclasses
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from msgspec import Struct, structs
 from torch.utils.data import DataLoader
 
 from busrun.data.changes import split_of
@@ -25,8 +24,7 @@ def length_of(value: Any) -> int | None:
         return None
 
 
-@dataclass
-class Notes:
+class Notes(Struct):
     """What a later process needs to repeat an epoch's order, and to notice that it cannot."""
 
     samples: int | None
@@ -42,8 +40,7 @@ class Notes:
         return cls(length_of(dataset), length, split_of(dataset))
 
 
-@dataclass
-class Feed:
+class Feed(Struct):
     loader: Any
     notes: Notes
     batches: Generator[Any, None, None]
@@ -80,7 +77,7 @@ class EpochNotes:
         """Whether the script has been seen to change its data between epochs."""
 
     def capture(self, mid_epoch: bool) -> dict[str, Any]:
-        return {"mid_epoch": mid_epoch, "notes": self.last and dataclasses.asdict(self.last), "varies": self._varies}
+        return {"mid_epoch": mid_epoch, "notes": self.last and structs.asdict(self.last), "varies": self._varies}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self._varies = saved["varies"] or self._varies
@@ -93,7 +90,7 @@ class EpochNotes:
 
     def begin_reshared(self, notes: Notes) -> None:
         """The samples have to be the same, in whatever batches."""
-        self.last = self.last and dataclasses.replace(self.last, length=None)
+        self.last = self.last and structs.replace(self.last, length=None)
         self.begin(notes)
 
     def begin(self, notes: Notes, must_match: bool = True) -> Notes | None:

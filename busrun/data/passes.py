@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
 from torch.utils.data import DataLoader
 
 from busrun.data.feed import EpochNotes, Feed, Notes, length_of
@@ -19,8 +19,7 @@ Replay = Callable[[Callable[[], Iterator[Any]]], Iterator[Any]]
 """Begins a pass with that function, and goes through as many batches as the checkpoint had had."""
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Struct, frozen=True):
     """What a framework takes its batches from."""
 
     iterator: Iterator[Any]

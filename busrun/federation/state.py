@@ -5,7 +5,7 @@ from typing import Any
 
 from busrun.federation.model import GlobalModel
 from busrun.federation.strategies import Strategy
-from busrun.protocol.messages import new_id
+from busrun.protocol.names import new_id
 from busrun.state.plain import freeze, thaw
 from busrun.state.registry import Registry
 from busrun.state.staging import Staging

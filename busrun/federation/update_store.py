@@ -8,7 +8,8 @@ from pathlib import Path
 from busrun.client import blobs
 from busrun.client.session import Deadline, Session
 from busrun.protocol.errors import BusrunError, NoCoordinator, WrongKey, WrongVersion
-from busrun.protocol.messages import Blob, new_id
+from busrun.protocol.messages import Blob
+from busrun.protocol.names import new_id
 
 # The coordinator deletes a blob after an hour, and a site may rejoin later than that.
 _FRESH_SECONDS = 1800.0

@@ -5,15 +5,15 @@ import functools
 import inspect
 import itertools
 from collections.abc import Collection, Container, Iterable, Mapping
-from dataclasses import dataclass, field
 from types import CodeType
+
+from msgspec import Struct, field
 
 _OF_ANY_PROCESS = frozenset({"_original_object_hash"})
 """Transformers' note on a generation config. It is a hash of strings, and so another in each process."""
 
 
-@dataclass(frozen=True)
-class Borders:
+class Borders(Struct, frozen=True):
     """Classes go by their names, since a framework may come as two packages. Each rule holds for subclasses too."""
 
     packages: tuple[str, ...] = ()
@@ -40,8 +40,7 @@ class Borders:
         return [base for base in kind.__mro__ if str(base.__module__).partition(".")[0] in self.packages]
 
 
-@dataclass(frozen=True)
-class _AllBut:
+class _AllBut(Struct, frozen=True):
     names: frozenset[str]
 
     def __contains__(self, name: object) -> bool:

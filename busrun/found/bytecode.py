@@ -5,9 +5,10 @@ import dis
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from types import CodeType
 from typing import NamedTuple
+
+from msgspec import Struct
 
 Name = tuple[bool, str]
 """Whether it is a function's own variable, and its spelling."""
@@ -29,8 +30,7 @@ _SEEDED = frozenset({"Random", "default_rng", "RandomState", "seed"})
 _CACHED = 4096
 
 
-@dataclass(frozen=True)
-class Mentions:
+class Mentions(Struct, frozen=True):
     """Of a piece of code, with the functions that are defined in it."""
 
     globals: tuple[str, ...]

@@ -4,11 +4,11 @@ import collections
 import enum
 import types
 from collections.abc import Callable, Collection, Container
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec import Struct, field
 from torch import nn
 
 from busrun.found import arrays, bulk, iterators
@@ -32,8 +32,7 @@ _INLINE_BYTES = 4096
 _ROOM_FOR_UNCHANGED, _ROOM_FOR_FROZEN_WEIGHTS = 16 * 2**20, 2**30
 
 
-@dataclass
-class Knowledge:
+class Knowledge(Struct):
     """What the encoder goes by."""
 
     baseline: Baseline

@@ -4,8 +4,9 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from msgspec import Struct, field
 
 from busrun.found import bulk, making
 from busrun.found.baseline import Baseline, Known
@@ -32,8 +33,7 @@ ALL: Container[Any] = _Everything()
 """The marks of an object that the loop has made."""
 
 
-@dataclass
-class Restoration:
+class Restoration(Struct):
     """Of one graph. A second round undoes the side effects of the first, and of whatever came between them."""
 
     graph: Graph

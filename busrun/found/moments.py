@@ -3,9 +3,9 @@
 import itertools
 import types
 from collections.abc import Callable, Container
-from dataclasses import dataclass, field
 
 import torch
+from msgspec import Struct, field
 from torch import nn
 
 from busrun.data import worker_randomness
@@ -33,8 +33,7 @@ _MOST_COPIED_BYTES = 16 * 2**20
 _MOST_INDEX_BYTES = 64 * 2**20
 
 
-@dataclass
-class Moment:
+class Moment(Struct):
     snapshot: Snapshot
     fed: set[int] = field(default_factory=set)
     """The objects that the training batches come from, by id."""

@@ -8,11 +8,11 @@ import gc
 import re
 import types
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Final
 
 import numpy as np
 import torch
+from msgspec import Struct, field
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -43,8 +43,7 @@ _WRAPPER = "Batches"
 _SLOT_KEYS: Final = frozenset({str, int})
 
 
-@dataclass
-class Rules:
+class Rules(Struct):
     """What stays the same from one walk to the next."""
 
     sorter: Sorter = field(default_factory=Sorter)

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from types import CodeType
+
+from msgspec import Struct, field
 
 from busrun.found.bytecode import mentions
 from busrun.found.kinds import Kind
@@ -12,8 +13,7 @@ from busrun.notices import say, warn
 from busrun.protocol.names import listing
 
 
-@dataclass
-class Report:
+class Report(Struct):
     """Of a restoration. These are paths, as the script spells them."""
 
     lost: set[str] = field(default_factory=set)

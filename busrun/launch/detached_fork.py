@@ -1,6 +1,5 @@
 """The launcher of a fork whose caller does not stay. It tells the caller in one line of JSON that it has started."""
 
-import contextlib
 import json
 import os
 import sys
@@ -26,5 +25,5 @@ def main() -> None:
             return
         json.dump(None, caller)
     assert bus.directory
-    with contextlib.closing(view := LineView("", as_json=False)):
-        sys.exit(Supervisor(bus, view, shows_all_output=False).run([plan], bus.directory, None, "auto"))
+    supervisor = Supervisor(bus, bus.directory, shows_all_output=False)
+    sys.exit(supervisor.run([plan], lambda: LineView("", as_json=False), None, "auto"))

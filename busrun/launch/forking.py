@@ -21,8 +21,8 @@ from busrun.protocol.arguments import ForkRequest
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.events import BranchEvent, RecordsEvent
 from busrun.protocol.lifecycle import FINISHED, LIVE
-from busrun.protocol.messages import Records, Score, new_id
-from busrun.protocol.names import unknown_worker
+from busrun.protocol.messages import Records, Score
+from busrun.protocol.names import new_id, unknown_worker
 from busrun.protocol.records import Mark, lies_within, pack_rows, unpack_rows
 from busrun.protocol.settings import ForkPlace
 from busrun.protocol.snapshot import Parent, Snapshot

@@ -5,17 +5,20 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from busrun.files import mirror_url, user_path
-from busrun.launch.config import Config, FederationConfig
 from busrun.protocol.errors import UsageError
 from busrun.protocol.inputs import keys_of
 from busrun.protocol.lifecycle import Role
-from busrun.protocol.messages import Follower
 from busrun.protocol.model import JsonTable, JsonValue, Model, clip
 from busrun.protocol.names import check_name, is_secret
 from busrun.protocol.rounds import Plan
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume
+from busrun.protocol.snapshot import Follower
+
+if TYPE_CHECKING:
+    from busrun.launch.config import Config, FederationConfig
 
 
 class JobCall(Model):
@@ -92,7 +95,7 @@ def plan_script(script: Path, arguments: Sequence[str], inherited: Mapping[str, 
     return WorkerPlan(check_name(inherited.get("BUSRUN_NAME") or "trainer"), "trainer", command, script=script)
 
 
-def plan_worker(path: Path, config: Config, name: str, inherited: Mapping[str, str]) -> WorkerPlan:
+def plan_worker(path: Path, config: "Config", name: str, inherited: Mapping[str, str]) -> WorkerPlan:
     if config.federation and name == config.federation.name:
         return _plan_federation(path, config, config.federation)
     worker, home = config.workers[name], path.absolute().parent
@@ -142,7 +145,7 @@ def plan_worker(path: Path, config: Config, name: str, inherited: Mapping[str, s
     )
 
 
-def _plan_federation(path: Path, config: Config, federation: FederationConfig) -> WorkerPlan:
+def _plan_federation(path: Path, config: "Config", federation: "FederationConfig") -> WorkerPlan:
     options = federation.as_dict()
     if federation.out:
         options["out"] = str(path.absolute().parent / user_path(federation.out))
@@ -160,7 +163,7 @@ def _plan_federation(path: Path, config: Config, federation: FederationConfig) -
     )
 
 
-def _followers_of(name: str, config: Config) -> list[Follower]:
+def _followers_of(name: str, config: "Config") -> list[Follower]:
     return [
         Follower(name=other, every=each.every, modules=None, scores_all=each.score == "all")
         for other, each in config.workers.items()

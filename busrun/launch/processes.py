@@ -1,27 +1,31 @@
-"""Starting a worker's process, reading its log, and leaving nothing behind."""
+"""Starting a worker's process, reading its log, and leaving nothing behind.
+
+What is needed only once the process runs is imported then, so that it starts sooner.
+"""
 
 import contextlib
-import ctypes
 import itertools
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
 import weakref
 from pathlib import Path
-
-import psutil
+from typing import TYPE_CHECKING
 
 from busrun.console.logs import Tail
 from busrun.launch import log_writer
 from busrun.launch.plan import WorkerPlan
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import State
-from busrun.protocol.messages import Launch, new_id
+from busrun.protocol.names import new_id
 from busrun.protocol.settings import Resume
 from busrun.protocol.snapshot import Snapshot
+from busrun.transport.directory import BusDirectory
+
+if TYPE_CHECKING:
+    from busrun.protocol.messages import Launch
 
 _PR_SET_CHILD_SUBREAPER = 36
 # At one look, so that a flood of output does not keep the launcher from its other work.
@@ -31,16 +35,17 @@ _LOG_SECONDS = 1.0
 
 
 class WorkerProcess:
-    def __init__(self, plan: WorkerPlan, bus: str, resume: Resume | None, log: Path) -> None:
+    def __init__(self, plan: WorkerPlan, bus: str, resume: Resume | None, logs: BusDirectory) -> None:
         self.plan = plan
-        self.log = log
+        self.log = log = logs.log(plan.log_name)
         self.log_hint = f"; its log is {log}"
         """Ends the reason that it announces, for readers who do not see the launcher's output."""
         self._token = new_id()
         self.signals_sent: set[int] = set()
         self._ended_at: float | None = None
         try:
-            log.parent.mkdir(parents=True, exist_ok=True)
+            logs.make()
+            log.parent.mkdir(exist_ok=True)
             file = log.open("a+b")
             weakref.finalize(self, file.close)
             # By its descriptor: the path may come to be another run's.
@@ -65,7 +70,7 @@ class WorkerProcess:
         except OSError as error:
             raise BusrunError(f"cannot start {plan.name} with its log in {log}: {error.strerror}.") from None
         self.pid = self._process.pid
-        self.host = socket.gethostname()
+        self.host = os.uname().nodename
         self._pids = {self.pid}
 
     def is_behind(self, snapshot: Snapshot) -> bool:
@@ -73,6 +78,8 @@ class WorkerProcess:
         return snapshot.host == self.host and snapshot.pid in self._pids
 
     def look_for_ranks(self) -> None:
+        import psutil
+
         if len(self._pids) <= (self.plan.ranks or 0):
             with contextlib.suppress(psutil.Error):
                 self._pids |= {each.pid for each in psutil.Process(self.pid).children()}
@@ -90,8 +97,10 @@ class WorkerProcess:
             self.signals_sent.add(number)
             self._process.send_signal(number)
 
-    def announcement(self) -> Launch:
+    def announcement(self) -> "Launch":
         """How it stands, as far as can be seen from outside."""
+        from busrun.protocol.messages import Launch
+
         code = self.exit_code()
         state: State = "starting" if code is None else "completed" if code == 0 else "lost" if code < 0 else "failed"
         reason = None if code is None else f"its process {describe_exit(code)}{self.log_hint}"
@@ -123,10 +132,14 @@ def describe_exit(code: int) -> str:
 def adopt_orphans() -> None:
     """Have what a worker leaves running become this process's child, where `end_descendants` finds it."""
     if sys.platform == "linux":
+        import ctypes
+
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def end_descendants() -> None:
+    import psutil
+
     for number in (signal.SIGTERM, signal.SIGKILL):
         descendants = psutil.Process().children(recursive=True)
         for process in descendants:

@@ -4,13 +4,11 @@ import collections
 import contextlib
 import signal
 import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Protocol
 
-from busrun.coordinator.alert_sender import sender_for
+from busrun.coordinator.alert_url import sender_for
 from busrun.launch.exits import Exit, exit_code_of_run, judge_exit
-from busrun.launch.hosting import Hosting
 from busrun.launch.plan import WorkerPlan
 from busrun.launch.processes import WorkerProcess, adopt_orphans, describe_exit, end_descendants
 from busrun.notices import PREFIX
@@ -22,6 +20,9 @@ from busrun.protocol.settings import DEFAULT_SIGNALS, DUPLICATE_SECONDS, Resume
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import BusDirectory, BusLocation
 
+if TYPE_CHECKING:
+    from busrun.launch.hosting import Hosting
+
 _POLL_SECONDS = 0.1
 _TAIL_LINES = 30
 _IMPATIENT_SECONDS = 1.0
@@ -32,6 +33,7 @@ class View(Protocol):
     def show(self, snapshots: Sequence[Snapshot]) -> None: ...
     def output(self, worker: str, line: str) -> None: ...
     def tell(self, text: str) -> None: ...
+    def close(self) -> None: ...
 
 
 class Watched:
@@ -67,9 +69,10 @@ class Watched:
 
 
 class Supervisor:
-    def __init__(self, bus: BusLocation, view: View, shows_all_output: bool) -> None:
-        self._bus = bus
-        self._view = view
+    _view: View
+
+    def __init__(self, bus: BusLocation, logs: BusDirectory, shows_all_output: bool) -> None:
+        self._bus, self._logs = bus, logs
         self._shows_all_output = shows_all_output
         self._watched: list[Watched] = []
         self._signal: int | None = None
@@ -80,33 +83,50 @@ class Supervisor:
     def run(
         self,
         plans: Sequence[WorkerPlan],
-        logs: BusDirectory,
+        open_view: Callable[[], View],
         bind: str | None,
         resume: Resume | None,
         alert: str | None = None,
     ) -> int:
         """Returns the exit code."""
-        hosting, self._resume, self._logs = Hosting(self._bus, bind, sender_for(alert)), resume, logs
-        adopt_orphans()
-        with self._passing_signals_on([name for plan in plans for name in plan.signals]):
+        alerts, self._resume = sender_for(alert), resume
+        names = [plan.name for plan in plans if plan.script is None]
+
+        def host() -> "Hosting":
+            from busrun.launch.hosting import Hosting
+
+            hosting = Hosting(self._bus, bind, alerts)
+            hosted.callback(lambda: hosting.close(work_is_over=self._signal is None))
+            hosting.check_names_are_free(names)
+            return hosting
+
+        with (
+            contextlib.ExitStack() as shown,
+            self._passing_signals_on([name for plan in plans for name in plan.signals]),
+            contextlib.ExitStack() as hosted,
+        ):
             try:
-                hosting.check_names_are_free([plan.name for plan in plans if plan.script is None])
+                # Nothing starts while a name, a port or a far bus may yet be refused. Otherwise the bus is set up while
+                # the script imports torch.
+                hosting = host() if names or bind or not self._bus.directory else None
                 for plan in plans:
-                    self._watched.append(Watched(WorkerProcess(plan, str(self._bus), resume, self._log_of(plan))))
+                    self._watched.append(Watched(self._start(plan, resume)))
                     if self._signal is not None:
                         self._watched[-1].process.send_signal(self._signal)
+                adopt_orphans()
+                hosting = hosting or host()
                 hosting.start([each.process.announcement() for each in self._watched])
+                self._view = shown.enter_context(contextlib.closing(open_view()))
                 self._view.started()
                 self._watch(hosting)
             finally:
                 end_descendants()
-                hosting.close(work_is_over=self._signal is None)
         return exit_code_of_run([each.exit for each in self._watched if each.exit], self._signal)
 
-    def _log_of(self, plan: WorkerPlan) -> Path:
-        return self._logs.log(plan.log_name)
+    def _start(self, plan: WorkerPlan, resume: Resume | None) -> WorkerProcess:
+        return WorkerProcess(plan, str(self._bus), resume, self._logs)
 
-    def _watch(self, hosting: Hosting) -> None:
+    def _watch(self, hosting: "Hosting") -> None:
         while True:
             exited = [each for each in self._watched if each.code is None and each.process.exit_code() is not None]
             for each in exited:
@@ -180,7 +200,7 @@ class Supervisor:
                 "Start it again with `busrun worker`, or stop with Ctrl-C."
             )
 
-    def _restart_if_allowed(self, watched: Watched, hosting: Hosting) -> None:
+    def _restart_if_allowed(self, watched: Watched, hosting: "Hosting") -> None:
         plan = watched.process.plan
         # One that never got going would fail in the same way again, and may not have put an old run aside yet.
         snapshot = watched.snapshot
@@ -190,7 +210,7 @@ class Supervisor:
         if not (watched.failed and has_begun and watched.restarts < plan.restarts) or self._signal or watched.dismissed:
             return
         resume: Resume = "always" if self._resume == "always" else "auto"
-        again = Watched(WorkerProcess(plan, str(self._bus), resume, self._log_of(plan)), watched.restarts + 1)
+        again = Watched(self._start(plan, resume), watched.restarts + 1)
         self._watched[self._watched.index(watched)] = again
         hosting.announce(again.process.announcement())
         self._view.tell(
@@ -250,7 +270,7 @@ class Supervisor:
         watched.process.send_signal(signal.SIGTERM)
         self._view.tell(f"stopping {watched.name}: {cause}")
 
-    def _is_still_needed(self, hosting: Hosting, snapshots: Sequence[Snapshot]) -> bool:
+    def _is_still_needed(self, hosting: "Hosting", snapshots: Sequence[Snapshot]) -> bool:
         """Whether workers that someone else started are on the bus that this process hosts."""
         others = [each.worker for each in snapshots if each.state in LIVE]
         needed = bool(others) and hosting.is_embedded and self._signal is None

@@ -14,7 +14,7 @@ from busrun.mirror import directory as local
 from busrun.mirror.bucket import Bucket
 from busrun.mirror.index import Contents, Home, Index, Plan, checkpoint_of, next_contents, numbers_of, plan_start
 from busrun.protocol.errors import START_OVER, BusrunError
-from busrun.protocol.messages import new_id
+from busrun.protocol.names import new_id
 
 BEAT_SECONDS = 5.0
 _TRANSFERS = 8

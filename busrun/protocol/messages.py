@@ -1,16 +1,15 @@
 """Every message of the wire protocol. docs/protocol.md describes them for authors of other clients."""
 
 import math
-import os
 from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, field
 
 from busrun.protocol.lifecycle import Fate, State
 from busrun.protocol.model import After, Json, JsonTable, Model
-from busrun.protocol.names import is_glob, matches
+from busrun.protocol.names import is_glob, matches, new_id
 from busrun.protocol.records import MOST_BATCH_BYTES, Id, Mark
-from busrun.protocol.snapshot import Count, Name, Snapshot
+from busrun.protocol.snapshot import Count, Follower, Name, Snapshot
 
 CHUNK_BYTES = 1024 * 1024
 
@@ -36,11 +35,6 @@ Chunk: TypeAlias = Any
 
 def _everything() -> Any:
     return field(default_factory=lambda: ["*"])
-
-
-def new_id() -> str:
-    # Not the `random` module: that would disturb the user's random state, and repeat under the user's seed.
-    return os.urandom(12).hex()
 
 
 class Blob(Model):
@@ -72,17 +66,6 @@ class Weights(Model, kw_only=True):
     available: list[str] = []
     """The keys of all the worker's modules, sent or not."""
     peft: dict[str, PeftAdapter] = {}
-
-
-class Follower(Model):
-    name: Name
-    every: Annotated[int, Meta(gt=0)] | None
-    modules: list[str] | None
-    """None for one that has not joined yet, and may want any."""
-    scores_all: bool = False
-
-    def wants(self, key: str) -> bool:
-        return self.modules is None or key in self.modules
 
 
 class Score(Model):

@@ -1,6 +1,6 @@
 """Workers' names, the targets that select them, and help for a name that was misspelt."""
 
-import difflib
+import os
 import re
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -30,6 +30,8 @@ def matches(name: str, target: Sequence[str]) -> bool:
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    import difflib
+
     return next(iter(difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)), None)
 
 
@@ -81,3 +83,8 @@ def is_secret(variable: str) -> bool:
     """By whole words, since MAX_TOKENS and NUM_PASSES are settings."""
     words = r"(API|ACCESS)?KEY|TOKEN|SECRETS?|PASS(WORD|WD)?|CREDENTIALS?|AUTH|COOKIE|DSN|WEBHOOK|ALERTS?(_URLS?)?$"
     return bool(re.search(rf"(^|[_.])({words})($|_)", variable, re.IGNORECASE))
+
+
+def new_id() -> str:
+    # Not the `random` module: that would disturb the user's random state, and repeat under the user's seed.
+    return os.urandom(12).hex()

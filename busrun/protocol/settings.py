@@ -5,16 +5,15 @@ import math
 import re
 import signal
 import sys
-import tomllib
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
 from busrun.protocol.errors import UsageError
 from busrun.protocol.inputs import Before
-from busrun.protocol.messages import Follower
 from busrun.protocol.model import JsonTable, Model, is_unicode
 from busrun.protocol.names import check_name
+from busrun.protocol.snapshot import Follower
 
 ALERT_VARIABLE = "BUSRUN_ALERT"
 LAUNCH_VARIABLE = "BUSRUN_LAUNCH"
@@ -162,6 +161,8 @@ class LaunchNote(Model):
 
 def parse_assignment(text: str) -> tuple[str, Any]:
     """KEY=VALUE from a command line. The value is read as TOML, or else taken as text."""
+    import tomllib
+
     key, equals, value = text.partition("=")
     if not (key.strip() and equals and is_unicode(text)):
         raise UsageError(f"{text!r} is not KEY=VALUE, such as lr=1e-4.")

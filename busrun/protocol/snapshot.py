@@ -49,6 +49,17 @@ class NotFinite(Model):
     since: Count
 
 
+class Follower(Model):
+    name: Name
+    every: Annotated[int, Meta(gt=0)] | None
+    modules: list[str] | None
+    """None for one that has not joined yet, and may want any."""
+    scores_all: bool = False
+
+    def wants(self, key: str) -> bool:
+        return self.modules is None or key in self.modules
+
+
 class Snapshot(Model, kw_only=True):
     """A small record of where one rank of a worker stands. Every acknowledgement carries one."""
 

@@ -3,27 +3,34 @@
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Iterable
-from dataclasses import dataclass
+import os
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
 
 import torch
 import xxhash
+from msgspec import Struct
 from torch import nn
 
+from busrun.files import meanwhile
 from busrun.state.pinning import pinned
 from busrun.state.shards import is_sharded
 from busrun.state.staging import Staging, identity
 
 LARGE_BYTES = 16 * 1024
 _LEAST_MAPPED_BYTES = 256 * 1024
+# More would only share the memory's bandwidth.
+_MOST_HASHING_THREADS = 4
+_LEAST_BYTES_FOR_A_THREAD = 8 * 2**20
 
 
-@dataclass(eq=False)
-class Large:
+class Large(Struct, eq=False):
     """A buffer that is worth knowing by its content."""
 
     tensor: torch.Tensor
     path: str
+    source: Hashable
+    """The `identity` of what it is a copy of."""
     is_frozen: bool = False
     """It is of a parameter that needs no gradient. That is a hint only: an EMA copy needs none either."""
     is_trained: bool = False
@@ -36,14 +43,10 @@ class Large:
         self.known_digest = self.known_digest or _digest(self.tensor)
         return self.known_digest
 
-    def equals(self, source: torch.Tensor) -> bool:
-        """By every byte, since torch's count of changes misses those through `.data` and NumPy."""
-        return (
-            self.known_digest is not None
-            and _lies_in_memory(source)
-            and source.stride() == self.tensor.stride()
-            and _digest(source) == self.known_digest
-        )
+    def can_equal(self, source: torch.Tensor) -> bool:
+        """Whether their digests would tell. torch's count of changes misses those through `.data` and NumPy."""
+        is_known = self.is_watched and self.known_digest is not None
+        return is_known and _lies_in_memory(source) and source.stride() == self.tensor.stride()
 
 
 class KeptBuffers(Staging):
@@ -54,6 +57,19 @@ class KeptBuffers(Staging):
         self._next_large: dict[int, Large] = {}
         self._parameters: list[torch.Tensor] = []
         self._optimized: list[torch.Tensor] = []
+        self._digests: dict[Hashable, str] = {}
+
+    def copy_weights(self, weights: Mapping[str, Any], path: str) -> Any:
+        """Hashes the watched ones on several threads first. None of the user's code runs between that and the copy."""
+        watched = {each.source: each for each in self.large.values() if each.is_watched}
+        sources = {identity(each): each for each in weights.values() if watched and type(each) is torch.Tensor}
+        self._digests = _digests_of(
+            {key: each for key, each in sources.items() if key in watched and watched[key].can_equal(each)}
+        )
+        try:
+            return super().copy_weights(weights, path)
+        finally:
+            self._digests = {}
 
     def note_parameters(self, parameters: Iterable[torch.Tensor]) -> None:
         self._parameters += parameters
@@ -95,8 +111,12 @@ class KeptBuffers(Staging):
         if buffer.nbytes < LARGE_BYTES or type(buffer) is not torch.Tensor:
             super()._write(buffer, source, path)
             return
-        before, large = self.large.pop(id(buffer), None), Large(buffer, path)
-        if before and before.is_watched and before.equals(source):
+        before, large = self.large.pop(id(buffer), None), Large(buffer, path, identity(source))
+        if (
+            before
+            and before.can_equal(source)
+            and before.known_digest == (self._digests.get(large.source) or _digest(source))
+        ):
             large.known_digest, large.is_finite, large.is_watched = before.known_digest, before.is_finite, True
         else:
             super()._write(buffer, source, path)
@@ -111,6 +131,21 @@ def _lies_in_memory(tensor: torch.Tensor) -> bool:
         return False
     end = int(tensor.storage_offset()) * tensor.element_size() + tensor.nbytes
     return tensor.data_ptr() != 0 and tensor.untyped_storage().nbytes() >= end
+
+
+def _digests_of(tensors: Mapping[Hashable, torch.Tensor]) -> dict[Hashable, str]:
+    waiting, digests = iter(list(tensors.items())), {}
+
+    def work() -> None:
+        for key, tensor in waiting:
+            digests[key] = _digest(tensor)
+
+    worth = sum(each.nbytes for each in tensors.values()) // _LEAST_BYTES_FOR_A_THREAD
+    with contextlib.ExitStack() as helpers:
+        for _ in range(min(worth, os.cpu_count() or 1, _MOST_HASHING_THREADS) - 1):
+            helpers.enter_context(meanwhile(work))
+        work()
+    return digests
 
 
 def _digest(tensor: torch.Tensor) -> str:

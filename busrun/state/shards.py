@@ -5,11 +5,11 @@ import functools
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec import Struct
 
 from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.state.unpickling import Refused
@@ -41,8 +41,7 @@ class Shard:
         return [dataclasses.replace(self._item, index=dataclasses.replace(self._item.index, fqn=key))]
 
 
-@dataclass(frozen=True)
-class Stored:
+class Stored(Struct, frozen=True):
     """A whole sharded tensor in a checkpoint, of which only the part that is needed is ever read."""
 
     folder: Path

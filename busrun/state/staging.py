@@ -1,6 +1,6 @@
 """Copying tensors out of the training loop's way."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -37,6 +37,9 @@ class Staging:
             # The source is kept until `finish`, so that no other tensor can take its address.
             taken = self._copies[key] = tensor, self._fill(tensor, path)
         return taken[1]
+
+    def copy_weights(self, weights: Mapping[str, Any], path: str) -> Any:
+        return freeze(weights, path, self.copy)
 
     def copy_with_device(self, tensor: torch.Tensor, path: str) -> Any:
         """For state whose owner does not put loaded tensors on the right device by itself."""

@@ -52,7 +52,7 @@ class ModuleAdapter(StateAdapter):
         staging.note_parameters(parameters.values())
         # A loop that unfreezes a layer in one epoch does not do so again after a restart in a later one.
         return {
-            "weights": freeze(self.read(), self.path, staging.copy),
+            "weights": staging.copy_weights(self.read(), self.path),
             "training": self.pinned_modes or self.modes(),
             "requires_grad": {key: each.requires_grad for key, each in parameters.items()},
             **({"peft": adapter.as_dict()} if (adapter := modules.peft_adapter_of(self.value)) else {}),

@@ -4,12 +4,12 @@ import itertools
 import math
 import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import msgpack
 import numpy as np
 import torch
+from msgspec import Struct
 
 from busrun.memory import reserve
 from busrun.protocol.errors import BusrunError, Malformed, UsageError
@@ -24,8 +24,7 @@ _MOST_CONTAINERS = 1_000_000
 _ALIGNMENT = 64
 
 
-@dataclass(frozen=True, eq=False)
-class Place:
+class Place(Struct, frozen=True, eq=False):
     """Where a tensor lies in a blob."""
 
     offset: int

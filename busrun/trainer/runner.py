@@ -1,7 +1,6 @@
 """What a Trainer and an Evaluator offer alike: hooks, control from their own process, state and weights."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import os
@@ -9,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import torch
+from msgspec import structs
 from torch import nn
 
 from busrun.checkpoint.content import Content
@@ -274,7 +274,7 @@ class Runner:
         exposed = {name: getattr(self, name) for name in exposed_names(type(self))}
         options = options_from(self._ROLE, **self._worker_keywords())
         functions = {name: self._called_aside(each) for name, each in {**exposed, **options.functions}.items()}
-        return dataclasses.replace(options, functions=functions, params=dict(self.params))
+        return structs.replace(options, functions=functions, params=dict(self.params))
 
     def _called_aside(self, function: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(function)

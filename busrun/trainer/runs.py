@@ -1,8 +1,9 @@
 """How one call of a Trainer's `run()` follows on another, in the same process or after a restart."""
 
-import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, cast
+
+from msgspec import structs
 
 from busrun.checkpoint.content import FOUND, Content, section_of
 from busrun.checkpoint.files import Checkpoint, at_epoch_start
@@ -96,7 +97,7 @@ class Runs:
         options, registry, carried = self._options(), self._fit.registry(), None if restart else self._carried
         restart, self._is_another_run = restart or self._is_another_run, False
         if restart or (self._has_attached and options.resume == "never"):
-            options = dataclasses.replace(options, resume="never" if restart else "auto")
+            options = structs.replace(options, resume="never" if restart else "auto")
         if carried is None:
             self._fit.state.epoch_metrics.reset()
         elif data.is_new or not position_in(carried).is_in_epoch:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from zlib_ng import zlib_ng
 
-from busrun.protocol.messages import Blob, new_id
+from busrun.protocol.messages import Blob
+from busrun.protocol.names import new_id
 
 # Small enough to still be in the processor's cache for its checksum.
 _PART_BYTES = 512 * 1024

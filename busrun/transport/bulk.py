@@ -7,7 +7,8 @@ from zlib_ng import zlib_ng
 
 from busrun.memory import reserve
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.messages import Blob, Chunk, Get, Put, new_id
+from busrun.protocol.messages import Blob, Chunk, Get, Put
+from busrun.protocol.names import new_id
 from busrun.transport import beside
 from busrun.transport.channel import Broken, Channel
 from busrun.transport.pace import Pace

@@ -165,9 +165,3 @@ def _read(kind: type[_Stored], path: Path, what: str, way_out: str) -> _Stored:
     except ValueError as error:
         problem = str(error) if isinstance(error, Invalid) else "it is not JSON"
         raise BusrunError(f"{path} is not a {what} of busrun ({problem}). {way_out}") from None
-
-
-def invited_worker(location: BusLocation) -> str | None:
-    """The name to work under, if this is a worker's invitation."""
-    file = None if location.directory else ConnectionFile.read(location.connection_file)
-    return file.name if file and file.role == "worker" else None

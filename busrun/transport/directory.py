@@ -2,9 +2,10 @@
 
 import contextlib
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from busrun.files import user_path
 from busrun.folders import Folder
@@ -105,8 +106,7 @@ class BusDirectory:
         return is_held(self.lock)
 
 
-@dataclass
-class BusLocation:
+class BusLocation(Struct):
     """What the user named: a bus directory, or a connection file that may lie outside one."""
 
     given_file: Path
@@ -116,6 +116,15 @@ class BusLocation:
     @property
     def connection_file(self) -> Path:
         return self.directory.connection_file if self.directory else self.given_file
+
+    def invited_worker(self) -> str | None:
+        """The name to work under, if this is a worker's invitation."""
+        if self.directory:
+            return None
+        from busrun.transport.credentials import ConnectionFile
+
+        file = ConnectionFile.read(self.connection_file)
+        return file.name if file and file.role == "worker" else None
 
     def __str__(self) -> str:
         return str(self.directory.path if self.directory else self.connection_file)

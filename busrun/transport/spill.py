@@ -9,8 +9,9 @@ import xxhash
 from busrun.files import MISSING, read_patiently, write_atomically
 from busrun.protocol.codec import pack
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.messages import Branch, Records, new_id
+from busrun.protocol.messages import Branch, Records
 from busrun.protocol.model import Model
+from busrun.protocol.names import new_id
 from busrun.protocol.records import Id
 from busrun.protocol.snapshot import Snapshot
 

@@ -3,8 +3,9 @@
 import collections
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, Self
+
+from msgspec import Struct, field
 
 from busrun.protocol.arguments import Arguments, name_of, parse_arguments, to_wire
 from busrun.protocol.codec import pack
@@ -14,8 +15,7 @@ _REMEMBERED = 1000
 _RECENT, _MOST_RECENT_BYTES = 64, 40_000
 
 
-@dataclass
-class QueuedCommand:
+class QueuedCommand(Struct):
     id: str
     arguments: Arguments
     by: str

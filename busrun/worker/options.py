@@ -4,9 +4,10 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from msgspec import Struct, field
 
 from busrun.files import mirror_url, user_path
 from busrun.protocol.errors import UsageError
@@ -16,7 +17,7 @@ from busrun.protocol.model import Invalid
 from busrun.protocol.names import check_name, unknown
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote, Resume, Settings
 from busrun.run_folders.record import read_record
-from busrun.transport.credentials import find_connection, invited_worker
+from busrun.transport.credentials import find_connection
 from busrun.transport.directory import RUNS, BusLocation, locate
 from busrun.worker.features.changes.calls import Functions
 from busrun.worker.features.verify_places import stand_in
@@ -25,8 +26,7 @@ if TYPE_CHECKING:
     from busrun.worker.own_bus import OwnBus
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(Struct, frozen=True):
     name: str
     role: Role
     bus: BusLocation | None
@@ -150,7 +150,7 @@ def resolve_options(
     checked = checked.replace(mirror=None if is_bare or launch.probe else mirror_url(checked.mirror))
     location = locate(place) if place else None
     name = check_name(
-        os.environ.get("BUSRUN_NAME") or (location and invited_worker(location)) or role if name is None else name
+        os.environ.get("BUSRUN_NAME") or (location and location.invited_worker()) or role if name is None else name
     )
     if launch.probe and not is_bare:
         checked = checked.replace(checkpoint_dir=stand_in(launch.probe, name, checked.checkpoint_dir))

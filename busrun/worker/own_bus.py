@@ -2,10 +2,10 @@
 
 import atexit
 import contextlib
-import dataclasses
 import socket
 
 from filelock import Timeout
+from msgspec import Struct, structs
 
 from busrun.distributed.roll_call import decided_by_rank_0, has_several_hosts
 from busrun.found.state import FoundState
@@ -24,8 +24,7 @@ _lingering: list[OwnCoordinator] = []
 """At most one, for a Trainer's next `run()`. Starting another would take longer than many a run."""
 
 
-@dataclasses.dataclass
-class OwnBus:
+class OwnBus(Struct):
     """Only rank 0 has a folder and a coordinator, and a script under `busrun run` only the folder."""
 
     folder: RunFolder | None = None
@@ -109,11 +108,11 @@ def with_own_bus(
                 own.folder = RunFolder(options.bus.directory.path, describe())  # type: ignore[union-attr]
 
         decided_by_rank_0(note)
-        return dataclasses.replace(options, own_bus=own)
+        return structs.replace(options, own_bus=own)
     is_open = has_several_hosts(socket.gethostname())
     if (path := decided_by_rank_0(host)) is None:
-        return dataclasses.replace(options, wants_own_bus=False)
-    return dataclasses.replace(options, bus=locate(path), own_bus=own)
+        return structs.replace(options, wants_own_bus=False)
+    return structs.replace(options, bus=locate(path), own_bus=own)
 
 
 def _end_cell() -> None:

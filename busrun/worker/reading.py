@@ -1,10 +1,10 @@
 """Reading a checkpoint on all ranks, also when they are another number or on other GPUs than wrote it."""
 
-import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from msgspec import structs
 
 from busrun.checkpoint.content import Content
 from busrun.checkpoint.files import Checkpoint, at_epoch_start, read_part
@@ -32,7 +32,7 @@ def read_together(worker: Worker, choose: Callable[[], Checkpoint | None]) -> Ch
     if path is None:
         return None
     checkpoint = ranks.together("reading a checkpoint", lambda: chosen or read_part(Path(path), ranks.rank, ranks.size))
-    checkpoint = dataclasses.replace(checkpoint, content=moved_to(checkpoint.content, worker.devices))
+    checkpoint = structs.replace(checkpoint, content=moved_to(checkpoint.content, worker.devices))
     if checkpoint.ranks == ranks.size:
         return checkpoint
     if worker.registry.has_flat_shards():
@@ -52,7 +52,7 @@ def read_together(worker: Worker, choose: Callable[[], Checkpoint | None]) -> Ch
         content["random"] = freeze(random_states(worker), "random", Staging().copy)
         content["records"] = freeze(worker.recorder.capture(), "records", Staging().copy)
         content["epoch_random"], content["undelivered"] = None, []
-    return dataclasses.replace(checkpoint, content=content)
+    return structs.replace(checkpoint, content=content)
 
 
 def _for_other_ranks(content: Content) -> tuple[Content, str]:

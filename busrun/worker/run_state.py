@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
+from msgspec import structs
+
 from busrun.checkpoint.content import FOUND, Content
 from busrun.checkpoint.files import Checkpoint
 from busrun.checkpoint.since import Position
@@ -154,7 +156,7 @@ class RunState:
         return self.loop.following(at, (progress.step, progress.epoch))
 
     def begin_loop(self, limit: int | None, loader: Any = None) -> None:
-        self.loop = dataclasses.replace(self.next_loop(), limit=limit)
+        self.loop = structs.replace(self.next_loop(), limit=limit)
         self._loop_end_random = self._loop_end_versions = self._epoch_random = None
         self._pin_modes(False)
         note_rnns()

@@ -11,7 +11,7 @@ from typing import Any
 from busrun.checkpoint.files import CannotWrite
 from busrun.protocol import arguments as commands
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.messages import new_id
+from busrun.protocol.names import new_id
 from busrun.worker import machine
 from busrun.worker import states as s
 from busrun.worker.commands import QueuedCommand

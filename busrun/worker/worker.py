@@ -17,7 +17,6 @@ from busrun.protocol.lifecycle import LIVE, Fate, State
 from busrun.protocol.messages import (
     Ack,
     Bye,
-    Follower,
     Followers,
     Message,
     Outcome,
@@ -27,7 +26,7 @@ from busrun.protocol.messages import (
 )
 from busrun.protocol.model import JsonValue, clip
 from busrun.protocol.records import Mark
-from busrun.protocol.snapshot import Best, Mirrored, Parent, Snapshot
+from busrun.protocol.snapshot import Best, Follower, Mirrored, Parent, Snapshot
 from busrun.state.accelerators import gpu_memory
 from busrun.state.modules import has_flat_shards, names_kept_back, weights_of
 from busrun.state.progress import SHOWN, Progress, read_shown

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from busrun.checkpoint.waiting import WaitingWeights
-from busrun.protocol.messages import Follower, Followers, Weights
+from busrun.protocol.messages import Followers, Weights
+from busrun.protocol.snapshot import Follower
 from busrun.worker.disk_thread import DiskThread
 from busrun.worker.features.scoring.queue import ScoringQueue
 

@@ -1,7 +1,7 @@
 from unittest.mock import Mock
 
 from busrun.protocol.errors import WrongKey
-from busrun.protocol.messages import Follower
+from busrun.protocol.snapshot import Follower
 from busrun.worker.features.scoring.publisher import WeightPublisher
 
 

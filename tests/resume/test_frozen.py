@@ -210,7 +210,7 @@ def test_an_abort_restores_frozen_weights_and_goes_on_sharing_them(live):
     assert len({(each.path / "frozen-0.pt").stat().st_ino for each in entries_in(SHELF)}) == 1
 
 
-@pytest.mark.parametrize("size", [0, 1, 2**24, 2**24 + 4097])
+@pytest.mark.parametrize("size", [0, 1, 2**25, 2**26 + 4097])
 def test_a_file_has_the_same_checksum_in_the_page_cache(size):
     (file := Path("file")).write_bytes(os.urandom(size))
     assert digest_in_place(file) == digest(file)

@@ -1,6 +1,6 @@
 """An evaluator's jobs: waiting for weights, and dropping an evaluation."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from busrun.notices import say
 from busrun.protocol import arguments as commands
@@ -18,8 +18,7 @@ from busrun.worker.worker import Worker
 _MOST_FAILED_DOWNLOADS = 3
 
 
-@dataclass
-class Job:
+class Job(Struct):
     weights: Weights | None
     """None for the weights that the evaluator holds already."""
     modules: dict[str, memoryview]

@@ -16,7 +16,7 @@ from busrun.gate import NEVER
 from busrun.protocol import arguments as commands
 from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.protocol.lifecycle import Finish
-from busrun.protocol.messages import new_id
+from busrun.protocol.names import new_id
 from busrun.protocol.records import Mark
 from busrun.worker.command_log import CommandLog
 from busrun.worker.commands import QueuedCommand

@@ -16,7 +16,7 @@ from busrun.mirror.index import Home
 from busrun.mirror.messages import Job, News, Order, without_secrets
 from busrun.notices import printable, say
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.messages import new_id
+from busrun.protocol.names import new_id
 from busrun.protocol.snapshot import Mirrored
 from busrun.worker.features.base import Feature
 from busrun.worker.link.history_copy import HistoryCopy

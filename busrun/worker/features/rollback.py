@@ -1,7 +1,8 @@
 """`rollback`: back to a checkpoint, and from there on to the step that was asked for."""
 
-import dataclasses
 import threading
+
+from msgspec import Struct
 
 from busrun.checkpoint.lines import Route
 from busrun.gate import NEVER
@@ -20,8 +21,7 @@ from busrun.worker.requests import RankRequests
 from busrun.worker.worker import Worker
 
 
-@dataclasses.dataclass
-class _Journey:
+class _Journey(Struct):
     command: QueuedCommand
     route: Route
     first_step: int

@@ -7,7 +7,8 @@ from typing import Protocol
 
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError, NoCoordinator, error_from_wire
-from busrun.protocol.messages import Ack, Bye, Error, Hello, Message, Records, Reply, Take, new_id
+from busrun.protocol.messages import Ack, Bye, Error, Hello, Message, Records, Reply, Take
+from busrun.protocol.names import new_id
 from busrun.transport.dialer import Dialer, Line, RefusalWatch
 from busrun.transport.sockets import Doorbell
 from busrun.worker.link.outbox import Outbox

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from busrun.checkpoint.manifest import HISTORY
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.messages import Records, new_id
+from busrun.protocol.messages import Records
+from busrun.protocol.names import new_id
 from busrun.transport.spill import Segment, write_segment
 from busrun.worker.link.outbox import SEGMENT_BYTES
 from busrun.worker.worker import Worker

@@ -11,18 +11,9 @@ from collections.abc import Sequence
 
 from busrun.protocol import arguments as commands
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.messages import (
-    Follower,
-    Followers,
-    Hello,
-    Message,
-    Offer,
-    Order,
-    Scores,
-    Weights,
-    Withdraw,
-    new_id,
-)
+from busrun.protocol.messages import Followers, Hello, Message, Offer, Order, Scores, Weights, Withdraw
+from busrun.protocol.names import new_id
+from busrun.protocol.snapshot import Follower
 from busrun.transport.channel import Channel
 from busrun.worker.commands import QueuedCommand
 from busrun.worker.control import Control

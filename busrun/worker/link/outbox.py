@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from busrun.protocol.messages import Branch, Bye, Message, Records, Take, new_id
+from busrun.protocol.messages import Branch, Bye, Message, Records, Take
+from busrun.protocol.names import new_id
 from busrun.protocol.records import unpack_rows
 
 WINDOW = 64

@@ -11,8 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from busrun.notices import warn
-from busrun.protocol.messages import Branch, Records, new_id
+from busrun.protocol.messages import Branch, Records
 from busrun.protocol.model import is_unicode
+from busrun.protocol.names import new_id
 from busrun.protocol.records import MOST_BATCH_BYTES, Mark, Row, lies_within, pack_rows
 from busrun.protocol.snapshot import NotFinite
 from busrun.state.progress import Progress
@@ -119,7 +120,7 @@ class Recorder:
     def take_shares(self) -> dict[str, tuple[float, float]]:
         """For an evaluator's rank, which hands its values to rank 0: each key's total and weight."""
         with self._lock:
-            self._average(math.inf, wait=True, most=len(self._logged) // 4)
+            del self._logged[: self._average(0, len(self._logged), math.inf, wait=True)]
             return self._averages.shares()
 
     def take_delivered(self) -> dict[str, float]:
@@ -133,17 +134,23 @@ class Recorder:
             if not (self._logged or self._averages.has_rows):
                 return
             # Counted first: the loop may log as fast as this takes.
-            for left in range(len(self._logged) // 4, -1, -_ROWS_PER_BATCH):
-                is_held_up = not self._average(through, wait, most=min(left, _ROWS_PER_BATCH))
-                is_last = is_held_up or left < _ROWS_PER_BATCH
-                self._deliver_rows(self._averages.take_rows(with_open_step=is_last))
-                if is_last:
-                    return
+            done, end = 0, len(self._logged)
+            try:
+                while True:
+                    goal = min(done + 4 * _ROWS_PER_BATCH, end)
+                    done = self._average(done, goal, through, wait)
+                    is_last = done < goal or done == end
+                    self._deliver_rows(self._averages.take_rows(with_open_step=is_last))
+                    if is_last:
+                        return
+            finally:
+                # Once, since it moves all that follow. It is one call into C, as the loop's `extend` is.
+                del self._logged[:done]
 
-    def _average(self, through: float, wait: bool, most: int) -> bool:
-        """False if it has come to values that have to stay."""
-        taken, count = self._logged[: 4 * most], 0
-        steps, times, values, all_floats = (taken[place::4] for place in range(4))
+    def _average(self, start: int, stop: int, through: float, wait: bool) -> int:
+        """Returns how far it has come in the list. That is short of `stop` if values have to stay."""
+        logged, most, count = self._logged, (stop - start) // 4, 0
+        steps, times, values, all_floats = (logged[start + place : stop : 4] for place in range(4))
         if steps and steps[-1] <= through and all(all_floats) and all(map(operator.lt, steps, steps[1:])):
             self._averages.add_one_for_each_step(steps, times, values)
             count = most
@@ -152,9 +159,9 @@ class Recorder:
                 break
             self._averages.add(steps[count], times[count], values[count], all_floats[count])
             count += 1
-        # One call into C, as the loop's `extend` is.
-        del self._logged[: 4 * count]
-        return count == most
+        # So that they are freed while they are in the processor's cache.
+        logged[start : start + 4 * count] = [None] * (4 * count)
+        return start + 4 * count
 
     def _deliver_rows(self, rows: list[Row]) -> None:
         for listener in self._listeners if rows else ():

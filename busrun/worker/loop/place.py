@@ -1,13 +1,13 @@
 """Which of a script's loops is running. Pure."""
 
-from dataclasses import dataclass
 from typing import Literal, Self
+
+from msgspec import Struct
 
 from busrun.checkpoint.content import SavedPosition
 
 
-@dataclass
-class Loop:
+class Loop(Struct):
     number: int = -1
     limit: int | None = None
     """Its epochs or its `until_step`."""

@@ -1,9 +1,10 @@
 """The command. While it lasts, each step is followed by a safe point, whose own time is not counted."""
 
-import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from busrun.checkpoint.files import Checkpoint
 from busrun.gate import NEVER
@@ -19,8 +20,7 @@ from busrun.worker.states import Deferred, Ending
 from busrun.worker.worker import Worker
 
 
-@dataclasses.dataclass
-class _Request:
+class _Request(Struct):
     command: str
     first: int
     last: int

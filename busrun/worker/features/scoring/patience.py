@@ -1,10 +1,10 @@
 """The rule of early stopping. Nothing here knows where scores come from, or where weights go."""
 
-import dataclasses
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct, structs
 
 from busrun.protocol.settings import EarlyStopping
 
@@ -18,8 +18,7 @@ class High(NamedTuple):
     """Of its weights."""
 
 
-@dataclass(frozen=True)
-class Count:
+class Count(Struct, frozen=True):
     last_step: int = -1
     """Of the last score. A step counts once."""
     mark_to_beat: float | None = None
@@ -35,7 +34,7 @@ class Count:
 def count_score(rule: EarlyStopping, count: Count, step: int, value: float, name: str) -> Count:
     if step <= count.last_step or verdict(rule, count):
         return count
-    count = dataclasses.replace(count, last_step=step)
+    count = structs.replace(count, last_step=step)
     if step < rule.warm_up:
         return count
 
@@ -44,10 +43,10 @@ def count_score(rule: EarlyStopping, count: Count, step: int, value: float, name
         return math.isfinite(value) and gain > margin
 
     if beats(count.best.value if count.best else None, 0):
-        count = dataclasses.replace(count, highs=(*count.highs, High(step, value, name)))
+        count = structs.replace(count, highs=(*count.highs, High(step, value, name)))
     if beats(count.mark_to_beat, rule.min_delta):
-        return dataclasses.replace(count, mark_to_beat=value, stale=0)
-    return dataclasses.replace(count, stale=count.stale + 1)
+        return structs.replace(count, mark_to_beat=value, stale=0)
+    return structs.replace(count, stale=count.stale + 1)
 
 
 def verdict(rule: EarlyStopping, count: Count) -> str | None:

@@ -1,13 +1,15 @@
 """A trainer's weights on their way to its evaluators. The loop pays for a copy, and for nothing else."""
 
 import threading
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from busrun.gate import NEVER
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.messages import Follower, Offer
+from busrun.protocol.messages import Offer
 from busrun.protocol.records import Mark
+from busrun.protocol.snapshot import Follower
 from busrun.state.modules import is_unbuilt
 from busrun.state.weights import pack_weights
 from busrun.transport.channel import Channel
@@ -16,8 +18,7 @@ from busrun.worker.link.transfers import Parcel, upload_weights
 from busrun.worker.worker import Worker
 
 
-@dataclass
-class Shipment:
+class Shipment(Struct):
     step: int
     basis: Mark
     parcel: Parcel

@@ -4,17 +4,17 @@ import functools
 import math
 import time
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
 
-from rich import filesize
+from msgspec import Struct, field
 
 from busrun.checkpoint.bests import Modules
 from busrun.checkpoint.waiting import Label, WaitingWeights
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
-from busrun.protocol.messages import Follower, Followers, Offer, Score
+from busrun.protocol.messages import Followers, Offer, Score
 from busrun.protocol.names import listing
 from busrun.protocol.records import Mark
+from busrun.protocol.snapshot import Follower
 from busrun.state.weights import unpack_weights
 from busrun.transport.channel import Channel
 from busrun.worker.link.transfers import Parcel, upload_weights
@@ -25,8 +25,7 @@ MOST_WAITING = 1000
 _RETRY_SECONDS = 5.0
 
 
-@dataclass
-class Item:
+class Item(Struct):
     label: Label
     owed: set[str]
     """The evaluators whose scores have yet to be counted."""
@@ -143,6 +142,8 @@ class ScoringQueue:
             (f"cannot be written ({item.disk_error.strerror})" for item in self._items if item.disk_error), None
         )
         if size > most:
+            from rich import filesize
+
             cause = f"have passed max_backlog, which is {filesize.decimal(most)}"
         elif len(self._items) >= MOST_WAITING:
             cause = f"have reached {MOST_WAITING} steps"

@@ -1,10 +1,11 @@
 """Early stopping in a trainer: scores come in, the best weights are kept, and a verdict goes out."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self, TypedDict
+
+from msgspec import Struct, structs
 
 from busrun.checkpoint.bests import Bests, Modules
 from busrun.checkpoint.exports import read_best
@@ -31,8 +32,7 @@ class StoppingSection(TypedDict):
     """The best ones, for a trainer that has no directory to keep them in."""
 
 
-@dataclasses.dataclass
-class BestSoFar:
+class BestSoFar(Struct):
     """Outlives the run."""
 
     score: Best | None = None
@@ -119,7 +119,7 @@ class Stopping:
         count = self._count
         return {
             "subject": self._subject(),
-            "count": {**vars(count), "highs": [tuple(each) for each in count.highs]},
+            "count": {**structs.asdict(count), "highs": [tuple(each) for each in count.highs]},
             "weights": None if self._bests else self.best.frozen,
         }
 
@@ -133,7 +133,7 @@ class Stopping:
             highs = tuple(High(*each) for each in saved["count"]["highs"])
             self._count, self.best.frozen = Count(**{**saved["count"], "highs": highs}), saved["weights"]
         if be_patient and self.verdict():
-            self._count = dataclasses.replace(self._count, stale=0)
+            self._count = structs.replace(self._count, stale=0)
         for score in later:
             if score.evaluator == self.rule.evaluator and self.rule.metric in score.values:
                 name = name_for(score.step, score.basis)
@@ -163,7 +163,7 @@ class Stopping:
         # One copy in memory at a time.
         self._disk_thread.wait()
         highs = highs_to_keep(self._count.highs, self._checkpoint_steps())
-        self._count = dataclasses.replace(self._count, highs=highs)
+        self._count = structs.replace(self._count, highs=highs)
         copy = weights() if self.rule.evaluator is None else None
         if self._bests:
             self._disk_thread.do(lambda: self._keep(highs, weights() if copy is None else copy))
