@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import nn
 
-STEPS, _PAIRS = 600, 9
+STEPS, _PAIRS = 600, 21
 _TURN_STEPS, _COLD_STEPS = 20, 2
 
 

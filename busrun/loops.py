@@ -76,9 +76,9 @@ def steps(n_or_iterable: int | Iterable[Any] | None = None, accumulate: int = 1)
 def log(mapping: Mapping[str, Any] | None = None, /, **values: Any) -> None:
     """Record numbers, or tensors of one element. Several values of one key in one step are averaged."""
     if mapping is None and _logs:
-        _logs[-1](values)
+        _logs[0](values)
     elif _logs and isinstance(mapping, Mapping):
-        _logs[-1]({**mapping, **values})
+        _logs[0]({**mapping, **values})
     else:
         current().log(mapping, **values)
 

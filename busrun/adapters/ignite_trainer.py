@@ -149,7 +149,7 @@ class TrainerRun(Framework):
     def _end_iteration(self) -> None:
         engine, state, training = self._engine, self._engine.state, self._training
         hosted, progress = training.hosted, training.progress
-        training.note_batch(state.batch, training.passes.size_of(state.batch))
+        training.note_batch(state.batch, training.passes.size_of)
         # The usual outputs come first, since a few microseconds are a percent of a small step.
         output = state.output
         if type(output) is float:
@@ -161,22 +161,21 @@ class TrainerRun(Framework):
         if state.metrics:
             hosted.log_news(state.metrics)
         self._window += 1
-        training.end_batch(ends_step := training.state.updated_in(progress.step + 1))
+        training.is_between_steps = ends_step = training.state.updated_in(progress.step + 1)
+        training.loop.end_batch(ends_step)
         if not ends_step:
             return
-        self._window, self._last_window = 0, max(self._window, self._last_window)
+        if self._window > self._last_window:
+            self._last_window = self._window
+        self._window = 0
         if progress.batch == 1 or not self._has_planned:
             self._plan()
         # An epoch's last step has its safe point after the closing handlers.
-        is_last = progress.batch == state.epoch_length or state.iteration == _max_iters(state)
-        if (
-            (verify := hosted.session.verify)
-            and verify.epoch_steps
-            and progress.batch >= verify.epoch_steps
-            and not is_last
-        ):
+        if progress.batch == state.epoch_length or state.iteration == getattr(state, "max_iters", None):
+            return
+        if (verify := training.verify) and verify.epoch_steps and progress.batch >= verify.epoch_steps:
             engine.terminate_epoch()
-        if not (is_last or engine.should_terminate or engine.should_terminate_single_epoch):
+        if not (engine.should_terminate or engine.should_terminate_single_epoch):
             self._before_batch()
 
     def _before_batch(self) -> None:

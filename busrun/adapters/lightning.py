@@ -32,7 +32,7 @@ class Callback(TrainerAdapter, lightning.pytorch.Callback, pytorch_lightning.Cal
         if stage == "fit":
             self._let_go_of_fit()
             self._fit = Fit(trainer, self)
-            if type(self) is Callback and not self.options().settings.recover:
+            if type(self).on_train_batch_end is Callback.on_train_batch_end and not self.options().settings.recover:
                 vars(self)["on_train_batch_end"] = None
 
     def on_fit_start(self, _trainer: Any, _module: Any) -> None:

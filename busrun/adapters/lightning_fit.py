@@ -52,7 +52,7 @@ class Fit(Framework):
         """The checkpoint of this run's that the script has named."""
         self._wanted_reload: Mapping[str, Any] | None = None
         self._has_new_pass = self._is_in_batches = self._is_stopped = self._has_restored = False
-        self._global_step: int | None = None
+        self._updates_before: int | None = None
         """Before the batch that has yet to be counted."""
         self._patches, self._holding = contextlib.ExitStack(), contextlib.ExitStack()
         loop = self._loop
@@ -160,7 +160,7 @@ class Fit(Framework):
             # As a hook's way to end the fit.
             self._is_stopped = True
         finally:
-            self._global_step = None
+            self._updates_before = None
             loop.on_iteration_done()
         self.log_news()
         training.end_pass()
@@ -178,16 +178,26 @@ class Fit(Framework):
         if not training.before_batch(self._pass_over):
             raise StopIteration
         fetched = next(training.passes)
-        training.note_batch(fetched[0], training.passes.size_of(fetched[0]))
-        self._global_step = self._trainer.global_step
+        training.note_batch(fetched[0], training.passes.size_of)
+        self._updates_before = self._updates()
         return fetched
 
     def _count_batch(self) -> None:
         """Here and not in a hook, which a batch of None does not get."""
-        if self._global_step is not None:
+        if self._updates_before is not None:
             self.log_news()
-            self._training.end_batch(self._trainer.global_step != self._global_step)
-            self._global_step = None
+            self._training.is_between_steps = ends_step = self._updates() != self._updates_before
+            self._training.loop.end_batch(ends_step)
+            self._updates_before = None
+
+    def _updates(self) -> int:
+        """It moves when `global_step` does, which takes six calls to read."""
+        loop = self._loop.epoch_loop
+        automatic, manual = (
+            loop.automatic_optimization.optim_progress.optimizer.step,
+            loop.manual_optimization.optim_step_progress,
+        )
+        return automatic.total.completed + manual.total.completed  # type: ignore[no-any-return]
 
     def _pass_over(self) -> tuple[int, bool]:
         """The validation and the epoch's schedulers that were due in those batches are not passed over."""

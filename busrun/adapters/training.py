@@ -16,6 +16,7 @@ from busrun.adapters.loader import ResumableLoader
 from busrun.adapters.stages import Stage
 from busrun.checkpoint.files import Checkpoint
 from busrun.data.passes import Passes, Replay, Source
+from busrun.data.samples import SizeOf
 from busrun.found.node import ABSENT
 from busrun.found.state import PLACED
 from busrun.notices import say, warn
@@ -91,6 +92,7 @@ class Training:
         self.hosted, self.is_open, self.found = self._adapter.host(session), True, session.worker.found
         self.loop, self.state, self.progress = session.loop, session.loop.state, session.worker.progress
         self._gate, self._has_mail = session.worker.gate, session.worker.has_mail
+        self._samples, self.verify = self.state.samples, session.verify
         return self.state.returning_to
 
     def begin(self, unit: Unit, limit: int, start: tuple[int, int, int], loaded: object = None) -> bool:
@@ -194,14 +196,11 @@ class Training:
         progress.filing_step = progress.step + 1
         return True
 
-    def note_batch(self, batch: Any, samples: int | None) -> None:
-        self.state.samples.add(samples)
-        if verify := self.hosted.session.verify:
-            verify.note_batch(batch)
-
-    def end_batch(self, ends_step: bool) -> None:
-        self.is_between_steps = ends_step
-        self.loop.end_batch(ends_step)
+    def note_batch(self, batch: Any, size_of: SizeOf) -> None:
+        if self._samples.is_wanted:
+            self._samples.add(size_of(batch))
+        if self.verify:
+            self.verify.note_batch(batch)
 
     def _reach(self, is_sync: bool) -> None:
         if is_sync:

@@ -81,7 +81,7 @@ class Windows:
         if self.resumed and self.resumed[1:] == (progress.epoch, progress.batch) and progress.batch:
             self._trainer._load_rng_state(self.resumed.path)
         for each in batches:
-            training.note_batch(each, _samples_in(each))
+            training.note_batch(each, _samples_in)
         self.size, self._is_over = len(batches), not batches
         return batches, items
 

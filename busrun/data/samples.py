@@ -52,6 +52,8 @@ def _stacked_length(batch: Any) -> int | None:
 
 class SampleCount:
     def __init__(self) -> None:
+        self.is_wanted = False
+        """Only a site reads it, from its first round on."""
         self._counted: int | None = 0
         self._declared: int | None = None
         self._last = 0
@@ -63,7 +65,7 @@ class SampleCount:
         return self._counted if self._declared is None else self._declared
 
     def start(self) -> None:
-        self._counted, self._declared = 0 if self._is_counting else None, None
+        self._counted, self._declared, self.is_wanted = 0 if self._is_counting else None, None, True
 
     def declare(self, count: int) -> None:
         self._declared = (self._declared or 0) + count
@@ -93,4 +95,4 @@ class SampleCount:
         return [self._counted, self._declared]
 
     def restore(self, saved: list[int | None]) -> None:
-        self._counted, self._declared = saved
+        (self._counted, self._declared), self.is_wanted = saved, True

@@ -62,7 +62,7 @@ class BlocklessRun(Run):
         self._line: asking.ForLine | None = None
         self._is_closing_left = False
         self._next_end = 0.0
-        current.logs.insert(0, self._log_outside)
+        current.logs.append(self._log_outside)
         at_script_end(self._end_script)
 
     # What a script calls

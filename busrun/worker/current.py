@@ -7,5 +7,5 @@ if TYPE_CHECKING:
     from busrun.worker.run import Run
 
 logs: list[Callable[[dict[str, Any]], None]] = []
-"""Of each open worker, a Trainer's and an adapter's too."""
+"""Of each open worker, a Trainer's and an adapter's too. The innermost comes first, since `[0]` is quickest."""
 runs: "list[Run]" = []

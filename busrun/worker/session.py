@@ -127,7 +127,7 @@ class Session:
             _give_up_bus(options)
             raise
         if not options.is_guest:
-            current.logs.append(self.recorder.log)
+            current.logs.insert(0, self.recorder.log)
         try:
             self.signals.install()
             if options.role == "trainer":

@@ -126,12 +126,12 @@ def fork_and_exit():
         assert os.waitpid(child, 0)[1] == 0
 
 
-def train_with_early_loader(start_method):
+def train_with_early_loader(start_method, order):
     os.setpgid(0, 0)
     loader = DataLoader(range(4), num_workers=1, persistent_workers=True, multiprocessing_context=start_method)
     if start_method == "fork":
         next(iter(loader))
-    with busrun.attach(state={"model": torch.nn.Linear(1, 1)}, checkpoint_dir="checkpoints") as run:
+    with busrun.attach(state={"model": torch.nn.Linear(1, 1)}, checkpoint_dir="checkpoints", order=order) as run:
         for step in run.batches(range(9)):
             assert len(list(loader)) == 4
             if step == 2:

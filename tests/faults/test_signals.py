@@ -49,9 +49,12 @@ def test_a_handler_from_the_block_is_in_place_after_it():
     assert seen == ["own"]
 
 
-@pytest.mark.parametrize(("start_method", "to_everyone"), [("fork", False), ("fork", True), ("spawn", False)])
-def test_other_loaders_do_not_cost_the_checkpoint(ranks, start_method, to_everyone):
-    worker = ranks.alone(jobs.train_with_early_loader, start_method=start_method)
+@pytest.mark.parametrize(
+    ("start_method", "to_everyone", "order"),
+    [("fork", False, "loader"), ("fork", True, "seeded"), ("spawn", False, "seeded"), ("spawn", False, "loader")],
+)
+def test_other_loaders_do_not_cost_the_checkpoint(ranks, start_method, to_everyone, order):
+    worker = ranks.alone(jobs.train_with_early_loader, start_method=start_method, order=order)
     go_on, pid = paused("signal"), worker.processes[0].pid
     children = psutil.Process(pid).children()
     os.killpg(pid, signal.SIGTERM)
