@@ -47,9 +47,11 @@ def adapter_steps() -> Iterator[Row]:
 
 def adapter_checkpoints() -> Iterator[Row]:
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    for name, train in {"Ignite": _ignite_saves, "Lightning": _lightning_saves, "Transformers": _trainer_saves}.items():
+    jobs = {"Ignite": _ignite_saves, "Lightning": _lightning_saves, "Transformers": _trainer_saves}
+    cases = [(name, train, True) for name, train in jobs.items()]
+    for name, train, has_moments in [*cases, ("Transformers, of weights alone", _trainer_saves, False)]:
         with tempfile.TemporaryDirectory() as directory, _quietly():
-            train(saves := _Saves(Path(directory)))
+            train(saves := _Saves(Path(directory), has_moments))
         stall, save = statistics.median(saves.stalls[1:]), statistics.median(saves.own)
         work = f"Stall of a checkpoint of 400 MB under {name}"
         yield Row(work, stall, "Its own save", save, "0.3x", stall <= 0.3 * save)
@@ -74,12 +76,12 @@ def lora_export() -> Iterator[Row]:
 
 
 class _Saves:
-    """A model of 400 MB that has a checkpoint after each step, which its framework saves as well."""
+    """A model and an optimizer of 400 MB that have a checkpoint after each step, and that the framework saves too."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, has_moments: bool) -> None:
         self.stalls, self.own = list[float](), list[float]()
-        self.model = nn.ParameterList(torch.rand(1_000_000) for _ in range(100))
-        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
+        self.model = nn.ParameterList(torch.rand(1_000_000 // (3 if has_moments else 1)) for _ in range(100))
+        self.optimizer = (torch.optim.AdamW if has_moments else torch.optim.SGD)(self.model.parameters(), lr=0.1)
         self.folder, self._checkpoints = directory / "own", directory / "ours"
         self.keywords = {"bus": False, "checkpoint_dir": self._checkpoints, "checkpoint_every": 1, "keep": 1}
         self._ended: float | None = None
@@ -106,9 +108,12 @@ def _ignite_saves(saves: _Saves) -> None:
         saves.loss().backward()
         saves.optimizer.step()
         saves.optimizer.zero_grad()
-        saves.end_step(lambda: DiskSaver(saves.folder)(saves.model.state_dict(), "model.pt"))
+        saves.end_step(
+            lambda: DiskSaver(saves.folder)({key: each.state_dict() for key, each in state.items()}, "all.pt")
+        )
 
-    engine, state = Engine(step), {"model": saves.model, "optimizer": saves.optimizer}
+    state: dict[str, Any] = {"model": saves.model, "optimizer": saves.optimizer}
+    engine = Engine(step)
     busrun.adapters.ignite.attach(engine, state=state, ignore="saves", **saves.keywords)
     engine.run(range(_SAVES))
 

@@ -147,19 +147,19 @@ class TrainerRun(Framework):
         return 0.0
 
     def _end_iteration(self) -> None:
+        """A step has emptied the caches, and each call in here then costs a small one a quarter of a percent."""
         engine, state, training = self._engine, self._engine.state, self._training
-        hosted, progress = training.hosted, training.progress
-        training.note_batch(state.batch, training.passes.size_of)
-        # The usual outputs come first, since a few microseconds are a percent of a small step.
-        output = state.output
+        worker, progress, output = training.hosted.worker, training.progress, state.output
+        if training.samples.is_wanted or training.verify:
+            training.note_batch(state.batch, training.passes.size_of)
         if type(output) is float:
-            hosted.worker.recorder.log({"loss": output})
+            worker.recorder.log({"loss": output})
         elif type(output) is dict and output.keys() == _MONAIS_OUTPUT:
-            hosted.worker.recorder.log({"loss": output["loss"]})
+            worker.recorder.log({"loss": output["loss"]})
         else:
-            hosted.log_numbers(_named(output))
+            training.hosted.log_numbers(_named(output))
         if state.metrics:
-            hosted.log_news(state.metrics)
+            training.hosted.log_news(state.metrics)
         self._window += 1
         training.is_between_steps = ends_step = training.state.updated_in(progress.step + 1)
         training.loop.end_batch(ends_step)
@@ -175,8 +175,12 @@ class TrainerRun(Framework):
             return
         if (verify := training.verify) and verify.epoch_steps and progress.batch >= verify.epoch_steps:
             engine.terminate_epoch()
-        if not (engine.should_terminate or engine.should_terminate_single_epoch):
+        if engine.should_terminate or engine.should_terminate_single_epoch:
+            return
+        if worker.gate.attention or worker.has_mail[0] or progress.step >= worker.gate.next_stop:
             self._before_batch()
+        else:
+            progress.filing_step = progress.step + 1
 
     def _before_batch(self) -> None:
         training, batch = self._training, self._training.progress.batch

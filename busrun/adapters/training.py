@@ -92,7 +92,7 @@ class Training:
         self.hosted, self.is_open, self.found = self._adapter.host(session), True, session.worker.found
         self.loop, self.state, self.progress = session.loop, session.loop.state, session.worker.progress
         self._gate, self._has_mail = session.worker.gate, session.worker.has_mail
-        self._samples, self.verify = self.state.samples, session.verify
+        self.samples, self.verify = self.state.samples, session.verify
         return self.state.returning_to
 
     def begin(self, unit: Unit, limit: int, start: tuple[int, int, int], loaded: object = None) -> bool:
@@ -197,8 +197,8 @@ class Training:
         return True
 
     def note_batch(self, batch: Any, size_of: SizeOf) -> None:
-        if self._samples.is_wanted:
-            self._samples.add(size_of(batch))
+        if self.samples.is_wanted:
+            self.samples.add(size_of(batch))
         if self.verify:
             self.verify.note_batch(batch)
 

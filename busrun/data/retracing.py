@@ -15,6 +15,7 @@ import torch
 from busrun.data import replayed
 from busrun.data.feed import Notes, check_first
 from busrun.data.fingerprint import fingerprint
+from busrun.data.wrappers import PYTHONS_OWN
 from busrun.notices import warn
 from busrun.state.randomness import generator_marks, generator_states, read_state, restore_global_states, write_state
 
@@ -55,7 +56,8 @@ class Retracing:
         self, source: Iterator[Any], start: int, notes: Notes, is_plain: bool, is_stream: bool
     ) -> Generator[Any, None, None]:
         """One that `is_plain` loads nothing ahead in this process."""
-        fetch = source.__next__ if is_plain else self._noting_fetch(source, start, is_stream)
+        may_draw = not (is_plain or type(source) in PYTHONS_OWN)
+        fetch = self._noting_fetch(source, start, is_stream) if may_draw else source.__next__
         for number in itertools.count(start):
             if not number:
                 self._before_first = generator_states()

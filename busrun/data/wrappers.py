@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from busrun.data.feed import SEQUENCES, length_of
 from busrun.torch_compat import loader_iterators
 
-_PYTHONS_OWN = frozenset(map(type, (iter([]), iter(()), iter(range(0)), itertools.count(), itertools.repeat(0))))
+PYTHONS_OWN = frozenset(map(type, (iter([]), iter(()), iter(range(0)), itertools.count(), itertools.repeat(0))))
 
 
 def without_bars(iterable: Any) -> tuple[Any, list[Any]]:
@@ -76,7 +76,7 @@ def parts_of(iterator: Any) -> list[Any]:
 def is_stream(data: Any) -> bool:
     """Of a loader, or of one of the `parts_of` an iterator. It may draw at any batch, and keep what it has drawn."""
     if isinstance(data, Iterator):
-        return not (_loads_by_index(data) or type(data) in _PYTHONS_OWN)
+        return not (_loads_by_index(data) or type(data) in PYTHONS_OWN)
     return isinstance(data.dataset, IterableDataset) if isinstance(data, DataLoader) else type(data) not in SEQUENCES
 
 
