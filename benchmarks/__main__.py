@@ -107,4 +107,5 @@ def main(words: list[str]) -> None:
             print(f"| {' | '.join(cells)} | {'yes' if row.met else 'NO'} |", flush=True)
 
 
-main(sys.argv[1:])
+if __name__ == "__main__":
+    main(sys.argv[1:])

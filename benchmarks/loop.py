@@ -48,7 +48,7 @@ def empty_step() -> Iterator[Row]:
         def ignite() -> float:
             return timed(lambda: Engine(lambda _engine, _batch: None).run(range(STEPS // 5))) / (STEPS // 5)
 
-        iteration, *steps = against_first([ignite, lambda: ours(with_functions), lambda: ours(with_methods)], rounds=11)
+        iteration, *steps = against_first([ignite, lambda: ours(with_functions), lambda: ours(with_methods)], rounds=15)
     for name, step in zip(("busrun.log", "run.log"), steps, strict=True):
         work = f"Empty step with one `{name}`, on a bus"
         yield Row(work, step, "Bare Ignite Engine iteration", iteration, "0.2x", 5 * step <= iteration)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgpack
+import msgspec
 
 LEAST_ROWS = 32
 _WIDTH = 8
@@ -77,6 +78,19 @@ def packed_again(layout: Layout, lengths: Sequence[int], numbers: Sequence[Plane
             rows[place::stride] = plane
     for start, length in zip(itertools.accumulate(lengths, initial=0), lengths, strict=False):
         yield bytes(packer.pack_array_header(length) + rows[start * stride : (start + length) * stride])
+
+
+def packed_series(key: str, steps: Sequence[int], times: Sequence[float], values: Sequence[float]) -> bytes | None:
+    """Rows of one key, in rising steps. None if those differ in width."""
+    layout = Layout.of(steps[0], [key])
+    if layout is None or layout != Layout.of(steps[-1], [key]):
+        return None
+    planes = []
+    for column, places in zip((steps, times, values), layout.places, strict=True):
+        stride = 1 + len(places)
+        packed = msgspec.msgpack.encode(column)[-stride * len(steps) :]
+        planes.append([packed[place::stride] for place in range(len(places), 0, -1)])
+    return next(packed_again(layout, [len(steps)], planes))
 
 
 def _joined(batches: Sequence[bytes]) -> tuple[tuple[str, ...], Layout, list[int], bytes] | None:

@@ -53,6 +53,10 @@ class Averages:
             self._rows = [row for row in self._rows if row[2]] if not all(values) else self._rows
 
     @property
+    def open_step(self) -> int:
+        return self._step
+
+    @property
     def has_rows(self) -> bool:
         return bool(self._rows or self._changed)
 

@@ -15,6 +15,7 @@ from busrun.protocol.messages import Branch, Records
 from busrun.protocol.model import is_unicode
 from busrun.protocol.names import new_id
 from busrun.protocol.records import MOST_BATCH_BYTES, Mark, Row, lies_within, pack_rows
+from busrun.protocol.regular_rows import packed_series
 from busrun.protocol.snapshot import NotFinite
 from busrun.state.progress import Progress
 from busrun.worker.link.averages import Averages
@@ -37,7 +38,8 @@ class Recorder:
         self._deliver = deliver
         self._branches = branches
         self._logged: list[Any] = []
-        """Four items for each `log`: the step, the time, the values, and whether all are floats.
+        """Four items for each `log`: the step, the time, the values, and whether all are floats. For a single float,
+        the last two are its key and itself.
 
         Tuples that waited here would set off the garbage collector, which cost more than all the rest of a step.
         """
@@ -67,12 +69,15 @@ class Recorder:
                 if not (type(value) is Tensor and value.is_cpu and not value.ndim):
                     return self._log_any(values)
                 try:
-                    values[key] = float(value.item())
+                    values[key] = value = float(value.item())
                 except (TypeError, RuntimeError):
                     return self._log_any(values)
         if self._watched_key or self.muted:
             return self._keep(values, True)
-        self._append((self._progress.filing_step, time(), values, True))
+        if len(values) == 1:
+            self._append((self._progress.filing_step, time(), key, value))
+        else:
+            self._append((self._progress.filing_step, time(), values, True))
         return None
 
     def _log_any(self, given: dict[Any, Any]) -> None:
@@ -138,6 +143,9 @@ class Recorder:
             try:
                 while True:
                     goal = min(done + 4 * _ROWS_PER_BATCH, end)
+                    if goal < end and self._deliver_series(done, goal, through):
+                        done = goal
+                        continue
                     done = self._average(done, goal, through, wait)
                     is_last = done < goal or done == end
                     self._deliver_rows(self._averages.take_rows(with_open_step=is_last))
@@ -147,10 +155,28 @@ class Recorder:
                 # Once, since it moves all that follow. It is one call into C, as the loop's `extend` is.
                 del self._logged[:done]
 
+    def _deliver_series(self, start: int, stop: int, through: float) -> bool:
+        """With no object for any row, if each of these steps has logged one and the same key, and is over."""
+        logged, key = self._logged, self._logged[start + 2]
+        steps, times, keys, values = (logged[start + place : stop : 4] for place in range(4))
+        if self._listeners or not self._deliver or type(key) is dict or keys.count(key) < len(keys):
+            return False
+        around = [self._averages.open_step, *steps, logged[stop]]
+        if not (around[-1] <= through and all(map(operator.lt, around, around[1:])) and math.isfinite(sum(values))):
+            return False
+        if (packed := packed_series(key, steps, times, values)) is None:
+            return False
+        self._deliver_rows(self._averages.take_rows())
+        self._note_latest([(steps[-1], times[-1], {key: values[-1]})])
+        self._deliver_packed(packed)
+        return True
+
     def _average(self, start: int, stop: int, through: float, wait: bool) -> int:
         """Returns how far it has come in the list. That is short of `stop` if values have to stay."""
         logged, most, count = self._logged, (stop - start) // 4, 0
-        steps, times, values, all_floats = (logged[start + place : stop : 4] for place in range(4))
+        steps, times, thirds, fourths = (logged[start + place : stop : 4] for place in range(4))
+        values = [each if type(each) is dict else {each: last} for each, last in zip(thirds, fourths, strict=True)]
+        all_floats = [each is not False for each in fourths]
         if steps and steps[-1] <= through and all(all_floats) and all(map(operator.lt, steps, steps[1:])):
             self._averages.add_one_for_each_step(steps, times, values)
             count = most
@@ -166,8 +192,12 @@ class Recorder:
     def _deliver_rows(self, rows: list[Row]) -> None:
         for listener in self._listeners if rows else ():
             listener(rows)
-        if not rows or not self._deliver:
-            return
+        if rows and self._deliver:
+            self._note_latest(rows)
+            for packed in _pack_within_limit(rows):
+                self._deliver_packed(packed)
+
+    def _note_latest(self, rows: list[Row]) -> None:
         latest = dict(self.latest)
         last_has_all = len(rows[-1][2]) == len(self.keys) and rows[-1][2].keys() <= latest.keys()
         for table in (latest,) if self._branches else (latest, self._unreported):
@@ -175,9 +205,11 @@ class Recorder:
                 table.update(values)
         self.latest = dict(list(latest.items())[:MOST_SHOWN_METRICS])
         self._not_finite = _not_finite_since(rows, self._not_finite, latest)
-        for packed in _pack_within_limit(rows):
-            mark = self._next_mark()
-            self._deliver(Records(mark=mark, basis=mark if self._branches else self.basis, rows=packed))
+
+    def _deliver_packed(self, rows: bytes) -> None:
+        assert self._deliver
+        mark = self._next_mark()
+        self._deliver(Records(mark=mark, basis=mark if self._branches else self.basis, rows=rows))
 
     def discard(self) -> None:
         """Forget what has not been delivered, and start the next average afresh."""
