@@ -30,6 +30,8 @@ class _Script:
     with_bus: Options | None = None
     """Of the stage that has opened the script's own bus."""
     last: "Stage | None" = None
+    directories: list[str | None] = dataclasses.field(default_factory=list)
+    """Of each stage's checkpoints."""
 
 
 _scripts: dict[int, _Script] = {}
@@ -52,13 +54,22 @@ class Stage:
         is_again = asks_to_resume and before and before._was_stopped and before._keys == self._keys
         self._follows: str = before._run if before and not is_again else ""
         by_name, *by_directory = numbers or count_stage(options, is_new=not is_again)
+        self.knows_earlier_ones = not numbers or max(numbers) == 1
+        del script.directories[len(script.directories) - bool(is_again) :]
+        options = structs.replace(options, earlier_stages=tuple(script.directories))
+        if (fork := options.launch.fork) and by_name <= len(fork.earlier_stages):
+            # It only gives the script what its source's stage had ended with, and is no worker on the bus.
+            settings = options.settings.replace(checkpoint_dir=fork.earlier_stages[by_name - 1])
+            options, by_name, by_directory = structs.replace(options, bus=None, settings=settings), 1, [1]
+        elif fork:
+            by_name -= len(fork.earlier_stages)
+            by_directory = [by_name]
         if by_name > 1:
             options = structs.replace(options, name=check_name(f"{name[:52]}-stage{by_name}"))
         if directory and by_directory[0] > 1:
             inner = str(Path(directory, f"stage{by_directory[0]}"))
             options = structs.replace(options, settings=options.settings.replace(checkpoint_dir=inner))
         self._options, self._is_renamed = options, by_name > 1
-        self.is_later = self._is_renamed or bool(before and not is_again)
         # With a name or a directory of its own, it may be another job of a sweep.
         goes_on = before and any(key in before._layers for key in self._layers)
         self._stands_alone = (by_directory or [by_name])[0] == 1 and not goes_on
@@ -68,7 +79,9 @@ class Stage:
         if shared and (options.wants_own_bus or options.bus == shared.bus):
             options = structs.replace(options, bus=shared.bus, own_bus=shared.own_bus)
         options = with_own_bus(options)
-        directory = None if self._stands_alone else options.checkpoint_directory()
+        own = options.checkpoint_directory()
+        self._script.directories.append(str(own) if own else None)
+        directory = None if self._stands_alone else own
         if directory and decided_by_rank_0(lambda: "stale" if self._is_stale(directory / _AFTER) else None):
             options = structs.replace(options, resume="never")
         session = open_session(options)

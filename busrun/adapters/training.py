@@ -80,8 +80,7 @@ class Training:
         """Returns the checkpoint that it continues from."""
         framework, adapter = self._framework, self._adapter
         self._stage = Stage(self.options, registry, adapter.asks_to_resume(), adapter.stage_numbers)
-        # Its script would begin with the first stage.
-        framework.lacks = frozenset({"fork"} if self._stage.is_later else ())
+        framework.lacks = frozenset(() if self._stage.knows_earlier_ones else {"fork"})
 
         def open_session(options: Options) -> Session:
             return Session(options, registry, framework, found=self.found)

@@ -29,6 +29,8 @@ class CommandLine(Model, kw_only=True):
     note: LaunchNote
     sources: dict[str, str]
     """The checksums of the script, its own modules and the config files among its arguments, by path."""
+    earlier_stages: list[str | None] = []
+    """The checkpoint directories of the script's stages before this one."""
 
 
 class ForkNote(Model, kw_only=True):
@@ -59,8 +61,8 @@ def read_command_line(directory: Path) -> CommandLine:
         line = CommandLine.from_json(read_patiently(path, Path.read_bytes))
     except (*MISSING, Invalid):
         raise BusrunError(
-            f"{directory} has no note of how its worker was started. A script's later stages have none, and nor has a "
-            "run of an earlier release until it is started again"
+            f"{directory} has no note of how its worker was started. The later stages of a script with ddp_spawn "
+            "have none, and nor has a run of an earlier release until it is started again"
         ) from None
     check_format(path, line.format)
     return line

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from busrun.checkpoint.forks import CommandLine, ForkNote, checksum_of, read_command_line, read_fork_note, write_note
 from busrun.checkpoint.lines import LINE, Route, present_line, read_reach
-from busrun.checkpoint.manifest import EARLIER_BESTS, entries_in
+from busrun.checkpoint.manifest import EARLIER_BESTS, entries_in, read_manifest
 from busrun.checkpoint.since import read_since, write_since
 from busrun.checkpoint.waiting import SCORES, WAITING
 from busrun.console.saved import directory_of
@@ -46,12 +46,15 @@ def prepare_fork(bus: BusLocation, request: ForkRequest) -> WorkerPlan:
             directory = home.with_name(request.name if is_on_bus else f"{home.name}-{request.name}")
             line = _checked(read_command_line(home))
             if not _is_continued(workers.get(request.name), directory, request):
-                _copy_run(reader, bus.directory, source, home, directory, request)
+                _copy_run(reader, bus.directory, source, home, directory, request, line.earlier_stages)
     except OSError as error:
         raise BusrunError(f"cannot fork {request.source}: {error}.") from None
     except BusrunError as error:
         raise type(error)(f"cannot fork {request.source}: {str(error).rstrip('.')}.") from None
-    place = ForkPlace(name=request.name, bus=str(bus.directory.path), checkpoint_dir=str(directory))
+    earlier = [str(_earlier_stage(directory, number)) for number in range(len(line.earlier_stages))]
+    place = ForkPlace(
+        name=request.name, bus=str(bus.directory.path), checkpoint_dir=str(directory), earlier_stages=earlier
+    )
     note, variables = line.note.replace(fork=place), line.variables | {"BUSRUN_NAME": request.name}
     return WorkerPlan(
         request.name, "trainer", line.command, note, variables, ranks=line.ranks, directory=line.directory
@@ -94,7 +97,13 @@ def _is_continued(namesake: Snapshot | None, directory: Path, request: ForkReque
 
 
 def _copy_run(
-    reader: BusReader, bus: BusDirectory, source: Snapshot, home: Path, directory: Path, request: ForkRequest
+    reader: BusReader,
+    bus: BusDirectory,
+    source: Snapshot,
+    home: Path,
+    directory: Path,
+    request: ForkRequest,
+    earlier_stages: Sequence[str | None],
 ) -> None:
     # A killed worker's snapshot may be behind its last checkpoint.
     since, last_step = read_since(home), max(source.step, entries_in(home)[-1].step)
@@ -116,6 +125,9 @@ def _copy_run(
     try:
         partial.mkdir(mode=0o700)
         first_step = _link_checkpoints(home, route, partial)
+        for number, stage in enumerate(earlier_stages):
+            if stage:
+                _link_end_of_stage(Path(stage), _earlier_stage(partial, number))
         write_since(partial, kept.replace(terminated=None), may_use_spare=False)
         parent, epoch = Parent(source=source.worker, step=route.step), source.epoch if request.at is None else 0
         scores = [
@@ -154,6 +166,21 @@ def _link_checkpoints(home: Path, route: Route, target: Path) -> int:
         (target / WAITING).mkdir()
         shutil.copyfile(scores, target / WAITING / SCORES)
     return entries_in(target)[-1].step
+
+
+def _earlier_stage(directory: Path, number: int) -> Path:
+    return directory / "earlier-stages" / str(number + 1)
+
+
+def _link_end_of_stage(home: Path, target: Path) -> None:
+    """The fork's script goes through it as a restarted one does."""
+    last, since = entries_in(home)[-1:], read_since(home)
+    if not last or not (read_manifest(last[0].path).outcome or since.terminated is not None):
+        raise BusrunError(
+            f"an earlier stage of its script has no checkpoint of its end in {home}. Let the script train that again"
+        )
+    shutil.copytree(last[0].path, target / last[0].path.name, copy_function=link, ignore=shutil.ignore_patterns(LINE))
+    write_since(target, since, may_use_spare=False)
 
 
 def _copy_history(events: Sequence[RecordsEvent], last_step: int, fork: Snapshot, bus: BusDirectory) -> None:

@@ -133,6 +133,8 @@ class ForkPlace(Model):
     name: str
     bus: str
     checkpoint_dir: str
+    earlier_stages: list[str] = []
+    """For each stage of the script before the one that is forked, a directory with its last checkpoint."""
 
 
 class LaunchNote(Model):

@@ -38,6 +38,7 @@ def command_line_of(worker: Worker) -> CommandLine:
         ranks=worker.ranks.size if is_launched and not multiprocessing.parent_process() else None,
         note=launch.replace(token=None, followers=[], fork=None, settings=settings),
         sources={str(each): checksum_of(each) for each in files},
+        earlier_stages=list(worker.options.earlier_stages),
     )
 
 

@@ -42,6 +42,8 @@ class Options(Struct, frozen=True):
     own_bus: "OwnBus | None" = None
     run_to_resume: Path | None = None
     """The folder of one of the script's own runs that is to be continued as it is."""
+    earlier_stages: tuple[str | None, ...] = ()
+    """The checkpoint directories of the script's stages before this one."""
 
     @property
     def is_hosting(self) -> bool:

@@ -1,5 +1,6 @@
 """`fork` of a framework's job, which starts its script again and so imports the framework each time."""
 
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,18 @@ torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
 optimizer, points = torch.optim.Adam(model.parameters(), 0.01), torch.randn(16, 3)
 loader = torch.utils.data.DataLoader(points, 4, shuffle=True)
+"""
+ON_TWO_RANKS = """
+import os
+torch.distributed.init_process_group("gloo")
+LIGHTNINGS, sums = {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}, []
+for stage in range(3):
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+"""
+AFTER_A_STAGE = """
+    sums.append(model[0].weight.sum().item())
+if torch.distributed.get_rank() == 0:
+    print(sums, file=open(f"sums-{os.environ.get('BUSRUN_NAME', 'trainer')}", "w"))
 """
 SCRIPTS = {
     "ignite": """
@@ -73,3 +86,18 @@ def test_a_fork_with_no_changes_ends_as_its_source_and_leaves_its_files_alone(li
     assert_identical(live.client.weights("twin"), live.client.weights("trainer"))
     assert before and files() == before
     assert any(Path("output-twin").iterdir())
+
+
+@pytest.mark.parametrize("framework", SCRIPTS)
+def test_a_fork_of_a_later_stage_on_two_ranks_has_what_the_earlier_one_left(live, processes, framework):
+    stage = SCRIPTS[framework].replace('"output"', 'f"output{stage}"').replace('accelerator="cpu"', "**LIGHTNINGS")
+    Path("train.py").write_text(START + ON_TWO_RANKS + textwrap.indent(stage, "    ") + AFTER_A_STAGE)
+    assert processes.start("-m", "busrun", "run", "train.py", "--ranks", 2, "--bus", live.path).wait(190) == 0
+    fork = processes.start("-m", "busrun", "fork", "trainer-stage2", "twin", "--at", 3, "--bus", live.path)
+    assert fork.wait(190) == 0
+    stands = {each.worker: (each.state, each.world_size) for each in live.client.status()}
+    workers = ["trainer", "trainer-stage2", "trainer-stage3", "twin", "twin-stage2"]
+    assert stands == dict.fromkeys(workers, ("completed", 2))
+    assert_identical(live.client.weights("twin"), live.client.weights("trainer-stage2"))
+    assert_identical(live.client.weights("twin-stage2"), live.client.weights("trainer-stage3"))
+    assert Path("sums-twin").read_text() == Path("sums-trainer").read_text()
