@@ -149,8 +149,8 @@ def _looks_like_training(site: Site) -> bool:
     return bool(_TRAINS.search(last_name(site.node)) and site.node.args and "env" not in ast.unparse(site.node.func))
 
 
-def losses_in(candidate: Candidate, outline: Outline) -> tuple[Site, list[str]] | None:
-    """The statement after which they can be logged, and their variables."""
+def losses_in(candidate: Candidate, outline: Outline) -> list[tuple[Site, list[str]]]:
+    """The statements after which they can be logged, each with its variables."""
     wrapping = (each.node for each in outline.calls if last_name(each.node) in ("compile", "script", "trace"))
     compiled = {last_name(argument) for each in wrapping for argument in getattr(each, "args", ())[:1]}
     backwards = [
@@ -160,11 +160,28 @@ def losses_in(candidate: Candidate, outline: Outline) -> tuple[Site, list[str]] 
         and any(candidate.loop in way for way in outline.ways_to(each) or [each.loops])
     ]
     if not backwards:
-        return None
+        return []
     # With two ways to make a step, as with and without a scaler, the statement that has both.
-    last, block = backwards[-1][0], backwards[-1][0].block
     if len({name for _, name in backwards}) == 1 and len(backwards) > 1 and (shared := _around(backwards, candidate)):
-        last, block = shared, shared.block
+        return [_place_for(shared, backwards, outline)]
+    branches = _branches_around(backwards[-1][0], candidate.loop.node)
+    lasts = {id(each.block): each for each, _ in backwards if any(each.block is branch for branch in branches)}
+    return [_place_for(each, backwards, outline) for each in lasts.values() or [backwards[-1][0]]]
+
+
+def _branches_around(site: Site, loop: ast.AST) -> list[list[ast.stmt]]:
+    """Those of the `if`, `elif` and `else` that it stands in."""
+    for statement in (each for each in ast.walk(site.function or loop) if isinstance(each, ast.If)):
+        branches = [statement.body, statement.orelse]
+        while len(branches[-1]) == 1 and isinstance(other := branches[-1][0], ast.If):
+            branches[-1:] = other.body, other.orelse
+        if any(each is site.block for each in branches):
+            return branches
+    return []
+
+
+def _place_for(last: Site, backwards: list[tuple[Site, str]], outline: Outline) -> tuple[Site, list[str]]:
+    block = last.block
     names = [name for each, name in backwards if each.block is block] or [backwards[-1][1]]
     updates = [each for each in outline.calls if each.block is block and _is_update(each, _optimizer_names(outline))]
     place = last.statement

@@ -99,9 +99,10 @@ def _edit_loops(candidate: Candidate, outline: Outline, edits: dict[Source, Edit
             raise BusrunError(f"the `while` at {loop} has an `else`. Make it `for _ in busrun.steps():` by hand.")
         edits[loop.source].loops[loop.node] = wrapper
         edits[loop.source].imports = ["busrun"]
-    if candidate.loop in wrappers and (found := losses_in(candidate, outline)):
-        site, names = found
-        keys = ["loss"] if len(names) == 1 else [each.removeprefix("self.").replace(".", "_") for each in names]
+    found = losses_in(candidate, outline) if candidate.loop in wrappers else []
+    is_one = len({name for _, names in found for name in names}) == 1
+    for site, names in found:
+        keys = ["loss"] if is_one else [each.removeprefix("self.").replace(".", "_") for each in names]
         if not any(ast.unparse(each).startswith("busrun.log(") for each in site.block):
             values = ", ".join(f"{key}={name}" for key, name in dict(zip(keys, names, strict=True)).items())
             edits[site.source].after[site.statement] = f"busrun.log({values})"

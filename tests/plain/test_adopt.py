@@ -47,6 +47,22 @@ CASES = {
         +        busrun.log(loss=loss)
              scaler.step(optimizer)
     """,
+    "a loss in each branch": """
+        +import busrun
+        -for step in range(9):
+        +for step in busrun.steps(range(9)):
+             if step % 3 == 0:
+                 d_loss.backward()
+                 critic.step()
+        +        busrun.log(d_loss=d_loss)
+             elif step % 3 == 1:
+                 g_loss.backward()
+        +        busrun.log(g_loss=g_loss)
+             else:
+                 penalty.backward()
+        +        busrun.log(penalty=penalty)
+             optimizer.step()
+    """,
     "epochs inside iterations": """
         +import busrun
         -for iteration in range(1, n + 1):
