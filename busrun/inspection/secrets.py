@@ -1,6 +1,10 @@
 """Secrets and the environment's values, wherever a script has copied them to."""
 
+import argparse
+import os
 import re
+import sys
+import traceback
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -43,6 +47,26 @@ class Secrets:
             return False
         copied = [key for key, text in self._environment.items() if _is_same(dict.get(value, key), text)]
         return len(copied) >= _FEWEST_OF_A_COPY
+
+
+def secrets_around(error: BaseException) -> set[str]:
+    """What its text may quote from the environment, the command line, and the frames that it came through."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    tables = [dict(table) for frame in frames for table in (frame.f_locals, frame.f_globals)]
+    tables += [vars(each) for table in tables for each in table.values() if type(each) is argparse.Namespace]
+    texts = ((key, each) for table in tables for key, each in table.items() if type(each) is str)
+    secrets = {each for key, each in texts if is_secret_name(key) and not _is_likelier_data(key, each)}
+    secrets |= {each for key, each in os.environ.items() if is_secret_name(key)}
+    given = zip(sys.argv, masked_arguments(sys.argv), strict=True)
+    secrets |= {word.removeprefix(shown.removesuffix(HIDDEN)) for word, shown in given if word != shown}
+    return {each for each in secrets if not _TELLS_NOTHING.fullmatch(each)}
+
+
+def _is_likelier_data(variable: str, text: str) -> bool:
+    """A dict's key or a word of a text, which a reader of the error needs."""
+    if re.search(r"(^|_)key(_|$)", variable, re.IGNORECASE):
+        return not re.search("api|access|secret|private|auth|wandb", variable, re.IGNORECASE)
+    return "token" in variable.lower() and len(text) < _SHORTEST_SETTING
 
 
 def is_secret_name(key: object) -> bool:

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from busrun.checkpoint.claim import Claim
 from busrun.found.state import FoundState
+from busrun.inspection.secrets import secrets_around
 from busrun.loader_shield import shield_fork_server
 from busrun.notices import warn
 from busrun.protocol.arguments import BY_COMMAND, FOR_SITES, Stack
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.lifecycle import FINISHED, State
+from busrun.protocol.masking import without
 from busrun.state.registry import Registry
 from busrun.worker import current
 from busrun.worker.command_log import CommandLog
@@ -316,7 +318,9 @@ def _ending_for(error: BaseException, signals: Signals) -> tuple[Ending, str | N
     if isinstance(error, SystemExit) and not error.code:
         return Ending("terminated", "the script exited inside its loop or block, with no new checkpoint"), None
     reason = str(error) if isinstance(error, BusrunError) else "".join(traceback.format_exception_only(error)).strip()
-    return Ending("failed", reason), "".join(traceback.format_exception(error))
+    # Both go to every subscriber, and the reason into an alert.
+    secrets = secrets_around(error)
+    return Ending("failed", without(reason, secrets)), without("".join(traceback.format_exception(error)), secrets)
 
 
 def _give_up_bus(options: Options) -> None:

@@ -1,6 +1,8 @@
 import http.server
 import json
+import os
 import socket
+import sys
 import threading
 
 import pytest
@@ -122,6 +124,20 @@ def test_a_script_that_hosts_its_own_bus_goes_by_the_variable(heard, processes, 
     script.ends(143)
     assert [each["title"] for each in heard.alerts] == ["busrun: trainer was preempted"]
     assert_is_kept_secret(tmp_path)
+
+
+def test_a_failure_keeps_the_secrets_of_its_script_to_itself(live, monkeypatch):
+    def train(api_key, key):
+        with busrun.attach(state={}, bus=live.path):
+            raise ValueError(f"{api_key}, {os.environ['SERVICE_TOKEN']} or {sys.argv[2]} gave no {key}")
+
+    monkeypatch.setenv("SERVICE_TOKEN", f"{SECRET}-1")
+    monkeypatch.setattr(sys, "argv", ["train.py", "--password", f"{SECRET}-2"])
+    with pytest.raises(ValueError, match=SECRET):
+        train(f"{SECRET}-3", "layers.0.weight")
+    [failed] = live.client.status()
+    assert failed.reason == "ValueError: ***, *** or *** gave no layers.0.weight"
+    assert SECRET not in failed.traceback
 
 
 def test_a_service_that_never_answers_does_not_delay_the_bus(processes, tmp_path):
