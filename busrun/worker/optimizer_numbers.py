@@ -26,9 +26,7 @@ class OptimizerNumbers:
             if setting != "lr" and _is_numeric(value)
         }
         self._places = {name: place for name, place in places.items() if name not in taken}
-        self.names = {
-            name: "list" if isinstance(self._default(name), tuple | list) else "float" for name in self._places
-        }
+        self.names = {name: _kind_of(self._default(name)) for name in self._places}
         """With the types that they take."""
 
     def shown(self) -> dict[str, Any]:
@@ -36,6 +34,8 @@ class OptimizerNumbers:
 
     def check(self, name: str, value: Any) -> None:
         default, most = self._default(name), 1 if self._places[name][1] in _SHARES else math.inf
+        if self.names[name] == "int" and not (type(value) is int and value > 0):
+            raise BusrunError(f"{name} takes a whole number, 1 or more, not {value!r}.")
         count = len(default) if isinstance(default, tuple | list) else None
         fits = _is_numeric(value) and count == (len(value) if isinstance(value, list) else None)
         if not (fits and all(0 <= each < most for each in (value if count else [value]))):
@@ -63,6 +63,12 @@ class OptimizerNumbers:
     def _default(self, name: str) -> Any:
         key, setting = self._places[name]
         return self._optimizers[key].value.defaults.get(setting)
+
+
+def _kind_of(default: object) -> str:
+    # torch writes `weight_decay=0` and `momentum=0`, and a script may write 1.
+    is_count = type(default) is int and default > 1
+    return "list" if isinstance(default, tuple | list) else "int" if is_count else "float"
 
 
 def _is_numeric(value: object) -> bool:

@@ -84,9 +84,8 @@ def train(steps=1000, events=None, source=None, is_lazy=False, wide=0, **attach)
 def evaluate(**attach):
     model = torch.nn.Linear(2, 1)
     functions = {"look": lambda: model.bias.item()}
-    with busrun.attach(
-        role="evaluator", state={"model": model, "odd": [print]}, params={"a": 0}, functions=functions, **attach
-    ) as run:
+    state = {"model": model, "odd": [print], "probe": torch.optim.LBFGS(model.parameters())}
+    with busrun.attach(role="evaluator", state=state, params={"a": 0}, functions=functions, **attach) as run:
         for _ in run.evaluations():
             run.log(bias=model.bias)
 

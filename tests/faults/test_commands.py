@@ -155,14 +155,16 @@ def test_a_set_before_a_lazy_models_first_checkpoint_survives(workers):
 
 def test_an_evaluator_keeps_what_commands_changed_until_it_has_finished(workers):
     bus, worker = workers.bus, workers.held(job=jobs.evaluate)
-    bus.set("evaluator", {"a": 2})
+    bus.set("evaluator", values := {"a": 2, "lr": 0.5, "max_iter": 3})
+    with pytest.raises(busrun.BusrunError, match="max_iter takes a whole number"):
+        bus.set("evaluator", {"max_iter": 2.5})
     bus.load_weights("evaluator", WEIGHTS)
     kill(worker)
     worker = workers.held(job=jobs.evaluate)
-    assert (bus.call("evaluator", "look"), bus.terminate("evaluator")[0].params["a"]) == ([5.0], 2)
+    assert (bus.call("evaluator", "look"), bus.terminate("evaluator")[0].params) == ([5.0], values)
     worker.results()
     workers.held(job=jobs.evaluate)
-    assert bus.status()[0].params["a"] == 0
+    assert bus.status()[0].params == {"a": 0, "lr": 1}
 
 
 def test_the_history_has_the_rate_in_effect(workers):

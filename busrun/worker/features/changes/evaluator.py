@@ -20,6 +20,7 @@ from busrun.state.staging import Staging
 from busrun.worker.commands import QueuedCommand
 from busrun.worker.features.base import Feature, Handlers
 from busrun.worker.states import Applied, Ending
+from busrun.worker.tuning import Rate
 from busrun.worker.worker import Worker
 
 
@@ -51,16 +52,17 @@ class EvaluatorChanges(Feature):
         if self._worker.registry.is_sharded():
             raise BusrunError("an evaluator cannot keep changes to a sharded model")
         values = {key: each for key, each in self._worker.tuning.params.items() if key in params}
-        self._worker.ranks.together("a change", lambda: self._keep(keys, values))
+        self._worker.ranks.together("a change", lambda: self._keep(keys, values, {}))
 
     def _set(self, _command: QueuedCommand, given: commands.Set) -> Applied:
         ranks, tuning = self._worker.ranks, self._worker.tuning
         params, rates = ranks.together("set", lambda: tuning.plan(given.values))
-        ranks.together("set", lambda: self._keep((), tuning.converted(params)))
+        numbers = {key: each for key, each in params.items() if key in tuning.numbers.names}
+        ranks.together("set", lambda: self._keep((), tuning.converted(params) | numbers, rates))
         tuning.apply(params, rates)
         return Applied()
 
-    def _keep(self, keys: Iterable[str], params: Mapping[str, Any]) -> None:
+    def _keep(self, keys: Iterable[str], params: Mapping[str, Any], rates: Mapping[str, Rate]) -> None:
         """These keys of `state` as they are now, and these values."""
         all_keys, all_params, staging = self._keys.union(keys), {**self._params, **params}, Staging()
         pieces = {key: piece for key, piece in self._worker.registry.pieces.items() if key in all_keys}
@@ -68,6 +70,7 @@ class EvaluatorChanges(Feature):
             "format": FORMAT,
             "state": {key: {"kind": piece.kind, "saved": piece.capture(staging)} for key, piece in pieces.items()},
             "params": freeze(all_params, "params", staging.copy_with_device),
+            "rates": {**self._worker.tuning.rates, **rates},
         }
         torch.save(content, buffer := io.BytesIO())
         try:
@@ -97,10 +100,14 @@ class EvaluatorChanges(Feature):
             )
         worker.registry.restore(content["state"])
         self._keys = set(content["state"])
-        self._params = {key: each for key, each in thaw(content["params"]).items() if key in worker.tuning.params}
-        worker.tuning.params.update(self._params)
+        tuning = worker.tuning
+        known = {*tuning.params, *tuning.numbers.names}
+        self._params = {key: each for key, each in thaw(content["params"]).items() if key in known}
+        tuning.params.update({key: each for key, each in self._params.items() if key in tuning.params})
+        numbers = {key: each for key, each in self._params.items() if key not in tuning.params}
+        tuning.apply(numbers, content.get("rates", {}))
         if worker.ranks.leads:
-            say(f"continuing with what commands had changed: {listing([*self._keys, *self._params])}.")
+            say(f"continuing with what commands had changed: {listing([*self._keys, *self._params, *tuning.rates])}.")
 
     def _forget(self) -> None:
         with contextlib.suppress(OSError):
