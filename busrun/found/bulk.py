@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 from busrun.found.arrays import writes_to
 from busrun.found.kinds import Kind, Sorter
 from busrun.found.node import Context, Node
-from busrun.state.plain import SCALARS
+from busrun.protocol.model import SCALARS
 
 # The most objects that a walk takes from one container. Lists, dicts and objects change inside more often than samples.
 _MOST_SAMPLES, _MOST_CONTAINED, _MOST_OBJECTS = 256, 2048, 20_000

@@ -19,7 +19,7 @@ from busrun.found.kinds import ITERATORS, Kind, name_of
 from busrun.found.moments import Moment
 from busrun.found.node import ABSENT, Context, Node
 from busrun.found.values import TEXTS, clock_of, write_value
-from busrun.state.plain import SCALARS
+from busrun.protocol.model import SCALARS
 from busrun.state.randomness import write_state
 from busrun.state.shards import is_sharded
 from busrun.state.staging import Staging

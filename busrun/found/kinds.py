@@ -30,7 +30,7 @@ from torch.utils.data import Dataset
 from busrun.found.borders import Borders
 from busrun.found.interpreter import RangeIterator
 from busrun.found.values import spelling_of
-from busrun.state.plain import SCALARS
+from busrun.protocol.model import SCALARS
 from busrun.torch_compat.loader_iterators import ANY_LOADER_ITERATOR, LOADER_ITERATORS
 
 

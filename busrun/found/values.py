@@ -12,7 +12,8 @@ import numpy as np
 import psutil
 import torch
 
-from busrun.state.plain import SCALARS, dtype_named
+from busrun.protocol.model import SCALARS
+from busrun.state.plain import dtype_named
 
 TEXTS = (str, bytes, pathlib.PurePath)
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from busrun.found.kinds import Kind
 from busrun.found.reading import attributes_of, base_of, isinstance_of
-from busrun.state.plain import SCALARS
+from busrun.protocol.model import SCALARS
 from busrun.torch_compat.objects import MODULE_TABLES, own_attributes
 
 

@@ -25,8 +25,8 @@ def _check_paths(paths: Collection[str]) -> Collection[str]:
     return paths
 
 
-def _check_best(name: str | None) -> str | None:
-    _check_paths(() if name is None else [f"bests/{name}"])
+def _check_best(name: str) -> str:
+    _check_paths([f"bests/{name}"])
     return name
 
 

@@ -15,7 +15,7 @@ import msgspec
 
 Note = TypeVar("Note")
 
-_SCALARS = frozenset({type(None), bool, int, float, str})
+SCALARS = frozenset({type(None), bool, int, float, str})
 _MOST_DEPTH = 200
 _WORDS = {
     "int": "a whole number",
@@ -136,22 +136,22 @@ def as_builtin(value: object) -> object:
         return float(value)
     if isinstance(value, int):
         return int(value)
-    if getattr(value, "shape", None) == () and type(item := value.item()) in _SCALARS:  # type: ignore[attr-defined]
+    if getattr(value, "shape", None) == () and type(item := value.item()) in SCALARS:  # type: ignore[attr-defined]
         return item
     raise ValueError(f"a {type(value).__name__} is not a number, text, true, false, or a list or table of those")
 
 
 def plain_copy(value: Any, depth: int = 0) -> Any:
     """Of what JSON can hold."""
-    if type(value) in _SCALARS:
+    if type(value) in SCALARS:
         return value
     if depth > _MOST_DEPTH:
         raise ValueError("it is nested too deep")
     if isinstance(value, list | tuple):
-        return list(value) if _SCALARS.issuperset(map(type, value)) else [plain_copy(each, depth + 1) for each in value]
+        return list(value) if SCALARS.issuperset(map(type, value)) else [plain_copy(each, depth + 1) for each in value]
     if not isinstance(value, dict):
         return as_builtin(value)
-    if _SCALARS.issuperset(map(type, value.values())) and {str}.issuperset(map(type, value)):
+    if SCALARS.issuperset(map(type, value.values())) and {str}.issuperset(map(type, value)):
         return dict(value)
     if not all(isinstance(key, str) for key in value):
         raise ValueError("a table's keys must be text")

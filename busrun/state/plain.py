@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from busrun.protocol.errors import BusrunError
+from busrun.protocol.model import SCALARS
 from busrun.state.accelerators import present_device
 from busrun.state.wrapped import put_together
 
 TAG = "__busrun__"
-SCALARS = frozenset({type(None), bool, int, float, str})
 
 CopyTensor = Callable[[torch.Tensor, str], Any]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import mmap
 import os
 import shutil
 import threading
@@ -210,7 +211,8 @@ def test_an_abort_restores_frozen_weights_and_goes_on_sharing_them(live):
     assert len({(each.path / "frozen-0.pt").stat().st_ino for each in entries_in(SHELF)}) == 1
 
 
-@pytest.mark.parametrize("size", [0, 1, 2**25, 2**26 + 4097])
-def test_a_file_has_the_same_checksum_in_the_page_cache(size):
+@pytest.mark.parametrize("size", [0, 1, 2**12, 2**14 + 97])
+def test_a_file_has_the_same_checksum_in_the_page_cache(size, monkeypatch):
+    monkeypatch.setattr("busrun.checkpoint.page_cache._WINDOW_BYTES", mmap.ALLOCATIONGRANULARITY)
     (file := Path("file")).write_bytes(os.urandom(size))
     assert digest_in_place(file) == digest(file)
