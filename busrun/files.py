@@ -8,17 +8,21 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from busrun.protocol.errors import BusrunError, UsageError
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 FULL = (errno.ENOSPC, errno.EDQUOT)
 _RETRY_SECONDS = (0.05, 0.2, 0.75, 2.0)
+# More would only share the memory's bandwidth.
+_MOST_THREADS = 4
+_LEAST_BYTES_FOR_A_THREAD = 8 * 2**20
 
 
 class Unreadable(BusrunError):
@@ -155,3 +159,18 @@ def meanwhile(work: Callable[[], None]) -> Iterator[None]:
     thread.join()
     if failures:
         raise failures[0]
+
+
+def map_on_threads(work: Callable[[Item], Result], items: Sequence[Item], size: int) -> list[Result]:
+    """For work that goes through `size` bytes in all, without the GIL."""
+    waiting, results = enumerate(items), {}
+
+    def take_turns() -> None:
+        for place, item in waiting:
+            results[place] = work(item)
+
+    with contextlib.ExitStack() as helpers:
+        for _ in range(min(size // _LEAST_BYTES_FOR_A_THREAD, len(items), os.cpu_count() or 1, _MOST_THREADS) - 1):
+            helpers.enter_context(meanwhile(take_turns))
+        take_turns()
+    return [results[place] for place in range(len(items))]

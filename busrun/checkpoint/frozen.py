@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from busrun.checkpoint.content import Content
 from busrun.checkpoint.manifest import FROZEN, Damaged, Manifest, digest, read_manifest
-from busrun.checkpoint.page_cache import digest_in_place
+from busrun.checkpoint.page_cache import FileCheck
 from busrun.checkpoint.stillness import Stillness
 from busrun.checkpoint.tensor_files import load_file, with_tensors, write_file
 from busrun.files import meanwhile, syncing
@@ -30,6 +30,7 @@ class _Earlier(Struct, frozen=True):
     path: Path
     checksum: str
     sizes: Mapping[str, int]
+    check: FileCheck
 
 
 class FrozenFiles:
@@ -40,6 +41,7 @@ class FrozenFiles:
         self._stillness = Stillness()
         self._sizes: dict[str, Mapping[str, int]] = {}
         """By a file's checksum, the bytes of each tensor in it."""
+        self._checks: dict[str, FileCheck] = {}
 
     def write(self, state_file: Path, content: Content, large: Mapping[int, Large]) -> dict[str, str]:
         """Writes the content, and beside it the files that it refers to. Returns their checksums by name."""
@@ -92,8 +94,10 @@ class FrozenFiles:
                 if checksum not in self._sizes and digest(head / name) == checksum:
                     self._sizes[checksum] = {key: each.nbytes for key, each in load_file(head / name).items()}
                 if checksum in self._sizes:
-                    files.append(_Earlier(head / name, checksum, self._sizes[checksum]))
+                    check = self._checks.get(checksum) or FileCheck(checksum)
+                    files.append(_Earlier(head / name, checksum, self._sizes[checksum], check))
         self._sizes = {each.checksum: each.sizes for each in files}
+        self._checks = {each.checksum: each.check for each in files}
         return files
 
 
@@ -105,7 +109,7 @@ def _link_if_whole(source: _Earlier, file: Path) -> bool:
     except OSError:
         return False
     with contextlib.suppress(OSError), syncing(file):
-        if digest_in_place(file) == source.checksum:
+        if source.check.passes(file):
             return True
     say(f"{source.path} is damaged or unreadable, in each checkpoint that shares it. The new one gets a new copy.")
     # Written over, it would change under those who have it open.

@@ -95,8 +95,8 @@ class Passes:
 
     # As the other orders have them
 
-    def capture(self) -> dict[str, Any]:
-        # The framework, or another rank, may have it replayed all the same.
+    def capture(self, is_placed: bool) -> dict[str, Any]:
+        # Even if it is placed: the framework, or another rank, may have it replayed all the same.
         under_way = self._retracing and {"given": self.given, "random": self._retracing.capture(is_placed=False)}
         return {"order": ORDER, **self.epochs.capture(under_way is not None), "pass": under_way}
 

@@ -70,7 +70,7 @@ class SeededOrder:
         self._persistent: Callable[[Iterator[indexed.Task], int], Iterator[Any]] | None = None
         self._doubts: set[str] = set()
 
-    def capture(self) -> dict[str, Any]:
+    def capture(self, is_placed: bool = False) -> dict[str, Any]:
         mid_epoch = self.feed is not None
         return {
             "seed": self._seed,

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import mmap
-import os
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -12,16 +11,13 @@ import xxhash
 from msgspec import Struct
 from torch import nn
 
-from busrun.files import meanwhile
+from busrun.files import map_on_threads
 from busrun.state.pinning import pinned
 from busrun.state.shards import is_sharded
 from busrun.state.staging import Staging, identity
 
 LARGE_BYTES = 16 * 1024
 _LEAST_MAPPED_BYTES = 256 * 1024
-# More would only share the memory's bandwidth.
-_MOST_HASHING_THREADS = 4
-_LEAST_BYTES_FOR_A_THREAD = 8 * 2**20
 
 
 class Large(Struct, eq=False):
@@ -62,10 +58,10 @@ class KeptBuffers(Staging):
     def copy_weights(self, weights: Mapping[str, Any], path: str) -> Any:
         """Hashes the watched ones on several threads first. None of the user's code runs between that and the copy."""
         watched = {each.source: each for each in self.large.values() if each.is_watched}
-        sources = {identity(each): each for each in weights.values() if watched and type(each) is torch.Tensor}
-        self._digests = _digests_of(
-            {key: each for key, each in sources.items() if key in watched and watched[key].can_equal(each)}
-        )
+        tensors = {identity(each): each for each in weights.values() if watched and type(each) is torch.Tensor}
+        sources = {key: each for key, each in tensors.items() if key in watched and watched[key].can_equal(each)}
+        digests = map_on_threads(_digest, list(sources.values()), sum(each.nbytes for each in sources.values()))
+        self._digests = dict(zip(sources, digests, strict=True))
         try:
             return super().copy_weights(weights, path)
         finally:
@@ -131,21 +127,6 @@ def _lies_in_memory(tensor: torch.Tensor) -> bool:
         return False
     end = int(tensor.storage_offset()) * tensor.element_size() + tensor.nbytes
     return tensor.data_ptr() != 0 and tensor.untyped_storage().nbytes() >= end
-
-
-def _digests_of(tensors: Mapping[Hashable, torch.Tensor]) -> dict[Hashable, str]:
-    waiting, digests = iter(list(tensors.items())), {}
-
-    def work() -> None:
-        for key, tensor in waiting:
-            digests[key] = _digest(tensor)
-
-    worth = sum(each.nbytes for each in tensors.values()) // _LEAST_BYTES_FOR_A_THREAD
-    with contextlib.ExitStack() as helpers:
-        for _ in range(min(worth, os.cpu_count() or 1, _MOST_HASHING_THREADS) - 1):
-            helpers.enter_context(meanwhile(work))
-        work()
-    return digests
 
 
 def _digest(tensor: torch.Tensor) -> str:

@@ -182,7 +182,7 @@ class RunState:
         at_loop_end = self._loop_end_versions
         records = [(tuple(each.mark), each.rows, tuple(each.basis or each.mark)) for each in undelivered]
         random, is_placed = self._loop_end_random or random_states(worker), bool(found and found[PLACED])
-        data = self.data.capture(is_placed) if isinstance(self.data, LoaderOrder) else self.data.capture()
+        data = self.data.capture(is_placed)
         recorded, seen = worker.recorder.capture(), self.data.feed and seen_of(self.data.feed, progress.batch)
         content: Content = {
             "position": {

@@ -17,7 +17,7 @@ from torch import nn
 import busrun
 from busrun.checkpoint.files import read_checkpoint
 from busrun.checkpoint.manifest import digest, entries_in, read_manifest
-from busrun.checkpoint.page_cache import digest_in_place
+from busrun.checkpoint.page_cache import FileCheck
 from tests.resume.test_checkpoints import SHELF, flip, restore
 from tests.support import PATIENCE, assert_identical, cli
 
@@ -212,7 +212,14 @@ def test_an_abort_restores_frozen_weights_and_goes_on_sharing_them(live):
 
 
 @pytest.mark.parametrize("size", [0, 1, 2**12, 2**14 + 97])
-def test_a_file_has_the_same_checksum_in_the_page_cache(size, monkeypatch):
+def test_a_check_in_the_page_cache_sees_any_change_the_first_time_and_later(size, monkeypatch):
     monkeypatch.setattr("busrun.checkpoint.page_cache._WINDOW_BYTES", mmap.ALLOCATIONGRANULARITY)
     (file := Path("file")).write_bytes(os.urandom(size))
-    assert digest_in_place(file) == digest(file)
+    monkeypatch.setattr("busrun.files._LEAST_BYTES_FOR_A_THREAD", 1)
+    whole, check = file.read_bytes(), FileCheck(digest(file))
+    flipped = [
+        whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in ({0, size // 2, size - 1} if size else ())
+    ]
+    for content in [whole + b"0", whole, *flipped, whole + b"0", whole[: size // 2], whole]:
+        file.write_bytes(content)
+        assert check.passes(file) == (content == whole)
