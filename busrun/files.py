@@ -161,6 +161,16 @@ def meanwhile(work: Callable[[], None]) -> Iterator[None]:
         raise failures[0]
 
 
+def allow_many_descriptors() -> None:
+    # Not at the top: the client imports on Windows too.
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
 def map_on_threads(work: Callable[[Item], Result], items: Sequence[Item], size: int) -> list[Result]:
     """For work that goes through `size` bytes in all, without the GIL."""
     waiting, results = enumerate(items), {}

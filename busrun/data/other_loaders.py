@@ -1,7 +1,6 @@
 """The script's other loaders, such as the one for validation."""
 
 import functools
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -25,14 +24,9 @@ class OtherLoaders:
         self._lent_to: list[DataLoader[Any]] = []
         self._shielded: list[tuple[DataLoader[Any], Any]] = []
 
-    def prepare(self, lends_generators: bool, in_reach: Callable[[], Iterable[Any]] | None) -> None:
-        """In the loader's own order nothing is lent, and found state puts persistent workers back.
-
-        `in_reach` gives the objects that the loop can get at, which is quicker than a scan of the heap.
-        """
-        is_for_most = lends_generators or start_method() != "fork"
-        candidates = instances_of(DataLoader) if is_for_most or not in_reach else in_reach()
-        for each in (each for each in candidates if issubclass(type(each), DataLoader)):
+    def prepare(self, lends_generators: bool) -> None:
+        """In the loader's own order nothing is lent, and found state puts persistent workers back."""
+        for each in instances_of(DataLoader):
             attributes = vars(each)
             if lends_generators and attributes.get("persistent_workers") and attributes.get("generator") is None:
                 attributes["generator"] = torch.Generator().manual_seed(torch.initial_seed())

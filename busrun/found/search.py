@@ -50,9 +50,6 @@ class Search:
         self.epoch_items: Any = ABSENT
         """The outer loop's iterator, if that is the script's own."""
 
-    def objects_in_reach(self, loader: Any) -> list[Any]:
-        return [each.value for each in self.look(loader, are_waiting=False).nodes.values()]
-
     def look(
         self, loader: Any = None, also: Mapping[str, Iterable[str]] | None = None, are_waiting: bool = True
     ) -> Snapshot:

@@ -1,6 +1,7 @@
 """Secrets and the environment's values, wherever a script has copied them to."""
 
 import argparse
+import inspect
 import os
 import re
 import sys
@@ -10,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from busrun.found.interpreter import read_variables
 from busrun.found.reading import isinstance_of
 from busrun.protocol.masking import HIDDEN, masked_arguments, masked_text, names_a_secret, without
 
@@ -17,6 +19,7 @@ from busrun.protocol.masking import HIDDEN, masked_arguments, masked_text, names
 _SHORTEST_SETTING = 12
 _TELLS_NOTHING = re.compile(r"\d{0,3}|true|false|none|yes|no|on|off|cpu|cuda", re.IGNORECASE)
 _FEWEST_OF_A_COPY = 3
+_MOST_SETTINGS = 300
 
 
 class Secrets:
@@ -51,22 +54,40 @@ class Secrets:
 
 def secrets_around(error: BaseException) -> set[str]:
     """What its text may quote from the environment, the command line, and the frames that it came through."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    tables = [dict(table) for frame in frames for table in (frame.f_locals, frame.f_globals)]
-    tables += [vars(each) for table in tables for each in table.values() if type(each) is argparse.Namespace]
-    texts = ((key, each) for table in tables for key, each in table.items() if type(each) is str)
-    secrets = {each for key, each in texts if is_secret_name(key) and not _is_likelier_data(key, each)}
+    variables = (pair for table in _tables_around(error) for pair in table.items())
+    secrets = {each for key, each in variables if type(each) is str and _is_likely_secret(key, each)}
     secrets |= {each for key, each in os.environ.items() if is_secret_name(key)}
-    given = zip(sys.argv, masked_arguments(sys.argv), strict=True)
+    words = list(map(str, sys.argv))
+    given = zip(words, masked_arguments(words), strict=True)
     secrets |= {word.removeprefix(shown.removesuffix(HIDDEN)) for word, shown in given if word != shown}
     return {each for each in secrets if not _TELLS_NOTHING.fullmatch(each)}
 
 
-def _is_likelier_data(variable: str, text: str) -> bool:
-    """A dict's key or a word of a text, which a reader of the error needs."""
-    if re.search(r"(^|_)key(_|$)", variable, re.IGNORECASE):
-        return not re.search("api|access|secret|private|auth|wandb", variable, re.IGNORECASE)
-    return "token" in variable.lower() and len(text) < _SHORTEST_SETTING
+def _tables_around(error: BaseException) -> list[dict[Any, Any]]:
+    """The variables of its frames and of its causes', and the settings among them."""
+    errors, tables = [error], list[dict[Any, Any]]()
+    for each in errors:
+        errors += [
+            cause
+            for cause in (each.__cause__, each.__context__)
+            if cause is not None and id(cause) not in map(id, errors)
+        ]
+        for frame, _ in traceback.walk_tb(each.__traceback__):
+            # The variables of an `eval` may be any mapping, whose code is not to run here.
+            is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+            tables += [dict.copy(frame.f_globals), read_variables(frame) if is_function else {}]
+    inner = (vars(each) if type(each) is argparse.Namespace else each for table in tables for each in table.values())
+    return [*tables, *[dict(each) for each in inner if type(each) is dict and len(each) <= _MOST_SETTINGS]]
+
+
+def _is_likely_secret(variable: object, text: str) -> bool:
+    """A dict's `key`, a text's `token` or a training `pass` is what a reader of the error needs."""
+    if not is_secret_name(variable):
+        return False
+    name = str(variable).lower()
+    if re.search(r"(^|_)key(_|$)", name):
+        return bool(re.search("api|access|secret|private|auth|wandb", name))
+    return len(text) >= _SHORTEST_SETTING or "password" in name
 
 
 def is_secret_name(key: object) -> bool:

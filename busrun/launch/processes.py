@@ -97,11 +97,10 @@ class WorkerProcess:
             self.signals_sent.add(number)
             self._process.send_signal(number)
 
-    def announcement(self) -> "Launch":
-        """How it stands, as far as can be seen from outside."""
+    def announcement(self, code: int | None = None) -> "Launch":
+        """Of its start, or with a `code` of its exit. The coordinator has to hear of both, however soon that was."""
         from busrun.protocol.messages import Launch
 
-        code = self.exit_code()
         state: State = "starting" if code is None else "completed" if code == 0 else "lost" if code < 0 else "failed"
         reason = None if code is None else f"its process {describe_exit(code)}{self.log_hint}"
         snapshot = Snapshot(

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from busrun.coordinator.alert_url import sender_for
+from busrun.files import allow_many_descriptors
 from busrun.launch.exits import Exit, exit_code_of_run, judge_exit
 from busrun.launch.plan import WorkerPlan
 from busrun.launch.processes import WorkerProcess, adopt_orphans, describe_exit, end_descendants
@@ -90,6 +91,8 @@ class Supervisor:
     ) -> int:
         """Returns the exit code."""
         alerts, self._resume = sender_for(alert), resume
+        # The workers inherit that.
+        allow_many_descriptors()
         names = [plan.name for plan in plans if plan.script is None]
 
         def host() -> "Hosting":
@@ -131,7 +134,7 @@ class Supervisor:
             exited = [each for each in self._watched if each.code is None and each.process.exit_code() is not None]
             for each in exited:
                 each.code = each.process.exit_code()
-                hosting.announce(each.process.announcement())
+                hosting.announce(each.process.announcement(each.code))
             snapshots = hosting.status()
             is_fork = any(each.process.plan.note.fork for each in self._watched)
             if snapshots is None and not (is_fork and hosting.take_over()):

@@ -13,9 +13,9 @@ _ALSO_SECRET = re.compile(
 )
 # Anything shorter would be found inside other texts by chance.
 _SHORTEST_SECRET = 4
-# Of a tokenizer or a data set.
+# Of a tokenizer, a data set or an exception.
 _HARMLESS = re.compile(
-    r"^_*no_|(^|_)((eos|bos|pad|unk|sep|cls|mask|stop|start|end|special|image)_token(_ids?)?|"
+    r"^key_error$|^_*no_|(^|_)((eos|bos|pad|unk|sep|cls|mask|stop|start|end|special|image)_token(_ids?)?|"
     r"(sort|label|metric|text|image|input|target|monitor|group|cache)_key)_*$",
     re.I,
 )

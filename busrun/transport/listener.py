@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import re
-import resource
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from urllib.parse import urlsplit
 import zmq
 import zmq.utils.z85
 
+from busrun.files import allow_many_descriptors
 from busrun.protocol import codec
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.transport.credentials import Keys
@@ -45,7 +45,8 @@ class Incoming(NamedTuple):
 class Listener:
     def __init__(self, keys: Keys, admits: Callable[[str], bool], bind: str, doorbell: Doorbell) -> None:
         host, port = parse_bind(bind)
-        _allow_many_descriptors()
+        # At the usual limit of 1,024, libzmq spins on connections that it cannot accept.
+        allow_many_descriptors()
         self._admits = admits
         self._doorbell = doorbell
         self._waiting: collections.OrderedDict[bytes, collections.deque[Incoming]] = collections.OrderedDict()
@@ -163,11 +164,3 @@ def parse_bind(bind: str, option: str = "--bind") -> tuple[str, int]:
     if not match or int(match[2]) > 65535:
         raise UsageError(f"{option} takes HOST:PORT, such as 0.0.0.0:5555 (port 0 is any free one), not {bind!r}.")
     return match[1], int(match[2])
-
-
-def _allow_many_descriptors() -> None:
-    # At the usual limit of 1,024, libzmq spins on connections that it cannot accept.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

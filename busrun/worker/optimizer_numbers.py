@@ -11,6 +11,7 @@ from busrun.state.optimizers import OptimizerAdapter
 
 _SHARES = ("momentum", "betas", "dampening", "rho")
 """They lie below 1."""
+_COUNTS = (int, int | None, "int", "int | None")
 
 
 class OptimizerNumbers:
@@ -26,7 +27,7 @@ class OptimizerNumbers:
             if setting != "lr" and _is_numeric(value)
         }
         self._places = {name: place for name, place in places.items() if name not in taken}
-        self.names = {name: _kind_of(self._default(name)) for name in self._places}
+        self.names = {name: self._kind_of(name) for name in self._places}
         """With the types that they take."""
 
     def shown(self) -> dict[str, Any]:
@@ -34,8 +35,8 @@ class OptimizerNumbers:
 
     def check(self, name: str, value: Any) -> None:
         default, most = self._default(name), 1 if self._places[name][1] in _SHARES else math.inf
-        if self.names[name] == "int" and not (type(value) is int and value > 0):
-            raise BusrunError(f"{name} takes a whole number, 1 or more, not {value!r}.")
+        if self.names[name] == "int" and not (type(value) is int and value >= 0):
+            raise BusrunError(f"{name} takes a whole number, 0 or more, not {value!r}.")
         count = len(default) if isinstance(default, tuple | list) else None
         fits = _is_numeric(value) and count == (len(value) if isinstance(value, list) else None)
         if not (fits and all(0 <= each < most for each in (value if count else [value]))):
@@ -60,15 +61,16 @@ class OptimizerNumbers:
                 for group in (each for number, each in enumerate(optimizer.param_groups) if number in numbers):
                     group[place[1]] = tuple(value) if isinstance(value, list) else value
 
+    def _kind_of(self, name: str) -> str:
+        """A count is known by its annotation, since `weight_decay=2` is no count."""
+        key, setting = self._places[name]
+        makers = (vars(each).get("__init__") for each in type(self._optimizers[key].value).__mro__)
+        is_count = any(getattr(each, "__annotations__", {}).get(setting) in _COUNTS for each in makers)
+        return "list" if isinstance(self._default(name), tuple | list) else "int" if is_count else "float"
+
     def _default(self, name: str) -> Any:
         key, setting = self._places[name]
         return self._optimizers[key].value.defaults.get(setting)
-
-
-def _kind_of(default: object) -> str:
-    # torch writes `weight_decay=0` and `momentum=0`, and a script may write 1.
-    is_count = type(default) is int and default > 1
-    return "list" if isinstance(default, tuple | list) else "int" if is_count else "float"
 
 
 def _is_numeric(value: object) -> bool:

@@ -161,9 +161,7 @@ class RunState:
         self._pin_modes(False)
         note_rnns()
         if self.loop.number == 0:
-            search = self.found.search if self.found and self.found.search.frames else None
-            in_reach = functools.partial(search.objects_in_reach, loader) if search else None
-            self._other_loaders.prepare(isinstance(self.data, SeededOrder), in_reach)
+            self._other_loaders.prepare(lends_generators=isinstance(self.data, SeededOrder))
         if self.found:
             self.found.begin_loop(loader)
 

@@ -1,6 +1,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -185,3 +187,11 @@ def test_export_and_load(live, tmp_path):
     assert exported("trainer")["steps"] == 4
     live.kill_coordinator()
     assert exported("trainer")["steps"] == 4
+
+
+def test_a_script_that_ends_before_its_bus_is_open_is_on_record_and_may_open_many_files(processes, tmp_path):
+    (tmp_path / "quick.py").write_text("import resource; raise SystemExit(resource.getrlimit(resource.RLIMIT_NOFILE))")
+    limited = ["sh", "-c", 'ulimit -Sn 512; ulimit -Hn 1000; exec "$@"', "sh", sys.executable]
+    done = subprocess.run([*limited, "-m", "busrun", "run", "quick.py"], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, "(1000, 1000)" in done.stdout) == (1, True), done.stdout
+    assert [each["state"] for each in json_lines(cli("status", "--json").stdout)] == ["failed"]

@@ -10,6 +10,7 @@ import pytest
 import busrun
 from busrun.coordinator.alert_sender import AlertSender
 from busrun.coordinator.effects import Alert
+from busrun.protocol.masking import masked_text
 from tests import nursery
 from tests.inside.conftest import takes
 from tests.pure.test_coordinator import Bench, m, snapshot
@@ -127,9 +128,15 @@ def test_a_script_that_hosts_its_own_bus_goes_by_the_variable(heard, processes, 
 
 
 def test_a_failure_keeps_the_secrets_of_its_script_to_itself(live, monkeypatch):
-    def train(api_key, key):
+    def ask(settings):
+        raise OSError(settings["api_key"])
+
+    def train(api_key, key, current_pass="layers"):
         with busrun.attach(state={}, bus=live.path):
-            raise ValueError(f"{api_key}, {os.environ['SERVICE_TOKEN']} or {sys.argv[2]} gave no {key}")
+            try:
+                ask({"api_key": f"{SECRET}-4"})
+            except OSError as error:
+                raise ValueError(f"{api_key}, {os.environ['SERVICE_TOKEN']} or {sys.argv[2]} gave no {key}") from error
 
     monkeypatch.setenv("SERVICE_TOKEN", f"{SECRET}-1")
     monkeypatch.setattr(sys, "argv", ["train.py", "--password", f"{SECRET}-2"])
@@ -138,6 +145,7 @@ def test_a_failure_keeps_the_secrets_of_its_script_to_itself(live, monkeypatch):
     [failed] = live.client.status()
     assert failed.reason == "ValueError: ***, *** or *** gave no layers.0.weight"
     assert SECRET not in failed.traceback
+    assert masked_text("KeyError: 'loss'") == "KeyError: 'loss'"
 
 
 def test_a_service_that_never_answers_does_not_delay_the_bus(processes, tmp_path):
