@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from busrun.checkpoint.files import Checkpoint
@@ -43,6 +44,9 @@ class Framework(LoopDriver):
 
     def arrive(self, checkpoint: Checkpoint) -> None:
         """Its state is restored, and nothing that is logged counts yet."""
+
+    def stay_ended(self, checkpoint: Path) -> None:
+        """The run had ended there, and its state is restored. The script may go on to load its best files."""
 
     def reopen(self) -> None:
         """It goes on after its closing hooks."""

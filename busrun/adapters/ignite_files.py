@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import shutil
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -25,8 +26,9 @@ class HandlerFiles:
         for saver in instances_of(DiskSaver):
             patches.enter_context(patch.object(saver, "remove", functools.partial(_remove_once, saver)))
         # Or a fork would write over its source's best checkpoint, and delete it.
-        for each in handlers if fork else ():
-            each.save_handler.dirname = folder = Path(folder_of_fork(str(each.save_handler.dirname), str(fork)))
+        self._sources = [(each, Path(each.save_handler.dirname)) for each in handlers if fork]
+        for each, source in self._sources:
+            each.save_handler.dirname = folder = Path(folder_of_fork(str(source), str(fork)))
             folder.mkdir(parents=True, exist_ok=True)
 
     def enclose_best(self) -> Enclose | None:
@@ -36,6 +38,14 @@ class HandlerFiles:
     def put_best_back(self, checkpoint: Path) -> None:
         if self._best:
             best_files.put_back(checkpoint, Path(self._best.save_handler.dirname))
+
+    def put_last_back(self, checkpoint: Path) -> None:
+        """Of a run that has ended. A fork's script looks for the other handlers' files in the fork's folders too."""
+        self.put_best_back(checkpoint)
+        for handler, source in self._sources:
+            if handler.last_checkpoint and not (file := Path(handler.last_checkpoint)).exists():
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.copyfile(source / file.name, file)
 
 
 def _remove_once(saver: Any, filename: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -249,6 +250,9 @@ class TrainerRun(Framework):
         training.hosted.log_news(engine.state.metrics)
         if kept := checkpoint.path:
             training.hosted.worker.ranks.decide("the best checkpoint", lambda: self._files.put_best_back(kept))
+
+    def stay_ended(self, checkpoint: Path) -> None:
+        self._training.hosted.worker.ranks.decide("the last checkpoints", lambda: self._files.put_last_back(checkpoint))
 
     def enclose(self, staging: Staging) -> Enclose | None:
         return self._files.enclose_best() if self._training.state.worker.ranks.leads else None

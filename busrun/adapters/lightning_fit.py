@@ -124,16 +124,13 @@ class Fit(Framework):
         if "SIGTERM" in training.options.settings.signals and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._sigterm_handler or signal.SIG_DFL)
         self._file = LightningFile(trainer)
-        if checkpoint := training.open(training.registry(state.principals(trainer))):
+        if training.open(training.registry(state.principals(trainer))):
             training.state.way_back.enter_context(self._holding.pop_all())
         self._holding.close()
         self._plan()
         epochs = NEVER if trainer.max_epochs in (None, -1) else trainer.max_epochs
         unit, limit = ("steps", trainer.max_steps) if trainer.max_steps >= 0 else ("epochs", epochs)
-        goes_on = training.begin(unit, limit, (trainer.global_step, trainer.current_epoch, 0), trainer.ckpt_path)  # type: ignore[arg-type]
-        if checkpoint and not goes_on:
-            self._put_best_back(checkpoint)
-        return goes_on
+        return training.begin(unit, limit, (trainer.global_step, trainer.current_epoch, 0), trainer.ckpt_path)  # type: ignore[arg-type]
 
     def _plan(self) -> None:
         progress, total, length = self._training.progress, self._trainer.estimated_stepping_batches, self.length()
@@ -248,7 +245,7 @@ class Fit(Framework):
 
     def arrive(self, checkpoint: Checkpoint) -> None:
         trainer, loop, fetcher = self._trainer, self._loop, self._loop._data_fetcher
-        self._put_best_back(checkpoint)
+        self._put_best_back(checkpoint.path)
         # Its wrappers of the optimizers, which a hook may have replaced.
         trainer.strategy.optimizers = trainer.strategy.optimizers
         if not checkpoint.position["mid_epoch"]:
@@ -260,15 +257,18 @@ class Fit(Framework):
             fetcher.done = fetcher.fetched >= fetcher.length
         self.log_news()
 
-    def _put_best_back(self, checkpoint: Checkpoint) -> None:
+    def stay_ended(self, checkpoint: Path) -> None:
+        self._put_best_back(checkpoint)
+
+    def _put_best_back(self, checkpoint: Path | None) -> None:
         trainer, callback = self._trainer, self._trainer.checkpoint_callback
-        if not (checkpoint.path and getattr(callback, "dirpath", None)):
+        if not (checkpoint and getattr(callback, "dirpath", None)):
             return
         for best in state.best_file(trainer) if trainer.is_global_zero else ():
             # A fork's source may delete its own.
             may_stay = best.exists() and not self._training.options.launch.fork
-            if not (may_stay and best_files.is_as_kept(checkpoint.path, best.parent)):
-                best_files.put_back(checkpoint.path, Path(callback.dirpath))
+            if not (may_stay and best_files.is_as_kept(checkpoint, best.parent)):
+                best_files.put_back(checkpoint, Path(callback.dirpath))
                 callback.best_model_path = str(Path(callback.dirpath, best.name))
         callback.best_model_path = trainer.strategy.broadcast(callback.best_model_path)
 

@@ -13,7 +13,7 @@ from msgspec import structs
 from busrun.distributed.roll_call import decided_by_rank_0
 from busrun.files import write_atomically
 from busrun.notices import say
-from busrun.protocol.names import check_name
+from busrun.protocol.names import stage_name
 from busrun.state.registry import Registry
 from busrun.worker.options import Options
 from busrun.worker.script_end import at_script_end
@@ -32,6 +32,8 @@ class _Script:
     last: "Stage | None" = None
     directories: list[str | None] = dataclasses.field(default_factory=list)
     """Of each stage's checkpoints."""
+    has_continued_one: bool = False
+    """A stage was two calls, where a fork's script may make just one."""
 
 
 _scripts: dict[int, _Script] = {}
@@ -54,8 +56,8 @@ class Stage:
         is_again = asks_to_resume and before and before._was_stopped and before._keys == self._keys
         self._follows: str = before._run if before and not is_again else ""
         by_name, *by_directory = numbers or count_stage(options, is_new=not is_again)
-        self.knows_earlier_ones = not numbers or max(numbers) == 1
-        del script.directories[len(script.directories) - bool(is_again) :]
+        script.has_continued_one |= bool(is_again)
+        self.knows_earlier_ones = not script.has_continued_one and max(numbers or [1]) == 1
         options = structs.replace(options, earlier_stages=tuple(script.directories))
         if (fork := options.launch.fork) and by_name <= len(fork.earlier_stages):
             # It only gives the script what its source's stage had ended with, and is no worker on the bus.
@@ -65,7 +67,7 @@ class Stage:
             by_name -= len(fork.earlier_stages)
             by_directory = [by_name]
         if by_name > 1:
-            options = structs.replace(options, name=check_name(f"{name[:52]}-stage{by_name}"))
+            options = structs.replace(options, name=stage_name(name, by_name))
         if directory and by_directory[0] > 1:
             inner = str(Path(directory, f"stage{by_directory[0]}"))
             options = structs.replace(options, settings=options.settings.replace(checkpoint_dir=inner))

@@ -107,13 +107,16 @@ class Training:
             checkpoint.position["mid_epoch"] = self._upgrade.is_mid_epoch
         if checkpoint and loaded and self.hosted.worker.ranks.leads:
             say(f"the script has loaded {loaded}, and this run's own checkpoint takes its place.")
+        end: Leave | None = None
         try:
             if self.loop.begin(unit, limit):
                 state.loop.kind = "epochs"
                 return True
-        except Leave as end:
-            self.hosted.leave(end)
-        self.hosted.leave(None)
+        except Leave as leave:
+            end = leave
+        if checkpoint and checkpoint.path:
+            self._framework.stay_ended(checkpoint.path)
+        self.hosted.leave(end)
         return False
 
     @property

@@ -247,16 +247,24 @@ class Train(Framework):
         control, state = self._trainer.control, self._trainer.state
         control.should_training_stop = self._was_stopped_early or state.global_step >= state.max_steps
         control.should_log = control.should_evaluate = control.should_save = False
-        if (folder := self._best_folder()) and (kept := checkpoint.path):
+        if (folder := self._best_folder()) and checkpoint.path:
+            self._put_best_back(checkpoint.path, folder)
 
-            def put_back() -> str:
-                is_fork = self._training.options.launch.fork
-                if not is_fork and best_files.is_as_kept(kept, Path(state.best_model_checkpoint)):
-                    return str(state.best_model_checkpoint)
-                best_files.put_back(kept, folder)
-                return str(folder)
+    def stay_ended(self, checkpoint: Path) -> None:
+        if folder := self._best_folder():
+            # What is there now may be a later stage's.
+            self._put_best_back(checkpoint, folder.with_name(f"best-of-{checkpoint.parent.name}"))
 
-            state.best_model_checkpoint = self._training.hosted.worker.ranks.decide("the best checkpoint", put_back)
+    def _put_best_back(self, kept: Path, folder: Path) -> None:
+        state, is_fork = self._trainer.state, self._training.options.launch.fork
+
+        def put_back() -> str:
+            if not is_fork and best_files.is_as_kept(kept, Path(state.best_model_checkpoint)):
+                return str(state.best_model_checkpoint)
+            best_files.put_back(kept, folder)
+            return str(folder)
+
+        state.best_model_checkpoint = self._training.hosted.worker.ranks.decide("the best checkpoint", put_back)
 
     def enclose(self, staging: Staging) -> Enclose | None:
         if not (self._best_folder() and self._training.hosted.worker.ranks.leads):

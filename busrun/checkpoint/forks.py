@@ -61,8 +61,8 @@ def read_command_line(directory: Path) -> CommandLine:
         line = CommandLine.from_json(read_patiently(path, Path.read_bytes))
     except (*MISSING, Invalid):
         raise BusrunError(
-            f"{directory} has no note of how its worker was started. The later stages of a script with ddp_spawn "
-            "have none, and nor has a run of an earlier release until it is started again"
+            f"{directory} has no note of how its worker was started. A later stage has none under ddp_spawn, or "
+            "after one that its script has continued. Nor has a run of an earlier release until it is started again"
         ) from None
     check_format(path, line.format)
     return line

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import shutil
 import time
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ from busrun.protocol.errors import BusrunError
 from busrun.protocol.events import BranchEvent, RecordsEvent
 from busrun.protocol.lifecycle import FINISHED, LIVE
 from busrun.protocol.messages import Records, Score
-from busrun.protocol.names import new_id, unknown_worker
+from busrun.protocol.names import new_id, stage_name, unknown_worker
 from busrun.protocol.records import Mark, lies_within, pack_rows, unpack_rows
 from busrun.protocol.settings import ForkPlace
 from busrun.protocol.snapshot import Parent, Snapshot
@@ -45,7 +46,7 @@ def prepare_fork(bus: BusLocation, request: ForkRequest) -> WorkerPlan:
             is_on_bus = home == bus.directory.checkpoints(source.worker)
             directory = home.with_name(request.name if is_on_bus else f"{home.name}-{request.name}")
             line = _checked(read_command_line(home))
-            if not _is_continued(workers.get(request.name), directory, request):
+            if not _is_continued(_last_stage_of(request.name, workers), directory, request):
                 _copy_run(reader, bus.directory, source, home, directory, request, line.earlier_stages)
     except OSError as error:
         raise BusrunError(f"cannot fork {request.source}: {error}.") from None
@@ -80,6 +81,11 @@ def _checked(line: CommandLine) -> CommandLine:
         if str(path) in line.sources and checksum_of(path) != line.sources[str(path)]:
             raise BusrunError(f"{path} has changed since it was started, so the fork would be another run. Undo that")
     return line
+
+
+def _last_stage_of(name: str, workers: dict[str, Snapshot]) -> Snapshot | None:
+    later = itertools.takewhile(workers.__contains__, (stage_name(name, number) for number in itertools.count(2)))
+    return workers.get([name, *later][-1])
 
 
 def _is_continued(namesake: Snapshot | None, directory: Path, request: ForkRequest) -> bool:

@@ -146,12 +146,16 @@ class Supervisor:
             snapshots = [summary(ranks) for ranks in workers]
             for each in self._watched:
                 each.process.look_for_ranks()
-                own = (
+                own = [
                     whole
                     for whole, ranks in zip(snapshots, workers, strict=True)
                     if any(map(each.process.is_behind, ranks))
+                ]
+                # Of a script's stages, the one that is at work, or was last.
+                current = sorted(
+                    (one.state in FINISHED, one.worker != each.name, place) for place, one in enumerate(own)
                 )
-                each.snapshot = next(own, each.snapshot)
+                each.snapshot = own[current[0][-1]] if own else each.snapshot
                 if each.code is not None and each.snapshot and each.snapshot.state in LIVE:
                     each.snapshot = None
                 each.name = each.snapshot.worker if each.snapshot else each.name

@@ -85,6 +85,10 @@ def is_secret(variable: str) -> bool:
     return bool(re.search(rf"(^|[_.])({words})($|_)", variable, re.IGNORECASE))
 
 
+def stage_name(first: str, number: int) -> str:
+    return f"{first[:52]}-stage{number}"
+
+
 def new_id() -> str:
     # Not the `random` module: that would disturb the user's random state, and repeat under the user's seed.
     return os.urandom(12).hex()

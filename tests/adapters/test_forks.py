@@ -21,11 +21,15 @@ ON_TWO_RANKS = """
 import os
 torch.distributed.init_process_group("gloo")
 LIGHTNINGS, sums = {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}, []
+def fail(*_):
+    assert not (stage == 2 and os.path.exists("fail"))
 for stage in range(3):
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    optimizer.register_step_pre_hook(fail)
 """
 AFTER_A_STAGE = """
     sums.append(model[0].weight.sum().item())
+    assert "best" not in dir() or torch.distributed.get_rank() or best.last_checkpoint.exists()
 if torch.distributed.get_rank() == 0:
     print(sums, file=open(f"sums-{os.environ.get('BUSRUN_NAME', 'trainer')}", "w"))
 """
@@ -93,6 +97,11 @@ def test_a_fork_of_a_later_stage_on_two_ranks_has_what_the_earlier_one_left(live
     stage = SCRIPTS[framework].replace('"output"', 'f"output{stage}"').replace('accelerator="cpu"', "**LIGHTNINGS")
     Path("train.py").write_text(START + ON_TWO_RANKS + textwrap.indent(stage, "    ") + AFTER_A_STAGE)
     assert processes.start("-m", "busrun", "run", "train.py", "--ranks", 2, "--bus", live.path).wait(190) == 0
+    Path("fail").touch()
+    fork = processes.start("-m", "busrun", "fork", "trainer-stage2", "twin", "--at", 3, "--bus", live.path)
+    assert fork.wait(190) == 1
+    assert "twin-stage2 failed" in fork.output()
+    Path("fail").unlink()
     fork = processes.start("-m", "busrun", "fork", "trainer-stage2", "twin", "--at", 3, "--bus", live.path)
     assert fork.wait(190) == 0
     stands = {each.worker: (each.state, each.world_size) for each in live.client.status()}
