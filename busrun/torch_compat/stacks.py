@@ -8,7 +8,6 @@ COMPILERS = (
     *("/torch/utils/cpp_extension.py", "/triton/compiler/", "/triton/runtime/autotuner.py", "/numba/core/compiler.py"),
 )
 DOINGS = (
-    (*LOADER_WAIT, "it waits for its loader's workers"),
     ("/torch/utils/data/dataloader.py", None, "it loads a batch"),
     ("/torch/distributed/distributed_c10d.py", None, "it waits in a collective"),
     ("/torch/autograd/__init__.py", "backward", "it is in the backward pass"),

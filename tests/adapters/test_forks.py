@@ -23,9 +23,9 @@ torch.distributed.init_process_group("gloo")
 LIGHTNINGS, sums = {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}, []
 def fail(*_):
     assert not (stage == 2 and os.path.exists("fail"))
+model.register_forward_pre_hook(fail)
 for stage in range(3):
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    optimizer.register_step_pre_hook(fail)
 """
 AFTER_A_STAGE = """
     sums.append(model[0].weight.sum().item())
@@ -100,7 +100,7 @@ def test_a_fork_of_a_later_stage_on_two_ranks_has_what_the_earlier_one_left(live
     Path("fail").touch()
     fork = processes.start("-m", "busrun", "fork", "trainer-stage2", "twin", "--at", 3, "--bus", live.path)
     assert fork.wait(190) == 1
-    assert "twin-stage2 failed" in fork.output()
+    assert "twin-stage2 failed" in fork.output
     Path("fail").unlink()
     fork = processes.start("-m", "busrun", "fork", "trainer-stage2", "twin", "--at", 3, "--bus", live.path)
     assert fork.wait(190) == 0

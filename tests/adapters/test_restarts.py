@@ -165,6 +165,8 @@ def test_folds_with_the_trainers_own_checkpoints_end_as_they_would_have(jobs, op
     assert folds({"checkpoint_dir": jobs.directory}, {2: {10: "SIGTERM"}}).exit_codes() == [143]
     for result, unbroken in zip(folds({"checkpoint_dir": jobs.directory}, {}).results()[0], bare, strict=True):
         assert_identical(result["weights"], unbroken["weights"])
+        # Of the file that the script is told is the best.
+        assert result["extra"][-1] == unbroken["extra"][-1]
 
 
 def test_a_scheduler_that_a_callback_has_made_late_is_made_again(jobs):

@@ -1,5 +1,6 @@
 import importlib
 import os
+import zlib
 from pathlib import Path
 
 import peft
@@ -109,7 +110,14 @@ def transformers_job(
     result = trainer.train(resume_from_checkpoint=resumes or None)
     logged = [(each["step"], each["epoch"], each["loss"]) for each in trainer.state.log_history if "loss" in each]
     files = sorted(each.name for each in Path(output).glob("*"))
-    extra = result.training_loss, logged, trainer.state.best_metric, files
+    best = Path(trainer.state.best_model_checkpoint or "none", "model.safetensors")
+    extra = (
+        result.training_loss,
+        logged,
+        trainer.state.best_metric,
+        files,
+        best.exists() and zlib.crc32(best.read_bytes()),
+    )
     return model, seen, trainer.state.global_step, worker, (None, None), extra
 
 

@@ -22,6 +22,8 @@ IsOwn = Callable[[str], bool]
 # The first that any call fits. With no function, each of the file's does.
 _DOINGS = (
     ("/busrun/distributed/group.py", "wait_for", "it waits for the other ranks"),
+    # A checkpoint asks them for their state, and so may be the first to meet a hung one.
+    (*stacks.LOADER_WAIT, "it waits for its loader's workers"),
     ("/busrun/worker/features/checkpoints/", None, "it writes a checkpoint"),
     ("/busrun/worker/safe_point.py", "_do", "it applies a command"),
     *stacks.DOINGS,
