@@ -6,23 +6,19 @@ import os
 import re
 import shutil
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from busrun.protocol.errors import BusrunError, UsageError
+from busrun.threads import meanwhile
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 FULL = (errno.ENOSPC, errno.EDQUOT)
 _RETRY_SECONDS = (0.05, 0.2, 0.75, 2.0)
-# More would only share the memory's bandwidth.
-_MOST_THREADS = 4
-_LEAST_BYTES_FOR_A_THREAD = 8 * 2**20
 
 
 class Unreadable(BusrunError):
@@ -136,31 +132,6 @@ def syncing(path: Path) -> contextlib.AbstractContextManager[None]:
     return meanwhile(lambda: sync(path))
 
 
-@contextlib.contextmanager
-def meanwhile(work: Callable[[], None]) -> Iterator[None]:
-    """Work that needs no GIL, on a thread while the block runs. Its failure is raised at the end."""
-    failures: list[Exception] = []
-
-    def run() -> None:
-        try:
-            work()
-        except Exception as error:
-            failures.append(error)
-
-    # No executor: a second Ctrl-C must not wait for it, and none takes work while the interpreter ends.
-    thread = threading.Thread(target=run, name="busrun-flush", daemon=True)
-    thread.start()
-    try:
-        yield
-    except Exception:
-        # Whoever clears up after the block must not find the work still writing.
-        thread.join()
-        raise
-    thread.join()
-    if failures:
-        raise failures[0]
-
-
 def allow_many_descriptors() -> None:
     # Not at the top: the client imports on Windows too.
     import resource
@@ -169,18 +140,3 @@ def allow_many_descriptors() -> None:
     wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
-def map_on_threads(work: Callable[[Item], Result], items: Sequence[Item], size: int) -> list[Result]:
-    """For work that goes through `size` bytes in all, without the GIL."""
-    waiting, results = enumerate(items), {}
-
-    def take_turns() -> None:
-        for place, item in waiting:
-            results[place] = work(item)
-
-    with contextlib.ExitStack() as helpers:
-        for _ in range(min(size // _LEAST_BYTES_FOR_A_THREAD, len(items), os.cpu_count() or 1, _MOST_THREADS) - 1):
-            helpers.enter_context(meanwhile(take_turns))
-        take_turns()
-    return [results[place] for place in range(len(items))]

@@ -1,13 +1,20 @@
-"""A thread that works through a queue, for whoever must not wait for a disk or a network."""
+"""A thread with a queue, and work that is done beside the caller's or shared out."""
 
 import collections
 import contextlib
+import os
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 Job = TypeVar("Job")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# More would only share the memory's bandwidth.
+_MOST_THREADS = 4
+_LEAST_BYTES_FOR_A_THREAD = 8 * 2**20
 
 
 class JobThread(Generic[Job]):
@@ -54,3 +61,43 @@ def _drain(pile: collections.deque[Job | None]) -> Iterable[Job]:
     while pile:
         if (job := pile.popleft()) is not None:
             yield job
+
+
+@contextlib.contextmanager
+def meanwhile(work: Callable[[], None]) -> Iterator[None]:
+    """Work that needs no GIL, on a thread while the block runs. Its failure is raised at the end."""
+    failures: list[Exception] = []
+
+    def run() -> None:
+        try:
+            work()
+        except Exception as error:
+            failures.append(error)
+
+    # No executor: a second Ctrl-C must not wait for it, and none takes work while the interpreter ends.
+    thread = threading.Thread(target=run, name="busrun-flush", daemon=True)
+    thread.start()
+    try:
+        yield
+    except Exception:
+        # Whoever clears up after the block must not find the work still writing.
+        thread.join()
+        raise
+    thread.join()
+    if failures:
+        raise failures[0]
+
+
+def map_on_threads(work: Callable[[Item], Result], items: Sequence[Item], size: int) -> list[Result]:
+    """For work that goes through `size` bytes in all, without the GIL."""
+    waiting, results = enumerate(items), {}
+
+    def take_turns() -> None:
+        for place, item in waiting:
+            results[place] = work(item)
+
+    with contextlib.ExitStack() as helpers:
+        for _ in range(min(size // _LEAST_BYTES_FOR_A_THREAD, len(items), os.cpu_count() or 1, _MOST_THREADS) - 1):
+            helpers.enter_context(meanwhile(take_turns))
+        take_turns()
+    return [results[place] for place in range(len(items))]

@@ -176,25 +176,17 @@ class Fit(Framework):
             raise StopIteration
         fetched = next(training.passes)
         training.note_batch(fetched[0], training.passes.size_of)
-        self._updates_before = self._updates()
+        self._updates_before = state.updates_in(self._loop.epoch_loop)
         return fetched
 
     def _count_batch(self) -> None:
         """Here and not in a hook, which a batch of None does not get."""
         if self._updates_before is not None:
             self.log_news()
-            self._training.is_between_steps = ends_step = self._updates() != self._updates_before
+            ends_step = state.updates_in(self._loop.epoch_loop) != self._updates_before
+            self._training.is_between_steps = ends_step
             self._training.loop.end_batch(ends_step)
             self._updates_before = None
-
-    def _updates(self) -> int:
-        """It moves when `global_step` does, which takes six calls to read."""
-        loop = self._loop.epoch_loop
-        automatic, manual = (
-            loop.automatic_optimization.optim_progress.optimizer.step,
-            loop.manual_optimization.optim_step_progress,
-        )
-        return automatic.total.completed + manual.total.completed  # type: ignore[no-any-return]
 
     def _pass_over(self) -> tuple[int, bool]:
         """The validation and the epoch's schedulers that were due in those batches are not passed over."""

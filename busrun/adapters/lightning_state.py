@@ -172,3 +172,10 @@ def _is_lightnings(kind: type, name: str) -> bool:
 def _numbered(key: str, values: Iterable[Any]) -> dict[str, Any]:
     listed = list(values)
     return {key: listed[0]} if len(listed) == 1 else {f"{key}{index}": each for index, each in enumerate(listed)}
+
+
+def updates_in(epoch_loop: Any) -> int:
+    """It moves when `global_step` does, which takes six calls to read."""
+    automatic: int = epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed
+    manual: int = epoch_loop.manual_optimization.optim_step_progress.total.completed
+    return automatic + manual

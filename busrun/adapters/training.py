@@ -107,17 +107,20 @@ class Training:
             checkpoint.position["mid_epoch"] = self._upgrade.is_mid_epoch
         if checkpoint and loaded and self.hosted.worker.ranks.leads:
             say(f"the script has loaded {loaded}, and this run's own checkpoint takes its place.")
-        end: Leave | None = None
         try:
             if self.loop.begin(unit, limit):
                 state.loop.kind = "epochs"
                 return True
-        except Leave as leave:
-            end = leave
+        except Leave as end:
+            self._stay_ended(checkpoint, end)
+        else:
+            self._stay_ended(checkpoint, None)
+        return False
+
+    def _stay_ended(self, checkpoint: Checkpoint | None, end: Leave | None) -> None:
         if checkpoint and checkpoint.path:
             self._framework.stay_ended(checkpoint.path)
         self.hosted.leave(end)
-        return False
 
     @property
     def has_closed(self) -> bool:

@@ -15,11 +15,12 @@ from busrun.checkpoint.manifest import FROZEN, Damaged, Manifest, digest, read_m
 from busrun.checkpoint.page_cache import FileCheck
 from busrun.checkpoint.stillness import Stillness
 from busrun.checkpoint.tensor_files import load_file, with_tensors, write_file
-from busrun.files import meanwhile, syncing
+from busrun.files import syncing
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.state.kept_buffers import Large
 from busrun.state.plain import TAG, tagged
+from busrun.threads import meanwhile
 
 _LEAST_FILE_BYTES = 1024 * 1024
 

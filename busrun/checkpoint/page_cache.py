@@ -8,7 +8,7 @@ from pathlib import Path
 import xxhash
 
 from busrun.checkpoint.manifest import digest
-from busrun.files import map_on_threads
+from busrun.threads import map_on_threads
 
 _WINDOW_BYTES = 64 * 2**20
 _MADV_POPULATE_READ = 22

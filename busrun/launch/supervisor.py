@@ -55,6 +55,10 @@ class Watched:
         # Only the worker itself knows its memory.
         return self.snapshot is not None and self.snapshot.memory is not None
 
+    def how_far_behind(self, snapshot: Snapshot) -> tuple[bool, bool]:
+        """Of a script's stages, the least is the one that is at work, or was last."""
+        return snapshot.state in FINISHED, snapshot.worker != self.name
+
     @property
     def exit(self) -> Exit | None:
         if self.code is None:
@@ -151,11 +155,7 @@ class Supervisor:
                     for whole, ranks in zip(snapshots, workers, strict=True)
                     if any(map(each.process.is_behind, ranks))
                 ]
-                # Of a script's stages, the one that is at work, or was last.
-                current = sorted(
-                    (one.state in FINISHED, one.worker != each.name, place) for place, one in enumerate(own)
-                )
-                each.snapshot = own[current[0][-1]] if own else each.snapshot
+                each.snapshot = min(own, key=each.how_far_behind, default=each.snapshot)
                 if each.code is not None and each.snapshot and each.snapshot.state in LIVE:
                     each.snapshot = None
                 each.name = each.snapshot.worker if each.snapshot else each.name

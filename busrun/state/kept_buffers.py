@@ -11,10 +11,10 @@ import xxhash
 from msgspec import Struct
 from torch import nn
 
-from busrun.files import map_on_threads
 from busrun.state.pinning import pinned
 from busrun.state.shards import is_sharded
 from busrun.state.staging import Staging, identity
+from busrun.threads import map_on_threads
 
 LARGE_BYTES = 16 * 1024
 _LEAST_MAPPED_BYTES = 256 * 1024

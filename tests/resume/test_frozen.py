@@ -215,7 +215,7 @@ def test_an_abort_restores_frozen_weights_and_goes_on_sharing_them(live):
 def test_a_check_in_the_page_cache_sees_any_change_the_first_time_and_later(size, monkeypatch):
     monkeypatch.setattr("busrun.checkpoint.page_cache._WINDOW_BYTES", mmap.ALLOCATIONGRANULARITY)
     (file := Path("file")).write_bytes(os.urandom(size))
-    monkeypatch.setattr("busrun.files._LEAST_BYTES_FOR_A_THREAD", 1)
+    monkeypatch.setattr("busrun.threads._LEAST_BYTES_FOR_A_THREAD", 1)
     whole, check = file.read_bytes(), FileCheck(digest(file))
     flipped = [
         whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in ({0, size // 2, size - 1} if size else ())
