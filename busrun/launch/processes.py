@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -70,7 +71,7 @@ class WorkerProcess:
         except OSError as error:
             raise BusrunError(f"cannot start {plan.name} with its log in {log}: {error.strerror}.") from None
         self.pid = self._process.pid
-        self.host = os.uname().nodename
+        self.host = socket.gethostname()
         self._pids = {self.pid}
 
     def is_behind(self, snapshot: Snapshot) -> bool:
