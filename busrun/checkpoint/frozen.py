@@ -11,11 +11,11 @@ import torch
 from msgspec import Struct
 
 from busrun.checkpoint.content import Content
-from busrun.checkpoint.manifest import FROZEN, Damaged, Manifest, digest, read_manifest
-from busrun.checkpoint.page_cache import FileCheck
+from busrun.checkpoint.manifest import FROZEN, Damaged, Manifest, read_manifest
+from busrun.checkpoint.shared_file import SharedFile
 from busrun.checkpoint.stillness import Stillness
 from busrun.checkpoint.tensor_files import load_file, with_tensors, write_file
-from busrun.files import syncing
+from busrun.files import sync
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.state.kept_buffers import Large
@@ -25,13 +25,10 @@ from busrun.threads import meanwhile
 _LEAST_FILE_BYTES = 1024 * 1024
 
 
-class _Earlier(Struct, frozen=True):
-    """A file of the checkpoint before."""
-
-    path: Path
-    checksum: str
+class _Known(Struct, frozen=True):
+    file: SharedFile
     sizes: Mapping[str, int]
-    check: FileCheck
+    """The bytes of each tensor in it."""
 
 
 class FrozenFiles:
@@ -40,21 +37,20 @@ class FrozenFiles:
     def __init__(self, find_head: Callable[[], Path | None]) -> None:
         self._find_head = find_head
         self._stillness = Stillness()
-        self._sizes: dict[str, Mapping[str, int]] = {}
-        """By a file's checksum, the bytes of each tensor in it."""
-        self._checks: dict[str, FileCheck] = {}
+        self._known: dict[str, _Known] = {}
+        """By their checksums."""
 
     def write(self, state_file: Path, content: Content, large: Mapping[int, Large]) -> dict[str, str]:
         """Writes the content, and beside it the files that it refers to. Returns their checksums by name."""
-        earlier = self._files_of_head() if large else []
-        rest = self._stillness.choose(content, large, {key for each in earlier for key in each.sizes})
+        earlier = self._files_of_head() if large else {}
+        rest = self._stillness.choose(content, large, {key for each in earlier.values() for key in each.sizes})
         members: dict[str, dict[str, Large]] = {}
-        sources: dict[str, _Earlier] = {}
-        for each in earlier:
+        sources: dict[str, tuple[Path, SharedFile]] = {}
+        for path, each in earlier.items():
             # One that is mostly out of date would take up its room for good.
             if 2 * sum(size for key, size in each.sizes.items() if key in rest) >= sum(each.sizes.values()):
-                members[each.path.name] = {key: rest.pop(key) for key in each.sizes if key in rest}
-                sources[each.path.name] = each
+                members[path.name] = {key: rest.pop(key) for key in each.sizes if key in rest}
+                sources[path.name] = path, each.file
         if sum(each.tensor.nbytes for each in rest.values()) >= _LEAST_FILE_BYTES:
             names = (f"{FROZEN}{number}.pt" for number in itertools.count())
             members[next(name for name in names if name not in members)] = rest
@@ -78,44 +74,52 @@ class FrozenFiles:
             own = write_file(state_file, with_tensors(content, lambda tensor: references.get(id(tensor), tensor)))
         return {state_file.name: own, **checksums}
 
-    def _provide(self, file: Path, tensors: Mapping[str, Large], source: _Earlier | None) -> str:
-        if source and _link_if_whole(source, file):
-            return source.checksum
-        checksum = write_file(file, {key: each.tensor for key, each in tensors.items()})
-        self._sizes[checksum] = {key: each.tensor.nbytes for key, each in tensors.items()}
-        return checksum
+    def settle(self, checkpoint: Path) -> None:
+        """Once that is the head, and those that it has pushed out are deleted."""
+        with contextlib.suppress(BusrunError, OSError):
+            for name, checksum in read_manifest(checkpoint).frozen_files().items() if self._known else ():
+                if known := self._known.get(checksum):
+                    known.file.note_linked(checkpoint / name)
 
-    def _files_of_head(self) -> list[_Earlier]:
-        files = []
+    def _provide(self, path: Path, tensors: Mapping[str, Large], source: tuple[Path, SharedFile] | None) -> str:
+        if source and _link_if_whole(*source, path):
+            return source[1].checksum
+        file = SharedFile(write_file(path, {key: each.tensor for key, each in tensors.items()}))
+        file.note_written(path)
+        self._known[file.checksum] = _Known(file, {key: each.tensor.nbytes for key, each in tensors.items()})
+        return file.checksum
+
+    def _files_of_head(self) -> dict[Path, _Known]:
+        files = {}
         # Whatever cannot be read is written again.
         with contextlib.suppress(BusrunError, OSError):
             if (head := self._find_head()) is None:
-                return []
+                return {}
             for name, checksum in read_manifest(head).frozen_files().items():
-                if checksum not in self._sizes and digest(head / name) == checksum:
-                    self._sizes[checksum] = {key: each.nbytes for key, each in load_file(head / name).items()}
-                if checksum in self._sizes:
-                    check = self._checks.get(checksum) or FileCheck(checksum)
-                    files.append(_Earlier(head / name, checksum, self._sizes[checksum], check))
-        self._sizes = {each.checksum: each.sizes for each in files}
-        self._checks = {each.checksum: each.check for each in files}
+                if checksum in self._known:
+                    files[head / name] = self._known[checksum]
+                elif (file := SharedFile(checksum)).is_whole(head / name):
+                    files[head / name] = _Known(
+                        file, {key: each.nbytes for key, each in load_file(head / name).items()}
+                    )
+        self._known = {each.file.checksum: each for each in files.values()}
         return files
 
 
-def _link_if_whole(source: _Earlier, file: Path) -> bool:
-    """It is read to its end each time, since a disk's own damage shows in no size or time stamp."""
+def _link_if_whole(source: Path, file: SharedFile, target: Path) -> bool:
+    is_whole = False
+    with contextlib.suppress(OSError):
+        is_whole = file.is_whole(source)
+    if not is_whole:
+        say(f"{source} is damaged or unreadable, in each checkpoint that shares it. The new one gets a new copy.")
+        return False
     try:
         # Resolved, since a copy of a checkpoint may have a symbolic link here, which would not outlive its target.
-        os.link(source.path.resolve(), file)
+        os.link(source.resolve(), target)
     except OSError:
         return False
-    with contextlib.suppress(OSError), syncing(file):
-        if source.check.passes(file):
-            return True
-    say(f"{source.path} is damaged or unreadable, in each checkpoint that shares it. The new one gets a new copy.")
-    # Written over, it would change under those who have it open.
-    file.unlink()
-    return False
+    sync(target)
+    return True
 
 
 def with_frozen(content: Any, checkpoint: Path, manifest: Manifest) -> Any:

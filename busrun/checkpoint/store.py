@@ -150,6 +150,8 @@ class CheckpointStore:
             # What cannot be read now may be the last one that is finite.
             with contextlib.suppress(Unreadable):
                 self._prune()
+        if self._writers.frozen:
+            self._writers.frozen.settle(path)
         return path
 
     def keep_aside(self, present: Content, large: Mapping[int, Large]) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import mmap
 import os
 import shutil
 import threading
@@ -15,9 +14,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 import busrun
+from busrun.checkpoint import shared_file
 from busrun.checkpoint.files import read_checkpoint
 from busrun.checkpoint.manifest import digest, entries_in, read_manifest
-from busrun.checkpoint.page_cache import FileCheck
 from tests.resume.test_checkpoints import SHELF, flip, restore
 from tests.support import PATIENCE, assert_identical, cli
 
@@ -211,15 +210,38 @@ def test_an_abort_restores_frozen_weights_and_goes_on_sharing_them(live):
     assert len({(each.path / "frozen-0.pt").stat().st_ino for each in entries_in(SHELF)}) == 1
 
 
-@pytest.mark.parametrize("size", [0, 1, 2**12, 2**14 + 97])
-def test_a_check_in_the_page_cache_sees_any_change_the_first_time_and_later(size, monkeypatch):
-    monkeypatch.setattr("busrun.checkpoint.page_cache._WINDOW_BYTES", mmap.ALLOCATIONGRANULARITY)
-    (file := Path("file")).write_bytes(os.urandom(size))
-    monkeypatch.setattr("busrun.threads._LEAST_BYTES_FOR_A_THREAD", 1)
-    whole, check = file.read_bytes(), FileCheck(digest(file))
-    flipped = [
-        whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in ({0, size // 2, size - 1} if size else ())
-    ]
-    for content in [whole + b"0", whole, *flipped, whole + b"0", whole[: size // 2], whole]:
-        file.write_bytes(content)
-        assert check.passes(file) == (content == whole)
+@pytest.fixture
+def reads(monkeypatch):
+    """The threads on which a frozen file was read to check it."""
+    threads = []
+
+    def noting_digest(path):
+        threads.append(threading.current_thread().name)
+        return digest(path)
+
+    monkeypatch.setattr(shared_file, "digest", noting_digest)
+    return threads
+
+
+def test_a_shared_file_that_nobody_has_touched_is_read_only_once_after_a_restart(reads):
+    train(new_state(), 5, keep=2)
+    assert reads == []
+    train(new_state(), 10, keep=2, resume="always")
+    assert len(reads) == 1
+
+
+def test_a_scrub_finds_damage_that_no_time_stamp_shows(reads, monkeypatch):
+    stamp_of = shared_file._stamp_of
+    monkeypatch.setattr(shared_file, "_stamp_of", lambda path: stamp_of(path)._replace(changed=0))
+    monkeypatch.setattr(shared_file, "_SCRUB_SECONDS", 0)
+
+    def rot(run):
+        for thread in threading.enumerate():
+            if thread.name == "busrun-scrub":
+                thread.join()
+        if run.step == 2:
+            flip_silently(head() / "frozen-0.pt")
+
+    history = train(new_state(), 5, rot)
+    assert set(reads) == {"busrun-scrub"}
+    assert_all_are_right({step: history[step] for step in (4, 5)})
