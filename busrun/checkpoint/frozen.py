@@ -20,7 +20,6 @@ from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.state.kept_buffers import Large
 from busrun.state.plain import TAG, tagged
-from busrun.threads import meanwhile
 
 _LEAST_FILE_BYTES = 1024 * 1024
 
@@ -64,14 +63,17 @@ class FrozenFiles:
         if not references:
             return {state_file.name: write_file(state_file, content)}
 
-        checksums: dict[str, str] = {}
-
-        def provide() -> None:
-            for name, tensors in members.items():
-                checksums[name] = self._provide(state_file.with_name(name), tensors, sources.get(name))
-
-        with meanwhile(provide):
-            own = write_file(state_file, with_tensors(content, lambda tensor: references.get(id(tensor), tensor)))
+        checksums = {
+            name: file.checksum
+            for name, (source, file) in sources.items()
+            if _link_if_whole(source, file, state_file.with_name(name))
+        }
+        own = write_file(state_file, with_tensors(content, lambda tensor: references.get(id(tensor), tensor)))
+        # By now the file system has little left to flush for a link.
+        for name in checksums:
+            sync(state_file.with_name(name))
+        for name in members.keys() - checksums.keys():
+            checksums[name] = self._write_anew(state_file.with_name(name), members[name])
         return {state_file.name: own, **checksums}
 
     def settle(self, checkpoint: Path) -> None:
@@ -81,9 +83,7 @@ class FrozenFiles:
                 if known := self._known.get(checksum):
                     known.file.note_linked(checkpoint / name)
 
-    def _provide(self, path: Path, tensors: Mapping[str, Large], source: tuple[Path, SharedFile] | None) -> str:
-        if source and _link_if_whole(*source, path):
-            return source[1].checksum
+    def _write_anew(self, path: Path, tensors: Mapping[str, Large]) -> str:
         file = SharedFile(write_file(path, {key: each.tensor for key, each in tensors.items()}))
         file.note_written(path)
         self._known[file.checksum] = _Known(file, {key: each.tensor.nbytes for key, each in tensors.items()})
@@ -118,7 +118,6 @@ def _link_if_whole(source: Path, file: SharedFile, target: Path) -> bool:
         os.link(source.resolve(), target)
     except OSError:
         return False
-    sync(target)
     return True
 
 

@@ -33,10 +33,7 @@ def write_file(file: Path, content: Any) -> str:
         torch.save(content, stream)
     with syncing(file):
         # Before this one can push an older one out.
-        if survey.count >= MANY_TENSORS:
-            survey.load_samples()
-        else:
-            load_file(file)
+        survey.load_samples()
         return digest(file)
 
 
