@@ -15,7 +15,7 @@ from busrun.protocol.errors import BusrunError
 from busrun.protocol.messages import PeftAdapter
 from busrun.protocol.names import listing
 from busrun.state import lora
-from busrun.state.shards import Shard, Stored, laid_out
+from busrun.state.shards import Shard, Stored, is_sharded, laid_out
 from busrun.torch_compat.objects import COMPILED_CHILD, EXTRA_STATE, has_own_loading
 
 TrainingFlags = list[tuple[nn.Module, bool]]
@@ -35,11 +35,20 @@ def canonical(key: str) -> str:
     return ".".join(part for part in key.split(".") if part != COMPILED_CHILD)
 
 
+def has_shards(module: nn.Module) -> bool:
+    """After a forward pass with no backward, `fully_shard` leaves a root with whole parameters until it is asked."""
+    return any(map(is_sharded, module.parameters())) or _has_layer_of_fsdp(module, "FSDPModule")
+
+
 def has_flat_shards(module: nn.Module) -> bool:
     """As under FullyShardedDataParallel. All ranks have to ask for its weights together."""
+    return _has_layer_of_fsdp(module, "FullyShardedDataParallel")
+
+
+def _has_layer_of_fsdp(module: nn.Module, name: str) -> bool:
     # Not imported here: that takes a while, and a script that uses it has done it.
-    wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
-    return wrapper is not None and any(isinstance(each, wrapper) for each in module.modules())
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), name, None)
+    return kind is not None and any(isinstance(each, kind) for each in module.modules())
 
 
 def weights_of(module: nn.Module) -> dict[str, Any]:

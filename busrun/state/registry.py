@@ -14,10 +14,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from busrun.protocol.errors import UsageError
 from busrun.protocol.names import model_key
-from busrun.state.modules import canonical, has_flat_shards, parameters_of, unwrap
+from busrun.state.modules import canonical, has_flat_shards, has_shards, parameters_of, unwrap
 from busrun.state.optimizers import NamedParameters, OptimizerAdapter
 from busrun.state.randomness import Generators, kind_of
-from busrun.state.shards import is_sharded
 from busrun.state.staging import Staging
 from busrun.state.state_adapters import ContainerAdapter, GeneratorAdapter, ModuleAdapter, StateAdapter, TensorAdapter
 
@@ -68,7 +67,7 @@ class Registry:
         return self.modules[model_key(list(self.modules))]
 
     def is_sharded(self) -> bool:
-        return any(is_sharded(each) for module in self.modules.values() for each in module.parameters())
+        return any(map(has_shards, self.modules.values()))
 
     def has_flat_shards(self) -> bool:
         return any(map(has_flat_shards, self.modules.values()))

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 import busrun.adapters.ignite
 import busrun.adapters.lightning
 import busrun.adapters.transformers
-from tests.adapters.parts import Points, Stream, distributed, happen, network, shared_loader, world
+from tests.adapters.parts import Points, Stream, distributed, happen, network, new_scaler, sharded, shared_loader, world
 
 
 def note_events(engine):
@@ -33,20 +33,24 @@ def ignite_job(
     device="cpu",
     names_state=False,
     log=None,
+    scales=False,
+    shards=False,
     **options,
 ):
     model = network().to(device)
-    wrapped, optimizer = distributed(model), torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    wrapped, scaler = sharded(model) if shards else distributed(model), new_scaler(scales)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.8, patience=0, threshold=0.99)
     made = {"steps": 0, "batches": 0}
 
     def update(engine, batch):
         factor = happen(events, made["steps"] + 1)
         loss = cross_entropy(wrapped.train()(batch[0].to(device)), batch[1].to(device)) * made["draw"] * factor
-        loss.backward()
+        scaler.scale(loss).backward()
         made["batches"] += 1
         if made["batches"] in (2, 4, 6, 7):
-            optimizer.step()
+            scaler.step(optimizer)
+            scaler.update()
             optimizer.zero_grad()
             made["steps"] += 1
         if engine.state.iteration == cuts_epoch_at:
@@ -92,7 +96,8 @@ def ignite_job(
     kept = engine.state.batch, engine.state.output
     if best:
         model.load_state_dict(torch.load(best.last_checkpoint))
-    return model, seen, made["steps"], worker, kept, [engine.state.metrics.get("mean"), engine.state.iteration]
+    extra = [engine.state.metrics.get("mean"), engine.state.iteration, *[scaler.state_dict()] * scales]
+    return model, seen, made["steps"], worker, kept, extra
 
 
 def monai_job(attach, events=None, epochs=3, is_threaded=False, device="cpu"):

@@ -35,7 +35,7 @@ def train(framework, attach=None, folder=".", **keywords):
     Path(folder).mkdir(exist_ok=True)
     os.chdir(folder)
     model, seen, steps, worker, kept, extra = globals()[f"{framework}_job"](attach, **keywords)
-    weights = {key: each.to("cpu", copy=True) for key, each in model.state_dict().items()}
+    weights = {key: getattr(each, "full_tensor", each.clone)().cpu() for key, each in model.state_dict().items()}
     has_let_go = all(each is None for each in kept)
     return {
         "weights": weights,

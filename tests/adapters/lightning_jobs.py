@@ -25,7 +25,9 @@ from tests.adapters.parts import (
     Stream,
     happen,
     network,
+    new_scaler,
     note_hooks,
+    sharded,
     tell_of_ranks,
     world,
 )
@@ -85,6 +87,11 @@ class Carrying(Module):
 class Reloading(Module):
     def train_dataloader(self):
         return DataLoader(Points(13 + self.current_epoch, noise=random.random()), 2, shuffle=True)
+
+
+class Sharded(Module):
+    def configure_model(self):
+        sharded(self.network)
 
 
 class Adversarial(Module):
@@ -181,6 +188,7 @@ def lightning_job(
     log=None,
     patience=9,
     filename=None,
+    scales=False,
     **options,
 ):
     tell_of_ranks()
@@ -198,6 +206,10 @@ def lightning_job(
     watching = {"monitor": "epoch" if worsens else "val_loss", "save_last": True, "filename": filename}
     best = saves and callbacks.ModelCheckpoint(None if saves is True else saves, **watching)
     options = {"min_epochs": epochs, "accumulate_grad_batches": 1 if kind == "Adversarial" else 2, **options}
+    if scales:
+        options["plugins"] = [lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", new_scaler())]
+    if kind == "Sharded":
+        options["strategy"] = lightning.pytorch.strategies.ModelParallelStrategy()
     trainer = lightning.Trainer(
         accelerator=device,
         devices=world(),
@@ -226,6 +238,7 @@ def lightning_job(
     validation = DataLoader(Points(4), 2, **persistent if data == "persistent" else {})
     trainer.fit(module, loader, validation, ckpt_path=ckpt_path)
     score = best and (float(best.best_model_score), Path(best.best_model_path).exists())
+    score = trainer.precision_plugin.state_dict() if scales else score
     return module.network if kind == "Carrying" else module, seen, trainer.global_step, worker, (None, None), score
 
 

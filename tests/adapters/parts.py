@@ -79,6 +79,17 @@ def distributed(model):
     return nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
 
 
+def sharded(model):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(model, mesh=init_device_mesh("cpu", (world(),)))
+
+
+def new_scaler(is_enabled=True):
+    return torch.amp.GradScaler("cpu", init_scale=64.0, growth_factor=3.0, growth_interval=3, enabled=is_enabled)
+
+
 def happen(events, step):
     """`events` say what happens while a step is made."""
     event = (events or {}).get(step)

@@ -16,6 +16,7 @@ CASES = [
     ("ignite", {"data": "changing"}),
     ("ignite", {"cuts_epoch_at": 4, "data": "workers", "names_state": True}),
     long("ignite", {"data": "resumable"}),
+    long("ignite", {"scales": True}),
     long("ignite", {"data": "endless", "epoch_length": 7}),
     long("ignite", {"kind": "DeterministicEngine"}),
     long("monai", {"is_threaded": True}),
@@ -27,6 +28,7 @@ CASES = [
     long("lightning", {"kind": "Carrying", "data": "workers", "averages": "swa", "epochs": 4}),
     ("lightning", {"averages": "pruning", "epochs": 4}),
     long("lightning", {"kind": "Adversarial"}),
+    long("lightning", {"scales": True}),
     long("lightning", {"kind": "Reloading", "data": "own", "reload_dataloaders_every_n_epochs": 1}),
     long("lightning", {"kind": "Reloading", "data": "own", "reload_dataloaders_every_n_epochs": 2}),
     long("lightning", {"patience": 3, "epochs": 9, "min_epochs": 1}),
@@ -181,3 +183,14 @@ def test_a_stream_that_transformers_replays_on_two_ranks_has_its_buffer(jobs):
     bare = jobs.bare("transformers", **options)
     for result in jobs.alone("transformers", **options).results():
         assert_identical(result["weights"], bare["weights"])
+
+
+@pytest.mark.parametrize(
+    ("framework", "options"), [long("ignite", {"shards": True}), long("lightning", {"kind": "Sharded"})], ids=str
+)
+def test_a_model_that_is_sharded_over_two_ranks_resumes(jobs, framework, options):
+    assert jobs.alone(framework, events={7: "SIGTERM"}, size=2, **options).exit_codes() == [143, 143]
+    job, bare = jobs.alone(framework, size=2, **options), jobs.bare(framework, size=2, **options)
+    for result in job.results():
+        assert_identical(result["weights"], bare["weights"])
+    assert "continuing from step" in job.output() and list(jobs.directory.glob("*/shards"))

@@ -59,7 +59,15 @@ def train(
     """`events` are (rank, step, what): what that rank does while it makes that step."""
     rank, size = dist.get_rank(), dist.get_world_size()
     model = wrapped = new_model().to(device)
-    if wrap == "fsdp":
+
+    def evaluate():
+        """It leaves the root's parameters whole."""
+        if wrap == "evaluated fsdp":
+            with torch.no_grad():
+                model.eval()(data[0][0][None].to(device))
+            model.train()
+
+    if wrap.endswith("fsdp"):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
@@ -78,6 +86,7 @@ def train(
     own, delays = {"losses": torch.zeros(40, device=device)}, random.Random()
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "own": own}
     functions = {"total": lambda: all_reduced(torch.tensor(rank + 1.0))}
+    evaluate()
     with busrun.attach(state=state, params={"weight": 1.0}, functions=functions, **attach) as run:
         for epoch in run.epochs(epochs):
             loader.sampler.set_epoch(epoch)
@@ -97,6 +106,7 @@ def train(
             if scores and rank == size - 1:
                 run.log(score=scores[epoch])
             scheduler.step()
+            evaluate()
     best = run.best and run.best_weights()
     weights = {key: each.cpu() for key, each in (made_whole(model.state_dict()) | own).items()}
     return {"outcome": run.outcome, "step": run.step, "weights": weights, "best": best}

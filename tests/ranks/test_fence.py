@@ -29,7 +29,9 @@ def held(live, ranks, size, **keywords):
     return started
 
 
-@pytest.mark.parametrize(("size", "wrap", "commands"), [(2, "ddp", 150), long(3, "ddp", 150), (2, "fsdp", 30)])
+@pytest.mark.parametrize(
+    ("size", "wrap", "commands"), [(2, "ddp", 150), long(3, "ddp", 150), (2, "evaluated fsdp", 30)]
+)
 def test_hundreds_of_randomly_timed_commands_each_land_on_one_step_and_change_nothing(
     live, ranks, size, wrap, commands
 ):

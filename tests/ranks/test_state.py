@@ -18,7 +18,7 @@ def model_of(result):
     return {key: value for key, value in result["weights"].items() if key != "losses"}
 
 
-@pytest.mark.parametrize(("wrap", "accumulate"), [("ddp", 1), long("views", 2), ("fsdp", 1)])
+@pytest.mark.parametrize(("wrap", "accumulate"), [("ddp", 1), long("views", 2), long("fsdp", 1), ("evaluated fsdp", 1)])
 def test_three_ranks_resume_bit_identically_after_signals_to_one_and_a_kill(ranks, wrap, accumulate):
     keywords = {"wrap": wrap, "accumulate": accumulate}
     expected = ranks(3, jobs.train, **keywords).results()
