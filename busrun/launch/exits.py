@@ -25,6 +25,9 @@ def judge_exit(code: int, snapshot: Snapshot | None, sent: Collection[int]) -> E
     if code == 0:
         # The script's own handler may exit so, and the run is unfinished all the same.
         return Exit("preempted", 128 + received) if state == "preempted" and received else Exit("ended", 0)
+    if signal.SIGINT in sent and not (snapshot and snapshot.has_attached):
+        # Python's own start, and many an import, turn a KeyboardInterrupt into another error.
+        return Exit("preempted", 128 + signal.SIGINT)
     # A job that has interrupted itself leaves as if on SIGTERM, and a script may raise KeyboardInterrupt.
     expected = {*sent, received, *((signal.SIGTERM, signal.SIGINT) if state == "preempted" else ())}
     return Exit("preempted" if code - 128 in expected else "failed", code)

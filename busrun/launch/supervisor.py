@@ -52,8 +52,7 @@ class Watched:
 
     @property
     def has_attached(self) -> bool:
-        # Only the worker itself knows its memory.
-        return self.snapshot is not None and self.snapshot.memory is not None
+        return self.snapshot is not None and self.snapshot.has_attached
 
     def how_far_behind(self, snapshot: Snapshot) -> tuple[bool, bool]:
         """Of a script's stages, the least is the one that is at work, or was last."""

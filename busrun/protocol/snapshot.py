@@ -119,6 +119,11 @@ class Snapshot(Model, kw_only=True):
     host: str
     pid: Count
 
+    @property
+    def has_attached(self) -> bool:
+        """Or else it is its launcher's word. Only the worker itself knows its memory."""
+        return self.memory is not None
+
 
 TIMELESS = dict.fromkeys(("steps_per_second", "seconds_left", "stalled_seconds", "place"))
 """What no longer holds of a worker that cannot be heard."""

@@ -37,6 +37,8 @@ TERM = signal.SIGTERM
         (-TERM, None, TERM, 143),
         (-TERM, None, None, 1),
         (2, None, None, 2),
+        (1, None, signal.SIGINT, 130),
+        (1, {"state": "running", "memory": 1}, signal.SIGINT, 1),
     ],
 )
 def test_a_runs_exit_code(code, fields, own_signal, expected):
