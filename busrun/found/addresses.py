@@ -30,6 +30,10 @@ class Addresses:
         self._update()
         return key in self._names
 
+    def name_of(self, part: object) -> str | None:
+        """Its place in the model."""
+        return self._names[id(part)].removeprefix("id(").removesuffix(")") if self.is_one(id(part)) else None
+
     def key_for(self, name: Any) -> Any:
         if type(name) is not str or not name.startswith("id("):
             return name

@@ -41,8 +41,9 @@ def obstacle_among(stored: Iterable[Any], present: Snapshot, baseline: Baseline)
         is_bare = saved.kind == Kind.ARRAY and saved.detail[2] is None and saved.detail[3] is not None
         is_lost = is_bare and WHOLE in marks and known.spare is None and baseline.digest_of(node) != saved.detail[3]
         if is_lost or (INSIDE in marks and "digest" in (saved.detail or ())):
+            name = present.rules.addresses.name_of(node.value) or node.path
             return (
-                f"{node.path} has changed since, and was left out of the checkpoints before it first did. "
+                f"{name} has changed since, and was left out of the checkpoints before it first did. "
                 "`busrun fork --at` reaches that step, in a process that makes it anew."
             )
     return None

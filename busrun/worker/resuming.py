@@ -8,14 +8,16 @@ from busrun.notices import say, warn
 from busrun.protocol.errors import START_OVER, BusrunError
 from busrun.protocol.names import listing
 from busrun.protocol.settings import Resume
-from busrun.state.registry import Registry
 from busrun.worker.identity import differences
 from busrun.worker.run_state import RunState
 
+_CONTINUE = f'Continue it all the same with --resume (resume="always"), or {START_OVER}.'
+_LIKE_ITS_SOURCE = "A fork's script has to set up the run that its source had. Undo what makes it differ."
 
-def choose_checkpoint(store: CheckpointStore, mode: Resume, registry: Registry, state: RunState) -> Checkpoint | None:
+
+def choose_checkpoint(store: CheckpointStore, mode: Resume, state: RunState) -> Checkpoint | None:
     """A refusal leaves the directory as it was."""
-    description = state.description
+    description, registry, is_fork = state.description, state.worker.registry, state.worker.options.launch.fork
     kinds = {torch.device(each).type for each in registry.devices()}
     if kinds := {each for each in kinds if not hasattr(getattr(torch, each, None), "get_rng_state")}:
         warn(f"a resume may not be exact: busrun cannot save the random state of {listing(kinds)} devices.")
@@ -30,7 +32,7 @@ def choose_checkpoint(store: CheckpointStore, mode: Resume, registry: Registry, 
     if misfits := state.misfits(checkpoint):
         raise BusrunError(
             f"the checkpoint {checkpoint.path} is of another model or optimizer:{_lines(misfits)}\n"
-            f"Undo the change, or {START_OVER}."
+            + (_LIKE_ITS_SOURCE if is_fork else f"Undo the change, or {START_OVER}.")
         )
     given, overridden = differences(old, description, "given"), differences(old, description, "params", "starting")
     if saved.keys() != registry.pieces.keys():
@@ -38,7 +40,7 @@ def choose_checkpoint(store: CheckpointStore, mode: Resume, registry: Registry, 
     if mode == "auto" and (given or overridden):
         raise BusrunError(
             f"this run was edited since its checkpoint {checkpoint.path} was written:{_lines(given + overridden)}\n"
-            f'Continue it all the same with --resume (resume="always"), or {START_OVER}.'
+            + (_LIKE_ITS_SOURCE if is_fork else _CONTINUE)
         )
     if given:
         say(f"continuing although the run was edited:{_lines(given)}")

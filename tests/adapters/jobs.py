@@ -28,6 +28,7 @@ from tests.adapters.transformers_jobs import (  # noqa: F401
     tiny_gpt,
     train_base_layer_and_freeze,
     transformers_job,
+    unfreeze_base_layer,
 )
 
 

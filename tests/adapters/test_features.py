@@ -1,5 +1,6 @@
 """Features that know nothing of frameworks work under them."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import busrun
 from tests import nursery
 from tests.adapters.test_restarts import BEST
 from tests.disks import Disk
@@ -168,6 +170,18 @@ def test_a_layer_of_the_base_that_has_trained_is_exported_when_it_is_frozen_agai
     [(trained, exported, restarted)] = jobs.start("train_base_layer_and_freeze").results()
     assert_identical(exported, trained)
     assert [key for key in restarted if "lora_" not in key] == ["base_model.model.transformer.ln_f.bias"]
+
+
+@pytest.mark.parametrize(("layer", "is_in_checkpoints"), [("ln_f", True), ("wte", False)])
+def test_a_rollback_to_before_the_base_was_unfrozen_is_exact_or_refused(jobs, live, layer, is_in_checkpoints):
+    job = jobs.held("transformers", job="unfreeze_base_layer", layer=layer)
+    live.client.step("trainer", 3)
+    refusal = pytest.raises(busrun.BusrunError, match=r"model\.\S*wte\.weight has changed.*`busrun fork --at`")
+    with contextlib.nullcontext() if is_in_checkpoints else refusal:
+        live.client.rollback("trainer", 1)
+    live.client.resume("trainer")
+    unbroken = jobs.start("unfreeze_base_layer", framework=None, attach={"bus": False}, layer=layer)
+    assert_identical(job.results()[0], unbroken.results()[0])
 
 
 def test_sites_with_lora_average_their_adapters(jobs, live):

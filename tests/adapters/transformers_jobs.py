@@ -149,6 +149,18 @@ def export_resized(folder):
     return [sorted(load_file(f"{each}/adapter_model.safetensors")) for each in ("busruns", "pefts")]
 
 
+def unfreeze_base_layer(framework, attach, layer):
+    model = tiny_gpt({})
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with busrun.attach(state={"model": model, "optimizer": optimizer}, **attach) as run:
+        for step in run.batches(range(4)):
+            model.transformer.get_submodule(layer).requires_grad_(step >= 2)
+            model(torch.arange(8)[None]).logits.sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return model.state_dict()
+
+
 def train_base_layer_and_freeze():
     """Another is trainable for a while too, and never trained."""
     model, restarted = tiny_gpt({}), tiny_gpt({})

@@ -171,7 +171,7 @@ class GoingBack(Feature):
             steps = [each.step for each in store.entries() if each.step <= step]
             return self._read(steps[-1]) if steps else None
 
-        head = choose_checkpoint(store, self._mode, self._worker.registry, self._state)
+        head = choose_checkpoint(store, self._mode, self._state)
         return self._driver.choose(head, at_or_before)
 
     def _read(self, place: int | str) -> Checkpoint:
