@@ -41,6 +41,8 @@ class Content(TypedDict):
     random: Any
     epoch_random: Any
     epoch_groups: Any
+    epoch_weights: NotRequired[dict[str, Any]]
+    """The modules of `state` as the epoch's batches began, if its opening code may leave the loop by them."""
     data: Any
     seen: NotRequired[list[Any] | None]
     """In mid-epoch with a DistributedSampler: how far all ranks together have come."""

@@ -30,13 +30,19 @@ def without_bars(iterable: Any) -> tuple[Any, list[Any]]:
     return iterable, []
 
 
+def is_moved_by_hand(value: Any) -> bool:
+    """A bar with no iterable, which the script updates."""
+    return _is_tqdms(value) and value.iterable is None
+
+
 def _is_bar(value: Any) -> bool:
+    return _is_tqdms(value) and value.iterable is not None
+
+
+def _is_tqdms(value: Any) -> bool:
     """Not one of a class that does something of its own with the items."""
     kind = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
-    is_tqdms = (
-        kind is not None and issubclass(type(value), kind) and type(value).__iter__.__module__.startswith("tqdm.")
-    )
-    return is_tqdms and value.iterable is not None
+    return kind is not None and issubclass(type(value), kind) and type(value).__iter__.__module__.startswith("tqdm.")
 
 
 def moving_bars(items: Iterator[Any], bars: Sequence[Any], done: int) -> Iterator[Any]:

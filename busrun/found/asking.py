@@ -7,6 +7,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from busrun.found.bytecode import flow_of
+from busrun.found.exits import may_leave_by_weights
 from busrun.found.kinds import is_busruns
 
 # The instructions that drop a loop's iterator: for `break` and `return`, and as a `zip` around it runs out.
@@ -29,6 +30,11 @@ class ForLine(NamedTuple):
     def is_running(self) -> bool:
         lines = flow_of(self.code).lines_of_loop(self.offset)
         return any(frame.f_code is self.code and line in lines for frame, line in traceback.walk_stack(sys._getframe()))
+
+    def may_have_left_by_weights(self) -> bool:
+        """Between this line and where its frame stands now."""
+        lines = (line for frame, line in traceback.walk_stack(sys._getframe()) if frame.f_code is self.code)
+        return may_leave_by_weights(self.code, flow_of(self.code).lines_of_loop(self.offset).start, next(lines, 0))
 
 
 def asking_line() -> ForLine | None:

@@ -130,6 +130,12 @@ class Baseline:
                 if (known := self.of(node)) and (changes := self._changes(node, known, snapshot)):
                     self.marks.setdefault(known.origin, set()).update(changes)
 
+    def changed_arrays(self, nodes: Iterable[Node]) -> list[Node]:
+        """Those whose values are not as the script made them. A write of the same values does not count."""
+        self.digests = {}
+        pairs = ((node, self.of(node)) for node in nodes if _may_stay(node.value))
+        return [node for node, known in pairs if known and known.digest not in (None, self.digest_of(node))]
+
     def learn(self, marks: Mapping[str, Iterable[Any]]) -> None:
         for origin, keys in marks.items():
             self.marks.setdefault(origin, set()).update(keys)

@@ -16,6 +16,7 @@ from busrun.found.matching import ALL, Match, Round
 from busrun.found.node import ABSENT, VARS, Node
 from busrun.state.plain import thaw
 from busrun.torch_compat.objects import note_hooks
+from busrun.torch_compat.parametrizations import fit_class
 
 
 def restore_holder(round: Round, match: Match) -> Any:
@@ -66,8 +67,9 @@ def _fill(round: Round, match: Match, node: Node) -> None:
     items = _content(round, match)
     if saved.kind == Kind.OBJECT:
         making.write_attributes(value, slots, gone)
-        if slots and issubclass(type(value), nn.Module):
-            round.to_place.append(functools.partial(note_hooks, value))
+        if issubclass(type(value), nn.Module):
+            round.to_place.append(functools.partial(fit_class, value))
+            round.to_place += [functools.partial(note_hooks, value)] if slots else []
     elif saved.kind == Kind.CELL:
         making.write_cell(value, slots)
     elif saved.kind == Kind.DICT:

@@ -18,7 +18,14 @@ from busrun.found.snapshot import Snapshot
 
 _PLAIN = (
     *(int, float, str, bool, list, dict, set, frozenset, tuple, collections.deque, collections.OrderedDict),
-    *(collections.defaultdict, collections.Counter, types.SimpleNamespace, argparse.Namespace, *COMPOSED),
+    *(
+        collections.defaultdict,
+        collections.Counter,
+        collections.ChainMap,
+        types.SimpleNamespace,
+        argparse.Namespace,
+        *COMPOSED,
+    ),
     *(torch.Tensor, nn.Parameter, torch.relu, torch.tanh, torch.sigmoid),
 )
 # All that these do is compute, or deal out indices.
@@ -54,7 +61,8 @@ class Definitions:
             type(node.value) for node in snapshot.nodes.values() if node.kind in (Kind.OBJECT, Kind.DICT, Kind.TUPLE)
         }
         named = [node.value for node in snapshot.nodes.values() if node.kind is Kind.NAMED]
-        for each in (*found, *named):
+        # Of two with one name, that in use wins. A dataclass with slots still refers to its first form.
+        for each in (*reversed(named), *found):
             if isinstance(each, types.ModuleType):
                 self._packages.add(_package(vars(each).get("__name__")))
             elif (

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from busrun.found.bytecode import flow_of, live_names, mentions
-from busrun.found.interpreter import asked_iterator, cells_of, read_variables
+from busrun.found.interpreter import asked_iterator, cells_of, gathered_by, read_variables
 from busrun.found.iterators import parameters_of
 from busrun.found.kinds import WRAPPERS, Sorter, is_busruns
 from busrun.found.node import ABSENT
@@ -16,6 +16,7 @@ from busrun.found.values import TEXTS
 
 LOOPS = "for"
 """The scope of what stands around busrun's iterators in `for` lines, such as an `enumerate`."""
+COMPREHENSIONS = "comprehensions"
 
 
 class Frames:
@@ -71,6 +72,15 @@ class Frames:
             f"the `for` in {name.removeprefix('function ')}": asked_iterator(each) for name, each in frames.items()
         }
         snapshot.add_scope(LOOPS, {name: each for name, each in asked.items() if type(each) in WRAPPERS.values()})
+
+    def gathered(self) -> dict[str, object]:
+        """What the comprehensions around the loop have so far, as in `[train(seed) for seed in seeds]`."""
+        return {
+            f"the comprehension in {name.removeprefix('function ')}" + "'" * depth: container
+            for name, frame in self.now().items()
+            if self._is_own(frame)
+            for depth, container in enumerate(gathered_by(frame))
+        }
 
     def variables(self) -> dict[str, dict[str, Any]]:
         """All that the script's frames have, innermost first, under the names of their scopes."""

@@ -67,6 +67,12 @@ def asked_iterator(frame: FrameType) -> object:
     return None if slot is None else _object_in(frame, len(_slots_of(frame.f_code)) + slot)
 
 
+def gathered_by(frame: FrameType) -> list[object]:
+    """For a frame on this thread's stack: the lists, sets and dicts that its comprehensions are filling."""
+    slots = flow_of(frame.f_code).gathering_slots(frame.f_lasti)
+    return [_object_in(frame, len(_slots_of(frame.f_code)) + slot) for slot in slots]
+
+
 def cells_of(frame: FrameType) -> dict[str, CellType]:
     """For a frame on this thread's stack: the variables that it shares with other functions."""
     shared = {*frame.f_code.co_cellvars, *frame.f_code.co_freevars}

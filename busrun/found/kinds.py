@@ -89,10 +89,13 @@ _OF_THE_PROCESS = (
 )
 _SEALED = (
     *("pandas", "pyarrow", "polars", "datasets.arrow_dataset.Dataset"),
-    *("PIL", "h5py", "scipy", "lmdb", "cv2", "pycocotools"),
+    *("PIL", "h5py", "lmdb", "cv2", "pycocotools"),
     *("tokenizers", "tiktoken", "sentencepiece", "transformers.tokenization_utils_base", "spacy", "regex"),
 )
-_PLAIN_STANDARD = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
+_PLAIN_STANDARD = (
+    *(types.SimpleNamespace, argparse.Namespace),
+    *(collections.UserDict, collections.UserList, collections.ChainMap),
+)
 _STANDARD_WITH_STATE = (
     *("sqlite3", "shelve", "dbm", "gdbm", "mmap", "ctypes", "http", "ssl", "pickle", "zlib", "bz2", "lzma"),
     *("hashlib", "hmac", "md5", "sha1", "sha2", "sha256", "sha512", "sha3", "blake2"),
@@ -103,8 +106,8 @@ _LIBRARY_FOLDERS = tuple(
 )
 _OWN_FOLDER = f"{Path(__file__).parents[1]}/"
 _BY_BASE: tuple[tuple[typing.Any, Kind], ...] = (
-    ((torch.Tensor, bytearray, array.array), Kind.ARRAY),
-    ((torch.device, np.memmap, random.SystemRandom, argparse.ArgumentParser), Kind.PROCESS),
+    ((torch.Tensor, np.memmap, bytearray, array.array), Kind.ARRAY),
+    ((torch.device, random.SystemRandom, argparse.ArgumentParser), Kind.PROCESS),
     ((torch.Generator, random.Random, np.random.RandomState, np.random.Generator), Kind.RANDOM),
     ((type, enum.Enum, types.ModuleType, types.BuiltinFunctionType, np.ufunc), Kind.NAMED),
     (type(functools.cache(len)), Kind.NAMED),
@@ -202,7 +205,7 @@ class Sorter:
             return Kind.OPAQUE if has_state else Kind.SEALED
         if all(map(is_python_class, kind.__mro__)):
             return Kind.OBJECT
-        return Kind.SEALED if package in ("torch", "numpy") else Kind.OPAQUE
+        return Kind.SEALED if package in ("torch", "numpy", "scipy") else Kind.OPAQUE
 
 
 def is_python_class(kind: type) -> bool:

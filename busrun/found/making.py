@@ -21,6 +21,7 @@ from busrun.found.node import ABSENT, FACTORY, VARS, Node
 from busrun.found.reading import base_of, members_of, namespace_of
 from busrun.found.values import is_same
 from busrun.torch_compat.objects import HOOK_TABLES, prepare_empty
+from busrun.torch_compat.parametrizations import is_name_of_parametrized
 
 MISSING: Final[Any] = object()
 """Stands for what is not there and cannot be made. Its place is left as it is."""
@@ -31,6 +32,8 @@ def becomes(value: object, saved: Saved, definitions: Definitions) -> bool:
     if name_of(type(value)) == saved.type or (saved.kind == Kind.ARRAY and issubclass(type(value), torch.Tensor)):
         return True
     if issubclass(type(value), nn.Module):
+        if is_name_of_parametrized(saved.type, type(value)):
+            return True
         kind = definitions.find(saved.type)
         is_related = isinstance(kind, type) and (issubclass(type(value), kind) or issubclass(kind, type(value)))
         # Sharding gives a module a subclass of its own, which it keeps.

@@ -3,18 +3,19 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+from busrun.data.wrappers import is_moved_by_hand
 from busrun.found.addresses import Addresses
 from busrun.found.borders import Borders
 from busrun.found.bytecode import mentions
 from busrun.found.definitions import Definitions
 from busrun.found.fingerprints import fingerprints_in
-from busrun.found.frames import Frames
-from busrun.found.kinds import Sorter
+from busrun.found.frames import COMPREHENSIONS, Frames
+from busrun.found.kinds import Kind, Sorter
 from busrun.found.moments import fed_by
 from busrun.found.node import ABSENT
 from busrun.found.placing import can_be_placed
 from busrun.found.principals import find_principals
-from busrun.found.snapshot import Rules, Snapshot, matcher
+from busrun.found.snapshot import BAR_COUNT, Rules, Snapshot, matcher
 from busrun.found.values import clock_of
 from busrun.state.lora import frozen_base
 from busrun.state.registry import Registry
@@ -72,12 +73,25 @@ class Search:
         if self.epoch_items is not ABSENT:
             snapshot.add_scope(EPOCHS, {EPOCH_ITEMS: self.epoch_items})
         snapshot.walk()
+        if self.frames and (gathered := self.frames.gathered()):
+            snapshot.add_scope(COMPREHENSIONS, gathered)
+            snapshot.walk()
         self.definitions.meet(snapshot, is_start=False)
         for code in snapshot.codes:
             self.timed |= mentions(code).timed
             self.opened |= mentions(code).opened
             self.reads_gradients |= "grad" in mentions(code).attributes
         return snapshot
+
+    def note_counting_bars(self, snapshot: Snapshot) -> bool:
+        """Those of tqdm's that the script moves by itself, if it reads their count. False if there is no new one."""
+        if not any(BAR_COUNT in mentions(code).attributes for code in snapshot.codes):
+            return False
+        apart = (node.value for node in snapshot.nodes.values() if node.kind is Kind.PROCESS)
+        bars = {id(each): each for each in apart if is_moved_by_hand(each)}
+        news = bars.keys() - self.rules.counting_bars.keys()
+        self.rules.counting_bars = {**self.rules.counting_bars, **bars}
+        return bool(news)
 
     def find_principals(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return find_principals(self.look())
@@ -103,7 +117,7 @@ class Search:
     def fingerprints(self) -> dict[str, int]:
         source, self.source = self.source, ABSENT
         rules, self.rules = self.rules, Rules(self.rules.sorter, None, self.rules.apart, self.rules.opened_up)
-        self.rules.addresses = rules.addresses
+        self.rules.addresses, self.rules.counting_bars = rules.addresses, rules.counting_bars
         try:
             snapshot = self.look()
         finally:

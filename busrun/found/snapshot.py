@@ -37,6 +37,7 @@ from busrun.torch_compat.objects import (
     own_attributes,
 )
 
+BAR_COUNT = "n"
 _MOST_NODES = 500_000
 _WRAPPER = "Batches"
 """busrun's own, around a script's iterable, for which it stands in the script's variables."""
@@ -52,6 +53,8 @@ class Rules(Struct):
     """Objects that something else looks after."""
     opened_up: Mapping[int, Container[str]] = field(default_factory=dict)
     """Objects of busrun's that a script extends, each with the attributes that are not the script's."""
+    counting_bars: Mapping[int, object] = field(default_factory=dict)
+    """Progress bars whose count the script reads, by their ids."""
     saved_elsewhere: Container[int] = ()
     """Optimizers whose `state` is."""
     frozen_base: Container[int] = ()
@@ -111,13 +114,13 @@ class Snapshot:
         if kind is Kind.PROCESS and type(value).__name__ == _WRAPPER and "_wrapped" in vars(value):
             return self.see(vars(value)["_wrapped"], parent, key)
         if (node := self.nodes.get(id(value))) is None:
-            if id(value) in self.rules.opened_up:
+            if id(value) in self.rules.opened_up or id(value) in self.rules.counting_bars:
                 kind = Kind.OBJECT
             # A library's loader keeps its last iterator, which the next pass replaces.
             elif (
                 id(value) in self.rules.apart
                 or (kind is Kind.OPAQUE and isinstance_of(parent.value, DataLoader))
-                or (kind is Kind.ARRAY and is_flattened(value))
+                or (kind is Kind.ARRAY and (is_flattened(value) or _is_lasting_file(value)))
             ):
                 kind = Kind.PROCESS
             elif len(self.nodes) > _MOST_NODES and not parent.is_bulk:
@@ -187,6 +190,8 @@ class Snapshot:
         value, rules = node.value, self.rules
         attributes = attributes_of(value)
         node.prefix = f"{node.path}."
+        if id(value) in rules.counting_bars:
+            node.hidden = frozenset(attributes.keys() - {BAR_COUNT})
         if isinstance_of(value, nn.Module | torch.optim.Optimizer):
             node.context |= Context.WEIGHTS | (Context.SHARDED if manages_parameters(value) else 0)
             attributes = own_attributes(value, attributes)
@@ -353,6 +358,11 @@ _READERS: dict[Kind, Callable[[Snapshot, Node], None]] = {
     Kind.PROCESS: lambda _, __: None,
 }
 _IGNORED_WHOLE = frozenset(Kind) - {Kind.NAMED, Kind.FUNCTION, Kind.TUPLE}
+
+
+def _is_lasting_file(array: object) -> bool:
+    """A mapped file that a restart finds as it was. One in the mode "w+" or "c" is made anew."""
+    return issubclass(type(array), np.memmap) and vars(array).get("mode") in ("r", "r+")
 
 
 def _has_parts(array: Any) -> bool:

@@ -10,12 +10,13 @@ from busrun.found.arrays import Owners
 from busrun.found.baseline import WHOLE, Baseline
 from busrun.found.borders import Borders
 from busrun.found.encoding import Encoder, Knowledge
+from busrun.found.frames import COMPREHENSIONS
 from busrun.found.graph import FORMAT, Graph, Saved, pack, unpack
 from busrun.found.iterators import is_iterator
 from busrun.found.kinds import Kind
 from busrun.found.matching import Restoration
 from busrun.found.moments import Moment, fed_by, hold
-from busrun.found.node import ABSENT, Node
+from busrun.found.node import ABSENT, Context, Node
 from busrun.found.placing import can_be_placed
 from busrun.found.principals import Route, find_principals, follow, route_to
 from busrun.found.restoring import obstacle_among, restore_graph
@@ -23,7 +24,7 @@ from busrun.found.search import EPOCH_ITEMS, EPOCHS, LOADER, SOURCE, THE_LOADER,
 from busrun.found.snapshot import Snapshot
 from busrun.found.telling import Teller
 from busrun.protocol.errors import BusrunError
-from busrun.state.lora import end_of_base
+from busrun.state.lora import end_of_base, take_out_of_base
 from busrun.state.randomness import GLOBAL_GENERATORS, randomness_kept
 from busrun.state.registry import Registry
 from busrun.state.staging import Staging
@@ -73,6 +74,8 @@ class FoundState:
             if id(each) in self.search.rules.opened_up:
                 self.search.rules.sorter.adopt(type(each).__module__)
         snapshot = self.search.look(are_waiting=False)
+        if self.search.note_counting_bars(snapshot):
+            snapshot = self.search.look(are_waiting=False)
         followed = {key: registry.pieces[key].value for key in (*registry.modules, *registry.optimizers)}
         self._routes = {key: route for key, each in followed.items() if (route := route_to(each, key, snapshot))}
         if not self._loops:
@@ -82,6 +85,8 @@ class FoundState:
         """With the loader, if that is given before the first epoch."""
         self.search.at_loop_head = {}
         snapshot = self.search.look(loader=loader, are_waiting=False)
+        if self.search.note_counting_bars(snapshot):
+            snapshot = self.search.look(loader=loader, are_waiting=False)
         self.search.at_loop_head = {name: tuple(each.slots) for name, each in snapshot.scopes.items()}
         if self._loops:
             self._baseline.note_changes([snapshot])
@@ -147,6 +152,11 @@ class FoundState:
             for key, route in self._routes.items():
                 self.search.registry.replace(key, follow(route, snapshot))
 
+    def note_trained_base(self) -> None:
+        """Before the weights are given out."""
+        if self.search.rules.frozen_base:
+            self._note_trained_base(self._loop_end.snapshot if self._loop_end else self.search.look(are_waiting=False))
+
     # Checkpoints
 
     def capture(
@@ -160,6 +170,8 @@ class FoundState:
         assert registry
         snapshot = self._loop_end.snapshot if self._loop_end else self.search.look()
         if self._follows_another(snapshot) and not self._loop_end:
+            snapshot = self.search.look()
+        if self._note_trained_base(snapshot) and not self._loop_end:
             snapshot = self.search.look()
         entries = capture_registry()
         now = self._loop_end or self._hold(snapshot, is_for_later=False, is_replayed=not self._can_place(snapshot))
@@ -292,6 +304,8 @@ class FoundState:
     def _adopt(self, snapshot: Snapshot, stage: str, is_first_loop: bool) -> None:
         self._note_weights()
         self.search.definitions.meet(snapshot, is_start=True)
+        # No restart makes that again as it was, so it is saved whole.
+        snapshot.scopes.pop(COMPREHENSIONS, None)
         made_by_loop = self._at_last_end.nodes if self._at_last_end else ()
         self._baseline.adopt(snapshot, stage, self._knowledge.weights, is_first_loop, made_by_loop)
 
@@ -303,6 +317,14 @@ class FoundState:
         self._knowledge.weights = {each for each in saved if each not in self.search.rules.frozen_base}
         self._knowledge.end_of_base = {id(each) for module in modules for each in end_of_base(module)}
         return {id(each) for piece in optimizers for each in piece.parameters()}
+
+    def _note_trained_base(self, snapshot: Snapshot) -> bool:
+        """What has changed of an adapter's base, by training for a while or by a merge, is among its weights."""
+        base = [node for node in snapshot.nodes.values() if node.context & Context.BASE and node.kind is Kind.ARRAY]
+        changed = self._baseline.changed_arrays(base)
+        for node in changed:
+            take_out_of_base(node.value)
+        return bool(changed)
 
     def _follows_another(self, snapshot: Snapshot) -> bool:
         assert self.search.registry

@@ -37,7 +37,7 @@ def canonical(key: str) -> str:
 
 def has_shards(module: nn.Module) -> bool:
     """After a forward pass with no backward, `fully_shard` leaves a root with whole parameters until it is asked."""
-    return any(map(is_sharded, module.parameters())) or _has_layer_of_fsdp(module, "FSDPModule")
+    return any(map(is_sharded, (*module.parameters(), *module.buffers()))) or _has_layer_of_fsdp(module, "FSDPModule")
 
 
 def has_flat_shards(module: nn.Module) -> bool:

@@ -72,6 +72,7 @@ class RunState:
         self._resumable = resumable or makes_steps
         self._epoch_random: dict[str, Any] | None = None
         self._epoch_groups: dict[str, int] = {}
+        self._epoch_weights: dict[str, Any] = {}
         self._loop_end_random: dict[str, Any] | None = None
         self._loop_end_versions: list[int] | None = None
         self._other_loaders = OtherLoaders()
@@ -126,7 +127,15 @@ class RunState:
                 key: len(each.value.param_groups) for key, each in self.worker.registry.optimizers.items()
             }
 
+    def keep_epoch_weights(self) -> None:
+        """After its opening code, which has to take the same way when it runs again."""
+        registry = self.worker.registry
+        if self._resumable and self.is_built():
+            pieces = registry.capture(Staging(), leaving_out=registry.pieces.keys() - registry.modules.keys())
+            self._epoch_weights = {key: pieces[key] for key in registry.modules}
+
     def close_feed(self) -> None:
+        self._epoch_weights = {}
         self.data.close_feed()
         if self.found:
             self.found.end_epoch()
@@ -213,6 +222,8 @@ class RunState:
             # A kill would take these with it, and no restart would log them again.
             "undelivered": freeze(records, "undelivered", staging.copy),
         }
+        if self._epoch_weights and with_pieces and self.data.feed:
+            content["epoch_weights"] = self._epoch_weights
         sections = {feature.section: feature.capture(staging) for feature in self._features if feature.section}
         return cast(Content, {**content, **sections, FOUND: found})
 
@@ -245,9 +256,8 @@ class RunState:
         worker, progress, content = self.worker, self.worker.progress, self.returning_to.content
         position, is_found = content["position"], self.found_in(self.returning_to) is not None
         # A model may get the checkpoint's layers only from the opening code, or from found state after that.
-        restore_pieces = functools.partial(
-            worker.registry.restore, content["state"], is_found and when in (None, "epoch")
-        )
+        pieces = content["state"] | (content.get("epoch_weights", {}) if when == "epoch" else {})
+        restore_pieces = functools.partial(worker.registry.restore, pieces, is_found and when in (None, "epoch"))
         if is_found and when:
             loader = self.restore_found(when, restore_pieces, loader, places_source)
             if self.found and self.found.is_data_as_before and self._is_unedited():

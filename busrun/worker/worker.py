@@ -28,10 +28,10 @@ from busrun.protocol.model import JsonValue, clip
 from busrun.protocol.records import Mark
 from busrun.protocol.snapshot import Best, Follower, Mirrored, Parent, Snapshot
 from busrun.state.accelerators import gpu_memory
-from busrun.state.modules import has_flat_shards, names_kept_back, weights_of
+from busrun.state.modules import has_flat_shards, has_shards, names_kept_back, weights_of
 from busrun.state.progress import SHOWN, Progress, read_shown
 from busrun.state.registry import Registry
-from busrun.state.shards import is_sharded, made_whole
+from busrun.state.shards import made_whole
 from busrun.worker.commands import CommandQueue
 from busrun.worker.disk_thread import DiskThread
 from busrun.worker.link.connection import Link
@@ -184,9 +184,10 @@ class Worker:
     def whole_weights(self, keys: list[str]) -> dict[str, dict[str, Any]]:
         """For rank 0, inside a decision. The others help if the weights are sharded."""
         self.follow_variables()
+        if self.found:
+            self.found.note_trained_base()
         modules = {key: self.registry.modules[key] for key in keys}
-        tensors = (each for module in modules.values() for each in (*module.parameters(), *module.buffers()))
-        if not (any(map(is_sharded, tensors)) or any(map(has_flat_shards, modules.values()))):
+        if not any(has_shards(each) or has_flat_shards(each) for each in modules.values()):
             return {key: weights_of(module) for key, module in modules.items()}
         if self.ranks.leads:
             self.ranks.request_weights(keys)

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+import busrun
 from tests.found.harness import assert_goes_back, assert_resumes
 
 pytestmark = pytest.mark.filterwarnings("error::busrun.notices.BusrunWarning")
@@ -218,6 +219,45 @@ SCRIPTS = {
                     if local.steps == 4:
                         handles.pop(0).remove()
     """,
+    "a ChainMap, a mapped file, a bar's count and dataclasses with slots": """
+        import tempfile, tqdm
+        @dataclasses.dataclass(order=True, frozen=True, slots=True)
+        class Item:
+            loss: float
+        settings, items, bar = collections.ChainMap({}, {"scale": 1.0}), [], tqdm.tqdm(total=9)
+        memory = np.memmap(tempfile.TemporaryFile(), "float32", "w+", shape=(9,))
+        with busrun.attach() as run:
+            for epoch in run.epochs(3):
+                for x, y in run.batches(loader):
+                    memory[bar.n] = step(x, y, settings["scale"] + float(memory.sum()) / 9)
+                    items = sorted([*items, Item(float(memory[bar.n]))])
+                    bar.update()
+                settings["scale"] /= 2
+        result = [each.loss for each in items], bar.n
+    """,
+    "parametrizations that come and go": """
+        from torch.nn.utils import parametrizations, parametrize
+        with busrun.attach() as run:
+            for epoch in run.epochs(3):
+                for x, y in run.batches(loader):
+                    step(x, y)
+                if epoch == 0:
+                    parametrizations.spectral_norm(model[0])
+                elif epoch == 1:
+                    parametrize.remove_parametrizations(model[0], "weight")
+    """,
+    "opening code that scores the model, and may stop": """
+        earlier = []
+        with busrun.attach() as run:
+            for epoch in run.epochs(3):
+                score = model.eval()(X).sum().item()
+                if earlier and score != earlier[-1]:
+                    break
+                for x, y in run.batches(loader):
+                    step(x, y)
+                earlier.append(model.eval()(X).sum().item())
+        result = earlier
+    """,
     "many items": """
         samples = [(torch.tensor([float(i)]), i) for i in range(400)]
         rows = [{"x": torch.zeros(1), "id": torch.ones(1)} for _ in range(700)]
@@ -248,3 +288,57 @@ def test_an_abort_leaves_no_trace(live, name):
 
 def test_an_abort_undoes_changes_of_structure(live):
     assert_goes_back(live, SCRIPTS["layers, groups and optimizers that change"], [(11, 8), (3, 5), (6, 1)])
+
+
+def test_what_a_comprehension_has_gathered_from_earlier_loops_comes_back(monkeypatch):
+    monkeypatch.setattr("busrun.worker.blockless._MOST_KEPT_LOOPS", 1)
+    source = """
+        def local(model):
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for _ in busrun.epochs(1):
+                for x, y in busrun.batches(loader):
+                    (model(x) - y).square().mean().backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+            return model.state_dict()
+        for _ in range(2):
+            weights = {client: local(copy.deepcopy(model)) for client in range(3)}
+            model.load_state_dict({key: sum(each[key] for each in weights.values()) / 3 for key in weights[0]})
+    """
+    assert_resumes(source, every=3, again=False)
+
+
+def test_a_file_that_the_opening_code_writes_again_is_put_back():
+    assert_resumes("""
+        for epoch in busrun.epochs(3):
+            if epoch == 1:
+                torch.save(model.state_dict(), "kept.pt")
+            for x, y in busrun.batches(loader):
+                step(x, y)
+        result = torch.load("kept.pt")
+    """)
+
+
+def test_a_way_out_that_only_a_restart_takes_is_an_error_and_no_other_result():
+    source = """
+        for epoch in busrun.epochs(3):
+            if busrun.current().step % 3:
+                break
+            for x, y in busrun.batches(loader):
+                step(x, y)
+    """
+    with pytest.raises(busrun.BusrunError, match="left its loop over epochs on the way back to step"):
+        assert_resumes(source)
+
+
+def test_the_generators_in_scipys_objects_come_back():
+    pytest.importorskip("scipy")
+    assert_resumes("""
+        from scipy import stats
+        noise, points = stats.norm(0, 1), stats.qmc.Halton(1, seed=0)
+        noise.random_state = np.random.default_rng(0)
+        with busrun.attach() as run:
+            for epoch in run.epochs(3):
+                for x, y in run.batches(loader):
+                    step(x + noise.rvs(), y, points.random(1).item())
+    """)

@@ -12,6 +12,7 @@ from busrun.data import wrappers
 from busrun.data.feed import Feed, length_of
 from busrun.data.loader_order import LoaderOrder
 from busrun.distributed.shares import LengthEqualizer
+from busrun.found import asking
 from busrun.gate import NEVER
 from busrun.notices import warn
 from busrun.protocol.errors import BusrunError, UsageError
@@ -29,6 +30,11 @@ if TYPE_CHECKING:
 _SECOND_CALL = (
     "batches() was called a second time in one epoch. It is for the training data, once in each pass of "
     "`for epoch in run.epochs(n)`. Iterate validation loaders directly: `for batch in validation_loader`."
+)
+_LEFT_ON_THE_WAY = (
+    "the script left its loop over epochs on the way back to step {}, by a way out that it had not taken the first "
+    "time. The code before the batches has the checkpoint's `step` and params: move that test behind the batches. "
+    "Nothing is lost."
 )
 _OPENED = object()
 _NO_PASS = (
@@ -52,6 +58,7 @@ class Training:
         self._progress = point.worker.progress
         self._stepper = Stepper(point, True, self._settle_broken_pass)
         self._has_had_batches = False
+        self._epochs_line: asking.ForLine | None = None
         self._left_epochs_early = False
         self._has_made_no_pass = False
         """Whether this epoch was entered after its last batch."""
@@ -70,7 +77,7 @@ class Training:
         if not self.begin_loop("epochs", count):
             return
         point, state, progress = self._point, self._state, self._progress
-        self._state.loop.kind = "epochs"
+        self._state.loop.kind, self._epochs_line = "epochs", asking.asking_line() if state.found else None
         try:
             while True:
                 if state.returning_to and not state.returning_to.position["mid_epoch"]:
@@ -80,6 +87,9 @@ class Training:
                 at_last_step = progress.step >= self._stepper.until and not state.returning_to
                 if progress.epoch >= (state.loop.limit or 0) or at_last_step or self._is_verified():
                     break
+                if state.returning_to:
+                    # What the opening code wrote the first time is right.
+                    self._loop.going_back.keep_files()
                 self._loop.begin_epoch()
                 self._has_had_batches = False
                 yield progress.epoch
@@ -162,6 +172,8 @@ class Training:
         # `iter(loader)` draws a seed, and a `zip` starts its other loaders next. A bar starts its loader later.
         opens_now = is_loaders and not (bars or state.returning_to or self._point.driver.makes_steps)
         if state.loop.kind == "epochs":
+            if self._epochs_line and self._epochs_line.may_have_left_by_weights():
+                state.keep_epoch_weights()
             inner = self._within_epoch(loader, accumulate, opens_now)
         else:
             inner = self._on_their_own(loader, accumulate, until_step, opens_now)
@@ -378,6 +390,14 @@ class Training:
                 f"the script left its loop while an abort was taking it back to step {self._progress.step}. "
                 "Start it again to continue from there."
             )
+        position = self._state.returning_to.position if self._state.returning_to else None
+        if (
+            self._left_epochs_early
+            and position
+            and position["mid_epoch"]
+            and position["loop"] == self._state.loop.number
+        ):
+            raise BusrunError(_LEFT_ON_THE_WAY.format(position["step"]))
         self._stepper.confirm_break()
         if self._left_epochs_early and self._state.data.feed and not self._is_one_pass:
             self._end_epoch()
