@@ -24,7 +24,8 @@ Version = tuple[str, int, int, int]
 class BestFiles:
     """Each is copied once, since the job may write over its own. Later checkpoints link to that copy."""
 
-    def __init__(self) -> None:
+    def __init__(self, kept_in: str = FOLDER) -> None:
+        self._kept_in = kept_in
         self._copies: dict[Version, Path] = {}
 
     def enclosing(self, files: Iterable[Path]) -> Enclose:
@@ -32,10 +33,10 @@ class BestFiles:
         opened = {_version(file): file for file in (each.open("rb") for each in files if each.is_file())}
 
         def enclose(partial: Path) -> list[Path]:
-            kept = [each for each, file in opened.items() if self._keep(each, file, partial / FOLDER)]
+            kept = [each for each, file in opened.items() if self._keep(each, file, partial / self._kept_in)]
             whole = partial.with_name(partial.name.removeprefix(PARTIAL))
-            self._copies = {each: whole / FOLDER / each[0] for each in kept}
-            return [partial / FOLDER / name for name, *_ in kept]
+            self._copies = {each: whole / self._kept_in / each[0] for each in kept}
+            return [partial / self._kept_in / name for name, *_ in kept]
 
         return enclose
 
@@ -54,13 +55,13 @@ class BestFiles:
 
 def is_as_kept(checkpoint: Path, folder: Path) -> bool:
     """Whether that folder has the files as the checkpoint has them."""
-    return folder.is_dir() and not _differing(checkpoint, folder)
+    return folder.is_dir() and not _differing(checkpoint / FOLDER, folder)
 
 
-def put_back(checkpoint: Path, folder: Path) -> None:
+def put_back(checkpoint: Path, folder: Path, kept_in: str = FOLDER) -> None:
     """Into a folder that the job has chosen, and never the checkpoint."""
     try:
-        for kept in _differing(checkpoint, folder):
+        for kept in _differing(checkpoint / kept_in, folder):
             folder.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(kept, partial := folder / f".{kept.name}.partial")
             partial.replace(folder / kept.name)
@@ -68,11 +69,11 @@ def put_back(checkpoint: Path, folder: Path) -> None:
         warn(f"the job's best checkpoint cannot be put back in {folder}: {error.strerror}.")
 
 
-def _differing(checkpoint: Path, folder: Path) -> list[Path]:
-    names = [each.name for each in (checkpoint / FOLDER).glob("*") if each.is_file()]
+def _differing(kept: Path, folder: Path) -> list[Path]:
+    names = [each.name for each in kept.glob("*") if each.is_file()]
     filecmp.clear_cache()
-    _, different, missing = filecmp.cmpfiles(checkpoint / FOLDER, folder, names, shallow=False)
-    return [checkpoint / FOLDER / name for name in (*different, *missing)]
+    _, different, missing = filecmp.cmpfiles(kept, folder, names, shallow=False)
+    return [kept / name for name in (*different, *missing)]
 
 
 def _version(file: BinaryIO) -> Version:

@@ -89,6 +89,11 @@ def folder_of_fork(sources: str, fork: str) -> str:
     return f"{sources.rstrip('/').removesuffix(f'-{fork}')}-{fork}"
 
 
+def is_of_fork(path: str, fork: str) -> bool:
+    """Whether it lies in such a folder, or among the fork's own checkpoints."""
+    return any(each == fork or each.endswith(f"-{fork}") for each in Path(path).parts)
+
+
 def by_class(callbacks: Iterable[Any]) -> dict[str, Any]:
     """Another machine may have others among them, such as a tracker's."""
     named: dict[str, Any] = {}

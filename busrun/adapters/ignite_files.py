@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import shutil
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -26,26 +25,28 @@ class HandlerFiles:
         for saver in instances_of(DiskSaver):
             patches.enter_context(patch.object(saver, "remove", functools.partial(_remove_once, saver)))
         # Or a fork would write over its source's best checkpoint, and delete it.
-        self._sources = [(each, Path(each.save_handler.dirname)) for each in handlers if fork]
-        for each, source in self._sources:
-            each.save_handler.dirname = folder = Path(folder_of_fork(str(source), str(fork)))
+        for each in handlers if fork else ():
+            each.save_handler.dirname = folder = Path(folder_of_fork(str(each.save_handler.dirname), str(fork)))
             folder.mkdir(parents=True, exist_ok=True)
+        others = (each for each in handlers if each is not self._best)
+        self._others = {f"framework-last-{number}": each for number, each in enumerate(others)}
 
-    def enclose_best(self) -> Enclose | None:
-        file = self._best and self._best.last_checkpoint
-        return self._copies.enclosing([Path(file)]) if file else None
+    def enclose(self, has_ended: bool) -> Enclose:
+        """The best file. At the run's end also the other handlers' last ones, which the script may go on to load."""
+        kept = [(self._copies, self._best)] if self._best else []
+        kept += [(best_files.BestFiles(folder), each) for folder, each in self._others.items() if has_ended]
+        parts = [copies.enclosing([Path(each.last_checkpoint)]) for copies, each in kept if each.last_checkpoint]
+        return lambda checkpoint: [file for part in parts for file in part(checkpoint)]
 
     def put_best_back(self, checkpoint: Path) -> None:
         if self._best:
             best_files.put_back(checkpoint, Path(self._best.save_handler.dirname))
 
     def put_last_back(self, checkpoint: Path) -> None:
-        """Of a run that has ended. A fork's script looks for the other handlers' files in the fork's folders too."""
+        """Of a run that has ended. A later stage may have written over them, and a fork has never had them."""
         self.put_best_back(checkpoint)
-        for handler, source in self._sources:
-            if handler.last_checkpoint and not (file := Path(handler.last_checkpoint)).exists():
-                with contextlib.suppress(FileNotFoundError):
-                    shutil.copyfile(source / file.name, file)
+        for folder, each in self._others.items():
+            best_files.put_back(checkpoint, Path(each.save_handler.dirname), folder)
 
 
 def _remove_once(saver: Any, filename: str) -> None:

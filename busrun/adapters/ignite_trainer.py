@@ -255,7 +255,7 @@ class TrainerRun(Framework):
         self._training.hosted.worker.ranks.decide("the last checkpoints", lambda: self._files.put_last_back(checkpoint))
 
     def enclose(self, staging: Staging) -> Enclose | None:
-        return self._files.enclose_best() if self._training.state.worker.ranks.leads else None
+        return self._files.enclose(self._training.has_closed) if self._training.state.worker.ranks.leads else None
 
     def upgrade(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> Upgrade:
         return first_release.ignite(self._engine, self._training, self.begin_pass, checkpoint, saved)

@@ -256,6 +256,8 @@ class Fit(Framework):
         trainer, callback = self._trainer, self._trainer.checkpoint_callback
         if not (checkpoint and getattr(callback, "dirpath", None)):
             return
+        if self._training.options.launch.fork:
+            state.point_into_own_folders(trainer)
         for best in state.best_file(trainer) if trainer.is_global_zero else ():
             # A fork's source may delete its own.
             may_stay = best.exists() and not self._training.options.launch.fork

@@ -127,6 +127,14 @@ def give_folders_of_its_own(trainer: Any, fork: str) -> None:
         each.dirpath = folder_of_fork(str(each.dirpath), fork)
 
 
+def point_into_own_folders(trainer: Any) -> None:
+    """A fork's list of the best files is its source's, who may have written over them. Lightning chooses from it."""
+    for each in _callbacks(trainer, "ModelCheckpoint").values():
+        own = {path: str(Path(each.dirpath, Path(path).name)) for path in each.best_k_models if "://" not in path}
+        each.best_k_models = {own.get(path, path): score for path, score in each.best_k_models.items()}
+        each.kth_best_model_path = own.get(each.kth_best_model_path, each.kth_best_model_path)
+
+
 def close_epoch(fit_loop: Any) -> None:
     """Count the epoch that is under way as not begun."""
     for tracker in (fit_loop.epoch_progress.current, fit_loop.epoch_progress.total):

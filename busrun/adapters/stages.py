@@ -3,16 +3,19 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec import structs
 
+from busrun.adapters import call_sites
 from busrun.distributed.roll_call import decided_by_rank_0
 from busrun.files import write_atomically
 from busrun.notices import say
+from busrun.protocol.lifecycle import FINISHED
 from busrun.protocol.names import stage_name
 from busrun.state.registry import Registry
 from busrun.worker.options import Options
@@ -49,48 +52,40 @@ class Stage:
         self._bus = str(options.bus)
         before = before if before and before._bus == self._bus else None
         self._run, self._was_stopped = "", False
-        name, directory = options.name, options.settings.checkpoint_dir
         self._keys = _keys_of(options)
         layers = (each for module in registry.modules.values() for each in module.modules())
         self._layers = weakref.WeakValueDictionary({id(each): each for each in layers if list(each.parameters(False))})
         is_again = asks_to_resume and before and before._was_stopped and before._keys == self._keys
         self._follows: str = before._run if before and not is_again else ""
-        by_name, *by_directory = numbers or count_stage(options, is_new=not is_again)
+        self._options, self._numbers = options, numbers or count_stage(options, is_new=not is_again)
         script.has_continued_one |= bool(is_again)
         self.knows_earlier_ones = not script.has_continued_one and max(numbers or [1]) == 1
-        options = structs.replace(options, earlier_stages=tuple(script.directories))
-        if (fork := options.launch.fork) and by_name <= len(fork.earlier_stages):
-            # It only gives the script what its source's stage had ended with, and is no worker on the bus.
-            settings = options.settings.replace(checkpoint_dir=fork.earlier_stages[by_name - 1])
-            options, by_name, by_directory = structs.replace(options, bus=None, settings=settings), 1, [1]
-        elif fork:
-            by_name -= len(fork.earlier_stages)
-            by_directory = [by_name]
-        if by_name > 1:
-            options = structs.replace(options, name=stage_name(name, by_name))
-        if directory and by_directory[0] > 1:
-            inner = str(Path(directory, f"stage{by_directory[0]}"))
-            options = structs.replace(options, settings=options.settings.replace(checkpoint_dir=inner))
-        self._options, self._is_renamed = options, by_name > 1
-        # With a name or a directory of its own, it may be another job of a sweep.
-        goes_on = before and any(key in before._layers for key in self._layers)
-        self._stands_alone = (by_directory or [by_name])[0] == 1 and not goes_on
+        self._goes_on = before and any(key in before._layers for key in self._layers)
+        self._is_counted_here = not (numbers or is_again)
+        self._note = call_sites.note_of_caller()
+        self._directory: Path | None = None
 
     def open(self, with_own_bus: Callable[[Options], Options], open_session: Callable[[Options], Session]) -> Session:
-        options, shared = self._options, self._script.with_bus
+        options, shared = _numbered(self._options, self._numbers), self._script.with_bus
         if shared and (options.wants_own_bus or options.bus == shared.bus):
             options = structs.replace(options, bus=shared.bus, own_bus=shared.own_bus)
         options = with_own_bus(options)
-        own = options.checkpoint_directory()
+        if self._is_counted_here and options.resume != "never" and options.checkpoint_directory():
+            options = self._pass_over_stages(options)
+        options = structs.replace(options, earlier_stages=tuple(self._script.directories))
+        self._directory = own = options.checkpoint_directory()
         self._script.directories.append(str(own) if own else None)
-        directory = None if self._stands_alone else own
+        # With a name or a directory of its own, it may be another job of a sweep.
+        directory = own if self._goes_on or not _is_first(self._options, self._numbers) else None
         if directory and decided_by_rank_0(lambda: "stale" if self._is_stale(directory / _AFTER) else None):
             options = structs.replace(options, resume="never")
         session = open_session(options)
         if options.own_bus:
             options.own_bus.is_shared, self._script.with_bus = True, options
         if session.worker.ranks.leads:
-            if self._is_renamed and options.bus:
+            if own:
+                call_sites.write_note(own, self._note)
+            if options.name != self._options.name and options.bus:
                 say(f"the script trains once more, as the worker {options.name}.")
             if directory and self._follows:
                 with contextlib.suppress(OSError):
@@ -102,12 +97,61 @@ class Stage:
         self._was_stopped = bool(ending and (ending.command or ending.state == "preempted"))
         if worker.ranks.leads:
             self._run = f"{worker.recorder.capture()['lineage'][0][0]} at step {worker.progress.step}"
+            if self._directory and ending and ending.state in FINISHED:
+                call_sites.write_note(self._directory, self._note.replace(run=self._run))
+
+    def _pass_over_stages(self, next_in_order: Options) -> Options:
+        """Those that an earlier process has trained, and that the script has left out this time."""
+
+        def after(count: int) -> Options:
+            options, first = _numbered(self._options, [each + count for each in self._numbers]), next_in_order
+            return structs.replace(options, bus=first.bus, own_bus=first.own_bus) if first.own_bus else options
+
+        def decide() -> str:
+            directories = (after(count).checkpoint_directory() for count in itertools.count())
+            stored = itertools.takewhile(lambda each: each and each.is_dir(), directories)
+            notes = [call_sites.read_note(each) for each in filter(None, stored)]
+            count = call_sites.stages_to_pass(self._note.site, notes)
+            return f"{count} {(last.run or '') if count and (last := notes[count - 1]) else ''}"
+
+        number, _, follows = str(decided_by_rank_0(decide)).partition(" ")
+        if not (count := int(number)):
+            return next_in_order
+        self._script.directories += [str(after(each).checkpoint_directory()) for each in range(count)]
+        self._script.counts.update(self._keys * count)
+        options, self._follows = after(count), follows
+        self._numbers = [each + count for each in self._numbers]
+        return options
 
     def _is_stale(self, note: Path) -> bool:
         """Its checkpoints are from before the stage before it was started over, or continued."""
         with contextlib.suppress(OSError):
             return bool(self._follows) and note.read_bytes() != self._follows.encode()
         return False
+
+
+def _numbered(options: Options, numbers: Sequence[int]) -> Options:
+    """With the name and the checkpoint directory of that stage."""
+    (by_name, *by_directory), name, directory = numbers, options.name, options.settings.checkpoint_dir
+    if (fork := options.launch.fork) and by_name <= len(fork.earlier_stages):
+        # It only gives the script what its source's stage had ended with, and is no worker on the bus.
+        settings = options.settings.replace(checkpoint_dir=fork.earlier_stages[by_name - 1])
+        return structs.replace(options, bus=None, settings=settings)
+    if fork:
+        by_name -= len(fork.earlier_stages)
+        by_directory = [by_name]
+    if by_name > 1:
+        options = structs.replace(options, name=stage_name(name, by_name))
+    if directory and by_directory[0] > 1:
+        inner = str(Path(directory, f"stage{by_directory[0]}"))
+        options = structs.replace(options, settings=options.settings.replace(checkpoint_dir=inner))
+    return options
+
+
+def _is_first(options: Options, numbers: Sequence[int]) -> bool:
+    """In its checkpoint directory, or else of its name. A fork's own stages begin with the forked one."""
+    fork = options.launch.fork
+    return numbers[0] <= len(fork.earlier_stages) + 1 if fork else numbers[-1] == 1
 
 
 def count_stage(options: Options, is_new: bool = True) -> list[int]:

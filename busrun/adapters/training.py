@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import structs
 
-from busrun.adapters.framework import STEP_LOSS, Framework, Upgrade
+from busrun.adapters.framework import STEP_LOSS, Framework, Upgrade, is_of_fork
 from busrun.adapters.hosted import Adapter, Hosted
 from busrun.adapters.loader import ResumableLoader
 from busrun.adapters.stages import Stage
@@ -80,7 +80,7 @@ class Training:
         """Returns the checkpoint that it continues from."""
         framework, adapter = self._framework, self._adapter
         self._stage = Stage(self.options, registry, adapter.asks_to_resume(), adapter.stage_numbers)
-        framework.lacks = frozenset(() if self._stage.knows_earlier_ones else {"fork"})
+        framework.lacks = frozenset({*framework.lacks, *(() if self._stage.knows_earlier_ones else {"fork"})})
 
         def open_session(options: Options) -> Session:
             return Session(options, registry, framework, found=self.found)
@@ -98,6 +98,11 @@ class Training:
         """False if the run had ended. The framework stands at `start`, and may have `loaded` its own checkpoint."""
         state, checkpoint = self.state, self.state.returning_to
         if checkpoint is None:
+            if loaded and (fork := self.options.launch.fork) and not is_of_fork(str(loaded), fork.name):
+                raise UsageError(
+                    f"this stage of the fork resumes from {loaded}, which is not the fork's, and so would lose what "
+                    "the fork has trained. Have the script take that path from the framework, or leave it out."
+                )
             self.loop.move_to(*start)
         elif self.found and (section := state.found_in(checkpoint)):
             if loaded:

@@ -10,7 +10,7 @@ from busrun.protocol.errors import UsageError
 with needs_extra("transformers", "transformers", "accelerate"):
     from transformers import Trainer, TrainerCallback
 
-    from busrun.adapters.transformers_train import Train
+    from busrun.adapters.transformers_train import Train, give_folder_of_its_own
 
 __all__ = ["Callback"]
 
@@ -29,6 +29,10 @@ class Callback(TrainerAdapter, TrainerCallback):
         if self.options().launch.probe:
             # `busrun verify` must publish nothing, and the Trainer makes its repository before it calls any callback.
             Trainer.init_hf_repo = lambda *_, **__: None  # type: ignore[method-assign]
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **_parts: Any) -> None:
+        # Before the script looks there for a checkpoint to resume from.
+        give_folder_of_its_own(args, self.options())
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_parts: Any) -> None:
         if self._train:

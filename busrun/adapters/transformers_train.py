@@ -25,6 +25,7 @@ from busrun.state.randomness import randomness_kept
 from busrun.state.staging import Staging
 from busrun.worker.identity import describe_run
 from busrun.worker.loop.driver import Leave
+from busrun.worker.options import Options
 
 _ESSENTIAL_ARGUMENTS = (
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "optim", "max_grad_norm"),
@@ -36,6 +37,8 @@ _BORDERS = Borders(
     apart=(
         *("Accelerator", "CallbackHandler", "TrainerControl", "TrainingArguments", "ProcessorMixin"),
         *("ProgressCallback", "NotebookProgressCallback", *(each for each in _REPORTERS if each != "TrainerCallback")),
+        # Each time that TRL turns gradient checkpointing on again, the embeddings get one more of these hooks.
+        "make_inputs_require_grads",
     ),
     only={
         "Trainer": (
@@ -53,6 +56,7 @@ _BORDERS = Borders(
             "is_world_process_zero",
         ),
         "DataLoader": ("__iter__",),
+        "PreTrainedModel": ("_require_grads_hook", "_require_grads_hooks"),
     },
 )
 
@@ -64,10 +68,8 @@ class Train(Framework):
         super().__init__()
         self._trainer, self._training = trainer, Training(callback, self)
         self._check_can_host()
-        if fork := self._training.options.launch.fork:
-            # Or it would write over its source's best checkpoint, and delete it.
-            trainer.args.output_dir = folder_of_fork(trainer.args.output_dir, fork.name)
-            Path(trainer.args.output_dir).mkdir(parents=True, exist_ok=True)
+        give_folder_of_its_own(trainer.args, self._training.options)
+        self.lacks = frozenset({"skip"} if _trains_from_a_buffer(trainer.args) else ())
         self._given: dict[str, Any] = {}
         """What the Trainer calls each epoch with."""
         self._windows = Windows(trainer, self._training)
@@ -298,6 +300,19 @@ class Train(Framework):
 
     def placing(self) -> contextlib.AbstractContextManager[Any]:
         return self._windows.placing()
+
+
+def give_folder_of_its_own(arguments: Any, options: Options) -> None:
+    """Or a fork would write over its source's best checkpoint, and delete it."""
+    if fork := options.launch.fork:
+        arguments.output_dir = folder_of_fork(arguments.output_dir, fork.name)
+        Path(arguments.output_dir).mkdir(parents=True, exist_ok=True)
+
+
+def _trains_from_a_buffer(arguments: Any) -> bool:
+    """TRL's online trainers generate once for several steps, and use none of the batches in between."""
+    batches = (getattr(arguments, "steps_per_generation", None) or 1) * getattr(arguments, "num_iterations", 1)
+    return bool(batches > arguments.gradient_accumulation_steps)
 
 
 def _numbers_in(arguments: object) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Collection, Container, Iterable, Mapping
-from types import CodeType
+from types import CodeType, FunctionType
 
 from msgspec import Struct, field
 
@@ -18,13 +18,17 @@ class Borders(Struct, frozen=True):
 
     packages: tuple[str, ...] = ()
     apart: Collection[str] = ()
-    """Their objects belong to the process."""
+    """Their objects belong to the process. So do a module's hooks of these names."""
     only: Mapping[str, Collection[str]] = field(default_factory=dict)
     """The attributes that are searched, besides those that a subclass adds."""
     without: Mapping[str, Collection[str]] = field(default_factory=dict)
 
     def is_apart(self, kind: type) -> bool:
         return any(base.__name__ in self.apart for base in self._bases(kind))
+
+    def hooks_apart(self, table: Mapping[int, object]) -> frozenset[int]:
+        functions = ((key, each) for key, each in table.items() if type(each) is FunctionType)
+        return frozenset(key for key, each in functions if each.__name__ in self.apart)
 
     def hidden_in(self, kind: type) -> Container[str] | None:
         bases = self._bases(kind)

@@ -128,7 +128,7 @@ class Sorter:
         self.kinds: dict[type, Kind] = dict.fromkeys(SCALARS, Kind.VALUE)
         self.hidden: dict[type, Container[str] | None] = {}
         """For each type that has been sorted, the attributes that are its framework's."""
-        self._borders = borders or Borders()
+        self.borders = borders or Borders()
         self._own_folders: tuple[str, ...] = ()
         self._own_bases: dict[type, list[type]] = {}
 
@@ -162,8 +162,8 @@ class Sorter:
         return self.kinds.get(type(value)) or self.sort(type(value))
 
     def sort(self, kind: type) -> Kind:
-        self.kinds[kind] = found = Kind.PROCESS if self._borders.is_apart(kind) else self._classify(kind)
-        self.hidden[kind] = self._borders.hidden_in(kind)
+        self.kinds[kind] = found = Kind.PROCESS if self.borders.is_apart(kind) else self._classify(kind)
+        self.hidden[kind] = self.borders.hidden_in(kind)
         return found
 
     def _classify(self, kind: type) -> Kind:

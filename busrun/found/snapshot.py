@@ -212,7 +212,10 @@ class Snapshot:
         value = node.value
         base: Any = collections.OrderedDict if isinstance_of(value, collections.OrderedDict) else dict
         entries, extras = {}, self._extras(node)
-        if self.rules.addresses.is_one(next(iter(base.keys(value)), None)) and _has_plain_keys(value):
+        if node.key in HOOK_TABLES and (hidden := self.rules.sorter.borders.hooks_apart(value)):
+            node.hidden = hidden
+            entries = {key: each for key, each in base.items(value) if key not in hidden}
+        elif self.rules.addresses.is_one(next(iter(base.keys(value)), None)) and _has_plain_keys(value):
             entries = self.rules.addresses.named(base.items(value))
         elif len(value) > 8 and node.prefix is None and is_bulk(dict.values(value), node, self.rules.sorter):
             self._take_whole(node, [list(base.keys(value)), list(base.values(value))])

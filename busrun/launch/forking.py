@@ -10,7 +10,7 @@ from pathlib import Path
 
 from busrun.checkpoint.forks import CommandLine, ForkNote, checksum_of, read_command_line, read_fork_note, write_note
 from busrun.checkpoint.lines import LINE, Route, present_line, read_reach
-from busrun.checkpoint.manifest import EARLIER_BESTS, entries_in, read_manifest
+from busrun.checkpoint.manifest import EARLIER_BESTS, STAGE, entries_in, read_manifest
 from busrun.checkpoint.since import read_since, write_since
 from busrun.checkpoint.waiting import SCORES, WAITING
 from busrun.console.saved import directory_of
@@ -134,6 +134,7 @@ def _copy_run(
         for number, stage in enumerate(earlier_stages):
             if stage:
                 _link_end_of_stage(Path(stage), _earlier_stage(partial, number))
+        _copy_stage_note(home, partial)
         write_since(partial, kept.replace(terminated=None), may_use_spare=False)
         parent, epoch = Parent(source=source.worker, step=route.step), source.epoch if request.at is None else 0
         scores = [
@@ -187,6 +188,12 @@ def _link_end_of_stage(home: Path, target: Path) -> None:
         )
     shutil.copytree(last[0].path, target / last[0].path.name, copy_function=link, ignore=shutil.ignore_patterns(LINE))
     write_since(target, since, may_use_spare=False)
+    _copy_stage_note(home, target)
+
+
+def _copy_stage_note(home: Path, target: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        shutil.copyfile(home / STAGE, target / STAGE)
 
 
 def _copy_history(events: Sequence[RecordsEvent], last_step: int, fork: Snapshot, bus: BusDirectory) -> None:

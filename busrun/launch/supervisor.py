@@ -15,7 +15,7 @@ from busrun.launch.processes import WorkerProcess, adopt_orphans, describe_exit,
 from busrun.notices import PREFIX
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import FINISHED, LIVE
-from busrun.protocol.names import listing, unknown_worker
+from busrun.protocol.names import has_later_stage, listing, unknown_worker
 from busrun.protocol.ranks import by_worker, summary
 from busrun.protocol.settings import DEFAULT_SIGNALS, DUPLICATE_SECONDS, Resume
 from busrun.protocol.snapshot import Snapshot
@@ -54,9 +54,11 @@ class Watched:
     def has_attached(self) -> bool:
         return self.snapshot is not None and self.snapshot.has_attached
 
-    def how_far_behind(self, snapshot: Snapshot) -> tuple[bool, bool]:
-        """Of a script's stages, the least is the one that is at work, or was last."""
-        return snapshot.state in FINISHED, snapshot.worker != self.name
+    def follow(self, stages: Sequence[Snapshot]) -> None:
+        """Of a script's stages, the one that is at work, or was last. It may have gone on after one that failed."""
+        names = [each.worker for each in stages]
+        stages = [each for each in stages if each.state != "failed" or not has_later_stage(each.worker, names)]
+        self.snapshot = min(stages, key=lambda x: (x.state in FINISHED, x.worker != self.name), default=self.snapshot)
 
     @property
     def exit(self) -> Exit | None:
@@ -154,7 +156,7 @@ class Supervisor:
                     for whole, ranks in zip(snapshots, workers, strict=True)
                     if any(map(each.process.is_behind, ranks))
                 ]
-                each.snapshot = min(own, key=each.how_far_behind, default=each.snapshot)
+                each.follow(own)
                 if each.code is not None and each.snapshot and each.snapshot.state in LIVE:
                     each.snapshot = None
                 each.name = each.snapshot.worker if each.snapshot else each.name

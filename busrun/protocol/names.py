@@ -85,6 +85,11 @@ def is_secret(variable: str) -> bool:
     return bool(re.search(rf"(^|[_.])({words})($|_)", variable, re.IGNORECASE))
 
 
+def has_later_stage(name: str, others: Collection[str]) -> bool:
+    numbered = re.fullmatch(r"(.*)-stage([0-9]+)", name)
+    return (stage_name(numbered[1], int(numbered[2]) + 1) if numbered else stage_name(name, 2)) in others
+
+
 def stage_name(first: str, number: int) -> str:
     return f"{first[:52]}-stage{number}"
 

@@ -194,8 +194,8 @@ class Session:
         self, state: RunState, claim: Claim | None, going_back: GoingBack, replay: CommandReplay, pacing: Pacing
     ) -> list[Feature]:
         worker, control, rule = self.worker, self.control, self.worker.options.settings.recover
-        if rule and "abort" in self._driver.lacks:
-            raise UsageError("this job cannot go back to a checkpoint while it runs. Leave out recover=.")
+        if rule and (lacking := self._driver.lacks & {"abort", "skip"}):
+            raise UsageError(f"this job cannot {min(lacking)} while it runs. Leave out recover=.")
         if rule and not (claim or worker.options.is_bare):
             warn("recover is off: it needs checkpoints, and so a bus or a checkpoint_dir.")
         if claim is None or "abort" in self._driver.lacks:

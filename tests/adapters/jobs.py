@@ -22,6 +22,7 @@ from tests.adapters.lightning_jobs import Module, lightning_job, train_drawing  
 from tests.adapters.parts import Points, network
 from tests.adapters.transformers_jobs import (  # noqa: F401
     export_resized,
+    merge_into_base,
     peft_files,
     run_lora_example,
     save_pretrained,
@@ -60,6 +61,15 @@ def train_folds(events, second=None, **keywords):
     draw = torch.rand(1).item()
     with mock.patch("torch.manual_seed", lambda _: torch.default_generator.manual_seed(int(draw * 1e6))):
         return [first, train(events=events.get(2), **keywords)]
+
+
+def train_missing_folds(events, **keywords):
+    """It passes over those whose result is on disk."""
+    for fold in (1, 2, 3):
+        if not Path(f"fold{fold}").exists():
+            with mock.patch("torch.manual_seed", lambda _, seed=fold: torch.default_generator.manual_seed(seed)):
+                torch.save(train(events=events.get(fold), **keywords)["weights"], f"fold{fold}")
+    return [torch.load(Path(f"fold{fold}")) for fold in (1, 2, 3)]
 
 
 def run_example(script, bus):

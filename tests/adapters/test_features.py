@@ -184,6 +184,15 @@ def test_a_rollback_to_before_the_base_was_unfrozen_is_exact_or_refused(jobs, li
     assert_identical(job.results()[0], unbroken.results()[0])
 
 
+def test_a_layer_of_the_base_that_a_merge_has_changed_is_among_the_weights(jobs, live):
+    job = jobs.held("transformers", job="merge_into_base")
+    live.client.step("trainer", 2)
+    given = live.client.weights("trainer")
+    live.client.resume("trainer")
+    [key] = [each for each in given if "lora_" not in each]
+    assert key.endswith("c_attn.base_layer.weight") and given[key].equal(job.results()[0][key])
+
+
 def test_sites_with_lora_average_their_adapters(jobs, live):
     for number in range(2):
         jobs.held("transformers", {"name": f"site-{number}"}, lora={}, seed=number)

@@ -110,3 +110,40 @@ def test_a_fork_of_a_later_stage_on_two_ranks_has_what_the_earlier_one_left(live
     assert_identical(live.client.weights("twin"), live.client.weights("trainer-stage2"))
     assert_identical(live.client.weights("twin-stage2"), live.client.weights("trainer-stage3"))
     assert Path("sums-twin").read_text() == Path("sums-trainer").read_text()
+
+
+def fork(processes, live, *arguments):
+    return processes.start("-m", "busrun", "fork", *arguments, "--bus", live.path)
+
+
+def test_a_fork_of_lightnings_chooses_its_best_among_its_own_files(live, processes):
+    script = SCRIPTS["lightning"].replace('"output")', '"output", monitor="score", save_top_k=2)')
+    logging = 'self.log("score", [5, 3, 4 if "BUSRUN_NAME" in __import__("os").environ else 1][self.current_epoch])'
+    script = script.replace("        return self.model(batch)", f"        {logging}\n        return self.model(batch)")
+    Path("train.py").write_text(f"{START}{script}print(callbacks[0].best_model_path, file=open('best', 'w'))")
+    assert processes.start("train.py", BUSRUN_BUS=live.path).wait(150) == 0
+    assert fork(processes, live, "trainer", "twin", "--at", 8).wait(150) == 0
+    best = Path(Path("best").read_text().strip())
+    assert (best.parent.name, best.name, best.exists()) == ("output-twin", "epoch=1-step=8.ckpt", True)
+
+
+@pytest.mark.parametrize(("folder", "is_refused"), [("arguments.output_dir", False), ("f'output{stage}'", True)])
+def test_a_forks_later_stage_does_not_resume_from_its_sources_files(live, processes, folder, is_refused):
+    stage = SCRIPTS["transformers"].replace('"output"', 'f"output{stage}"')
+    stage = stage.replace(".train()", f".train(transformers.trainer_utils.get_last_checkpoint({folder}))")
+    Path("train.py").write_text(f"{START}import transformers\nfor stage in (1, 2):{textwrap.indent(stage, '    ')}")
+    assert processes.start("train.py", BUSRUN_BUS=live.path).wait(150) == 0
+    twin = fork(processes, live, "trainer", "twin", "lr=0.1", "--at", 2)
+    assert (twin.wait(150) != 0, "which is not the fork's" in twin.output) == (is_refused, is_refused)
+    if not is_refused:
+        ends = [live.client.weights(each)["model.0.weight"] for each in ("trainer-stage2", "twin-stage2")]
+        assert not ends[0].equal(ends[1])
+
+
+def test_a_fork_gets_the_last_file_that_an_earlier_stage_had_ended_with(live, processes):
+    stage = SCRIPTS["ignite"].replace("score_function=lambda each: each.state.epoch, ", "")
+    stage += 'assert torch.load(best.last_checkpoint)["0.weight"].equal(model[0].weight)\n'
+    Path("train.py").write_text(f"{START}for stage in (1, 2):{textwrap.indent(stage, '    ')}")
+    assert processes.start("train.py", BUSRUN_BUS=live.path).wait(150) == 0
+    twin = fork(processes, live, "trainer-stage2", "twin", "--at", 2)
+    assert twin.wait(150) == 0, twin.output

@@ -140,6 +140,24 @@ def test_each_fold_is_trained_and_a_restart_finds_the_right_one(jobs, framework,
         assert sorted(each.name for each in Path("runs").glob("*/checkpoints/*")) == ["trainer", "trainer-stage2"]
 
 
+@pytest.mark.parametrize("has_own_bus", [False, long(True)])
+def test_a_script_that_passes_over_finished_folds_goes_on_in_the_right_one(jobs, has_own_bus):
+    def folds(attach, events):
+        return jobs.start("train_missing_folds", framework="ignite", attach=attach, events=events, own_bus=has_own_bus)
+
+    [bare] = folds(None, {}).results()
+    for each in Path().glob("fold?"):
+        each.unlink()
+    attach = {} if has_own_bus else {"checkpoint_dir": jobs.directory}
+    assert folds(attach, {2: {3: "SIGTERM"}}).exit_codes() == [143]
+    job = folds(attach, {3: {5: "SIGTERM"}})
+    assert job.exit_codes() == [143] and "continuing from step 3" in job.output()
+    job = folds(attach, {})
+    for weights, unbroken in zip(job.results()[0], bare, strict=True):
+        assert_identical(weights, unbroken)
+    assert "continuing from step 5" in job.output()
+
+
 def test_a_later_stage_starts_over_with_the_one_before_it(jobs):
     def folds(events, **attach):
         attach = {"checkpoint_dir": jobs.directory, **attach}

@@ -161,6 +161,19 @@ def unfreeze_base_layer(framework, attach, layer):
     return model.state_dict()
 
 
+def merge_into_base(framework, attach):
+    """As ReLoRA does. Nothing of the base ever needs a gradient."""
+    model = tiny_gpt({})
+    optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], lr=0.1)
+    with busrun.attach(state={"model": model, "optimizer": optimizer}, **attach) as run:
+        for step in run.batches(range(3)):
+            model(torch.arange(8)[None]).logits.sum().backward()
+            optimizer.step()
+            if step == 1:
+                model.transformer.h[0].attn.c_attn.weight.data += 1
+    return model.state_dict()
+
+
 def train_base_layer_and_freeze():
     """Another is trainable for a while too, and never trained."""
     model, restarted = tiny_gpt({}), tiny_gpt({})

@@ -3,14 +3,17 @@
 import csv
 import io
 import signal
+import types
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from busrun.adapters.call_sites import StageNote, stages_to_pass
 from busrun.checkpoint.since import Change, Since
 from busrun.console.spreadsheet import write_csv
 from busrun.launch.exits import exit_code_of_run, judge_exit
+from busrun.launch.supervisor import Watched
 from busrun.protocol.events import BranchEvent, RecordsEvent
 from busrun.protocol.records import Mark, Record, pack_rows
 from busrun.protocol.snapshot import Snapshot
@@ -104,3 +107,27 @@ def test_sets_at_one_place_take_the_room_of_one():
             Change(number=number, position=(3, 0, True), params={f"k{number % 2}": number}, rates={}), 0
         )
     assert [each.params for each in since.changes] == [{"k1": 1999, "k0": 1998}]
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        ([], 0),
+        ([("here", True), ("here", False)], 0),
+        ([("other", True), ("other", True), ("here", False)], 2),
+        ([("other", True), ("later", False)], 2),
+        ([("other", False)], 0),
+        ([None, ("here", False)], 0),
+    ],
+)
+def test_which_stage_a_call_is(stored, expected):
+    notes = [each and StageNote(site=each[0], sources={}, run="run" if each[1] else None) for each in stored]
+    assert stages_to_pass("here", notes) == expected
+
+
+def test_a_scripts_launcher_follows_the_stage_after_one_that_failed():
+    watched = Watched(types.SimpleNamespace(plan=types.SimpleNamespace(name="w")))
+    for states, followed in ((("failed", "completed"), "w-stage2"), (("completed", "failed"), "w-stage2")):
+        stages = zip(("w", "w-stage2"), states, strict=True)
+        watched.follow([Snapshot(worker=name, role="trainer", host="h", pid=1, state=each) for name, each in stages])
+        assert watched.snapshot.worker == followed
