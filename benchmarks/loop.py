@@ -1,5 +1,6 @@
 """What the training loop pays."""
 
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,11 +21,14 @@ from benchmarks.harness import Row, against_first, live_bus, medians, process, t
 STEPS = 1_000_000
 
 _FIRST_STEP = """
-import pathlib, time, torch
+import time
+began = time.time()
+import pathlib, torch
 model = torch.nn.Linear(784, 64)
 optimizer = torch.optim.SGD(model.parameters())
+torchs = time.time() - began
 for _ in {loop}:
-    pathlib.Path("first-step").write_text(str(time.time()))
+    pathlib.Path("first-step").write_text(f"{{time.time()}} {{torchs}}")
 """
 
 
@@ -102,6 +106,7 @@ def _update(job: turns.Job, inputs: torch.Tensor, targets: torch.Tensor) -> torc
 
 
 def launch() -> Iterator[Row]:
+    of_torch: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "bare.py").write_text(_FIRST_STEP.format(loop="range(1)"))
         Path(folder, "train.py").write_text("import busrun" + _FIRST_STEP.format(loop="busrun.steps(1)"))
@@ -113,12 +118,16 @@ def launch() -> Iterator[Row]:
             def measure() -> float:
                 began = time.time()
                 python(*arguments)
-                return float(Path(folder, "first-step").read_text()) - began
+                stepped, torchs = map(float, Path(folder, "first-step").read_text().split())
+                of_torch.append(torchs)
+                return stepped - began - torchs
 
             return measure
 
         starts = ["bare.py"], ["train.py"], ["-m", "busrun", "run", "train.py", "--fresh"]
-        bare, *ours = against_first([until_first_step(*each) for each in starts], rounds=15)
+        # torch's own start varies by more than all the rest takes, so each gets the same.
+        besides = medians([until_first_step(*each) for each in starts], 15)
+        bare, *ours = (each + statistics.median(of_torch) for each in besides)
         empty, imported = medians(
             [lambda: timed(lambda: python("-c", "")), lambda: timed(lambda: python("-c", "import busrun"))], 21
         )
