@@ -5,6 +5,7 @@ import errno
 import os
 import re
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ Result = TypeVar("Result")
 
 MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 FULL = (errno.ENOSPC, errno.EDQUOT)
+_CLOCK_REALTIME_COARSE = 5
 _RETRY_SECONDS = (0.05, 0.2, 0.75, 2.0)
 
 
@@ -47,6 +49,11 @@ def mirror_url(given: str | None, home: Path = Path()) -> str | None:
     if re.match(r"\w\w+:/", text.removeprefix("file://")):
         raise UsageError(f"the mirror {text} lacks a slash. It takes a URL such as s3://bucket/folder, or a path.")
     return f"file://{(home / user_path(text.removeprefix('file://'))).absolute()}"
+
+
+def file_time() -> float:
+    """No file that is written from now on has an earlier one. Linux stamps files by a clock that lags by a tick."""
+    return time.clock_gettime(_CLOCK_REALTIME_COARSE) if sys.platform == "linux" else time.time()
 
 
 def read_patiently(path: Path, read: Callable[[Path], Result]) -> Result:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import json
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from msgspec import structs
 from busrun.adapters import call_sites
 from busrun.distributed.roll_call import decided_by_rank_0
 from busrun.files import write_atomically
-from busrun.notices import say
+from busrun.notices import say, warn
 from busrun.protocol.lifecycle import FINISHED
 from busrun.protocol.names import stage_name
 from busrun.state.registry import Registry
@@ -24,6 +25,10 @@ from busrun.worker.session import Session
 
 _AFTER = "after"
 """In a later stage's checkpoint directory: which run of the stage before it follows on."""
+_IN_ORDER = (
+    "this call is taken for the finished stage {}, which comes next, though it has other lines or loop variables than "
+    "that had. If the script has passed over that stage, give each its own name= and checkpoint_dir=."
+)
 
 
 @dataclasses.dataclass
@@ -112,14 +117,16 @@ class Stage:
             stored = itertools.takewhile(lambda each: each and each.is_dir(), directories)
             notes = [call_sites.read_note(each) for each in filter(None, stored)]
             count = call_sites.stages_to_pass(self._note.site, notes)
-            return f"{count} {(last.run or '') if count and (last := notes[count - 1]) else ''}"
+            if notes and (due := notes[0]) and due.run and not count and due.site != self._note.site:
+                warn(_IN_ORDER.format(next_in_order.name))
+            return json.dumps([count, last.run if count and (last := notes[count - 1]) else None])
 
-        number, _, follows = str(decided_by_rank_0(decide)).partition(" ")
-        if not (count := int(number)):
+        count, follows = json.loads(str(decided_by_rank_0(decide)))
+        if not count:
             return next_in_order
         self._script.directories += [str(after(each).checkpoint_directory()) for each in range(count)]
         self._script.counts.update(self._keys * count)
-        options, self._follows = after(count), follows
+        options, self._follows = after(count), follows or ""
         self._numbers = [each + count for each in self._numbers]
         return options
 

@@ -31,6 +31,8 @@ class Content(TypedDict):
     """What has the type `Any` is frozen, and has to be thawed."""
 
     position: SavedPosition
+    time: NotRequired[float]
+    """When it was taken, by the clock of files."""
     description: dict[str, Any]
     devices: NotRequired[list[str]]
     """The GPUs that this rank's modules were on."""

@@ -83,15 +83,15 @@ class Search:
             self.reads_gradients |= "grad" in mentions(code).attributes
         return snapshot
 
-    def note_counting_bars(self, snapshot: Snapshot) -> bool:
-        """Those of tqdm's that the script moves by itself, if it reads their count. False if there is no new one."""
-        if not any(BAR_COUNT in mentions(code).attributes for code in snapshot.codes):
-            return False
+    def look_before_loop(self, loader: Any = None) -> Snapshot:
+        """It takes in the bars of tqdm's that the script moves by itself, if it reads their count."""
+        snapshot = self.look(loader, are_waiting=False)
         apart = (node.value for node in snapshot.nodes.values() if node.kind is Kind.PROCESS)
-        bars = {id(each): each for each in apart if is_moved_by_hand(each)}
-        news = bars.keys() - self.rules.counting_bars.keys()
+        bars = {id(each): each for each in apart if is_moved_by_hand(each) and id(each) not in self.rules.counting_bars}
+        if not (bars and any(BAR_COUNT in mentions(code).attributes for code in snapshot.codes)):
+            return snapshot
         self.rules.counting_bars = {**self.rules.counting_bars, **bars}
-        return bool(news)
+        return self.look(loader, are_waiting=False)
 
     def find_principals(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return find_principals(self.look())

@@ -364,8 +364,8 @@ _IGNORED_WHOLE = frozenset(Kind) - {Kind.NAMED, Kind.FUNCTION, Kind.TUPLE}
 
 
 def _is_lasting_file(array: object) -> bool:
-    """A mapped file that a restart finds as it was. One in the mode "w+" or "c" is made anew."""
-    return issubclass(type(array), np.memmap) and vars(array).get("mode") in ("r", "r+")
+    """A mapped file that may be larger than memory, and that a restart finds as it was. The mode "w+" empties it."""
+    return issubclass(type(array), np.memmap) and vars(array).get("mode") in ("r", "r+", "c")
 
 
 def _has_parts(array: Any) -> bool:

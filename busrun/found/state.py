@@ -37,6 +37,8 @@ When = Literal["epoch", "feed", "checkpoint"]
 """The start of the checkpoint's epoch, the start of that epoch's batches, or the checkpoint itself."""
 
 _ENDED_LOOPS = 32
+MOST_KEPT_LOOPS = 16
+"""With no block, the last checkpoint of each of so many is pinned, and the code behind it finds all as it was."""
 
 
 class FoundState:
@@ -73,9 +75,7 @@ class FoundState:
         for each in self.search.roots().values() if self.search.roots else ():
             if id(each) in self.search.rules.opened_up:
                 self.search.rules.sorter.adopt(type(each).__module__)
-        snapshot = self.search.look(are_waiting=False)
-        if self.search.note_counting_bars(snapshot):
-            snapshot = self.search.look(are_waiting=False)
+        snapshot = self.search.look_before_loop()
         followed = {key: registry.pieces[key].value for key in (*registry.modules, *registry.optimizers)}
         self._routes = {key: route for key, each in followed.items() if (route := route_to(each, key, snapshot))}
         if not self._loops:
@@ -84,9 +84,7 @@ class FoundState:
     def begin_loop(self, loader: Any = None) -> None:
         """With the loader, if that is given before the first epoch."""
         self.search.at_loop_head = {}
-        snapshot = self.search.look(loader=loader, are_waiting=False)
-        if self.search.note_counting_bars(snapshot):
-            snapshot = self.search.look(loader=loader, are_waiting=False)
+        snapshot = self.search.look_before_loop(loader)
         self.search.at_loop_head = {name: tuple(each.slots) for name, each in snapshot.scopes.items()}
         if self._loops:
             self._baseline.note_changes([snapshot])
@@ -352,7 +350,9 @@ class FoundState:
         return Restoration(graph, stored, self._baseline, self.search.definitions, trusts_script)
 
     def _is_made_again(self, node: Node, variable: Node) -> bool:
-        """By the epoch's opening code."""
+        """By the epoch's opening code, or by the code behind an earlier loop."""
+        if variable.parent and variable.parent.key == COMPREHENSIONS:
+            return self._loops <= MOST_KEPT_LOOPS
         is_new = self._epoch is not None and id(node.value) not in self._epoch.snapshot.nodes
         return is_new and node.kind is not Kind.OPAQUE and id(variable.value) in self._made_for_epoch
 

@@ -53,7 +53,7 @@ class Teller:
             warn(
                 f"a resume may not be exact: busrun cannot save {things}. If training depends on it, keep it in a "
                 "class of your own that has state_dict() and load_state_dict(). If it does not, say so: "
-                f"ignore=[{_family(min(news))!r}]."
+                f"ignore=[{_family(min(news)).partition('[*]')[0]!r}]."
             )
 
     def doubt_data(self, codes: Iterable[CodeType]) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from busrun.found import asking
+from busrun.found.state import MOST_KEPT_LOOPS
 from busrun.notices import say
 from busrun.worker import current
 from busrun.worker.loop.driver import Leave, LoopDriver
@@ -28,8 +29,8 @@ from busrun.worker.safe_point import AFTER_BLOCK
 from busrun.worker.script_end import at_script_end
 
 _MOST_EARLY_LOGS = 10_000
-# Beyond so many loops, their ends may take a tenth of the time, and their checkpoints are not pinned.
-_MOST_KEPT_LOOPS, _SPACING = 16, 10
+# Beyond the loops that are kept, their ends may take a tenth of the time, and their checkpoints are not pinned.
+_SPACING = 10
 _NO_EPOCHS = (
     "busrun.batches is in a loop that has no busrun.epochs, so a restart runs the rest of that loop again for each "
     "earlier epoch. Wrap the outer loop's iterable in busrun.epochs."
@@ -180,7 +181,7 @@ class BlocklessRun(Run):
             say(_NO_EPOCHS)
         if session.control.ending:
             self.outcome = None
-            session.reopen(pins=not self._is_repeat and session.loop.state.loop.number < _MOST_KEPT_LOOPS)
+            session.reopen(pins=not self._is_repeat and session.loop.state.loop.number < MOST_KEPT_LOOPS)
         self._training().begin_anew()
 
     def _end_outermost(self) -> None:
@@ -190,7 +191,7 @@ class BlocklessRun(Run):
         state, worker, began = session.loop.state, session.worker, time.monotonic()
         if worker.is_inherited or (state.returning_to and state.returning_to.position["loop"] > state.loop.number):
             return
-        is_kept = not self._is_repeat and state.loop.number < _MOST_KEPT_LOOPS
+        is_kept = not self._is_repeat and state.loop.number < MOST_KEPT_LOOPS
         try:
             if is_kept or state.returning_to or worker.ranks.decide("a loop's end", lambda: began > self._next_end):
                 self._training().finish()

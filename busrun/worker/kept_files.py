@@ -7,6 +7,7 @@ right, so a file that it changes is copied first, and put back on arrival.
 import builtins
 import contextlib
 import io
+import math
 import os
 import shutil
 import threading
@@ -25,7 +26,7 @@ _MOVING = ((os, "rename"), (os, "replace"))
 
 
 @contextlib.contextmanager
-def keeping_files(store: Path, apart: list[Path]) -> Iterator[None]:
+def keeping_files(store: Path, apart: list[Path], changed_before: float = math.inf) -> Iterator[None]:
     """The copies go to `store`, where those of a process that was killed meanwhile may be. `apart` is busrun's own."""
     seen, thread = set[str](), threading.get_ident()
 
@@ -36,7 +37,8 @@ def keeping_files(store: Path, apart: list[Path]) -> Iterator[None]:
             return
         seen.add(path)
         try:
-            if Path(path).is_file() and not path.startswith(("/proc/", "/sys/")):
+            is_plain = Path(path).is_file() and not path.startswith(("/proc/", "/sys/"))
+            if is_plain and Path(path).stat().st_mtime < changed_before:
                 store.mkdir(exist_ok=True)
                 shutil.copy2(path, copy := store / str(len(seen)))
                 copy.with_suffix(_ORIGIN).symlink_to(path)

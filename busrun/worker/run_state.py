@@ -18,6 +18,7 @@ from busrun.data.passes import Passes
 from busrun.data.resharing import fitting_samplers, seen_of
 from busrun.data.samples import SampleCount
 from busrun.data.seeded_order import SeededOrder
+from busrun.files import file_time
 from busrun.found.node import ABSENT
 from busrun.found.state import PLACED, When
 from busrun.garbage import collection_paused
@@ -207,6 +208,7 @@ class RunState:
                 "to_skip": progress.to_skip,
                 "changed_after_loop": at_loop_end is not None and at_loop_end != self._parameter_versions(),
             },
+            "time": file_time(),
             "description": self.description,
             "devices": worker.devices,
             "state": pieces,

@@ -1,11 +1,12 @@
 """Whatever a loop carries comes back, with no `state=`."""
 
 import time
+from pathlib import Path
 
 import pytest
 
 import busrun
-from tests.found.harness import assert_goes_back, assert_resumes
+from tests.found.harness import assert_goes_back, assert_resumes, run_script
 
 pytestmark = pytest.mark.filterwarnings("error::busrun.notices.BusrunWarning")
 
@@ -291,7 +292,7 @@ def test_an_abort_undoes_changes_of_structure(live):
 
 
 def test_what_a_comprehension_has_gathered_from_earlier_loops_comes_back(monkeypatch):
-    monkeypatch.setattr("busrun.worker.blockless._MOST_KEPT_LOOPS", 1)
+    monkeypatch.setattr("busrun.worker.blockless.MOST_KEPT_LOOPS", 1)
     source = """
         def local(model):
             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -308,15 +309,27 @@ def test_what_a_comprehension_has_gathered_from_earlier_loops_comes_back(monkeyp
     assert_resumes(source, every=3, again=False)
 
 
-def test_a_file_that_the_opening_code_writes_again_is_put_back():
-    assert_resumes("""
+@pytest.mark.parametrize("failing_step", [5, 7], ids=["in the checkpoint's epoch", "in the next"])
+def test_files_that_the_opening_code_writes_end_as_in_an_unbroken_run(failing_step):
+    source = f"""
         for epoch in busrun.epochs(3):
+            np.save("scale.npy", 1.0 + epoch)
             if epoch == 1:
                 torch.save(model.state_dict(), "kept.pt")
+                # Files of one tick of the clock cannot be told apart.
+                while busrun.files.file_time() <= os.stat("kept.pt").st_mtime:
+                    pass
             for x, y in busrun.batches(loader):
-                step(x, y)
+                assert not (os.path.exists("fail") and busrun.current().step == {failing_step})
+                step(x, y, np.load("scale.npy").item())
         result = torch.load("kept.pt")
-    """)
+    """
+    expected = run_script(source)
+    Path("fail").touch()
+    with pytest.raises(AssertionError):
+        run_script(source, checkpoint_dir="saved", checkpoint_every=4)
+    Path("fail").unlink()
+    assert run_script(source, checkpoint_dir="saved", checkpoint_every=4) == expected
 
 
 def test_a_way_out_that_only_a_restart_takes_is_an_error_and_no_other_result():

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from busrun.adapters.call_sites import StageNote, stages_to_pass
+from busrun.adapters.call_sites import Site, StageNote, stages_to_pass
 from busrun.checkpoint.since import Change, Since
 from busrun.console.spreadsheet import write_csv
 from busrun.launch.exits import exit_code_of_run, judge_exit
@@ -114,15 +114,24 @@ def test_sets_at_one_place_take_the_room_of_one():
     [
         ([], 0),
         ([("here", True), ("here", False)], 0),
-        ([("other", True), ("other", True), ("here", False)], 2),
-        ([("other", True), ("later", False)], 2),
-        ([("other", False)], 0),
+        ([("other lines", True), ("other count", True), ("here", False)], 2),
+        ([("other count", True), ("other count", True)], 2),
+        ([("other count", False)], 0),
+        ([("other lines", True), ("other lines", False)], 0),
+        ([("other path", True), ("other count", False)], 0),
         ([None, ("here", False)], 0),
     ],
 )
 def test_which_stage_a_call_is(stored, expected):
-    notes = [each and StageNote(site=each[0], sources={}, run="run" if each[1] else None) for each in stored]
-    assert stages_to_pass("here", notes) == expected
+    here = Site(lines="l", counters="c", values="v")
+    sites = {
+        "here": here,
+        "other lines": here.replace(lines="x"),
+        "other count": here.replace(counters="x", values="x"),
+        "other path": here.replace(values="x"),
+    }
+    notes = [each and StageNote(site=sites[each[0]], sources={}, run="run" if each[1] else None) for each in stored]
+    assert stages_to_pass(here, notes) == expected
 
 
 def test_a_scripts_launcher_follows_the_stage_after_one_that_failed():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -98,13 +99,14 @@ class GoingBack(Feature):
         # Until then, a restart would take the run for completed.
         self._checkpoints.want_one()
 
-    def keep_files(self) -> None:
-        """From a loop that an earlier process has been through, until `put_files_back`."""
+    def keep_files(self, changed_before: float = math.inf) -> None:
+        """From code that an earlier process has been through, until `put_files_back`."""
         saver, bus = self._checkpoints.saver, self._worker.options.bus
         if saver and self._kept_files is None:
             own = [saver.store.path.resolve(), *([bus.directory.path.resolve()] if bus and bus.directory else [])]
             self._kept_files = contextlib.ExitStack()
-            self._kept_files.enter_context(keeping_files(saver.store.path / f"kept-files-{self._ranks.rank}", own))
+            store = saver.store.path / f"kept-files-{self._ranks.rank}"
+            self._kept_files.enter_context(keeping_files(store, own, changed_before))
 
     def put_files_back(self) -> None:
         if kept := self._kept_files:

@@ -33,8 +33,8 @@ _SECOND_CALL = (
 )
 _LEFT_ON_THE_WAY = (
     "the script left its loop over epochs on the way back to step {}, by a way out that it had not taken the first "
-    "time. The code before the batches has the checkpoint's `step` and params: move that test behind the batches. "
-    "Nothing is lost."
+    "time. Nothing is lost. The code before the batches runs again, with the checkpoint's `step` and params and with "
+    "the files and the clock of now. Move a test of those behind the batches."
 )
 _OPENED = object()
 _NO_PASS = (
@@ -88,8 +88,9 @@ class Training:
                 if progress.epoch >= (state.loop.limit or 0) or at_last_step or self._is_verified():
                     break
                 if state.returning_to:
-                    # What the opening code wrote the first time is right.
-                    self._loop.going_back.keep_files()
+                    self._loop.going_back.put_files_back()
+                    # A file that has not changed since the checkpoint is right. Any other will be written once more.
+                    self._loop.going_back.keep_files(state.returning_to.content.get("time", 0))
                 self._loop.begin_epoch()
                 self._has_had_batches = False
                 yield progress.epoch
