@@ -108,11 +108,8 @@ class KeptBuffers(Staging):
             super()._write(buffer, source, path)
             return
         before, large = self.large.pop(id(buffer), None), Large(buffer, path, identity(source))
-        if (
-            before
-            and before.can_equal(source)
-            and before.known_digest == (self._digests.get(large.source) or _digest(source))
-        ):
+        digest = self._digests.get(large.source) or (_digest(source) if before and before.can_equal(source) else None)
+        if before and digest and before.known_digest == digest:
             large.known_digest, large.is_finite, large.is_watched = before.known_digest, before.is_finite, True
         else:
             super()._write(buffer, source, path)
