@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import FrameType
 
-import xxhash
-
 from busrun.checkpoint.manifest import STAGE
 from busrun.files import write_atomically
+from busrun.found.fingerprints import digest
 from busrun.found.interpreter import read_variables
 from busrun.found.kinds import Sorter
 from busrun.found.syntax import name_called, nodes_of
@@ -117,4 +116,4 @@ def _source(file: str) -> str:
 
 
 def _hash(value: object) -> str:
-    return xxhash.xxh3_64_hexdigest(ascii(value).encode())
+    return f"{digest(value):016x}"
