@@ -31,10 +31,11 @@ class ForLine(NamedTuple):
         lines = flow_of(self.code).lines_of_loop(self.offset)
         return any(frame.f_code is self.code and line in lines for frame, line in traceback.walk_stack(sys._getframe()))
 
-    def may_have_left_by_weights(self) -> bool:
+    def may_have_left_by_weights(self, own_names: frozenset[str]) -> bool:
         """Between this line and where its frame stands now."""
         lines = (line for frame, line in traceback.walk_stack(sys._getframe()) if frame.f_code is self.code)
-        return may_leave_by_weights(self.code, flow_of(self.code).lines_of_loop(self.offset).start, next(lines, 0))
+        start = flow_of(self.code).lines_of_loop(self.offset).start
+        return may_leave_by_weights(self.code, start, next(lines, 0), own_names)
 
 
 def asking_line() -> ForLine | None:

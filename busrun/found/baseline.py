@@ -12,7 +12,7 @@ from typing import Any, Final
 import torch
 
 from busrun.data.fingerprint import fingerprint
-from busrun.found import arrays, bulk
+from busrun.found import arrays, bulk, mapped
 from busrun.found.fingerprints import of_items, of_sealed
 from busrun.found.kinds import ITERATORS, Kind
 from busrun.found.node import ABSENT, Context, Node
@@ -161,6 +161,8 @@ class Baseline:
             known.digest = fingerprint(node.detail)
         elif node.kind is Kind.SEALED:
             known.digest = of_sealed(value)
+        elif node.kind is Kind.MAPPED and not node.context & Context.DATA:
+            known.digest = mapped.digest_of(value)
         elif node.kind is Kind.ARRAY and id(value) not in weights and _may_stay(value):
             known.digest, size = _digest(value, node.context), arrays.size_of(value)
             is_sampled = node.context & Context.BASE or (node.context & Context.DATA and arrays.is_sampled(value))
@@ -179,6 +181,8 @@ class Baseline:
             return []
         if kind is Kind.SEALED:
             return [WHOLE] * (of_sealed(node.value) != known.digest)
+        if kind is Kind.MAPPED:
+            return [WHOLE] * (known.digest is not None and mapped.digest_of(node.value) != known.digest)
         if kind is Kind.RANDOM:
             return [WHOLE] * (fingerprint(node.detail) != known.digest)
         if kind in ITERATORS or kind is Kind.PROCESS:

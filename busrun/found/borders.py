@@ -38,7 +38,7 @@ class Borders(Struct, frozen=True):
             return names or None
         searched = frozenset(self.only[limited[0].__name__])
         is_stock = kind.__module__.partition(".")[0] == limited[0].__module__.partition(".")[0]
-        return _AllBut(searched) if is_stock else names | (_names_of_base(limited[0], kind) - searched)
+        return _AllBut(searched) if is_stock else names | (names_of_base(limited[0], kind) - searched)
 
     def _bases(self, kind: type) -> list[type]:
         return [base for base in kind.__mro__ if str(base.__module__).partition(".")[0] in self.packages]
@@ -52,7 +52,7 @@ class _AllBut(Struct, frozen=True):
 
 
 @functools.cache
-def _names_of_base(base: type, subclass: type) -> frozenset[str]:
+def names_of_base(base: type, subclass: type) -> frozenset[str]:
     """All that its code mentions, since others may set them. But a subclass's `self.step` is not its `x.step()`."""
     inherited, added = _codes_of(base.__mro__), _codes_of(each for each in subclass.__mro__ if each not in base.__mro__)
     stored = {each.argval for code in added for each in dis.get_instructions(code) if each.opname == "STORE_ATTR"}

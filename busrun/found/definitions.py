@@ -98,10 +98,16 @@ class Definitions:
         """A finalizer would act on attributes that a file has chosen."""
         if not isinstance(kind, type) or hasattr(kind, "__del__") or self.find(name_of(kind)) is not kind:
             return False
+        if self._sorter.logger_under(kind):
+            return False
         return (
             all(is_python_class(base) or base in _PLAIN for base in kind.__mro__)
             or kind.__module__ == "torch.return_types"
         )
+
+    def own_names(self) -> frozenset[str]:
+        """Of the script's functions and methods."""
+        return frozenset(code.co_name for code in self._names)
 
     def name_of_code(self, code: types.CodeType, module: object) -> str:
         return self._names.get(code) or f"{module}:{code.co_qualname}"

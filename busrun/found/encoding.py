@@ -11,7 +11,7 @@ import torch
 from msgspec import Struct, field
 from torch import nn
 
-from busrun.found import arrays, bulk, iterators
+from busrun.found import arrays, bulk, iterators, mapped
 from busrun.found.baseline import INSIDE, SMALL_BYTES, WHOLE, Baseline, Known
 from busrun.found.definitions import Definitions
 from busrun.found.graph import AS_MADE, CLOCK, KEEP, NODE, UNBOUND, Graph, Saved
@@ -149,7 +149,7 @@ class Encoder:
                 return [definitions.name_of_code(value.gi_code, module), iterators.stop_of(value.gi_code, offset)]
             case Kind.LOADER:
                 return {**node.detail, "settings": loader_iterators.settings_of(value)}
-            case Kind.ITERATOR | Kind.FILE:
+            case Kind.ITERATOR | Kind.FILE | Kind.MAPPED:
                 return node.detail
             case Kind.SEALED:
                 return known and known.digest
@@ -234,7 +234,7 @@ class Encoder:
             return [description, ["view", owner, found[1]], None, gradient]
         if known and is_unchanged:
             return [description, self._unchanged(node, value), known.digest, gradient]
-        return [description, self._content(value), None, gradient]
+        return [description, [*self._content(value), mapped.written_file(node.value)], None, gradient]
 
     def _unchanged(self, node: Node, value: Any) -> list[Any] | None:
         size, pool = arrays.size_of(value), node.context & Context.WEIGHTS
@@ -298,7 +298,7 @@ class Encoder:
             case Kind.GENERATOR if node.detail:
                 if not definitions.find_code(definitions.name_of_code(value.gi_code, node.detail[1])):
                     self.unsaved[node] = f"a running {value.__qualname__}"
-            case Kind.SEALED if known and WHOLE in self._baseline.marks_of(known.origin):
+            case Kind.SEALED | Kind.MAPPED if known and WHOLE in self._baseline.marks_of(known.origin):
                 self.unsaved[node] = f"a {type(value).__qualname__} that the loop has changed"
             case Kind.NAMED if (
                 known is None and isinstance(value, types.FunctionType) and "<locals>" in value.__code__.co_qualname

@@ -9,21 +9,29 @@ from busrun.found.syntax import name_called, nodes_of
 
 _LOOPS = (ast.For, ast.While)
 _ENDING_CALLS = frozenset({"exit", "quit"})
-_IDLE_CALLS = frozenset(
-    {"train", "eval", "zero_grad", "set_epoch", "print", "info", "format", "time", "len", "int", "min", "max", "exists"}
-)
+_IDLE_CALLS = frozenset({"print", "info", "format", "time", "len", "int", "min", "max", "exists"})
+_IDLE_METHODS = frozenset({"train", "eval", "zero_grad", "set_epoch"})
 """None of these runs a model. Each one that is missing here only costs a copy of the weights."""
 
 
 @functools.lru_cache(64)
-def may_leave_by_weights(code: CodeType, loop_line: int, line: int) -> bool:
-    """Between the `for` at `loop_line` and the statement at `line`: a call, and with or after it a way out."""
+def may_leave_by_weights(code: CodeType, loop_line: int, line: int, own_names: frozenset[str]) -> bool:
+    """Between the `for` at `loop_line` and the statement at `line`: a call, and with or after it a way out.
+
+    `own_names` are those of the script's functions, which may do anything.
+    """
     loops = (each for each in nodes_of(code.co_filename) if isinstance(each, ast.For))
     body = next((each.body for each in loops if each.lineno <= loop_line <= (each.iter.end_lineno or 0)), [])
     opening = [node for each in body for node in ast.walk(each) if getattr(node, "lineno", line) < line]
     exits = [each for each in _exits_in(body) if each < line]
-    calls = [each.lineno for each in opening if isinstance(each, ast.Call) and name_called(each) not in _IDLE_CALLS]
+    calls = [each.lineno for each in opening if isinstance(each, ast.Call) and not _is_idle(each, own_names)]
     return bool(exits and calls) and min(calls) <= max(exits)
+
+
+def _is_idle(call: ast.Call, own_names: frozenset[str]) -> bool:
+    name = name_called(call)
+    is_idle = name in _IDLE_CALLS or (name in _IDLE_METHODS and isinstance(call.func, ast.Attribute))
+    return is_idle and name not in own_names
 
 
 def _exits_in(statements: list[ast.stmt]) -> Iterator[int]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from busrun.found import arrays, making
+from busrun.found import arrays, making, mapped
 from busrun.found.baseline import WHOLE
 from busrun.found.making import MISSING
 from busrun.found.matching import ALL, Match, Round
@@ -100,17 +100,30 @@ def _for_unchanged(round: Round, match: Match, source: Any) -> Any:
 
 
 def _fill_or_make(round: Round, match: Match, source: Any) -> Any:
-    present, description = match.present, match.saved.detail[0]
+    present, (description, _, content, *_) = match.present, match.saved.detail
+    file = content[2] if content and len(content) > 2 else None
+    if file and mapped.written_file(present) == file and arrays.fill(present, description, source):
+        return present
     # A new one that merely stands in its place may be a view of something else, such as the data.
     if present is not MISSING and (match.marks is not ALL or source is None or isinstance(present, nn.Parameter)):
         if (source is None and not isinstance(present, torch.Tensor)) or arrays.fill(present, description, source):
             return present
     elif present is not MISSING and arrays.digest_of(present) == arrays.digest_of(source):
         return present
+    if file:
+        # No checkpoint may choose a file and what is written to it.
+        round.report.lost.add(f"the file behind {match.path()}")
     value, kind = arrays.make(description, source), round.definitions.find(match.saved.type)
     if not (isinstance(kind, type) and issubclass(kind, torch.Tensor)) or kind is torch.Tensor:
         return value
     return nn.Parameter(value, requires_grad=False) if kind is nn.Parameter else value.as_subclass(kind)
+
+
+def restore_mapped(_round: Round, match: Match) -> Any:
+    if match.node and (match.marks is not ALL or match.node.detail == match.saved.detail):
+        return match.present
+    array = mapped.open_at(match.saved.detail)
+    return MISSING if array is None else array
 
 
 def restore_random(round: Round, match: Match) -> Any:

@@ -94,6 +94,9 @@ def _own(node: Node) -> int | None:
             return fingerprint(node.detail)
         case Kind.ITERATOR | Kind.FILE:
             return digest(node.detail)
+        case Kind.MAPPED:
+            # A folder may be another in each process.
+            return digest([str(node.detail[0]).rpartition("/")[2], *node.detail[1:]])
         case Kind.LOADER:
             return int(node.detail["given"])
         case Kind.NAMED if isinstance(name := vars(value).get("_name_") if hasattr(value, "_name_") else None, str):

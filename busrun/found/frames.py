@@ -1,12 +1,14 @@
 """The script's running functions, from the loop out to the block that it runs in."""
 
 import collections
+import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 from busrun.found.bytecode import flow_of, live_names, mentions
+from busrun.found.gathering import is_gathered_unseen
 from busrun.found.interpreter import asked_iterator, cells_of, gathered_by, read_variables
 from busrun.found.iterators import parameters_of
 from busrun.found.kinds import WRAPPERS, Sorter, is_busruns
@@ -81,6 +83,15 @@ class Frames:
             if self._is_own(frame)
             for depth, container in enumerate(gathered_by(frame))
         }
+
+    def gathered_unseen(self) -> str | None:
+        """The function around the loop whose earlier results are where they cannot be saved."""
+        pairs = itertools.pairwise(filter(self._is_own, self.now().values()))
+        return next((frame.f_code.co_name for caller, frame in pairs if is_gathered_unseen(frame, caller)), None)
+
+    @property
+    def is_in_block(self) -> bool:
+        return self._outer is not None
 
     def variables(self) -> dict[str, dict[str, Any]]:
         """All that the script's frames have, innermost first, under the names of their scopes."""

@@ -169,6 +169,10 @@ def place_in_file(file: Any) -> tuple[Kind, list[Any] | None]:
     try:
         if type(file) is io.BytesIO and not file.closed:
             return Kind.FILE, [file.tell(), file.getvalue()]
+        if type(file) is io.StringIO and not file.closed:
+            state: Any = file.__getstate__()
+            content, newline, place, _ = state
+            return Kind.FILE, [place, [content, newline]]
         if file is sys.stdin or file.closed or file.writable():
             return Kind.PROCESS, None
         return Kind.FILE, [file.tell(), None]

@@ -27,7 +27,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from busrun.found.borders import Borders
+from busrun.found.borders import Borders, names_of_base
 from busrun.found.interpreter import RangeIterator
 from busrun.found.values import spelling_of
 from busrun.protocol.model import SCALARS
@@ -58,6 +58,8 @@ class Kind(enum.StrEnum):
     LOADER = enum.auto()
     """A DataLoader's iterator."""
     FILE = enum.auto()
+    MAPPED = enum.auto()
+    """An array that stays in its file."""
     PROCESS = enum.auto()
     """It belongs to the process, as a logger does, and is neither saved nor missed."""
     SEALED = enum.auto()
@@ -87,6 +89,8 @@ _OF_THE_PROCESS = (
     *("torch.cuda.graphs", "torch.cpu", "torch._dynamo", "torch.amp.autocast_mode"),
     *("accelerate.state", "accelerate.tracking"),
 )
+_LOGGERS = ("logging.", "torch.utils.tensorboard.", "tensorboardX.", "accelerate.tracking.")
+"""What a class of the script's adds to one of these is the script's."""
 _SEALED = (
     *("pandas", "pyarrow", "polars", "datasets.arrow_dataset.Dataset"),
     *("PIL", "h5py", "lmdb", "cv2", "pycocotools"),
@@ -164,7 +168,14 @@ class Sorter:
     def sort(self, kind: type) -> Kind:
         self.kinds[kind] = found = Kind.PROCESS if self.borders.is_apart(kind) else self._classify(kind)
         self.hidden[kind] = self.borders.hidden_in(kind)
-        return found
+        if found is Kind.PROCESS and (base := self.logger_under(kind)):
+            self.kinds[kind], self.hidden[kind] = Kind.OBJECT, names_of_base(base, kind)
+        return self.kinds[kind]
+
+    def logger_under(self, kind: type) -> type | None:
+        """The library's logger or writer that a class of the script's extends."""
+        bases = (base for base in kind.__mro__ if f"{base.__module__}.".startswith(_LOGGERS))
+        return next(bases, None) if self.is_own(kind) else None
 
     def _classify(self, kind: type) -> Kind:
         if spelling_of(kind):

@@ -30,8 +30,13 @@ def restore_iterator(round: Round, match: Match) -> Any:
 
 def restore_file(_round: Round, match: Match) -> Any:
     place, content = match.saved.detail
-    file = io.BytesIO() if match.node is None and content is not None else match.present
-    if content is not None:
+    file: Any = match.present
+    if isinstance(content, list):
+        file = file if match.node else io.StringIO()
+        # Writing would translate its line ends once more.
+        file.__setstate__((*content, place, None))  # type: ignore[union-attr]
+    elif content is not None:
+        file = file if match.node else io.BytesIO()
         file.seek(0)
         file.truncate(file.write(content))
     if file is not MISSING:

@@ -67,6 +67,7 @@ _RESTORERS: dict[str, Callable[[Round, Match], Any]] = {
     Kind.FUNCTION: containers.restore_function,
     Kind.NAMED: containers.restore_named,
     Kind.ARRAY: filling.restore_array,
+    Kind.MAPPED: filling.restore_mapped,
     Kind.RANDOM: filling.restore_random,
     Kind.GENERATOR: positions.restore_generator,
     Kind.ITERATOR: positions.restore_iterator,

@@ -15,6 +15,7 @@ from busrun.found.moments import fed_by
 from busrun.found.node import ABSENT
 from busrun.found.placing import can_be_placed
 from busrun.found.principals import find_principals
+from busrun.found.settings import SETTINGS, read_settings
 from busrun.found.snapshot import BAR_COUNT, Rules, Snapshot, matcher
 from busrun.found.values import clock_of
 from busrun.state.lora import frozen_base
@@ -70,6 +71,7 @@ class Search:
         snapshot.add_scope(_GIVEN, {piece.path: piece.value for piece in pieces})
         if (loader := self.loader if loader is None else loader) is not ABSENT:
             snapshot.add_scope(LOADER, {THE_LOADER: loader, SOURCE: self.source})
+        snapshot.add_scope(SETTINGS, read_settings())
         if self.epoch_items is not ABSENT:
             snapshot.add_scope(EPOCHS, {EPOCH_ITEMS: self.epoch_items})
         snapshot.walk()

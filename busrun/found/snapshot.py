@@ -16,7 +16,7 @@ from msgspec import Struct, field
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from busrun.found import iterators
+from busrun.found import iterators, mapped
 from busrun.found.addresses import Addresses
 from busrun.found.bulk import Columns, is_bulk
 from busrun.found.bytecode import live_names, mentions
@@ -120,9 +120,11 @@ class Snapshot:
             elif (
                 id(value) in self.rules.apart
                 or (kind is Kind.OPAQUE and isinstance_of(parent.value, DataLoader))
-                or (kind is Kind.ARRAY and (is_flattened(value) or _is_lasting_file(value)))
+                or (kind is Kind.ARRAY and is_flattened(value))
             ):
                 kind = Kind.PROCESS
+            elif kind is Kind.ARRAY and mapped.stays_in_its_file(value, bool(parent.context & Context.DATA)):
+                kind = Kind.MAPPED
             elif len(self.nodes) > _MOST_NODES and not parent.is_bulk:
                 kind = Kind.OPAQUE
             node = self.nodes[id(value)] = Node(value, kind, None, parent, key, parent.context)
@@ -342,6 +344,9 @@ class Snapshot:
     def _read_file(self, node: Node) -> None:
         node.kind, node.detail = iterators.place_in_file(node.value)
 
+    def _read_mapped(self, node: Node) -> None:
+        node.detail = mapped.place_of(node.value)
+
 
 _READERS: dict[Kind, Callable[[Snapshot, Node], None]] = {
     Kind.OBJECT: Snapshot._read_object,
@@ -357,15 +362,11 @@ _READERS: dict[Kind, Callable[[Snapshot, Node], None]] = {
     Kind.ITERATOR: Snapshot._read_iterator,
     Kind.LOADER: Snapshot._read_loader,
     Kind.FILE: Snapshot._read_file,
+    Kind.MAPPED: Snapshot._read_mapped,
     # For one that was ignored after it had been seen.
     Kind.PROCESS: lambda _, __: None,
 }
 _IGNORED_WHOLE = frozenset(Kind) - {Kind.NAMED, Kind.FUNCTION, Kind.TUPLE}
-
-
-def _is_lasting_file(array: object) -> bool:
-    """A mapped file that may be larger than memory, and that a restart finds as it was. The mode "w+" empties it."""
-    return issubclass(type(array), np.memmap) and vars(array).get("mode") in ("r", "r+", "c")
 
 
 def _has_parts(array: Any) -> bool:

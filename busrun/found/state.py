@@ -21,6 +21,7 @@ from busrun.found.placing import can_be_placed
 from busrun.found.principals import Route, find_principals, follow, route_to
 from busrun.found.restoring import obstacle_among, restore_graph
 from busrun.found.search import EPOCH_ITEMS, EPOCHS, LOADER, SOURCE, THE_LOADER, Search
+from busrun.found.settings import SETTINGS, write_settings
 from busrun.found.snapshot import Snapshot
 from busrun.found.telling import Teller
 from busrun.protocol.errors import BusrunError
@@ -89,8 +90,14 @@ class FoundState:
         if self._loops:
             self._baseline.note_changes([snapshot])
             self._find_principals_again(snapshot)
+            if self.search.frames and self.search.frames.is_in_block and (function := self.gathered_unseen()):
+                self._teller.name_unseen_results(function)
         self._adopt(snapshot, f"{self._loops}:", is_first_loop=not self._loops)
         self._loops, self._loop_end, self._at_last_end = self._loops + 1, None, None
+
+    def gathered_unseen(self) -> str | None:
+        """The function around the loop whose earlier results no checkpoint has."""
+        return self.search.frames.gathered_unseen() if self.search.frames else None
 
     def begin_epoch(self) -> None:
         self._epoch = None
@@ -341,6 +348,7 @@ class FoundState:
         owners = Owners(present.nodes[each].value for each in weights if each in present.nodes)
         restoration.lies_in_a_weight = lambda tensor: id(tensor) not in weights and owners.find(tensor) is not None
         values = restore_graph(restoration, present, self.search.frames.now() if self.search.frames else {}, optimized)
+        write_settings(values.get(SETTINGS, {}))
         self.search.source = values.get(LOADER, {}).get(SOURCE, self.search.source)
         self.search.epoch_items = values.get(EPOCHS, {}).get(EPOCH_ITEMS, self.search.epoch_items)
         restored = values.get(LOADER, {}).get(THE_LOADER, loader)

@@ -56,6 +56,14 @@ class Teller:
                 f"ignore=[{_family(min(news)).partition('[*]')[0]!r}]."
             )
 
+    def name_unseen_results(self, function: str) -> None:
+        if (path := f"the results of {function}") not in self.unsaved:
+            self.unsaved[path] = "values that no variable has yet"
+            warn(
+                f"a resume may not be exact: busrun cannot save {path} from the block's earlier loops, since no "
+                "variable has them yet. Gather them with a `for` loop or a list comprehension."
+            )
+
     def doubt_data(self, codes: Iterable[CodeType]) -> None:
         """A generator that a constructor has made is found, and saved, whatever its seed."""
         unseeded = [each.co_qualname for each in codes if each.co_name != "__init__" and mentions(each).draws_entropy]

@@ -59,6 +59,8 @@ class BlocklessRun(Run):
         self._is_in_loop = self._is_preempted = self._had_gradients = False
         self._is_last_lone = self._is_repeat = False
         """Whether the last loop was `batches` with no `epochs`, and so was the one before it."""
+        self._needs_end = True
+        """Whether a restart has to give the code behind the latest loop all that the loop had left."""
         self._outer: weakref.ref[Generator[Any, None, None]] | None = None
         self._line: asking.ForLine | None = None
         self._is_closing_left = False
@@ -181,7 +183,9 @@ class BlocklessRun(Run):
             say(_NO_EPOCHS)
         if session.control.ending:
             self.outcome = None
-            session.reopen(pins=not self._is_repeat and session.loop.state.loop.number < MOST_KEPT_LOOPS)
+            session.reopen(pins=not self._is_repeat and self._needs_end)
+        state = session.loop.state
+        self._needs_end = state.loop.number + 1 < MOST_KEPT_LOOPS or bool(state.found and state.found.gathered_unseen())
         self._training().begin_anew()
 
     def _end_outermost(self) -> None:
@@ -191,7 +195,7 @@ class BlocklessRun(Run):
         state, worker, began = session.loop.state, session.worker, time.monotonic()
         if worker.is_inherited or (state.returning_to and state.returning_to.position["loop"] > state.loop.number):
             return
-        is_kept = not self._is_repeat and state.loop.number < MOST_KEPT_LOOPS
+        is_kept = not self._is_repeat and self._needs_end
         try:
             if is_kept or state.returning_to or worker.ranks.decide("a loop's end", lambda: began > self._next_end):
                 self._training().finish()

@@ -3,9 +3,11 @@
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import busrun
+from busrun.notices import BusrunWarning
 from tests.found.harness import assert_goes_back, assert_resumes, run_script
 
 pytestmark = pytest.mark.filterwarnings("error::busrun.notices.BusrunWarning")
@@ -236,6 +238,59 @@ SCRIPTS = {
                 settings["scale"] /= 2
         result = [each.loss for each in items], bar.n
     """,
+    "texts in memory, a logger's own attributes and torch's settings": """
+        import io, logging
+        class Meter(logging.Logger):
+            def __init__(self):
+                super().__init__("meter")
+                self.total = 0.0
+        meter, text, pieces = Meter(), io.StringIO(newline="\\r\\n"), None
+        torch.set_default_dtype(torch.float32), torch.set_float32_matmul_precision("highest")
+        try:
+            with busrun.attach() as run:
+                for epoch in run.epochs(3):
+                    for x, y in run.batches(loader):
+                        meter.total += step(x, y, 1 + torch.rand(()).item())
+                        print(meter.total, torch.get_float32_matmul_precision(), file=text)
+                        meter.last = run.step
+                        if run.step == 3:
+                            torch.set_default_dtype(torch.float64), torch.set_float32_matmul_precision("high")
+                            pieces = io.StringIO("a b c d e f g h")
+                        text.write(pieces.read(2) if pieces else "")
+            result = text.getvalue(), meter.total, meter.last
+        finally:
+            torch.set_default_dtype(torch.float32), torch.set_float32_matmul_precision("highest")
+    """,
+    "mapped files that are written to, and shards that follow each other": """
+        for number in range(5):
+            np.save(f"shard{number}.npy", np.arange(6.0) + number)
+        bank, copied, shard = (np.load(f"shard{n}.npy", mmap_mode=mode) for n, mode in ((4, "r+"), (3, "c"), (0, "r")))
+        with busrun.attach() as run:
+            for epoch in run.epochs(3):
+                scores = np.memmap(f"scores{epoch}", "float64", "w+", shape=(3,))
+                for i, (x, y) in run.batches(enumerate(loader)):
+                    scores[i] = step(x, y, float(shard[i] + bank.mean() + copied.mean()) / 9)
+                    bank[i] += scores[i]
+                    copied[i] -= scores[i]
+                    if i == 0:
+                        shard = np.load(f"shard{epoch}.npy", mmap_mode="r")[::-2]
+                scores.flush()
+        result = np.load("shard4.npy"), np.load("shard3.npy"), copied, np.fromfile("scores2")
+    """,
+    "opening code that has a function of its own named eval": """
+        class Judge:
+            def eval(self):
+                return model.eval()(X).sum().item()
+        earlier = []
+        with busrun.attach() as run:
+            for epoch in run.epochs(3):
+                if earlier and Judge.eval(None) != earlier[-1]:
+                    break
+                for x, y in run.batches(loader):
+                    step(x, y)
+                earlier.append(Judge.eval(None))
+        result = earlier
+    """,
     "parametrizations that come and go": """
         from torch.nn.utils import parametrizations, parametrize
         with busrun.attach() as run:
@@ -291,7 +346,15 @@ def test_an_abort_undoes_changes_of_structure(live):
     assert_goes_back(live, SCRIPTS["layers, groups and optimizers that change"], [(11, 8), (3, 5), (6, 1)])
 
 
-def test_what_a_comprehension_has_gathered_from_earlier_loops_comes_back(monkeypatch):
+@pytest.mark.parametrize(
+    "gathering",
+    [
+        "{client: local(copy.deepcopy(model)) for client in range(3)}",
+        "dict((client, local(copy.deepcopy(model))) for client in range(3))",
+        "dict(enumerate(map(local, [copy.deepcopy(model) for _ in range(3)])))",
+    ],
+)
+def test_what_has_been_gathered_from_earlier_loops_comes_back(monkeypatch, gathering):
     monkeypatch.setattr("busrun.worker.blockless.MOST_KEPT_LOOPS", 1)
     source = """
         def local(model):
@@ -303,10 +366,36 @@ def test_what_a_comprehension_has_gathered_from_earlier_loops_comes_back(monkeyp
                     optimizer.zero_grad()
             return model.state_dict()
         for _ in range(2):
-            weights = {client: local(copy.deepcopy(model)) for client in range(3)}
+            weights = GATHERING
             model.load_state_dict({key: sum(each[key] for each in weights.values()) / 3 for key in weights[0]})
     """
-    assert_resumes(source, every=3, again=False)
+    assert_resumes(source.replace("GATHERING", gathering), every=4, again=False)
+
+
+def test_results_that_a_block_gathers_out_of_reach_are_named():
+    source = """
+        def stage(number):
+            for _ in run.epochs(number + 1):
+                for x, y in run.batches(loader):
+                    step(x, y)
+            return model(X).sum().item()
+        with busrun.attach() as run:
+            result = sum(map(stage, range(2)))
+    """
+    with pytest.warns(BusrunWarning, match="cannot save the results of stage"):
+        run_script(source, checkpoint_dir="saved")
+
+
+def test_a_large_mapped_file_that_the_loop_changes_is_named(monkeypatch):
+    monkeypatch.setattr("busrun.found.arrays._MOST_HASHED_BYTES", 16)
+    np.save("bank.npy", np.zeros(9))
+    source = """
+        bank, table = np.load("bank.npy", mmap_mode="c"), np.load("bank.npy", mmap_mode="r+")
+        for i in busrun.steps(3):
+            bank[i] = step(scale=1 + table[i])
+    """
+    with pytest.warns(BusrunWarning, match=r"cannot save bank \(a memmap that the loop has changed\)\."):
+        run_script(source, checkpoint_dir="saved")
 
 
 @pytest.mark.parametrize("failing_step", [5, 7], ids=["in the checkpoint's epoch", "in the next"])
@@ -345,7 +434,6 @@ def test_a_way_out_that_only_a_restart_takes_is_an_error_and_no_other_result():
 
 
 def test_the_generators_in_scipys_objects_come_back():
-    pytest.importorskip("scipy")
     assert_resumes("""
         from scipy import stats
         noise, points = stats.norm(0, 1), stats.qmc.Halton(1, seed=0)

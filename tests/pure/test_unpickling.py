@@ -141,7 +141,8 @@ def test_a_config_parser_and_its_sections_load():
 
 @pytest.mark.parametrize("saver", ["module", "callback", "layer", None])
 def test_attributes_load_where_a_hook_could_have_saved_them(saver):
-    torchmetrics, transformers = pytest.importorskip("torchmetrics"), pytest.importorskip("transformers")
+    import torchmetrics
+    import transformers
 
     def kind(name, base, hook):
         return type(name, (base,), {hook: touch} if saver == name else {})

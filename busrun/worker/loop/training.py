@@ -173,7 +173,8 @@ class Training:
         # `iter(loader)` draws a seed, and a `zip` starts its other loaders next. A bar starts its loader later.
         opens_now = is_loaders and not (bars or state.returning_to or self._point.driver.makes_steps)
         if state.loop.kind == "epochs":
-            if self._epochs_line and self._epochs_line.may_have_left_by_weights():
+            line, found = self._epochs_line, state.found
+            if line and found and line.may_have_left_by_weights(found.search.definitions.own_names()):
                 state.keep_epoch_weights()
             inner = self._within_epoch(loader, accumulate, opens_now)
         else:

@@ -1,0 +1,34 @@
+"""Whether a function's results go where no search reaches, as in `sum(map(train, seeds))`."""
+
+import ast
+import functools
+import inspect
+from types import CodeType, FrameType
+
+from busrun.found.bytecode import flow_of
+from busrun.found.syntax import nodes_of
+
+
+def is_gathered_unseen(frame: FrameType, caller: FrameType) -> bool:
+    """`caller` is the script's next function further out. In between may be a library's, or code in C."""
+    code = frame.f_code
+    if frame.f_back is caller and flow_of(caller.f_code).operation_at(caller.f_lasti) == "FOR_ITER":
+        return False
+    if code.co_flags & inspect.CO_GENERATOR or code.co_name == "<lambda>":
+        return True
+    return _returns_something(code) and code.co_name in _passed_on_in(caller.f_code)
+
+
+@functools.lru_cache(256)
+def _returns_something(code: CodeType) -> bool:
+    functions = (each for each in nodes_of(code.co_filename) if isinstance(each, ast.FunctionDef))
+    inside = (node for each in functions if each.name == code.co_name for node in ast.walk(each))
+    return any(isinstance(each, ast.Return) and each.value for each in inside)
+
+
+@functools.lru_cache(256)
+def _passed_on_in(code: CodeType) -> frozenset[str]:
+    """The names that its file gives to a call as arguments."""
+    calls = (each for each in nodes_of(code.co_filename) if isinstance(each, ast.Call))
+    arguments = [each for call in calls for each in (*call.args, *(keyword.value for keyword in call.keywords))]
+    return frozenset(getattr(each, "id", None) or getattr(each, "attr", "") for each in arguments)
