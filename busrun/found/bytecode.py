@@ -14,8 +14,7 @@ Name = tuple[bool, str]
 """Whether it is a function's own variable, and its spelling."""
 
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
-_ADDING = {"LIST_APPEND": 1, "SET_ADD": 1, "MAP_ADD": 2}
-"""Each with how many values it takes from the stack."""
+_CALLS = frozenset({"CALL", "CALL_KW", "CALL_FUNCTION_EX"})
 _LAST_OF_A_PATH = frozenset(
     {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
     | {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
@@ -206,26 +205,11 @@ class Flow:
         depth = self.depths.get(place, 0)
         return depth - 1 if 0 < depth <= self._code.co_stacksize else None
 
-    def gathering_slots(self, offset: int) -> list[int]:
-        """Where the containers of the comprehensions that are under way at that instruction are on the stack."""
+    def depth_under_call(self, offset: int) -> int:
+        """If that instruction is a call: how many values wait on the stack for its result."""
         place = self._at(offset)
-        return [slot for slot, inside in self._comprehensions if place in inside]
-
-    @functools.cached_property
-    def _comprehensions(self) -> list[tuple[int, range]]:
-        """Each one's container lies just under the iterator of its first `for`."""
-        loops, adds = [], []
-        for place, each in enumerate(self._instructions):
-            if each.opname == "FOR_ITER":
-                loops.append(range(place, self._place[each.argval]))
-            elif each.opname in _ADDING and each.arg and each.arg > 1 and place in self.depths:
-                adds.append((self.depths[place] - _ADDING[each.opname] - each.arg, place))
-        return [
-            (slot, loop)
-            for slot, place in adds
-            for loop in loops
-            if place in loop and self.depths.get(loop.start) == slot + 2
-        ]
+        place += self._instructions[place].opname == "PRECALL"
+        return self.depths.get(place + 1, 1) - 1 if self._instructions[place].opname in _CALLS else 0
 
     @functools.cached_property
     def depths(self) -> dict[int, int]:

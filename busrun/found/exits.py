@@ -1,4 +1,4 @@
-"""Whether the code that opens an epoch may leave the loop on account of the model."""
+"""Whether code that a restart runs again may leave a loop on account of the model."""
 
 import ast
 import functools
@@ -23,9 +23,21 @@ def may_leave_by_weights(code: CodeType, loop_line: int, line: int, own_names: f
     loops = (each for each in nodes_of(code.co_filename) if isinstance(each, ast.For))
     body = next((each.body for each in loops if each.lineno <= loop_line <= (each.iter.end_lineno or 0)), [])
     opening = [node for each in body for node in ast.walk(each) if getattr(node, "lineno", line) < line]
-    exits = [each for each in _exits_in(body) if each < line]
+    exits = [each.lineno for each in _exits_in(body) if each.lineno < line]
     calls = [each.lineno for each in opening if isinstance(each, ast.Call) and not _is_idle(each, own_names)]
     return bool(exits and calls) and min(calls) <= max(exits)
+
+
+@functools.lru_cache(256)
+def is_in_loop_with_exit(code: CodeType, line: int) -> bool:
+    """Whether that line is in the body of a `while`, or of a `for` that can be left early."""
+    loops = (each for each in nodes_of(code.co_filename) if isinstance(each, _LOOPS))
+    around = (each for each in loops if code.co_firstlineno <= each.lineno and each.body[0].lineno <= line)
+    return any(
+        isinstance(each, ast.While) or any(not isinstance(one, ast.Continue) for one in _exits_in(each.body))
+        for each in around
+        if line <= (each.end_lineno or 0)
+    )
 
 
 def _is_idle(call: ast.Call, own_names: frozenset[str]) -> bool:
@@ -34,11 +46,10 @@ def _is_idle(call: ast.Call, own_names: frozenset[str]) -> bool:
     return is_idle and name not in own_names
 
 
-def _exits_in(statements: list[ast.stmt]) -> Iterator[int]:
-    """Their lines."""
+def _exits_in(statements: list[ast.stmt]) -> Iterator[ast.stmt | ast.expr]:
     inner_loops = (each for statement in statements for each in ast.walk(statement) if isinstance(each, _LOOPS))
     inside = {each for loop in inner_loops for each in ast.walk(loop)}
     for node in (each for statement in statements for each in ast.walk(statement)):
         is_jump = isinstance(node, ast.Return) or (isinstance(node, ast.Break | ast.Continue) and node not in inside)
         if is_jump or name_called(node) in _ENDING_CALLS:
-            yield node.lineno  # type: ignore[attr-defined]
+            yield node  # type: ignore[misc]

@@ -8,17 +8,21 @@ from types import FrameType
 from typing import Any
 
 from busrun.found.bytecode import flow_of, live_names, mentions
+from busrun.found.exits import is_in_loop_with_exit
 from busrun.found.gathering import is_gathered_unseen
-from busrun.found.interpreter import asked_iterator, cells_of, gathered_by, read_variables
-from busrun.found.iterators import parameters_of
-from busrun.found.kinds import WRAPPERS, Sorter, is_busruns
+from busrun.found.interpreter import asked_iterator, cells_of, operands_of, read_variables, set_operand
+from busrun.found.iterators import is_iterator, parameters_of
+from busrun.found.kinds import WRAPPERS, Kind, Sorter, is_busruns
 from busrun.found.node import ABSENT
+from busrun.found.reading import isinstance_of
 from busrun.found.snapshot import Snapshot
 from busrun.found.values import TEXTS
 
 LOOPS = "for"
 """The scope of what stands around busrun's iterators in `for` lines, such as an `enumerate`."""
-COMPREHENSIONS = "comprehensions"
+OPERANDS = "operands"
+"""The scope of what statements around the loop have so far: a comprehension's list, or the sum in `+= train()`."""
+_CONTAINERS = (Kind.DICT, Kind.LIST, Kind.TUPLE)
 
 
 class Frames:
@@ -75,19 +79,38 @@ class Frames:
         }
         snapshot.add_scope(LOOPS, {name: each for name, each in asked.items() if type(each) in WRAPPERS.values()})
 
-    def gathered(self) -> dict[str, object]:
-        """What the comprehensions around the loop have so far, as in `[train(seed) for seed in seeds]`."""
-        return {
-            f"the comprehension in {name.removeprefix('function ')}" + "'" * depth: container
-            for name, frame in self.now().items()
-            if self._is_own(frame)
-            for depth, container in enumerate(gathered_by(frame))
-        }
+    def operands(self) -> dict[str, object]:
+        return {name: value for name, _, _, value in self._operands()}
+
+    def set_operands(self, values: Mapping[str, Any]) -> None:
+        for name, frame, slot, present in self._operands():
+            value = values.get(name, present)
+            # The interpreter adds to a container of its own making without a look at its type.
+            is_fit = type(value) is type(present) or self._sorter.kind_of(present) not in _CONTAINERS
+            if value is not present and is_fit:
+                set_operand(frame, slot, value)
+
+    def _operands(self) -> Iterator[tuple[str, FrameType, int, object]]:
+        """Those that are data, and not a function, a loop's iterator or a `with` line's object."""
+        for scope, frame in self.now().items():
+            operands = operands_of(frame).items() if self._is_own(frame) else ()
+            for number, (slot, value) in enumerate(operands):
+                kind = self._sorter.kind_of(value)
+                is_data = kind in (Kind.VALUE, Kind.ARRAY, Kind.OBJECT, *_CONTAINERS) and not isinstance_of(
+                    value, TEXTS
+                )
+                if is_data and not (callable(value) or is_iterator(value) or hasattr(type(value), "__exit__")):
+                    yield f"operand {number} of the statement in {scope.removeprefix('function ')}", frame, slot, value
 
     def gathered_unseen(self) -> str | None:
         """The function around the loop whose earlier results are where they cannot be saved."""
         pairs = itertools.pairwise(filter(self._is_own, self.now().values()))
         return next((frame.f_code.co_name for caller, frame in pairs if is_gathered_unseen(frame, caller)), None)
+
+    def may_stop_repeating(self) -> bool:
+        """Whether a loop of the script's own around this one has a way out, which a result may decide."""
+        frames = filter(self._is_own, self.now().values())
+        return any(is_in_loop_with_exit(each.f_code, each.f_lineno) for each in frames)
 
     @property
     def is_in_block(self) -> bool:

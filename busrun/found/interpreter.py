@@ -67,10 +67,17 @@ def asked_iterator(frame: FrameType) -> object:
     return None if slot is None else _object_in(frame, len(_slots_of(frame.f_code)) + slot)
 
 
-def gathered_by(frame: FrameType) -> list[object]:
-    """For a frame on this thread's stack: the lists, sets and dicts that its comprehensions are filling."""
-    slots = flow_of(frame.f_code).gathering_slots(frame.f_lasti)
-    return [_object_in(frame, len(_slots_of(frame.f_code)) + slot) for slot in slots]
+def operands_of(frame: FrameType) -> dict[int, object]:
+    """For a frame on this thread's stack that is in a call: what waits for the result, by its slot."""
+    first = len(_slots_of(frame.f_code))
+    slots = range(first, first + flow_of(frame.f_code).depth_under_call(frame.f_lasti))
+    return {slot: each for slot in slots if (each := _object_in(frame, slot)) is not None}
+
+
+def set_operand(frame: FrameType, slot: int, value: object) -> None:
+    """The old one is never freed: from 3.14 the stack may only have borrowed it. It borrows the new one."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    _slot(frame, slot).value = id(value) | (sys.version_info >= (3, 14))
 
 
 def cells_of(frame: FrameType) -> dict[str, CellType]:
@@ -84,10 +91,14 @@ def _slots_of(code: CodeType) -> list[str]:
     return [*dict.fromkeys((*code.co_varnames, *code.co_cellvars)), *code.co_freevars]
 
 
-def _object_in(frame: FrameType, slot: int) -> object:
+def _slot(frame: FrameType, slot: int) -> ctypes.c_ssize_t:
     offset = _locals_offset()
     assert offset
-    address = _word(_data_of(frame), offset + slot).value & ~_TAG_BITS
+    return _word(_data_of(frame), offset + slot)
+
+
+def _object_in(frame: FrameType, slot: int) -> object:
+    address = _slot(frame, slot).value & ~_TAG_BITS
     return ctypes.cast(address, ctypes.py_object).value if address else None
 
 

@@ -34,7 +34,7 @@ def restore_file(_round: Round, match: Match) -> Any:
     if isinstance(content, list):
         file = file if match.node else io.StringIO()
         # Writing would translate its line ends once more.
-        file.__setstate__((*content, place, None))  # type: ignore[union-attr]
+        file.__setstate__((*content, place, None))
     elif content is not None:
         file = file if match.node else io.BytesIO()
         file.seek(0)

@@ -9,7 +9,7 @@ from busrun.found.borders import Borders
 from busrun.found.bytecode import mentions
 from busrun.found.definitions import Definitions
 from busrun.found.fingerprints import fingerprints_in
-from busrun.found.frames import COMPREHENSIONS, Frames
+from busrun.found.frames import OPERANDS, Frames
 from busrun.found.kinds import Kind, Sorter
 from busrun.found.moments import fed_by
 from busrun.found.node import ABSENT
@@ -75,8 +75,8 @@ class Search:
         if self.epoch_items is not ABSENT:
             snapshot.add_scope(EPOCHS, {EPOCH_ITEMS: self.epoch_items})
         snapshot.walk()
-        if self.frames and (gathered := self.frames.gathered()):
-            snapshot.add_scope(COMPREHENSIONS, gathered)
+        if self.frames and (operands := self.frames.operands()):
+            snapshot.add_scope(OPERANDS, operands)
             snapshot.walk()
         self.definitions.meet(snapshot, is_start=False)
         for code in snapshot.codes:

@@ -10,7 +10,7 @@ from busrun.found.arrays import Owners
 from busrun.found.baseline import WHOLE, Baseline
 from busrun.found.borders import Borders
 from busrun.found.encoding import Encoder, Knowledge
-from busrun.found.frames import COMPREHENSIONS
+from busrun.found.frames import OPERANDS
 from busrun.found.graph import FORMAT, Graph, Saved, pack, unpack
 from busrun.found.iterators import is_iterator
 from busrun.found.kinds import Kind
@@ -90,14 +90,15 @@ class FoundState:
         if self._loops:
             self._baseline.note_changes([snapshot])
             self._find_principals_again(snapshot)
-            if self.search.frames and self.search.frames.is_in_block and (function := self.gathered_unseen()):
+            if (frames := self.search.frames) and frames.is_in_block and (function := frames.gathered_unseen()):
                 self._teller.name_unseen_results(function)
         self._adopt(snapshot, f"{self._loops}:", is_first_loop=not self._loops)
         self._loops, self._loop_end, self._at_last_end = self._loops + 1, None, None
 
-    def gathered_unseen(self) -> str | None:
-        """The function around the loop whose earlier results no checkpoint has."""
-        return self.search.frames.gathered_unseen() if self.search.frames else None
+    def needs_loop_ends(self) -> bool:
+        """Whether the code behind this loop has to compute the same at a restart, since nothing can set that right."""
+        frames = self.search.frames
+        return bool(frames and (frames.gathered_unseen() or frames.may_stop_repeating()))
 
     def begin_epoch(self) -> None:
         self._epoch = None
@@ -310,7 +311,7 @@ class FoundState:
         self._note_weights()
         self.search.definitions.meet(snapshot, is_start=True)
         # No restart makes that again as it was, so it is saved whole.
-        snapshot.scopes.pop(COMPREHENSIONS, None)
+        snapshot.scopes.pop(OPERANDS, None)
         made_by_loop = self._at_last_end.nodes if self._at_last_end else ()
         self._baseline.adopt(snapshot, stage, self._knowledge.weights, is_first_loop, made_by_loop)
 
@@ -349,6 +350,8 @@ class FoundState:
         restoration.lies_in_a_weight = lambda tensor: id(tensor) not in weights and owners.find(tensor) is not None
         values = restore_graph(restoration, present, self.search.frames.now() if self.search.frames else {}, optimized)
         write_settings(values.get(SETTINGS, {}))
+        if self.search.frames:
+            self.search.frames.set_operands(values.get(OPERANDS, {}))
         self.search.source = values.get(LOADER, {}).get(SOURCE, self.search.source)
         self.search.epoch_items = values.get(EPOCHS, {}).get(EPOCH_ITEMS, self.search.epoch_items)
         restored = values.get(LOADER, {}).get(THE_LOADER, loader)
@@ -359,7 +362,7 @@ class FoundState:
 
     def _is_made_again(self, node: Node, variable: Node) -> bool:
         """By the epoch's opening code, or by the code behind an earlier loop."""
-        if variable.parent and variable.parent.key == COMPREHENSIONS:
+        if variable.parent and variable.parent.key == OPERANDS:
             return self._loops <= MOST_KEPT_LOOPS
         is_new = self._epoch is not None and id(node.value) not in self._epoch.snapshot.nodes
         return is_new and node.kind is not Kind.OPAQUE and id(variable.value) in self._made_for_epoch

@@ -34,7 +34,7 @@ class Teller:
     def __init__(self) -> None:
         self.unsaved: dict[str, str] = {}
         self.told = Report()
-        self._has_doubted = False
+        self._has_doubted = self._has_named_results = False
 
     def name_unsaved(self, unsaved: Mapping[Node, str], is_made_again: Callable[[Node, Node], bool]) -> None:
         """`is_made_again` gets a node, and that of the variable which it was found under."""
@@ -57,11 +57,11 @@ class Teller:
             )
 
     def name_unseen_results(self, function: str) -> None:
-        if (path := f"the results of {function}") not in self.unsaved:
-            self.unsaved[path] = "values that no variable has yet"
+        if not self._has_named_results:
+            self._has_named_results = True
             warn(
-                f"a resume may not be exact: busrun cannot save {path} from the block's earlier loops, since no "
-                "variable has them yet. Gather them with a `for` loop or a list comprehension."
+                f"a resume may not be exact: busrun cannot save what {function} has returned for the block's earlier "
+                "loops. Gather that with a `for` loop or a list comprehension."
             )
 
     def doubt_data(self, codes: Iterable[CodeType]) -> None:

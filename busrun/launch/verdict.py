@@ -229,7 +229,11 @@ def _idle_environment(unbroken: Trace, restarted: Trace, found: list[Difference]
 
 def _lasts(difference: Difference, restarted: Trace) -> bool:
     """A variable of the environment may be written before it is read, so it counts only if it never catches up."""
-    return difference.kind != "environment" or difference.place == restarted[-1].place
+    if difference.kind != "environment":
+        return True
+    # The very last look may be of the output alone.
+    looks = (look for look in reversed(restarted) if any(kind == "environment" for kind, _ in look.values.values()))
+    return difference.place == next(looks, restarted[-1]).place
 
 
 def _count_values(trace: Trace, name: str) -> int:

@@ -24,11 +24,13 @@ _WHERE: dict[Stop, str] = {
     "middle": "from step {}",
     "edge": "from step {}, before its epoch's closing code",
     "between": "from step {}, between two epochs",
+    "later": "from step {}, in a later loop",
 }
 _ONLY_CUT = (
     "Epochs were cut short, since whole ones would take long. If the script counts on whole ones, as a sampler's "
     "cursor may, check it with --whole-epochs, on less data if need be."
 )
+_NOT_TO_THE_END = "What follows the training, with any further loops, was not run. --to-the-end checks that too."
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ def _check(trials: Trials, probe: Probe, unbroken: Trial, name: str) -> Verdict:
         notes.append(outcome)
     if unbroken.failure:
         notes.append(f"Not all the code after the loops was compared: without the later epochs it {unbroken.failure}")
+    elif not probe.to_the_end:
+        notes.append(_NOT_TO_THE_END)
     text = matching((each.restart_step for each in verdicts), last, bool(restarts.harmless))
     return dataclasses.replace(verdicts[0], text=text, harmless=restarts.harmless, notes=notes)
 
@@ -122,7 +126,9 @@ class _Restarts:
         # A kill asks more of the script than the stop whose checkpoint it goes back to.
         is_covered = not any(middle < step < kill for step in self.stops.values())
         left_out = "kill" if kill <= middle else "middle" if is_covered else None
-        return [stop for stop in _WHERE if stop in self.stops and stop != left_out]
+        # In a script with a loop for each epoch, the other stops are in later loops too.
+        is_further = self.stops.get("later", 0) > kill
+        return [stop for stop in _WHERE if stop in self.stops and stop != left_out and (stop != "later" or is_further)]
 
     def judge(self, stop: Stop) -> Verdict:
         restarted, step = self._start(stop), self.stops[stop]

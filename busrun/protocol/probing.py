@@ -17,7 +17,7 @@ AFTER_THE_BLOCK = "busrun: the block has ended."
 
 BATCH = "the batch"
 
-Stop = Literal["edge", "between", "middle", "kill"]
+Stop = Literal["edge", "between", "middle", "kill", "later"]
 Kind = Literal["training", "carried", "ignored", "environment"]
 """Training is what no clock may change: the data, the random state, the weights and their optimizers."""
 

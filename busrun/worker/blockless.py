@@ -185,7 +185,7 @@ class BlocklessRun(Run):
             self.outcome = None
             session.reopen(pins=not self._is_repeat and self._needs_end)
         state = session.loop.state
-        self._needs_end = state.loop.number + 1 < MOST_KEPT_LOOPS or bool(state.found and state.found.gathered_unseen())
+        self._needs_end = state.loop.number + 1 < MOST_KEPT_LOOPS or bool(state.found and state.found.needs_loop_ends())
         self._training().begin_anew()
 
     def _end_outermost(self) -> None:

@@ -80,6 +80,39 @@ def test_verify_gives_the_cause_and_touches_nothing(tmp_path, tmp_path_factory, 
     assert sorted(tmp_path.iterdir()) == before
 
 
+FOLDS = """
+import os, torch, busrun
+def fold(seed):
+    torch.manual_seed(seed)
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for epoch in busrun.epochs(1):
+        for batch in busrun.batches(torch.ones(2, 2)):
+            optimizer.zero_grad()
+            model(batch).sum().backward()
+            optimizer.step()
+    return model.weight.sum().item()
+total = 0
+for seed in range(25):
+    %s
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("gathering", "cause"),
+    [
+        ("total = max(total, 0) + fold(seed)", None),
+        ("os.environ['TOTAL'] = repr(fold(seed) + float(os.getenv('TOTAL', 0)))", "resumes wrong"),
+    ],
+)
+def test_verify_restarts_past_the_loops_that_are_kept(tmp_path, gathering, cause):
+    (tmp_path / "train.py").write_text(FOLDS % gathering)
+    [verdict] = json_lines(cli("verify", "train.py", "--json", "--to-the-end").stdout)
+    assert verdict["cause"] == cause, verdict
+    assert "35" in verdict["text"]
+
+
 def test_without_overlays_a_write_outside_the_copy_fails(tmp_path_factory, elsewhere):
     scratch = tmp_path_factory.mktemp("scratch")
     done = confined("landlock", scratch, "/bin/sh", "-c", f"echo own > {scratch}/own; rm count.txt; : > linked/best.pt")

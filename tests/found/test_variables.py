@@ -351,6 +351,8 @@ def test_an_abort_undoes_changes_of_structure(live):
     [
         "{client: local(copy.deepcopy(model)) for client in range(3)}",
         "dict((client, local(copy.deepcopy(model))) for client in range(3))",
+        "{}\n            for client in range(3): weights |= {client: local(copy.deepcopy(model))}",
+        "{0: local(copy.deepcopy(model)), 1: local(copy.deepcopy(model)), 2: local(copy.deepcopy(model))}",
         "dict(enumerate(map(local, [copy.deepcopy(model) for _ in range(3)])))",
     ],
 )
@@ -372,6 +374,39 @@ def test_what_has_been_gathered_from_earlier_loops_comes_back(monkeypatch, gathe
     assert_resumes(source.replace("GATHERING", gathering), every=4, again=False)
 
 
+@pytest.mark.parametrize("in_block", [False, True])
+def test_what_a_statement_has_read_before_a_later_loop_comes_back(monkeypatch, in_block):
+    monkeypatch.setattr("busrun.worker.blockless.MOST_KEPT_LOOPS", 1)
+    source = f"""
+        import contextlib
+        def stage(number):
+            for x, y in run.batches(loader, until_step=3 * number + 3) if run else busrun.steps(loader):
+                step(x, y)
+            return model.eval()(X).sum().detach()
+        with busrun.attach() if {in_block} else contextlib.nullcontext() as run:
+            result = 0
+            for number in range(3):
+                result += stage(number)
+            result = result, stage(3).item(), max(result, stage(4))
+    """
+    assert_resumes(source, every=3, again=False)
+
+
+def test_a_loop_around_many_others_ends_where_it_did(monkeypatch):
+    monkeypatch.setattr("busrun.worker.blockless.MOST_KEPT_LOOPS", 1)
+    source = """
+        result = []
+        for round in range(5):
+            for _ in busrun.epochs(1):
+                for x, y in busrun.batches(loader):
+                    step(x, y)
+            result.append(model.eval()(X).sum().item())
+            if result[-1] in result[:-1]:
+                break
+    """
+    assert_resumes(source, every=3, again=False)
+
+
 def test_results_that_a_block_gathers_out_of_reach_are_named():
     source = """
         def stage(number):
@@ -382,7 +417,7 @@ def test_results_that_a_block_gathers_out_of_reach_are_named():
         with busrun.attach() as run:
             result = sum(map(stage, range(2)))
     """
-    with pytest.warns(BusrunWarning, match="cannot save the results of stage"):
+    with pytest.warns(BusrunWarning, match="cannot save what stage has returned"):
         run_script(source, checkpoint_dir="saved")
 
 
@@ -431,6 +466,23 @@ def test_a_way_out_that_only_a_restart_takes_is_an_error_and_no_other_result():
     """
     with pytest.raises(busrun.BusrunError, match="left its loop over epochs on the way back to step"):
         assert_resumes(source)
+
+
+def test_a_block_that_ends_before_the_checkpoints_loop_is_an_error_and_no_other_result():
+    source = """
+        with busrun.attach() as run:
+            for stage in (1, 2):
+                for x, y in run.batches(loader, until_step=3 * stage):
+                    step(x, y)
+                    assert run.step < 4 or os.path.exists("failed") or open("failed", "w").close()
+                if os.path.exists("failed"):
+                    break
+    """
+    with pytest.raises(AssertionError):
+        run_script(source, checkpoint_dir="saved", checkpoint_every=1)
+    for _ in range(2):
+        with pytest.raises(busrun.BusrunError, match="ended after 1 of its loops, on the way back to step 4 in loop 2"):
+            run_script(source, checkpoint_dir="saved", checkpoint_every=1)
 
 
 def test_the_generators_in_scipys_objects_come_back():

@@ -105,7 +105,7 @@ def test_the_stops(length, epochs, expected):
     for step in range(1, length * epochs + 1):
         epoch, done = divmod(step - 1, length)
         for place in [(epoch, done + 1, done + 1 == length), *[(epoch + 1, 0, False)] * (done + 1 == length)]:
-            if due := stops.due(step, *place):
+            if due := stops.due(step, *place, begins_later_loop=False):
                 stops.made(due)
                 made[due] = step
     assert made == expected

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from busrun.data.fingerprint import fingerprint
+from busrun.found.state import MOST_KEPT_LOOPS
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.probing import AFTER_THE_BLOCK, ENDED_EARLY, GAVE_UP, LIVE, STOPS, TRACES, Look, Place, Stop
 from busrun.worker.control import Control
@@ -27,6 +28,8 @@ from busrun.worker.run_state import RunState
 from busrun.worker.states import Ending
 
 _MOST_LOOPS = 3
+# Past the loops whose ends are kept, a restart goes another way.
+_LATER_LOOPS = 1, MOST_KEPT_LOOPS + 1
 _TIMED_FROM_STEP, _TIMED_STEPS = 2, 5
 _COPY_ATTEMPTS = 3
 _blocks = itertools.count()
@@ -104,16 +107,16 @@ class Verify(Feature):
             (self._directory / TRACES / GAVE_UP).touch()
             self._exit()
         # Before a save too: a framework evaluates on its way to one, which the other runs have yet to do here.
-        place, progress = self._trace(), self._progress
+        place, progress, loop = self._trace(), self._progress, self._state.loop
         if self._stops and place != self._stopped_at and self._state.is_built():
             is_last_batch = place.is_in_batches and progress.batch == self._epoch_batches
-            if stop := self._stops.due(progress.step, progress.epoch, progress.batch, is_last_batch):
+            begins_later_loop = (
+                loop.number in _LATER_LOOPS and place.is_in_batches and progress.step == loop.start[0] + 1
+            )
+            if stop := self._stops.due(progress.step, progress.epoch, progress.batch, is_last_batch, begins_later_loop):
                 self._stop(stop)
             self._stopped_at = place
-        # A framework's loop can only be terminated, and so can one that the script counts by itself.
-        loops = 1 if self._epoch_batches is None else _MOST_LOOPS
-        has_its_epochs = self.epoch_steps or progress.epoch >= self._probe.epochs * loops
-        if progress.step >= self._probe.steps * loops and has_its_epochs and requests.end is None:
+        if self._has_seen_enough() and requests.end is None:
             self._control.requested_end = "busrun verify has seen enough"
             return requests._replace(end=self._control.requested_end)
         return requests
@@ -130,6 +133,15 @@ class Verify(Feature):
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()
             os.write(1, f"\n{AFTER_THE_BLOCK}\n".encode())
+
+    def _has_seen_enough(self) -> bool:
+        """For what can only be terminated: a framework's loop, one that the script counts, or loops without end."""
+        probe, progress, number = self._probe, self._progress, self._state.loop.number
+        if probe.to_the_end and number > _LATER_LOOPS[-1] + 1:
+            return progress.step > self._state.loop.start[0]
+        loops = 1 if self._epoch_batches is None else _MOST_LOOPS + number * probe.to_the_end
+        has_its_epochs = bool(self.epoch_steps) or progress.epoch >= probe.epochs * loops
+        return progress.step >= probe.steps * loops and has_its_epochs
 
     def _exit(self) -> None:
         # Or a slower rank would take the exit for a failure.

@@ -6,6 +6,8 @@ from busrun.protocol.probing import Stop
 
 # Odd, so that a loop which counts in twos or fours is caught halfway.
 _MIDDLE = 3
+# By step. The later ones are for a run that is all one epoch.
+_IN_FIRST_EPOCH: dict[int, Stop] = {1: "middle", 11: "middle", 14: "kill"}
 
 
 @dataclass
@@ -19,7 +21,7 @@ class Stops:
     _has_edge: bool = False
     _has_kill: bool = False
 
-    def due(self, step: int, epoch: int, batch: int, is_last_batch: bool) -> Stop | None:
+    def due(self, step: int, epoch: int, batch: int, is_last_batch: bool, begins_later_loop: bool) -> Stop | None:
         """The same until `made` is called, since a framework may have to save and come again."""
         if epoch != self._epoch:
             start = step - (batch > 0)
@@ -29,13 +31,14 @@ class Stops:
         if is_last_batch and not self._has_edge:
             return "edge"
         if epoch == 0:
-            # The later ones are for a run that is all one epoch.
-            return "middle" if step in (1, 11) else "kill" if step == 14 else None
+            return _IN_FIRST_EPOCH.get(step, "later" if begins_later_loop else None)
         if batch == 0 and epoch in (1, late):
             return "between"
         if epoch == late and done == min(_MIDDLE, self._longest - 1):
             return "middle"
-        return "kill" if epoch > late and not self._has_kill else None
+        if epoch > late and not self._has_kill:
+            return "kill"
+        return "later" if begins_later_loop else None
 
     def made(self, stop: Stop) -> None:
         self._has_edge |= stop == "edge"

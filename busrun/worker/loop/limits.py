@@ -1,5 +1,6 @@
 """What a limit of epochs or steps means for a run that has been somewhere already, in a loop or in a Trainer."""
 
+import math
 from typing import Literal
 
 from busrun.checkpoint.files import Checkpoint
@@ -59,3 +60,16 @@ def has_more_to_do(checkpoint: Checkpoint, completed: bool, unit: Unit, limit: i
             "Work that out from fixed numbers, not from run.step or run.epoch."
         )
     return True
+
+
+def planned_steps(
+    progress: Progress, accumulate: int, epochs: int | None, until_step: int | None, most: int
+) -> int | None:
+    """Where the loop will end, if the epochs to come are as long as this one."""
+    length, total = progress.epoch_length, until_step
+    if until_step is None and length is not None and epochs is not None:
+        this_epoch = math.ceil(max(length - progress.batch, 0) / accumulate)
+        total = progress.step + this_epoch + (epochs - progress.epoch - 1) * math.ceil(length / accumulate)
+    total = most if total is None else min(total, most)
+    # `epochs(sys.maxsize)` means for ever, and the product would not fit in a message.
+    return total if total < NEVER else None

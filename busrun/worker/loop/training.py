@@ -2,12 +2,12 @@
 
 import functools
 import itertools
-import math
 import operator
 import weakref
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
+from busrun.checkpoint.content import SavedPosition
 from busrun.data import wrappers
 from busrun.data.feed import Feed, length_of
 from busrun.data.loader_order import LoaderOrder
@@ -17,9 +17,10 @@ from busrun.gate import NEVER
 from busrun.notices import warn
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.worker.features.skipping import draw_anew
+from busrun.worker.loop import leaving
 from busrun.worker.loop.driver import Leave
 from busrun.worker.loop.interface import Loop
-from busrun.worker.loop.limits import Unit
+from busrun.worker.loop.limits import Unit, planned_steps
 from busrun.worker.loop.opening import open_feed
 from busrun.worker.loop.stepper import Batches, Stepper
 from busrun.worker.signals import Signals
@@ -31,17 +32,7 @@ _SECOND_CALL = (
     "batches() was called a second time in one epoch. It is for the training data, once in each pass of "
     "`for epoch in run.epochs(n)`. Iterate validation loaders directly: `for batch in validation_loader`."
 )
-_LEFT_ON_THE_WAY = (
-    "the script left its loop over epochs on the way back to step {}, by a way out that it had not taken the first "
-    "time. Nothing is lost. The code before the batches runs again, with the checkpoint's `step` and params and with "
-    "the files and the clock of now. Move a test of those behind the batches."
-)
 _OPENED = object()
-_NO_PASS = (
-    "busrun: the run came back to a checkpoint without going through this epoch's batches, so a variable that the "
-    "loop's body sets, and that is not saved, has no value yet. Give it a starting value. Nothing is lost: start the "
-    "mended script again."
-)
 
 
 class Training:
@@ -206,13 +197,20 @@ class Training:
         self._settle()
         if self._loop.going_back.ended_before and self._state.returning_to and not self._control.ending:
             self._loop.stay_ended()
+        is_scripts = not (self._control.ending or self._point.driver.makes_steps)
+        if is_scripts and (fault := leaving.ended_before_its_loop(self._heading_for, self._state.loop.number)):
+            raise BusrunError(fault)
         self._point.complete()
 
     def note_failure(self, error: BaseException) -> None:
         self._close_inner()
         self._stepper.undo_break()
         if isinstance(error, NameError | ZeroDivisionError) and (self._has_made_no_pass or self._control.is_aborting):
-            error.add_note(_NO_PASS)
+            error.add_note(leaving.NO_PASS)
+
+    @property
+    def _heading_for(self) -> SavedPosition | None:
+        return self._state.returning_to.position if self._state.returning_to else None
 
     def _check_call(self, until_step: int | None) -> None:
         if until_step is not None and self._state.loop.kind == "epochs":
@@ -333,7 +331,8 @@ class Training:
                 evened, length = self._equalizer.ask_each_time(batches), None
             else:
                 self._ranks_roll_alone = True
-        self._plan(accumulate, until_step)
+        limits = self._state.loop.limit, until_step, self._stepper.until
+        self._progress.total_steps = planned_steps(self._progress, accumulate, *limits)
         counted = self._state.samples.through(evened, feed.size_of)
         counted = wrappers.moving_bars(counted, self._bars, self._progress.batch) if self._bars else counted
         may_cut = until_step is None or not (self._is_one_pass or isinstance(feed.loader, Iterator))
@@ -360,17 +359,6 @@ class Training:
             self._state.samples.take_back_last()
         return is_step
 
-    def _plan(self, accumulate: int, until_step: int | None) -> None:
-        progress, length, epochs = self._progress, self._progress.epoch_length, self._state.loop.limit
-        total = until_step
-        if until_step is None and length is not None and epochs is not None:
-            this_epoch = math.ceil(max(length - progress.batch, 0) / accumulate)
-            total = progress.step + this_epoch + (epochs - progress.epoch - 1) * math.ceil(length / accumulate)
-        if self._stepper.until < NEVER:
-            total = self._stepper.until if total is None else min(total, self._stepper.until)
-        # `epochs(sys.maxsize)` means for ever, and the product would not fit in a message.
-        progress.total_steps = total if total is not None and total < NEVER else None
-
     def _end_epoch(self) -> None:
         self._loop.arrive(restore=False)
         self._loop.end_epoch(self._progress.epoch + 1)
@@ -388,18 +376,11 @@ class Training:
         if self._control.is_aborting:
             # Completing here would end a run for good that was meant to go back.
             self._state.announce_branch()
-            raise BusrunError(
-                f"the script left its loop while an abort was taking it back to step {self._progress.step}. "
-                "Start it again to continue from there."
-            )
-        position = self._state.returning_to.position if self._state.returning_to else None
-        if (
-            self._left_epochs_early
-            and position
-            and position["mid_epoch"]
-            and position["loop"] == self._state.loop.number
+            raise BusrunError(leaving.left_during_abort(self._progress.step))
+        if self._left_epochs_early and (
+            fault := leaving.left_in_opening_code(self._heading_for, self._state.loop.number)
         ):
-            raise BusrunError(_LEFT_ON_THE_WAY.format(position["step"]))
+            raise BusrunError(fault)
         self._stepper.confirm_break()
         if self._left_epochs_early and self._state.data.feed and not self._is_one_pass:
             self._end_epoch()
