@@ -18,6 +18,7 @@ import torch
 from busrun.found import asking
 from busrun.found.state import MOST_KEPT_LOOPS
 from busrun.notices import say
+from busrun.protocol.errors import BusrunError
 from busrun.worker import current
 from busrun.worker.loop.driver import Leave, LoopDriver
 from busrun.worker.loop.stepper import Batches
@@ -275,6 +276,9 @@ class BlocklessRun(Run):
             elif self._early and error is None:
                 say("busrun.log has recorded nothing, since no loop has busrun.epochs, batches or steps.")
             self._spill_late()
+        except BusrunError as late_error:
+            # Python would print it as ignored, and skip the rest of its own shutdown.
+            say(str(late_error))
         finally:
             current.logs.remove(self._log_outside)
             self._on_close()

@@ -32,6 +32,6 @@ def ended_before_its_loop(heading_for: SavedPosition | None, last_loop: int) -> 
         return None
     return (
         f"the script ended after {last_loop + 1} of its loops, on the way back to step {heading_for['step']} in loop "
-        f"{heading_for['loop'] + 1}. Nothing is lost. The code behind a loop runs again at a restart, and in a `with` "
-        "block it sees the checkpoint's weights, so let a test there go by a variable that the loop has set."
+        f"{heading_for['loop'] + 1}. Nothing is lost. The code behind a loop runs again, with the files and the clock "
+        "of now, and in a block with the checkpoint's weights. Let a test there go by a variable that the loop has set."
     )
