@@ -1,6 +1,7 @@
 """The script's other loaders, such as the one for validation."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,9 +25,14 @@ class OtherLoaders:
         self._lent_to: list[DataLoader[Any]] = []
         self._shielded: list[tuple[DataLoader[Any], Any]] = []
 
-    def prepare(self, lends_generators: bool) -> None:
-        """In the loader's own order nothing is lent, and found state puts persistent workers back."""
-        for each in instances_of(DataLoader):
+    def prepare(self, lends_generators: bool, in_reach: Callable[[], list[DataLoader[Any]]] | None) -> None:
+        """In the loader's own order nothing is lent, and found state puts persistent workers back.
+
+        Where workers are forked, only a loader that the script has told otherwise needs anything. That is `in_reach`
+        of its variables, which are quicker to go through than the heap.
+        """
+        is_all_needed = lends_generators or start_method(None) != "fork"
+        for each in instances_of(DataLoader) if is_all_needed or in_reach is None else in_reach():
             attributes = vars(each)
             if lends_generators and attributes.get("persistent_workers") and attributes.get("generator") is None:
                 attributes["generator"] = torch.Generator().manual_seed(torch.initial_seed())

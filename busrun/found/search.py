@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from busrun.data.wrappers import is_moved_by_hand
 from busrun.found.addresses import Addresses
 from busrun.found.borders import Borders
@@ -97,6 +99,10 @@ class Search:
 
     def find_principals(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return find_principals(self.look())
+
+    def loaders(self) -> list[DataLoader[Any]]:
+        values = (node.value for node in self.look(are_waiting=False).nodes.values())
+        return [each for each in values if issubclass(type(each), DataLoader)]
 
     def is_own_file(self, file: str) -> bool:
         return self.rules.sorter.is_own_file(file)

@@ -171,7 +171,8 @@ class RunState:
         self._pin_modes(False)
         note_rnns()
         if self.loop.number == 0:
-            self._other_loaders.prepare(lends_generators=isinstance(self.data, SeededOrder))
+            in_reach = self.found.search.loaders if self.found and self.found.search.frames else None
+            self._other_loaders.prepare(isinstance(self.data, SeededOrder), in_reach)
         if self.found:
             self.found.begin_loop(loader)
 
