@@ -43,7 +43,7 @@ class Hosted:
         for key, value in latest.items():
             if seen.get(key) is not value:
                 seen[key] = value
-                if is_number(value):
+                if (type(value) is torch.Tensor and not value.ndim) or is_number(value):
                     news[key] = value
         if news:
             self.worker.recorder.log(news)

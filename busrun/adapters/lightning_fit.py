@@ -6,6 +6,7 @@ Only there are the last step's validation and the other callbacks all done.
 import contextlib
 import inspect
 import itertools
+import operator
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -171,22 +172,24 @@ class Fit(Framework):
                 training.progress.batch = self._loop.epoch_loop.batch_progress.current.ready
             training.enter_batches()
             training.progress.epoch_length = self.length()
-        self._count_batch()
+        updates = self._count_batch()
         if not training.before_batch(self._pass_over):
             raise StopIteration
         fetched = next(training.passes)
-        training.note_batch(fetched[0], training.passes.size_of)
-        self._updates_before = state.updates_in(self._loop.epoch_loop)
+        if training.samples.is_wanted or training.verify:
+            training.note_batch(fetched[0], training.passes.size_of)
+        self._updates_before = updates
         return fetched
 
-    def _count_batch(self) -> None:
-        """Here and not in a hook, which a batch of None does not get."""
+    def _count_batch(self) -> int:
+        """Here and not in a hook, which a batch of None does not get. Returns the number of updates so far."""
+        training, updates = self._training, state.updates_in(self._loop.epoch_loop)
         if self._updates_before is not None:
             self.log_news()
-            ends_step = state.updates_in(self._loop.epoch_loop) != self._updates_before
-            self._training.is_between_steps = ends_step
-            self._training.loop.end_batch(ends_step)
+            training.is_between_steps = ends_step = updates != self._updates_before
+            training.loop.end_batch(ends_step)
             self._updates_before = None
+        return updates
 
     def _pass_over(self) -> tuple[int, bool]:
         """The validation and the epoch's schedulers that were due in those batches are not passed over."""
@@ -366,15 +369,15 @@ class Fit(Framework):
 class _Fetcher:
     """Stands in for Lightning's in its loop over batches."""
 
+    # Both are used at each step, and so go through no Python.
+    __next__, done = property(operator.attrgetter("_fetch")), property(operator.attrgetter("_fetcher.done"))
+
     def __init__(self, fetcher: Any, begin: Callable[[], None], fetch: Callable[[], Any]) -> None:
         vars(self).update(_fetcher=fetcher, _begin=begin, _fetch=fetch)
 
     def __iter__(self) -> "_Fetcher":
         self._begin()
         return self
-
-    def __next__(self) -> Any:
-        return self._fetch()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._fetcher, name)
