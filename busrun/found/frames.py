@@ -1,10 +1,11 @@
 """The script's running functions, from the loop out to the block that it runs in."""
 
 import collections
+import inspect
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from busrun.found.bytecode import flow_of, live_names, mentions
@@ -31,6 +32,7 @@ class Frames:
     def __init__(self, sorter: Sorter, blockless_caller: str | None) -> None:
         """With no block, the module that has asked for the loop. The search then goes out to the script's top."""
         self._sorter = sorter
+        self._noted: dict[str, object] = {}
         frames = [each for each in _stack() if not is_busruns(each.f_code.co_filename)]
         packages = (_package_of(each) for each in frames if _package_of(each) not in sys.stdlib_module_names)
         if caller := blockless_caller or next(packages, None):
@@ -79,8 +81,15 @@ class Frames:
         }
         snapshot.add_scope(LOOPS, {name: each for name, each in asked.items() if type(each) in WRAPPERS.values()})
 
+    def note_operands(self) -> None:
+        """As a loop begins. They stay as they are until it has ended, when some can no longer be read."""
+        self._noted = {name: value for name, _, _, value in self._operands()}
+
+    def forget_operands(self) -> None:
+        self._noted = {}
+
     def operands(self) -> dict[str, object]:
-        return {name: value for name, _, _, value in self._operands()}
+        return self._noted | {name: value for name, _, _, value in self._operands()}
 
     def set_operands(self, values: Mapping[str, Any]) -> None:
         for name, frame, slot, present in self._operands():
@@ -89,11 +98,14 @@ class Frames:
             is_fit = type(value) is type(present) or self._sorter.kind_of(present) not in _CONTAINERS
             if value is not present and is_fit:
                 set_operand(frame, slot, value)
+                self._noted |= {name: value} if name in self._noted else {}
 
     def _operands(self) -> Iterator[tuple[str, FrameType, int, object]]:
         """Those that are data, and not a function, a loop's iterator or a `with` line's object."""
+        # What such a one has on its stack may be freed already: an exception closes a generator as it unwinds.
+        unsafe = {each.f_back for each in _stack() if _may_be_finalizer(each.f_code)}
         for scope, frame in self.now().items():
-            operands = operands_of(frame).items() if self._is_own(frame) else ()
+            operands = operands_of(frame).items() if self._is_own(frame) and frame not in unsafe else ()
             for number, (slot, value) in enumerate(operands):
                 kind = self._sorter.kind_of(value)
                 is_data = kind in (Kind.VALUE, Kind.ARRAY, Kind.OBJECT, *_CONTAINERS) and not isinstance_of(
@@ -142,6 +154,10 @@ def _values(frame: FrameType, names: list[str]) -> dict[str, Any]:
         if isinstance(values.get(name), TEXTS):
             del values[name]
     return values | {name: cell for name, cell in cells_of(frame).items() if name in values}
+
+
+def _may_be_finalizer(code: CodeType) -> bool:
+    return bool(code.co_flags & inspect.CO_GENERATOR) or code.co_name == "__del__"
 
 
 def _is_top(frame: FrameType) -> bool:

@@ -101,8 +101,8 @@ class Search:
         return find_principals(self.look())
 
     def loaders(self) -> list[DataLoader[Any]]:
-        values = (node.value for node in self.look(are_waiting=False).nodes.values())
-        return [each for each in values if issubclass(type(each), DataLoader)]
+        snapshot = self.look(are_waiting=False)
+        return [node.value for node in snapshot.nodes.values() if issubclass(type(node.value), DataLoader)]
 
     def is_own_file(self, file: str) -> bool:
         return self.rules.sorter.is_own_file(file)

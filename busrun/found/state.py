@@ -85,6 +85,8 @@ class FoundState:
     def begin_loop(self, loader: Any = None) -> None:
         """With the loader, if that is given before the first epoch."""
         self.search.at_loop_head = {}
+        if self.search.frames:
+            self.search.frames.note_operands()
         snapshot = self.search.look_before_loop(loader)
         self.search.at_loop_head = {name: tuple(each.slots) for name, each in snapshot.scopes.items()}
         if self._loops:
@@ -137,6 +139,7 @@ class FoundState:
             columns = self._knowledge.columns
             self._ended.append((number, pack({"graph": Encoder(self._knowledge, None).graph(moment)})))
             self._knowledge.columns = columns
+            self.search.frames.forget_operands()
 
     def let_go(self) -> None:
         """Of the script's data."""

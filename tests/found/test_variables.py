@@ -392,6 +392,15 @@ def test_what_a_statement_has_read_before_a_later_loop_comes_back(monkeypatch, i
     assert_resumes(source, every=3, again=False)
 
 
+def test_an_exception_in_a_call_frees_its_operands_before_the_loop_hears_of_it():
+    source = """
+        for i in busrun.steps(3):
+            result = [bytearray(2**20), {"freed": torch.ones(1)}, int("no number" if i else 0)]
+    """
+    with pytest.raises(ValueError, match="no number"):
+        run_script(source, checkpoint_dir="saved")
+
+
 def test_a_loop_around_many_others_ends_where_it_did(monkeypatch):
     monkeypatch.setattr("busrun.worker.blockless.MOST_KEPT_LOOPS", 1)
     source = """
