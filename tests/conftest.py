@@ -22,6 +22,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 torch.set_num_threads(1)
+# No test cuts the power, and waiting for the disk is a third of one that saves at each step. Real starts still do.
+os.fsync = os.fstat
 # Under nohup or in a background job they would be ignored, and every worker would inherit that.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)

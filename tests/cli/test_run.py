@@ -155,8 +155,10 @@ def test_workers_see_the_gpus_that_the_config_names(processes, tmp_path):
     ("assignment", "complaint"),
     [
         ("workers.trainer.settings.epoch=1", "unknown key 'epoch'. The nearest is 'epochs'"),
-        ("workers.trainer.settings.epochs=many", "workers.trainer.settings.epochs: Input should be a valid integer"),
-        ("workers.trainer.job=busrun.examples.language:trian", "The nearest is 'train'"),
+        long(
+            "workers.trainer.settings.epochs=many", "workers.trainer.settings.epochs: Input should be a valid integer"
+        ),
+        long("workers.trainer.job=busrun.examples.language:trian", "The nearest is 'train'"),
         ("workers.trainer.job=nowhere.job:train", "there is no module 'nowhere'"),
     ],
 )

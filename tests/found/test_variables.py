@@ -9,6 +9,7 @@ import pytest
 import busrun
 from busrun.notices import BusrunWarning
 from tests.found.harness import assert_goes_back, assert_resumes, run_script
+from tests.support import long
 
 pytestmark = pytest.mark.filterwarnings("error::busrun.notices.BusrunWarning")
 
@@ -350,9 +351,9 @@ def test_an_abort_undoes_changes_of_structure(live):
     "gathering",
     [
         "{client: local(copy.deepcopy(model)) for client in range(3)}",
-        "dict((client, local(copy.deepcopy(model))) for client in range(3))",
-        "{}\n            for client in range(3): weights |= {client: local(copy.deepcopy(model))}",
-        "{0: local(copy.deepcopy(model)), 1: local(copy.deepcopy(model)), 2: local(copy.deepcopy(model))}",
+        long("dict((client, local(copy.deepcopy(model))) for client in range(3))"),
+        long("{}\n            for client in range(3): weights |= {client: local(copy.deepcopy(model))}"),
+        long("{0: local(copy.deepcopy(model)), 1: local(copy.deepcopy(model)), 2: local(copy.deepcopy(model))}"),
         "dict(enumerate(map(local, [copy.deepcopy(model) for _ in range(3)])))",
     ],
 )

@@ -1,6 +1,7 @@
 """What the process that ranks are forked from has imported."""
 
 import gc
+import os
 
 import torch._dynamo
 import torch.distributed.checkpoint
@@ -14,5 +15,7 @@ import tests.chaos.jobs
 import tests.federation.jobs
 import tests.ranks.jobs  # noqa: F401
 
+# As in conftest.
+os.fsync = os.fstat
 # A collection in a forked process would copy every page of these.
 gc.freeze()
