@@ -28,6 +28,7 @@ from tests.adapters.transformers_jobs import (  # noqa: F401
     save_pretrained,
     tiny_gpt,
     train_base_layer_and_freeze,
+    train_with_trl,
     transformers_job,
     unfreeze_base_layer,
 )

@@ -1,6 +1,7 @@
 import pytest
 from safetensors.torch import load_file
 
+import busrun
 from tests.support import assert_identical, cli, write_examples
 
 
@@ -35,3 +36,19 @@ def test_the_lora_example_is_paused_retuned_rolled_back_killed_and_finished(jobs
     for name in ("trainer", "unbroken"):
         assert cli("export", name, name, "--bus", live.path).returncode == 0
     assert_identical(*(load_file(f"{name}/adapter_model.safetensors") for name in ("trainer", "unbroken")))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("trainer", ["DPO", "GRPO"])
+def test_trls_other_trainers_resume_exactly_and_refuse_a_skip_that_would_do_nothing(jobs, live, trainer):
+    jobs.start("save_pretrained", folder="base").results()
+    [expected] = jobs.start("train_with_trl", framework=trainer, attach=None).results()
+    first = jobs.held(trainer, job="train_with_trl", events={3: "SIGTERM"})
+    if trainer == "GRPO":
+        with pytest.raises(busrun.BusrunError, match="skip"):
+            live.client.skip("trainer")
+    live.client.resume("trainer")
+    assert first.exit_codes() == [143]
+    second = jobs.start("train_with_trl", framework=trainer, attach={"bus": live.path})
+    assert_identical(second.results()[0], expected)
+    assert "continuing from step 3" in second.output() and "exact" not in first.output() + second.output()

@@ -191,3 +191,31 @@ def train_base_layer_and_freeze():
 def run_lora_example(bus, worker):
     os.environ |= {"BUSRUN_BUS": str(bus), "BUSRUN_NAME": worker}
     importlib.import_module("busrun.examples.lora").train("base", steps=200, output=f"{worker}-output")
+
+
+def train_with_trl(framework, attach, events=None):
+    """`framework` is DPO, or GRPO that generates once for two steps."""
+    import datasets
+    import trl
+
+    class Events(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            happen(events, state.global_step)
+
+    seed()
+    rows = [{"prompt": f"{n} is", "chosen": f" {n}", "rejected": " not" * n} for n in range(1, 9)]
+    common = {"max_steps": 6, "per_device_train_batch_size": 2, "learning_rate": 0.01, "save_strategy": "no"}
+    common |= {"use_cpu": True, "bf16": False, "disable_tqdm": True, "report_to": "none"}
+    callbacks = [Events(), *([busrun.adapters.transformers.Callback(**attach)] if attach else [])]
+    parts = {"train_dataset": datasets.Dataset.from_list(rows), "callbacks": callbacks}
+    if framework == "GRPO":
+        common |= {"num_generations": 2, "steps_per_generation": 2, "max_completion_length": 4}
+
+        def reward(completion_ids, **_):
+            return [sum(each) / 1000 for each in completion_ids]
+
+        trainer = trl.GRPOTrainer("base", reward, trl.GRPOConfig("output", **common), **parts)
+    else:
+        trainer = trl.DPOTrainer("base", args=trl.DPOConfig("output", **common), **parts)
+    trainer.train()
+    return trainer.model.state_dict()
