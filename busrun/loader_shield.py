@@ -7,6 +7,10 @@ script may start its loaders long before its block, so this holds from `import b
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 # Those that can mean preemption, but for the alarm, which a data set may use for time-outs of its own.
 _NAMES = ("SIGTERM", "SIGHUP", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGQUIT", "SIGXCPU", "SIGURG")
 _OF_NO_INTEREST = ("busrun-", "QueueFeederThread")
@@ -32,6 +36,12 @@ def raise_shield() -> None:
     # Blocked, because torch installs a handler of its own after the fork.
     signal.pthread_sigmask(signal.SIG_BLOCK, preempting_signals())
     threading.Thread(target=_follow_parent, args=(os.getppid(),), name="busrun-shield", daemon=True).start()
+
+
+def run_shielded(target: "Callable[..., object]", *arguments: object) -> None:
+    """In a worker that was not forked."""
+    raise_shield()
+    target(*arguments)
 
 
 def asking_signal() -> int:

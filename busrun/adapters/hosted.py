@@ -36,6 +36,10 @@ class Hosted:
         if scalars := {key: value for key, value in values.items() if is_number(value)}:
             self.worker.recorder.log(scalars)
 
+    def pass_over(self, values: Mapping[str, Any]) -> None:
+        """They are no news."""
+        self._seen |= values
+
     def log_news(self, latest: Mapping[str, Any]) -> None:
         """From a table that keeps each metric's last value."""
         seen = self._seen

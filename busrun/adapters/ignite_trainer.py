@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 from ignite.engine import DeterministicEngine, Events
 
-from busrun.adapters import first_release
+from busrun.adapters import first_release, ignite_folders
 from busrun.adapters.framework import Framework, Upgrade
 from busrun.adapters.hosted import Adapter, is_number
 from busrun.adapters.ignite_engine import BORDERS, Handlers, roots_of
@@ -94,7 +94,10 @@ class TrainerRun(Framework):
         named = self._named_state
         found, fork = training.found.search.look() if training.found else None, training.options.launch.fork
         self._files = HandlerFiles(found, fork.name if fork else None, self._patches)
-        training.open(training.registry({"scaler": scaler} if named and scaler and "scaler" not in named else None))
+        own = {"scaler": scaler} if named and scaler and "scaler" not in named else None
+        is_continued = training.open(training.registry(own)) is not None
+        self._patches.callback(ignite_folders.end_run)
+        ignite_folders.begin_run(is_continued)
         training.progress.epoch_length = length = state.epoch_length
         start = 0, state.epoch, state.iteration % length if length else 0
         unit, limit = ("steps", last) if (last := _max_iters(state)) else ("epochs", state.max_epochs or 1)

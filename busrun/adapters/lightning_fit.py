@@ -19,6 +19,7 @@ from busrun.adapters import lightning_state as state
 from busrun.adapters.framework import NO_DEEPSPEED, STEP_LOSS, Framework, Upgrade
 from busrun.adapters.hosted import Adapter
 from busrun.adapters.lightning_file import FILE, LightningFile
+from busrun.adapters.lightning_versions import OwnFiles
 from busrun.adapters.loader import ResumableLoader
 from busrun.adapters.training import Training, Unwind
 from busrun.checkpoint.files import Checkpoint, Enclose
@@ -46,6 +47,7 @@ class Fit(Framework):
         self._sigterm_handler = signal.getsignal(signal.SIGTERM)
         self._file: LightningFile | None = None
         self._best_files = best_files.BestFiles()
+        self._own_files: OwnFiles | None = None
         self._first_loaders: dict[str, Any] = {}
         self._reload: dict[str, Any] | None = None
         """The epoch for which the loaders in hand were made, and the random state before that."""
@@ -128,6 +130,9 @@ class Fit(Framework):
         if training.open(training.registry(state.principals(trainer))):
             training.state.way_back.enter_context(self._holding.pop_all())
         self._holding.close()
+        if directory := training.hosted.worker.options.checkpoint_directory():
+            self._own_files = OwnFiles(state.savers(trainer), directory, training.hosted.worker.recorder.run_id)
+            self._own_files.watch(self._patches)
         self._plan()
         epochs = NEVER if trainer.max_epochs in (None, -1) else trainer.max_epochs
         unit, limit = ("steps", trainer.max_steps) if trainer.max_steps >= 0 else ("epochs", epochs)
@@ -160,6 +165,7 @@ class Fit(Framework):
         finally:
             self._updates_before = None
             loop.on_iteration_done()
+        training.hosted.pass_over(state.epoch_means(self._trainer._logger_connector._callback_metrics))
         self.log_news()
         training.end_pass()
         training.end_epoch(self._trainer.current_epoch)
@@ -241,6 +247,8 @@ class Fit(Framework):
     def arrive(self, checkpoint: Checkpoint) -> None:
         trainer, loop, fetcher = self._trainer, self._loop, self._loop._data_fetcher
         self._put_best_back(checkpoint.path)
+        if self._own_files:
+            self._own_files.go_back(trainer, trainer.global_step, checkpoint.content.get("time", 0))
         # Its wrappers of the optimizers, which a hook may have replaced.
         trainer.strategy.optimizers = trainer.strategy.optimizers
         if not checkpoint.position["mid_epoch"]:

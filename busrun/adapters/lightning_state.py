@@ -114,6 +114,16 @@ def best_scores(trainer: Any) -> dict[str, Any]:
     return {f"{name}.best_model_score": each.best_model_score for name, each in callbacks}
 
 
+def savers(trainer: Any) -> list[Any]:
+    return list(_callbacks(trainer, "ModelCheckpoint").values())
+
+
+def epoch_means(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Under the keys that had a step's value, and that Lightning has now given the epoch's as well."""
+    stepped = (key for key in metrics if f"{key}_step" in metrics)
+    return {key: metrics[key] for key in stepped if metrics.get(f"{key}_epoch") is metrics[key]}
+
+
 def best_file(trainer: Any) -> list[Path]:
     """What `ckpt_path="best"` would load, if it is a local file."""
     callback = trainer.checkpoint_callback
@@ -123,13 +133,13 @@ def best_file(trainer: Any) -> list[Path]:
 
 def give_folders_of_its_own(trainer: Any, fork: str) -> None:
     """Or it would write over its source's best checkpoint, and delete it."""
-    for each in _callbacks(trainer, "ModelCheckpoint").values():
+    for each in savers(trainer):
         each.dirpath = folder_of_fork(str(each.dirpath), fork)
 
 
 def point_into_own_folders(trainer: Any) -> None:
     """A fork's list of the best files is its source's, who may have written over them. Lightning chooses from it."""
-    for each in _callbacks(trainer, "ModelCheckpoint").values():
+    for each in savers(trainer):
         own = {path: str(Path(each.dirpath, Path(path).name)) for path in each.best_k_models if "://" not in path}
         each.best_k_models = {own.get(path, path): score for path, score in each.best_k_models.items()}
         each.kth_best_model_path = own.get(each.kth_best_model_path, each.kth_best_model_path)

@@ -101,7 +101,7 @@ class Stage:
         ending, worker = session.control.ending, session.worker
         self._was_stopped = bool(ending and (ending.command or ending.state == "preempted"))
         if worker.ranks.leads:
-            self._run = f"{worker.recorder.capture()['lineage'][0][0]} at step {worker.progress.step}"
+            self._run = f"{worker.recorder.run_id()} at step {worker.progress.step}"
             if self._directory and ending and ending.state in FINISHED:
                 call_sites.write_note(self._directory, self._note.replace(run=self._run))
 

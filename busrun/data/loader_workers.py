@@ -1,22 +1,51 @@
 """What a preemption needs of loader workers that `loader_shield` has not reached by itself."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable
+import sys
+from collections.abc import Iterator
+from multiprocessing.process import BaseProcess
 from types import FrameType
+from typing import Any
 
-from busrun.loader_shield import raise_shield
+from busrun.loader_shield import preempting_signals, run_shielded, start_method
 from busrun.state.instances import instances_of
-from busrun.torch_compat.loaders import IteratorWithWorkers, workers_of
+from busrun.torch_compat.loaders import IteratorWithWorkers, is_worker_loop, workers_of
 
 
-def start_shielded(own_start: Callable[[int], None] | None, worker_id: int) -> None:
-    """A `worker_init_fn`, for workers that are not forked."""
-    raise_shield()
-    if own_start:
-        own_start(worker_id)
+@functools.cache
+def shield_unforked_workers() -> None:
+    """They inherit no hook, and a script may make their loader at any time."""
+    start_plainly = BaseProcess.start
+
+    def start(process: Any) -> None:
+        method = getattr(process, "_start_method", None) or start_method()
+        if method == "fork" or not is_worker_loop(getattr(process, "_target", None)):
+            return start_plainly(process)
+        process._target = functools.partial(run_shielded, process._target)
+        with (
+            _inheriting_blocked_signals() if method == "spawn" and sys.platform == "linux" else contextlib.nullcontext()
+        ):
+            return start_plainly(process)
+
+    BaseProcess.start = start  # type: ignore[method-assign,assignment]
+
+
+@contextlib.contextmanager
+def _inheriting_blocked_signals() -> Iterator[None]:
+    """A spawned worker imports torch for seconds before it runs anything of busrun's."""
+    from multiprocessing import resource_tracker
+
+    # Its first start unblocks them.
+    resource_tracker.ensure_running()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, preempting_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def take_out_of_group() -> None:

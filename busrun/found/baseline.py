@@ -6,7 +6,7 @@ names it wherever it has moved. Whatever has no origin was made by the loop, and
 
 import sys
 import weakref
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any, Final
 
 import torch
@@ -74,8 +74,11 @@ class Baseline:
 
     def adopt(
         self, snapshot: Snapshot, stage: str, weights: Container[int], is_first_loop: bool, skip: Container[int]
-    ) -> None:
-        """Take in what is new, but for the objects to `skip`. `weights` are always saved, and need no fingerprint."""
+    ) -> list[tuple[str, Node, Collection[Any]]]:
+        """Take in what is new, but for the objects to `skip`. `weights` are always saved, and need no fingerprint.
+
+        Returns each object and scope that is new or has new variables: its origin, its node, and those slots.
+        """
         new: list[tuple[Node, Known]] = []
         for node in (*snapshot.scopes.values(), *snapshot.nodes.values()):
             if self.of(node) is None and id(node.value) not in skip:
@@ -89,9 +92,12 @@ class Baseline:
         for node, known in new:
             self._describe(node, known, snapshot, weights)
         cells = [node for node in snapshot.nodes.values() if node.kind is Kind.CELL]
+        taken: list[tuple[str, Node, Collection[Any]]] = [(known.origin, node, node.slots) for node, known in new]
         for holder in (*snapshot.scopes.values(), *cells):
             if earlier := self.of(holder):
+                taken.append((earlier.origin, holder, holder.slots.keys() - earlier.slots.keys()))
                 self._adopt_variables(holder, earlier, is_first_loop)
+        return taken
 
     def _origin_of(self, node: Node, parent: str, stage: str) -> str:
         """A model has the same one whether it is plain, compiled or wrapped for data parallelism."""
@@ -161,8 +167,11 @@ class Baseline:
             known.digest = fingerprint(node.detail)
         elif node.kind is Kind.SEALED:
             known.digest = of_sealed(value)
-        elif node.kind is Kind.MAPPED and not node.context & Context.DATA:
+        elif node.kind is Kind.MAPPED and (node.context & Context.WRITTEN or not node.context & Context.DATA):
             known.digest = mapped.digest_of(value)
+        elif node.context & Context.WRITTEN:
+            # After a kill, its file has writes that a checkpoint from before the first of them has to undo.
+            self.marks.setdefault(known.origin, set()).add(WHOLE)
         elif node.kind is Kind.ARRAY and id(value) not in weights and _may_stay(value):
             known.digest, size = _digest(value, node.context), arrays.size_of(value)
             is_sampled = node.context & Context.BASE or (node.context & Context.DATA and arrays.is_sampled(value))

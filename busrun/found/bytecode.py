@@ -205,11 +205,14 @@ class Flow:
         depth = self.depths.get(place, 0)
         return depth - 1 if 0 < depth <= self._code.co_stacksize else None
 
-    def depth_under_call(self, offset: int) -> int:
-        """If that instruction is a call: how many values wait on the stack for its result."""
+    def waiting_depth(self, offset: int) -> int:
+        """If that instruction is a call, or asks an iterable: how many values lie on the stack under its own."""
         place = self._at(offset)
         place += self._instructions[place].opname == "PRECALL"
-        return self.depths.get(place + 1, 1) - 1 if self._instructions[place].opname in _CALLS else 0
+        operation = self._instructions[place].opname
+        if operation in ("GET_ITER", "FOR_ITER"):
+            return self.depths.get(place, 1) - 1
+        return self.depths.get(place + 1, 1) - 1 if operation in _CALLS else 0
 
     @functools.cached_property
     def depths(self) -> dict[int, int]:

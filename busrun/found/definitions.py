@@ -5,6 +5,7 @@ import collections
 import enum
 import functools
 import inspect
+import logging
 import sys
 import types
 from typing import Any
@@ -24,6 +25,7 @@ _PLAIN = (
         collections.ChainMap,
         types.SimpleNamespace,
         argparse.Namespace,
+        logging.LogRecord,
         *COMPOSED,
     ),
     *(torch.Tensor, nn.Parameter, torch.relu, torch.tanh, torch.sigmoid),

@@ -234,7 +234,7 @@ class Encoder:
             return [description, ["view", owner, found[1]], None, gradient]
         if known and is_unchanged:
             return [description, self._unchanged(node, value), known.digest, gradient]
-        return [description, [*self._content(value), mapped.written_file(node.value)], None, gradient]
+        return [description, [*self._content(value), mapped.written_place(node.value)], None, gradient]
 
     def _unchanged(self, node: Node, value: Any) -> list[Any] | None:
         size, pool = arrays.size_of(value), node.context & Context.WEIGHTS
@@ -289,7 +289,7 @@ class Encoder:
         if (
             id(value) in moment.fed
             or id(value) in moment.covered
-            or (known and node.context & Context.DATA and node.kind is not Kind.SEALED)
+            or (known and node.context & Context.DATA and node.kind not in (Kind.SEALED, Kind.MAPPED))
         ):
             return
         match node.kind:

@@ -29,15 +29,15 @@ def may_leave_by_weights(code: CodeType, loop_line: int, line: int, own_names: f
 
 
 @functools.lru_cache(256)
-def is_in_loop_with_exit(code: CodeType, line: int) -> bool:
-    """Whether that line is in the body of a `while`, or of a `for` that can be left early."""
+def exits_of_loops_around(code: CodeType, line: int) -> list[bool]:
+    """For each loop that has that line in its body, outermost first: whether a test can end it."""
     loops = (each for each in nodes_of(code.co_filename) if isinstance(each, _LOOPS))
     around = (each for each in loops if code.co_firstlineno <= each.lineno and each.body[0].lineno <= line)
-    return any(
+    return [
         isinstance(each, ast.While) or any(not isinstance(one, ast.Continue) for one in _exits_in(each.body))
         for each in around
         if line <= (each.end_lineno or 0)
-    )
+    ]
 
 
 def _is_idle(call: ast.Call, own_names: frozenset[str]) -> bool:

@@ -101,18 +101,21 @@ def _for_unchanged(round: Round, match: Match, source: Any) -> Any:
 
 def _fill_or_make(round: Round, match: Match, source: Any) -> Any:
     present, (description, _, content, *_) = match.present, match.saved.detail
-    file = content[2] if content and len(content) > 2 else None
-    if file and mapped.written_file(present) == file and arrays.fill(present, description, source):
-        return present
+    if content and (place := content[2] if len(content) > 2 else None):
+        is_there = match.marks is not ALL or mapped.written_place(present) == place
+        array = present if is_there else mapped.open_at(place)
+        is_right = array is not None and arrays.digest_of(array) == arrays.digest_of(source)
+        if is_right or (
+            array is not None and (is_there or mapped.may_fill(place)) and arrays.fill(array, description, source)
+        ):
+            return array
+        round.report.lost.add(f"the file behind {match.path()}")
     # A new one that merely stands in its place may be a view of something else, such as the data.
     if present is not MISSING and (match.marks is not ALL or source is None or isinstance(present, nn.Parameter)):
         if (source is None and not isinstance(present, torch.Tensor)) or arrays.fill(present, description, source):
             return present
     elif present is not MISSING and arrays.digest_of(present) == arrays.digest_of(source):
         return present
-    if file:
-        # No checkpoint may choose a file and what is written to it.
-        round.report.lost.add(f"the file behind {match.path()}")
     value, kind = arrays.make(description, source), round.definitions.find(match.saved.type)
     if not (isinstance(kind, type) and issubclass(kind, torch.Tensor)) or kind is torch.Tensor:
         return value

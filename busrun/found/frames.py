@@ -3,19 +3,19 @@
 import collections
 import inspect
 import itertools
+import operator
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
 from busrun.found.bytecode import flow_of, live_names, mentions
-from busrun.found.exits import is_in_loop_with_exit
+from busrun.found.exits import exits_of_loops_around
 from busrun.found.gathering import is_gathered_unseen
-from busrun.found.interpreter import asked_iterator, cells_of, operands_of, read_variables, set_operand
-from busrun.found.iterators import is_iterator, parameters_of
-from busrun.found.kinds import WRAPPERS, Kind, Sorter, is_busruns
+from busrun.found.interpreter import RangeIterator, asked_iterator, cells_of, operands_of, read_variables, set_operand
+from busrun.found.iterators import is_iterator, parameters_of, read
+from busrun.found.kinds import SEQUENCE_ITERATORS, TABLE_ITERATORS, WRAPPERS, Kind, Sorter, is_busruns
 from busrun.found.node import ABSENT
-from busrun.found.reading import isinstance_of
 from busrun.found.snapshot import Snapshot
 from busrun.found.values import TEXTS
 
@@ -23,6 +23,7 @@ LOOPS = "for"
 """The scope of what stands around busrun's iterators in `for` lines, such as an `enumerate`."""
 OPERANDS = "operands"
 """The scope of what statements around the loop have so far: a comprehension's list, or the sum in `+= train()`."""
+_COUNTED = {*SEQUENCE_ITERATORS, *TABLE_ITERATORS, RangeIterator}
 _CONTAINERS = (Kind.DICT, Kind.LIST, Kind.TUPLE)
 
 
@@ -83,46 +84,56 @@ class Frames:
 
     def note_operands(self) -> None:
         """As a loop begins. They stay as they are until it has ended, when some can no longer be read."""
-        self._noted = {name: value for name, _, _, value in self._operands()}
+        self._noted = {name: value for name, _, _, value in self._operands(are_waiting=True)}
 
     def forget_operands(self) -> None:
         self._noted = {}
 
-    def operands(self) -> dict[str, object]:
-        return self._noted | {name: value for name, _, _, value in self._operands()}
+    def operands(self, are_waiting: bool) -> dict[str, object]:
+        return self._noted | {name: value for name, _, _, value in self._operands(are_waiting)}
 
     def set_operands(self, values: Mapping[str, Any]) -> None:
-        for name, frame, slot, present in self._operands():
+        for name, frame, depth, present in self._operands(are_waiting=True):
             value = values.get(name, present)
-            # The interpreter adds to a container of its own making without a look at its type.
-            is_fit = type(value) is type(present) or self._sorter.kind_of(present) not in _CONTAINERS
-            if value is not present and is_fit:
-                set_operand(frame, slot, value)
+            # The interpreter joins texts, and adds to a container of its own making, without a look at their types.
+            is_trusted = type(present) is str or self._sorter.kind_of(present) in _CONTAINERS
+            if value is not present and (type(value) is type(present) or not is_trusted):
+                set_operand(frame, depth, value)
                 self._noted |= {name: value} if name in self._noted else {}
 
-    def _operands(self) -> Iterator[tuple[str, FrameType, int, object]]:
+    def _operands(self, are_waiting: bool) -> Iterator[tuple[str, FrameType, int, object]]:
         """Those that are data, and not a function, a loop's iterator or a `with` line's object."""
         # What such a one has on its stack may be freed already: an exception closes a generator as it unwinds.
-        unsafe = {each.f_back for each in _stack() if _may_be_finalizer(each.f_code)}
+        unsafe = () if are_waiting else {each.f_back for each in _stack() if _may_be_finalizer(each.f_code)}
         for scope, frame in self.now().items():
-            operands = operands_of(frame).items() if self._is_own(frame) and frame not in unsafe else ()
-            for number, (slot, value) in enumerate(operands):
-                kind = self._sorter.kind_of(value)
-                is_data = kind in (Kind.VALUE, Kind.ARRAY, Kind.OBJECT, *_CONTAINERS) and not isinstance_of(
-                    value, TEXTS
-                )
+            for depth, value in operands_of(frame).items() if self._is_own(frame) and frame not in unsafe else ():
+                is_data = self._sorter.kind_of(value) in (Kind.VALUE, Kind.ARRAY, Kind.OBJECT, *_CONTAINERS)
                 if is_data and not (callable(value) or is_iterator(value) or hasattr(type(value), "__exit__")):
-                    yield f"operand {number} of the statement in {scope.removeprefix('function ')}", frame, slot, value
+                    yield f"operand {depth} of the statement in {scope.removeprefix('function ')}", frame, depth, value
+
+    def turn(self) -> list[list[Any]]:
+        """As a loop begins: where the script's own loops around it stand, as far as their iterators tell."""
+        around = (each for frame in self._own_frames() for each in _iterators_of(frame))
+        return [read(each)[1] for each in around if self._sorter.kind_of(each) is Kind.ITERATOR]
 
     def gathered_unseen(self) -> str | None:
         """The function around the loop whose earlier results are where they cannot be saved."""
-        pairs = itertools.pairwise(filter(self._is_own, self.now().values()))
+        pairs = itertools.pairwise(self._own_frames())
         return next((frame.f_code.co_name for caller, frame in pairs if is_gathered_unseen(frame, caller)), None)
 
-    def may_stop_repeating(self) -> bool:
-        """Whether a loop of the script's own around this one has a way out, which a result may decide."""
-        frames = filter(self._is_own, self.now().values())
-        return any(is_in_loop_with_exit(each.f_code, each.f_lineno) for each in frames)
+    def may_decide_next(self) -> bool:
+        """As a loop begins: whether a result may end one of the script's own around it, before the next begins."""
+        for frame in reversed(self._own_frames()):
+            exits = exits_of_loops_around(frame.f_code, frame.f_lineno)
+            innermost = _iterators_of(frame)[-1:]
+            if not any(exits[-1:]) and any(type(each) in _COUNTED and operator.length_hint(each) for each in innermost):
+                return False
+            if any(exits):
+                return True
+        return False
+
+    def _own_frames(self) -> list[FrameType]:
+        return [each for each in self.now().values() if self._is_own(each)]
 
     @property
     def is_in_block(self) -> bool:
@@ -138,8 +149,7 @@ class Frames:
 
     def values_now(self) -> set[int]:
         """The ids of what the innermost variables hold."""
-        frames = [each for each in self.now().values() if self._is_own(each)]
-        return {id(value) for each in frames for value in read_variables(each).values()}
+        return {id(value) for each in self._own_frames() for value in read_variables(each).values()}
 
     def _is_own(self, frame: FrameType) -> bool:
         return self._sorter.is_own_file(frame.f_code.co_filename)
@@ -154,6 +164,11 @@ def _values(frame: FrameType, names: list[str]) -> dict[str, Any]:
         if isinstance(values.get(name), TEXTS):
             del values[name]
     return values | {name: cell for name, cell in cells_of(frame).items() if name in values}
+
+
+def _iterators_of(frame: FrameType) -> list[Any]:
+    """Of the loops that it is in, outermost first."""
+    return [each for each in operands_of(frame).values() if is_iterator(each)]
 
 
 def _may_be_finalizer(code: CodeType) -> bool:

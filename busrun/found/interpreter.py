@@ -14,6 +14,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import CellType, CodeType, FrameType
 from typing import Any
 
+import numpy as np
+
 from busrun.found.bytecode import flow_of
 
 _WORD, _HEAD = ctypes.sizeof(ctypes.c_ssize_t), object.__basicsize__
@@ -68,16 +70,15 @@ def asked_iterator(frame: FrameType) -> object:
 
 
 def operands_of(frame: FrameType) -> dict[int, object]:
-    """For a frame on this thread's stack that is in a call: what waits for the result, by its slot."""
-    first = len(_slots_of(frame.f_code))
-    slots = range(first, first + flow_of(frame.f_code).depth_under_call(frame.f_lasti))
-    return {slot: each for slot in slots if (each := _object_in(frame, slot)) is not None}
+    """For a frame on this thread's stack that waits for a call or an item: what else it has, by its depth."""
+    first, depths = len(_slots_of(frame.f_code)), range(flow_of(frame.f_code).waiting_depth(frame.f_lasti))
+    return {depth: each for depth in depths if (each := _object_in(frame, first + depth)) is not None}
 
 
-def set_operand(frame: FrameType, slot: int, value: object) -> None:
+def set_operand(frame: FrameType, depth: int, value: object) -> None:
     """The old one is never freed: from 3.14 the stack may only have borrowed it. It borrows the new one."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    _slot(frame, slot).value = id(value) | (sys.version_info >= (3, 14))
+    _slot(frame, len(_slots_of(frame.f_code)) + depth).value = id(value) | (sys.version_info >= (3, 14))
 
 
 def cells_of(frame: FrameType) -> dict[str, CellType]:
@@ -146,9 +147,10 @@ def sources_of(zipped: "zip[Any]") -> tuple[Any, ...]:
     return next(each for each in parts_in_c(zipped) if type(each) is tuple)
 
 
-def set_sequence(iterator: Any, sequence: object) -> bool:
-    """Give a list's or a tuple's iterator another to go through, from its start. False for any other kind."""
-    if type(sequence) not in (list, tuple) or type(iterator) is not type(iter(sequence)):  # type: ignore[call-overload]
+def set_sequence(iterator: Any, sequence: Any) -> bool:
+    """Give an iterator another list, tuple, text or array to go through, from its start. False for any other kind."""
+    is_plain = type(sequence) in (list, tuple, str) or (issubclass(type(sequence), np.ndarray) and sequence.ndim)
+    if not is_plain or type(iterator) is not type(iter(sequence)):
         return False
     _word(id(iterator) + _HEAD, 0).value = 0
     _replace_reference(id(iterator) + _HEAD, 1, next(iter(parts_in_c(iterator)), None), sequence)

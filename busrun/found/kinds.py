@@ -7,6 +7,7 @@ import enum
 import functools
 import io
 import itertools
+import logging
 import queue
 import random
 import site
@@ -120,7 +121,7 @@ _BY_BASE: tuple[tuple[typing.Any, Kind], ...] = (
     (types.GeneratorType, Kind.GENERATOR),
     (io.IOBase, Kind.FILE),
     ((socket.socket, queue.Queue, queue.SimpleQueue, Future, SynchronizedBase), Kind.OPAQUE),
-    ((nn.Module, torch.optim.Optimizer, threading.local), Kind.OBJECT),
+    ((nn.Module, torch.optim.Optimizer, threading.local, logging.LogRecord), Kind.OBJECT),
 )
 _CONTAINERS = ((dict, Kind.DICT), ((list, collections.deque, set), Kind.LIST), ((tuple, frozenset), Kind.TUPLE))
 

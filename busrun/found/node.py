@@ -22,6 +22,8 @@ class Context:
     SHARDED: Final = 4
     BASE: Final = 8
     """The frozen base under PEFT's adapters. Like data, it is made by the script and known by its fingerprint."""
+    WRITTEN: Final = 16
+    """A mapped file that the script's code stores into."""
 
 
 class Node:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from busrun.data.wrappers import is_moved_by_hand
 from busrun.found.addresses import Addresses
 from busrun.found.borders import Borders
@@ -38,8 +36,7 @@ class Search:
         borders: Borders | None,
     ) -> None:
         """With no `roots`, it begins at the variables of the functions that are running."""
-        self.reads_gradients = False
-        """Whether the script may look at gradients that an optimizer has used, as in an epoch's closing code."""
+        self._on_gradients: set[str] = set()
         self.rules = Rules(Sorter(borders), matcher(list(ignore)), opened_up=opened_up or {})
         self.rules.addresses = Addresses(lambda: self.registry.modules if self.registry else {})
         self.roots, self.frames = roots, None if roots else Frames(self.rules.sorter, blockless_caller)
@@ -53,6 +50,11 @@ class Search:
         """The loader's iterator, in the loader's own order."""
         self.epoch_items: Any = ABSENT
         """The outer loop's iterator, if that is the script's own."""
+
+    @property
+    def reads_gradients(self) -> bool:
+        """Whether those that an optimizer has used count later: the script looks at them, or never clears them."""
+        return "grad" in self._on_gradients or bool(self.frames and not self._on_gradients)
 
     def look(
         self, loader: Any = None, also: Mapping[str, Iterable[str]] | None = None, are_waiting: bool = True
@@ -77,14 +79,14 @@ class Search:
         if self.epoch_items is not ABSENT:
             snapshot.add_scope(EPOCHS, {EPOCH_ITEMS: self.epoch_items})
         snapshot.walk()
-        if self.frames and (operands := self.frames.operands()):
+        if self.frames and (operands := self.frames.operands(are_waiting)):
             snapshot.add_scope(OPERANDS, operands)
             snapshot.walk()
         self.definitions.meet(snapshot, is_start=False)
         for code in snapshot.codes:
             self.timed |= mentions(code).timed
             self.opened |= mentions(code).opened
-            self.reads_gradients |= "grad" in mentions(code).attributes
+            self._on_gradients |= mentions(code).attributes & {"grad", "zero_grad"}
         return snapshot
 
     def look_before_loop(self, loader: Any = None) -> Snapshot:
@@ -99,10 +101,6 @@ class Search:
 
     def find_principals(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return find_principals(self.look())
-
-    def loaders(self) -> list[DataLoader[Any]]:
-        snapshot = self.look(are_waiting=False)
-        return [node.value for node in snapshot.nodes.values() if issubclass(type(node.value), DataLoader)]
 
     def is_own_file(self, file: str) -> bool:
         return self.rules.sorter.is_own_file(file)

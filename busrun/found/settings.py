@@ -33,6 +33,10 @@ _ACCESS = {
     ),
     **dict(_flag(f"torch.backends.cudnn.{each}") for each in ("enabled", "benchmark", "deterministic", "allow_tf32")),
 }
+# The newer names for TF32, from torch 2.9 on.
+if hasattr(torch.backends, "fp32_precision"):
+    _OWNERS = ("", "cuda.matmul.", "cudnn.", "cudnn.conv.", "cudnn.rnn.")
+    _ACCESS.update(_flag(f"torch.backends.{each}fp32_precision") for each in _OWNERS)
 
 
 def read_settings() -> dict[str, Any]:
@@ -45,5 +49,6 @@ def read_settings() -> dict[str, Any]:
 
 
 def write_settings(values: Mapping[str, Any]) -> None:
-    for name in _ACCESS.keys() & values.keys():
-        _ACCESS[name].set(values[name])
+    for name, access in _ACCESS.items():
+        if name in values:
+            access.set(values[name])

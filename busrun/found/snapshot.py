@@ -123,11 +123,12 @@ class Snapshot:
                 or (kind is Kind.ARRAY and is_flattened(value))
             ):
                 kind = Kind.PROCESS
-            elif kind is Kind.ARRAY and mapped.stays_in_its_file(value, bool(parent.context & Context.DATA)):
-                kind = Kind.MAPPED
             elif len(self.nodes) > _MOST_NODES and not parent.is_bulk:
                 kind = Kind.OPAQUE
             node = self.nodes[id(value)] = Node(value, kind, None, parent, key, parent.context)
+            if kind is Kind.ARRAY and isinstance_of(value, np.memmap):
+                mapped.sort(node, {code.co_filename for code in self.codes})
+                kind = node.kind
             if kind is Kind.ARRAY and id(value) in self.rules.frozen_base:
                 node.context |= Context.BASE | Context.DATA
             if kind in _READERS and (kind is not Kind.ARRAY or _has_parts(value)):

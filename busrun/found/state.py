@@ -1,6 +1,7 @@
 """A loop's found state over the life of a run: when it is looked at, what a checkpoint has of it, and the way back."""
 
 import collections
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from busrun.found.arrays import Owners
 from busrun.found.baseline import WHOLE, Baseline
 from busrun.found.borders import Borders
 from busrun.found.encoding import Encoder, Knowledge
+from busrun.found.fingerprints import digest
 from busrun.found.frames import OPERANDS
 from busrun.found.graph import FORMAT, Graph, Saved, pack, unpack
 from busrun.found.iterators import is_iterator
@@ -20,6 +22,7 @@ from busrun.found.node import ABSENT, Context, Node
 from busrun.found.placing import can_be_placed
 from busrun.found.principals import Route, find_principals, follow, route_to
 from busrun.found.restoring import obstacle_among, restore_graph
+from busrun.found.results import marks_for_results
 from busrun.found.search import EPOCH_ITEMS, EPOCHS, LOADER, SOURCE, THE_LOADER, Search
 from busrun.found.settings import SETTINGS, write_settings
 from busrun.found.snapshot import Snapshot
@@ -37,7 +40,7 @@ PLACED = "is_placed"
 When = Literal["epoch", "feed", "checkpoint"]
 """The start of the checkpoint's epoch, the start of that epoch's batches, or the checkpoint itself."""
 
-_ENDED_LOOPS = 32
+_ENDED_LOOPS, _NOTED_TURNS = 32, 1000
 MOST_KEPT_LOOPS = 16
 """With no block, the last checkpoint of each of so many is pinned, and the code behind it finds all as it was."""
 
@@ -64,6 +67,10 @@ class FoundState:
         self._ended: collections.deque[tuple[int, torch.Tensor]] = collections.deque(maxlen=_ENDED_LOOPS)
         self._at_last_end: Snapshot | None = None
         self._layouts: dict[str, str] = {}
+        self._turns: dict[int, int] = {}
+        """By a loop's number, a digest of where the script's own loops around it stood."""
+        self.has_kept_end = roots is not None
+        """Whether a restart gives the code behind the last loop all that the loop had left."""
 
     # The run's course
 
@@ -94,13 +101,33 @@ class FoundState:
             self._find_principals_again(snapshot)
             if (frames := self.search.frames) and frames.is_in_block and (function := frames.gathered_unseen()):
                 self._teller.name_unseen_results(function)
-        self._adopt(snapshot, f"{self._loops}:", is_first_loop=not self._loops)
+        made = self._adopt(snapshot, f"{self._loops}:", is_first_loop=not self._loops)
+        if self._loops and not self.has_kept_end:
+            self._baseline.learn(marks_for_results(made))
+        if (frames := self.search.frames) and not frames.is_in_block:
+            self._turns.pop(max(self._loops - 1, _NOTED_TURNS), None)
+            self._turns[self._loops] = digest(frames.turn())
         self._loops, self._loop_end, self._at_last_end = self._loops + 1, None, None
+
+    def pass_over_loops(self, section: Mapping[str, Any]) -> int:
+        """Before a loop: how many the script has left out, since it has their results. They count as gone through."""
+        turns, frames = _turns_in(section), self.search.frames
+        now = digest(frames.turn()) if frames else None
+        number = next((number for number, each in turns.items() if number >= self._loops and each == now), self._loops)
+        count = number - self._loops if self._loops in turns else 0
+        self._turns |= {each: turns[each] for each in turns if self._loops <= each < self._loops + count}
+        self._loops += count
+        return count
+
+    def has_come_another_way(self, section: Mapping[str, Any]) -> bool:
+        """To the loop that has just begun, than the process that wrote the checkpoint."""
+        now = self._turns.get(self._loops - 1)
+        return now is not None and _turns_in(section).get(self._loops - 1, now) != now
 
     def needs_loop_ends(self) -> bool:
         """Whether the code behind this loop has to compute the same at a restart, since nothing can set that right."""
         frames = self.search.frames
-        return bool(frames and (frames.gathered_unseen() or frames.may_stop_repeating()))
+        return bool(frames and (frames.gathered_unseen() or frames.may_decide_next()))
 
     def begin_epoch(self) -> None:
         self._epoch = None
@@ -198,7 +225,7 @@ class FoundState:
         marks = {origin: list(keys) for origin, keys in self._baseline.marks.items()}
         return {
             "format": FORMAT,
-            "graphs": pack({**graphs, "marks": marks}),
+            "graphs": pack({**graphs, "marks": marks, "turns": [sys.version_info.minor, self._turns]}),
             "stored": encoder.tensors,
             "ended": [list(each) for each in self._ended],
             "layouts": registry.first_layouts,
@@ -310,13 +337,13 @@ class FoundState:
         for key in principals.keys() & lost:
             self._routes[key] = route_to(principals[key], key, snapshot) or self._routes[key]
 
-    def _adopt(self, snapshot: Snapshot, stage: str, is_first_loop: bool) -> None:
+    def _adopt(self, snapshot: Snapshot, stage: str, is_first_loop: bool) -> list[tuple[str, Node, Collection[Any]]]:
         self._note_weights()
         self.search.definitions.meet(snapshot, is_start=True)
         # No restart makes that again as it was, so it is saved whole.
         snapshot.scopes.pop(OPERANDS, None)
         made_by_loop = self._at_last_end.nodes if self._at_last_end else ()
-        self._baseline.adopt(snapshot, stage, self._knowledge.weights, is_first_loop, made_by_loop)
+        return self._baseline.adopt(snapshot, stage, self._knowledge.weights, is_first_loop, made_by_loop)
 
     def _note_weights(self) -> set[int]:
         """Returns the parameters whose gradients a registered optimizer looks after."""
@@ -369,6 +396,12 @@ class FoundState:
             return self._loops <= MOST_KEPT_LOOPS
         is_new = self._epoch is not None and id(node.value) not in self._epoch.snapshot.nodes
         return is_new and node.kind is not Kind.OPAQUE and id(variable.value) in self._made_for_epoch
+
+
+def _turns_in(section: Mapping[str, Any]) -> dict[int, int]:
+    """Another Python has other counters in its iterators."""
+    python, turns = _read(section).get("turns", (None, {}))
+    return turns if python == sys.version_info.minor else {}
 
 
 def _read(section: Mapping[str, Any]) -> dict[str, Any]:

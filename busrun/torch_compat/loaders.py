@@ -11,3 +11,8 @@ ITERATION_METHODS = ("__iter__", "_get_iterator")
 
 def workers_of(iterator: object) -> Sequence[BaseProcess]:
     return getattr(iterator, "_workers", ())
+
+
+def is_worker_loop(target: object) -> bool:
+    """Whether a process with that target is a loader's worker, torch's or torchdata's."""
+    return getattr(target, "__name__", None) == "_worker_loop" and str(target.__module__).startswith("torch")

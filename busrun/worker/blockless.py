@@ -18,7 +18,6 @@ import torch
 from busrun.found import asking
 from busrun.found.state import MOST_KEPT_LOOPS
 from busrun.notices import say
-from busrun.protocol.errors import BusrunError
 from busrun.worker import current
 from busrun.worker.loop.driver import Leave, LoopDriver
 from busrun.worker.loop.stepper import Batches
@@ -182,10 +181,13 @@ class BlocklessRun(Run):
         session.signals.install()
         if self._is_repeat and session.loop.state.loop.number == 1 and session.checkpoints.saver:
             say(_NO_EPOCHS)
+        state, is_kept = session.loop.state, not self._is_repeat and self._needs_end
         if session.control.ending:
             self.outcome = None
-            session.reopen(pins=not self._is_repeat and self._needs_end)
-        state = session.loop.state
+            session.reopen(pins=is_kept)
+        if state.found:
+            state.found.has_kept_end = is_kept
+        state.pass_over_loops()
         self._needs_end = state.loop.number + 1 < MOST_KEPT_LOOPS or bool(state.found and state.found.needs_loop_ends())
         self._training().begin_anew()
 
@@ -276,9 +278,6 @@ class BlocklessRun(Run):
             elif self._early and error is None:
                 say("busrun.log has recorded nothing, since no loop has busrun.epochs, batches or steps.")
             self._spill_late()
-        except BusrunError as late_error:
-            # Python would print it as ignored, and skip the rest of its own shutdown.
-            say(str(late_error))
         finally:
             current.logs.remove(self._log_outside)
             self._on_close()

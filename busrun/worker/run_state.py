@@ -170,9 +170,8 @@ class RunState:
         self._loop_end_random = self._loop_end_versions = self._epoch_random = None
         self._pin_modes(False)
         note_rnns()
-        if self.loop.number == 0:
-            in_reach = self.found.search.loaders if self.found and self.found.search.frames else None
-            self._other_loaders.prepare(isinstance(self.data, SeededOrder), in_reach)
+        if self.loop.number == 0 and isinstance(self.data, SeededOrder):
+            self._other_loaders.prepare()
         if self.found:
             self.found.begin_loop(loader)
 
@@ -368,12 +367,27 @@ class RunState:
             )
         return loader
 
+    def pass_over_loops(self) -> None:
+        """On the way back, before a loop of a script with no block."""
+        section = self.returning_to and self.found_in(self.returning_to)
+        if self.found and section and self._is_same_script():
+            self.loop.number += self.found.pass_over_loops(section)
+
+    def has_come_another_way(self) -> bool:
+        """To the loop that has just begun, on the way back."""
+        section = self.returning_to and self.found_in(self.returning_to)
+        return bool(self.found and section and self._is_same_script() and self.found.has_come_another_way(section))
+
     def _is_unedited(self) -> bool:
-        checkpoint, worker = self.returning_to, self.worker
+        checkpoint = self.returning_to
         assert checkpoint
-        edits = differences(checkpoint.content["description"], self.description, "given", "params", "source")
-        is_alike = checkpoint.position["limit"] == self.loop.limit and checkpoint.ranks == worker.ranks.size
-        return is_alike and not edits and worker.options.resume != "always"
+        is_alike = checkpoint.position["limit"] == self.loop.limit and checkpoint.ranks == self.worker.ranks.size
+        return is_alike and self._is_same_script()
+
+    def _is_same_script(self) -> bool:
+        assert self.returning_to
+        edits = differences(self.returning_to.content["description"], self.description, "given", "params", "source")
+        return not edits and self.worker.options.resume != "always"
 
 
 def random_states(worker: Worker) -> dict[str, Any]:

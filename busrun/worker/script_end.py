@@ -1,11 +1,15 @@
 """Hearing of the end of the script, or of a notebook's cell, and of the exception that has ended it."""
 
+import ctypes
 import multiprocessing.util
 import os
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any
+
+from busrun.notices import say
+from busrun.protocol.errors import BusrunError
 
 OnEnd = Callable[[BaseException | None], None]
 _after_cells: list[Callable[[], None]] = []
@@ -25,7 +29,12 @@ def at_script_end(on_end: OnEnd) -> None:
             thread.join()
         last = getattr(sys, "last_value", None)
         error = sys.exception() or (None if last is stale else last)
-        end(None if isinstance(error, SystemExit) and not error.code else error)
+        try:
+            end(None if isinstance(error, SystemExit) and not error.code else error)
+        except BusrunError as late_error:
+            # Python would print it as ignored, skip the rest of its own shutdown, and exit with 0.
+            say(f"error: {late_error}")
+            _exit_at_last(late_error.exit_code)
 
     if shell := _shell():
 
@@ -45,6 +54,12 @@ def after_each_cell(function: Callable[[], None]) -> None:
     if (shell := _shell()) and function not in _after_cells:
         _after_cells.append(function)
         shell.events.register("post_run_cell", lambda _result: function())
+
+
+def _exit_at_last(code: int) -> None:
+    """Once Python has shut down and closed the script's files."""
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(code), None)
 
 
 def _shell() -> Any:

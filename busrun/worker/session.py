@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from busrun.checkpoint.claim import Claim
+from busrun.data.loader_workers import shield_unforked_workers
 from busrun.found.state import FoundState
 from busrun.inspection.secrets import secrets_around
 from busrun.loader_shield import shield_fork_server
@@ -90,6 +91,7 @@ class Session:
         try:
             check_process(options)
             shield_fork_server()
+            shield_unforked_workers()
             self.worker = worker = Worker(
                 options,
                 registry,

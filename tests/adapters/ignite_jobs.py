@@ -73,7 +73,7 @@ def ignite_job(
     engine = getattr(ignite.engine, kind)(update)
     validator = ignite.engine.create_supervised_evaluator(model, {"accuracy": ignite.metrics.Accuracy()}, device)
     ignite.metrics.RunningAverage(output_transform=lambda loss: loss).attach(engine, "mean")
-    saver = ignite.handlers.ModelCheckpoint("saved", require_empty=False, n_saved=1)
+    saver = ignite.handlers.ModelCheckpoint("saved", n_saved=1)
     engine.add_event_handler(Events.EPOCH_STARTED, lambda: made.update(batches=0, draw=torch.rand(1).item()))
     engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: scheduler.step(engine.state.metrics["mean"]))
     engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: validator.run(DataLoader(Points(4), 2)))

@@ -240,3 +240,11 @@ def test_a_job_is_profiled_and_inspected_and_ends_with_the_same_bits(jobs, live,
     [profile] = json_lines(asking.ends().splitlines()[-1])
     assert [part for part, seconds in profile["seconds"].items() if not seconds] == ["communication"]
     assert_identical(job.results()[0]["weights"], jobs.bare(framework, size=0)["weights"])
+
+
+def test_a_key_of_lightnings_for_both_step_and_epoch_has_the_steps_values(jobs, live):
+    job = jobs.start("train", framework="lightning", attach={"bus": live.path}, kind="Carrying")
+    job.results()
+    values = [each.values for each in live.client.metrics("trainer") if "accuracy_step" in each.values]
+    assert any(each.get("accuracy_epoch", each["accuracy"]) != each["accuracy"] for each in values)
+    assert all(each["accuracy"] == each["accuracy_step"] for each in values)

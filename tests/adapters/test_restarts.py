@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support import assert_identical, long
 
@@ -212,3 +213,24 @@ def test_a_model_that_is_sharded_over_two_ranks_resumes(jobs, framework, options
     for result in job.results():
         assert_identical(result["weights"], bare["weights"])
     assert "continuing from step" in job.output() and list(jobs.directory.glob("*/shards"))
+
+
+@pytest.mark.parametrize("is_taken", [False, True])
+def test_lightning_takes_the_names_of_discarded_steps_files_again_and_not_another_jobs(jobs, is_taken):
+    Path("best").mkdir()
+    if is_taken:
+        Path("best/best.ckpt").write_text("another job's")
+    options = {"saves": "best", "filename": "best"}
+    assert jobs.alone("lightning", events={10: "SIGKILL"}, **options).exit_codes() == [-9]
+    jobs.alone("lightning", **options).results()
+    steps = {each.name: torch.load(each)["global_step"] for each in Path("best").iterdir() if each.stat().st_size > 99}
+    assert steps.keys() == {"last.ckpt", "best-v1.ckpt" if is_taken else "best.ckpt"} and steps["last.ckpt"] == 12
+    assert not is_taken or Path("best/best.ckpt").read_text() == "another job's"
+
+
+def test_ignites_saver_still_refuses_another_runs_files(jobs):
+    Path("saved").mkdir()
+    Path("saved/model_1.pt").touch()
+    for _ in range(2):
+        job = jobs.alone("ignite", saves=True)
+        assert job.exit_codes() == [1] and "already present" in job.output()

@@ -138,6 +138,17 @@ def train_with_early_loader(start_method, order):
                 assert len(list(loader)) == 4
 
 
+def train_with_late_loader():
+    """The signal comes while its spawned worker is starting."""
+    os.setpgid(0, 0)
+    with busrun.attach(state={"model": torch.nn.Linear(1, 1)}, checkpoint_dir="checkpoints") as run:
+        for step in run.batches(range(9)):
+            if step == 2:
+                batches = iter(DataLoader(range(4), num_workers=1, multiprocessing_context="spawn"))
+                pause("signal")
+                assert len(list(batches)) == 4
+
+
 class Interrupting:
     """Ctrl-C lands in its `state_dict`, once."""
 

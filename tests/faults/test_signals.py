@@ -51,7 +51,7 @@ def test_a_handler_from_the_block_is_in_place_after_it():
 
 @pytest.mark.parametrize(
     ("start_method", "to_everyone", "order"),
-    [("fork", False, "loader"), ("fork", True, "seeded"), ("spawn", False, "seeded"), ("spawn", False, "loader")],
+    [("fork", False, "loader"), ("fork", True, "seeded"), ("spawn", False, "loader")],
 )
 def test_other_loaders_do_not_cost_the_checkpoint(ranks, start_method, to_everyone, order):
     worker = ranks.alone(jobs.train_with_early_loader, start_method=start_method, order=order)
@@ -90,3 +90,11 @@ def test_a_script_that_catches_an_interrupt_in_a_save_still_gets_that_save(worke
 def test_loader_workers_of_a_fork_server_outlast_a_signal_to_the_whole_job(processes):
     assert "1 loader worker is alive" in processes.start(SCRIPTS / "fork_server.py").ends(143)
     assert checkpoint_steps("own")[-1] == 4
+
+
+def test_a_spawned_worker_that_is_still_starting_does_not_cost_the_checkpoint(ranks):
+    worker = ranks.alone(jobs.train_with_late_loader)
+    go_on = paused("signal")
+    os.killpg(worker.processes[0].pid, signal.SIGTERM)
+    go_on()
+    assert (worker.exit_codes(), checkpoint_steps("checkpoints")) == ([143], [0, 3]), worker.output()

@@ -1,5 +1,7 @@
 """Whatever a loop carries comes back, with no `state=`."""
 
+import contextlib
+import functools
 import time
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import numpy as np
 import pytest
 
 import busrun
+from busrun.checkpoint.manifest import pins_in
 from busrun.notices import BusrunWarning
 from tests.found.harness import assert_goes_back, assert_resumes, run_script
 from tests.support import long
@@ -292,6 +295,25 @@ SCRIPTS = {
                 earlier.append(Judge.eval(None))
         result = earlier
     """,
+    "a comprehension over the batches, and generators that go through an array or a text": """
+        import logging
+        class Keeper(logging.Handler):
+            def emit(self, record):
+                self.kept.append(record)
+        def endless(make):
+            while True:
+                for each in make():
+                    yield each
+        scales, letters = endless(lambda: np.random.permutation(4)), endless(lambda: str(random.random()))
+        keeper, logger = Keeper(), logging.Logger("own")
+        keeper.kept = []
+        logger.addHandler(keeper)
+        with busrun.attach() as run:
+            for epoch in run.epochs(3):
+                losses = [step(x, y, next(scales) + ord(next(letters)) / 50) for x, y in run.batches(loader)]
+                logger.warning("losses %s", losses)
+        result = [each.getMessage() for each in keeper.kept]
+    """,
     "parametrizations that come and go": """
         from torch.nn.utils import parametrizations, parametrize
         with busrun.attach() as run:
@@ -400,6 +422,118 @@ def test_an_exception_in_a_call_frees_its_operands_before_the_loop_hears_of_it()
     """
     with pytest.raises(ValueError, match="no number"):
         run_script(source, checkpoint_dir="saved")
+
+
+@pytest.mark.parametrize("in_block", [False, True])
+def test_what_is_made_of_a_result_between_loops_comes_back(monkeypatch, in_block):
+    monkeypatch.setattr("busrun.worker.blockless.MOST_KEPT_LOOPS", 1)
+    source = f"""
+        import contextlib
+        def stage(number):
+            for x, y in run.batches(loader, until_step=3 * number + 3) if run else busrun.steps(loader):
+                step(x, y)
+            return model.eval()(X).sum().item()
+        with busrun.attach() if {in_block} else contextlib.nullcontext() as run:
+            rows, text = [], ""
+            for number in range(2):
+                score = stage(number)
+                rows.append({{"score": score, "text": str(score), "large": torch.rand(2**19) * score}})
+            late = score
+            text += f"{{score}} {{stage(2)}}"
+        result = [(each["score"], each["text"], each["large"].sum()) for each in rows], text, late
+    """
+    assert_resumes(source, every=4, again=False)
+
+
+def test_gradients_that_are_never_cleared_come_back():
+    source = """
+        import busrun, torch
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in busrun.steps(3):
+            model(torch.ones(1)).backward()
+            optimizer.step()
+    """
+    assert_resumes(source, prelude="", again=False)
+
+
+def test_only_the_loop_before_a_decision_is_kept(monkeypatch):
+    monkeypatch.setattr("busrun.worker.blockless.MOST_KEPT_LOOPS", 1)
+    source = """
+        for round in range(2):
+            for client in range(3):
+                for _ in busrun.steps(1):
+                    loss = step()
+            if loss < 0:
+                break
+    """
+    run_script(source, checkpoint_dir="saved")
+    assert sorted(pins_in(Path("saved"))) == ["end-of-loop-1", "end-of-loop-3"]
+
+
+@pytest.mark.parametrize("fails_in_loop", [True, False])
+def test_a_script_that_passes_over_finished_folds_gets_the_right_ones_state_or_none(fails_in_loop):
+    source = """
+        def fail(is_due):
+            assert not is_due or os.path.exists("failed") or open("failed", "w").close()
+        def train(fold):
+            fail(fold == 2 and not IN_LOOP)
+            model = nn.Linear(3, 1)
+            optimizer = torch.optim.Adam(model.parameters())
+            for epoch in busrun.epochs(2):
+                for x, y in busrun.batches(loader):
+                    fail((fold, epoch) == (2, 1))
+                    optimizer.zero_grad()
+                    model(x).sum().backward()
+                    optimizer.step()
+            return model.state_dict()
+        for fold in range(4):
+            if not os.path.exists(f"{fold}.pt"):
+                torch.save(train(fold), f"{fold}.pt")
+        result = [torch.load(f"{fold}.pt") for fold in range(4)]
+    """
+    source = source.replace("IN_LOOP", str(fails_in_loop))
+    start = functools.partial(run_script, source, checkpoint_dir="saved", checkpoint_every=2)
+    with pytest.raises(AssertionError):
+        start()
+    if fails_in_loop:
+        resumed = start()
+        for each in Path().glob("*.pt"):
+            each.unlink()
+        assert resumed == run_script(source)
+    else:
+        with pytest.raises(busrun.BusrunError, match="come to its loop 1 in another turn"):
+            start()
+        assert not Path("2.pt").exists()
+
+
+def test_mapped_files_are_put_back_after_a_failure_also_before_their_first_write():
+    source = """
+        class Soft(Noisy):
+            def __init__(self):
+                self.labels = np.load("labels.npy", mmap_mode="r+")
+        data, bank, shard = Soft(), np.load("bank.npy", mmap_mode="r+"), None
+        for i in busrun.steps(6):
+            assert i != FAILING or os.path.exists("failed") or open("failed", "w").close()
+            bank[i % 2] += step(scale=1 + float(bank.sum() + data.labels.sum()))
+            data.labels[0] += bank[0] / 9
+            shard = np.load("shard.npy", mmap_mode="r+") if i == 3 else shard
+            if shard is not None:
+                shard[0] += bank[1]
+                shard.flush()
+        result = [np.load(f"{name}.npy") for name in ("labels", "bank", "shard")]
+    """
+
+    def run(failing_step, folder):
+        for name in ("labels", "bank", "shard"):
+            np.save(f"{name}.npy", np.zeros(2))
+        Path("failed").unlink(missing_ok=True)
+        start = functools.partial(run_script, source.replace("FAILING", str(failing_step)), checkpoint_every=4)
+        with contextlib.suppress(AssertionError):
+            return start(checkpoint_dir=folder)
+        return start(checkpoint_dir=folder)
+
+    assert run(None, "unbroken") == run(2, "early") == run(5, "late")
 
 
 def test_a_loop_around_many_others_ends_where_it_did(monkeypatch):

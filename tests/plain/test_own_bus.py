@@ -143,3 +143,17 @@ def test_a_trainers_calls_of_run_are_one_run(ranks):
     again = ranks.alone(train_twice, own_bus=True)
     assert_identical(again.results()[0], train_twice())
     assert "continuing from step 9" in again.output() and len(list(Path("runs").iterdir())) == 1
+
+
+def test_a_restart_that_ends_before_the_checkpoints_loop_fails(processes):
+    Path("stages.py").write_text("""if True:
+        import atexit, os, busrun
+        for stage in range(2):
+            if stage and os.path.exists("stopped"): break
+            for i in busrun.steps(3):
+                if stage == i == 1: open("stopped", "w"), os.kill(os.getpid(), 15)
+        atexit.register(open, "shut down", "w")
+    """)
+    processes.start("stages.py", imported=nursery.WITH_TORCH).ends(143)
+    assert "ended after 1 of its loops" in processes.start("stages.py", imported=nursery.WITH_TORCH).ends(1)
+    assert Path("shut down").exists()

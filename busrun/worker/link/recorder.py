@@ -104,6 +104,10 @@ class Recorder:
             return
         self._keep(values, False)
 
+    def run_id(self) -> str:
+        """The same through all restarts and ways back. Only rank 0 knows it."""
+        return str(self.capture()["lineage"][0][0])
+
     def listen(self, listener: Callable[[list[Row]], None]) -> None:
         """It gets the rows as they are made, on whichever thread flushes, also with no way to deliver them."""
         self._listeners.append(listener)

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from busrun.notices import say
+from busrun.protocol.errors import BusrunError
 from busrun.worker.control import Control
 from busrun.worker.features.base import Feature
 from busrun.worker.features.going_back import GoingBack
 from busrun.worker.loop.driver import Leave
+from busrun.worker.loop.leaving import came_another_way
 from busrun.worker.loop.limits import Unit, check_is_ahead, has_more_to_do, say_terminated
 from busrun.worker.run_state import RunState
 from busrun.worker.safe_point import SafePoint
@@ -35,6 +37,8 @@ class Loop:
             say_terminated(progress.step, ended_before[1])
             self.stay_ended()
             raise Leave
+        if state.has_come_another_way():
+            raise BusrunError(came_another_way(state.loop.number))
         if stopped_in is not None and state.loop.number < stopped_in:
             self.going_back.keep_files()
             state.skip_loop(self.going_back.read_end_of_loop(state.loop.number))

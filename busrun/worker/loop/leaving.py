@@ -1,4 +1,4 @@
-"""What is wrong when a script leaves its loops before it has come back to a checkpoint. Pure."""
+"""What is wrong when a script strays from its way back to a checkpoint. Pure."""
 
 from busrun.checkpoint.content import SavedPosition
 
@@ -24,6 +24,14 @@ def left_in_opening_code(heading_for: SavedPosition | None, loop: int) -> str | 
         f"the script left its loop over epochs on the way back to step {heading_for['step']}, by a way out that it had "
         "not taken the first time. Nothing is lost. The code before the batches runs again, with the checkpoint's "
         "`step` and params and with the files and the clock of now. Move a test of those behind the batches."
+    )
+
+
+def came_another_way(loop: int) -> str:
+    return (
+        f"the script has come to its loop {loop + 1} in another turn of its own loops than the first time, so that "
+        "would get another one's state. Nothing is lost. A restart runs the script from its top and passes over "
+        "finished loops by itself. If the script does too, take that out and start it with BUSRUN_RESUME=always."
     )
 
 

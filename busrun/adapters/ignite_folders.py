@@ -1,0 +1,39 @@
+"""Ignite's `DiskSaver` refuses a folder that has files. Those of the run that is being continued are no cause.
+
+That is known only when the engine runs, so from this module's import on, the refusal waits until then.
+"""
+
+from pathlib import Path
+
+from ignite.handlers import DiskSaver
+
+_check_plainly = DiskSaver._check_and_setup
+_refusals: list[ValueError] = []
+_is_continued: bool | None = None
+"""None while no engine runs."""
+
+
+def begin_run(is_continued: bool) -> None:
+    global _is_continued
+    _is_continued, refusals = is_continued, [*_refusals]
+    _refusals.clear()
+    if refusals and not is_continued:
+        raise refusals[0]
+
+
+def end_run() -> None:
+    global _is_continued
+    _is_continued = None
+
+
+def _check(dirname: Path, create_dir: bool, require_empty: bool) -> None:
+    _check_plainly(dirname, create_dir, False)
+    try:
+        _check_plainly(dirname, create_dir, require_empty and not _is_continued)
+    except ValueError as refusal:
+        if _is_continued is not None:
+            raise
+        _refusals.append(refusal)
+
+
+DiskSaver._check_and_setup = staticmethod(_check)  # type: ignore[method-assign]
