@@ -3,10 +3,14 @@
 import ast
 import functools
 import inspect
+import linecache
+import re
 from types import CodeType, FrameType
 
 from busrun.found.bytecode import flow_of
 from busrun.found.syntax import nodes_of
+
+_MAP = re.compile(r"\b(star)?map\(")
 
 
 def is_gathered_unseen(frame: FrameType, caller: FrameType) -> bool:
@@ -16,7 +20,8 @@ def is_gathered_unseen(frame: FrameType, caller: FrameType) -> bool:
         return False
     if code.co_flags & inspect.CO_GENERATOR or code.co_name == "<lambda>":
         return True
-    return _returns_something(code) and code.co_name in _passed_on_in(caller.f_code)
+    is_mapped = _MAP.search(linecache.getline(caller.f_code.co_filename, caller.f_lineno))
+    return bool(is_mapped or code.co_name in _passed_on_in(caller.f_code)) and _returns_something(code)
 
 
 @functools.lru_cache(256)
