@@ -131,7 +131,7 @@ class Fit(Framework):
             training.state.way_back.enter_context(self._holding.pop_all())
         self._holding.close()
         if directory := training.hosted.worker.options.checkpoint_directory():
-            self._own_files = OwnFiles(state.savers(trainer), directory, training.hosted.worker.recorder.run_id)
+            self._own_files = OwnFiles(trainer, directory, training.hosted.worker.recorder.run_id)
             self._own_files.watch(self._patches)
         self._plan()
         epochs = NEVER if trainer.max_epochs in (None, -1) else trainer.max_epochs
@@ -248,7 +248,7 @@ class Fit(Framework):
         trainer, loop, fetcher = self._trainer, self._loop, self._loop._data_fetcher
         self._put_best_back(checkpoint.path)
         if self._own_files:
-            self._own_files.go_back(trainer, trainer.global_step, checkpoint.content.get("time", 0))
+            self._own_files.go_back(checkpoint.content.get("time", 0))
         # Its wrappers of the optimizers, which a hook may have replaced.
         trainer.strategy.optimizers = trainer.strategy.optimizers
         if not checkpoint.position["mid_epoch"]:

@@ -55,8 +55,8 @@ class Baseline:
         self.by_origin: dict[str, Known] = {}
         self.marks: dict[str, set[Any]] = {}
         """By origin, what has changed at some time, in this process or an earlier one."""
-        self.derived: set[tuple[str, str]] = set()
-        """Variables that were set in the block before the loop. They may stem from what was restored by then."""
+        self.derived: set[tuple[str, Any]] = set()
+        """What was set in the block before a loop. It may stem from what was restored by then."""
         self.digests: dict[int, int] = {}
         """Of the arrays that the last look has read, by their ids."""
         self._by_id: dict[int, Known] = {}
@@ -169,9 +169,6 @@ class Baseline:
             known.digest = of_sealed(value)
         elif node.kind is Kind.MAPPED and (node.context & Context.WRITTEN or not node.context & Context.DATA):
             known.digest = mapped.digest_of(value)
-        elif node.context & Context.WRITTEN:
-            # After a kill, its file has writes that a checkpoint from before the first of them has to undo.
-            self.marks.setdefault(known.origin, set()).add(WHOLE)
         elif node.kind is Kind.ARRAY and id(value) not in weights and _may_stay(value):
             known.digest, size = _digest(value, node.context), arrays.size_of(value)
             is_sampled = node.context & Context.BASE or (node.context & Context.DATA and arrays.is_sampled(value))

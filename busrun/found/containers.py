@@ -85,7 +85,10 @@ def _content(round: Round, match: Match) -> list[Any] | None:
     """Its items, or for a dict its keys and then its values. None if they stay as they are."""
     _, saved, node, known, marks, path = match
     detail = saved.detail if isinstance(saved.detail, dict) else {}
+    is_whole = WHOLE in marks or round.is_derived(known, WHOLE)
     if "columns" in detail:
+        if not (is_whole or INSIDE in marks):
+            return None
         columns = [_column(round, match, place, each) for place, each in enumerate(detail["columns"])]
         return None if None in columns else [*itertools.chain.from_iterable(filter(None, columns))]
     if "digest" in detail:
@@ -96,8 +99,8 @@ def _content(round: Round, match: Match) -> list[Any] | None:
         return [*itertools.chain.from_iterable(known.items)] if WHOLE in marks and known and known.items else None
     if saved.items is None:
         return None
-    items = round.items(match._replace(path=lambda: f"{path()}[...]"), is_needed=WHOLE in marks)
-    if WHOLE in marks or (node and any(map(round.is_replaced, node.parts()))):
+    items = round.items(match._replace(path=lambda: f"{path()}[...]"), is_needed=is_whole)
+    if is_whole or (node and any(map(round.is_replaced, node.parts()))):
         return items
     if node and len(items) != len(node.items or ()):
         round.report.differing.add(path())

@@ -30,6 +30,8 @@ _PARAMETER = name_of(nn.Parameter)
 _INLINE_BYTES = 4096
 # Of arrays that have not changed, which are saved only so that an abort can return to before they do.
 _ROOM_FOR_UNCHANGED, _ROOM_FOR_FROZEN_WEIGHTS = 16 * 2**20, 2**30
+# And of large ones that the script has made between two loops, perhaps of the weights.
+_DERIVED, _ROOM_FOR_DERIVED = -1, 64 * 2**20
 
 
 class Knowledge(Struct):
@@ -64,7 +66,7 @@ class Encoder:
         self._numbers: dict[int, int] = {}
         self._kept_columns: dict[int, int] = {}
         self._arrays: dict[int, list[Any]] = {}
-        self._room = {0: _ROOM_FOR_UNCHANGED, Context.WEIGHTS: _ROOM_FOR_FROZEN_WEIGHTS}
+        self._room = {0: _ROOM_FOR_UNCHANGED, Context.WEIGHTS: _ROOM_FOR_FROZEN_WEIGHTS, _DERIVED: _ROOM_FOR_DERIVED}
         self._earlier_columns, knowledge.columns = knowledge.columns, {}
 
     def graph(self, moment: Moment, base: Graph | None = None) -> Graph:
@@ -158,7 +160,7 @@ class Encoder:
     def _bulk(self, node: Node, known: Known | None) -> dict[str, Any]:
         assert node.items
         marks = self._baseline.marks_of(known.origin if known else None)
-        if known and WHOLE not in marks and INSIDE not in marks:
+        if known and WHOLE not in marks and INSIDE not in marks and (known.origin, WHOLE) not in self._baseline.derived:
             return {"digest": known.digest}
         earlier = known.items if known and known.is_bulk and INSIDE not in marks else None
         columns = zip(node.items, earlier or (None, None), strict=False)
@@ -233,15 +235,19 @@ class Encoder:
             owner = self._part(self._moment.snapshot.nodes[id(found[0])])
             return [description, ["view", owner, found[1]], None, gradient]
         if known and is_unchanged:
-            return [description, self._unchanged(node, value), known.digest, gradient]
+            return [description, self._unchanged(node, value, known), known.digest, gradient]
         return [description, [*self._content(value), mapped.written_place(node.value)], None, gradient]
 
-    def _unchanged(self, node: Node, value: Any) -> list[Any] | None:
+    def _unchanged(self, node: Node, value: Any, known: Known) -> list[Any] | None:
         size, pool = arrays.size_of(value), node.context & Context.WEIGHTS
         if node.context & Context.BASE:
             return self._content(value) if id(node.value) in self._knowledge.end_of_base else None
+        if node.context & Context.WRITTEN:
+            # After a kill, its file has writes that a checkpoint from before the first of them has to undo.
+            return [*self._content(value), mapped.written_place(node.value)]
         if size > _INLINE_BYTES and (constant := arrays.constant_in(value)) is not None:
             return ["constant", constant]
+        pool = _DERIVED if size > SMALL_BYTES and (known.origin, WHOLE) in self._baseline.derived else pool
         if size > self._room[pool] or (size > SMALL_BYTES and not pool):
             return None
         self._room[pool] -= size

@@ -31,13 +31,24 @@ def may_leave_by_weights(code: CodeType, loop_line: int, line: int, own_names: f
 @functools.lru_cache(256)
 def exits_of_loops_around(code: CodeType, line: int) -> list[bool]:
     """For each loop that has that line in its body, outermost first: whether a test can end it."""
+    return list(map(_has_exit, _loops_around(code, line)))
+
+
+@functools.lru_cache(256)
+def is_in_retry(code: CodeType, line: int) -> bool:
+    """Whether that line is in a `try` in a loop that a success can end."""
+    statements = (each for loop in filter(_has_exit, _loops_around(code, line)) for each in loop.body)
+    return any(isinstance(each, ast.Try) and each.lineno <= line <= (each.end_lineno or 0) for each in statements)
+
+
+def _loops_around(code: CodeType, line: int) -> Iterator[ast.For | ast.While]:
     loops = (each for each in nodes_of(code.co_filename) if isinstance(each, _LOOPS))
-    around = (each for each in loops if code.co_firstlineno <= each.lineno and each.body[0].lineno <= line)
-    return [
-        isinstance(each, ast.While) or any(not isinstance(one, ast.Continue) for one in _exits_in(each.body))
-        for each in around
-        if line <= (each.end_lineno or 0)
-    ]
+    own = (each for each in loops if code.co_firstlineno <= each.lineno)
+    return (each for each in own if each.body[0].lineno <= line <= (each.end_lineno or 0))
+
+
+def _has_exit(loop: ast.For | ast.While) -> bool:
+    return isinstance(loop, ast.While) or any(not isinstance(each, ast.Continue) for each in _exits_in(loop.body))
 
 
 def _is_idle(call: ast.Call, own_names: frozenset[str]) -> bool:

@@ -93,7 +93,9 @@ def _for_unchanged(round: Round, match: Match, source: Any) -> Any:
     can_put_back = (
         (round.whole.trusts_script or is_base) and source is not None and arrays.fits(node.value, description)
     )
-    can_put_back = can_put_back and arrays.owns_memory(node.value)
+    if can_put_back and not arrays.owns_memory(node.value):
+        place = _place_in(match.saved.detail[2])
+        can_put_back = bool(place and mapped.written_place(node.value) == place and mapped.copy_aside(place))
     (report.put_back if can_put_back else report.differing).add(match.path())
     report.other_base |= {match.path()} if is_base and not can_put_back else set()
     return source if can_put_back else MISSING
@@ -101,8 +103,13 @@ def _for_unchanged(round: Round, match: Match, source: Any) -> Any:
 
 def _fill_or_make(round: Round, match: Match, source: Any) -> Any:
     present, (description, _, content, *_) = match.present, match.saved.detail
-    if content and (place := content[2] if len(content) > 2 else None):
-        is_there = match.marks is not ALL or mapped.written_place(present) == place
+    if source is not None and (place := _place_in(content)):
+        is_there = mapped.written_place(present) == place or (
+            match.marks is not ALL and mapped.stands_for(present, place)
+        )
+        if not is_there and match.marks is not ALL:
+            round.report.differing.add(match.path())
+            return present
         array = present if is_there else mapped.open_at(place)
         is_right = array is not None and arrays.digest_of(array) == arrays.digest_of(source)
         if is_right or (
@@ -120,6 +127,11 @@ def _fill_or_make(round: Round, match: Match, source: Any) -> Any:
     if not (isinstance(kind, type) and issubclass(kind, torch.Tensor)) or kind is torch.Tensor:
         return value
     return nn.Parameter(value, requires_grad=False) if kind is nn.Parameter else value.as_subclass(kind)
+
+
+def _place_in(content: list[Any] | None) -> Any:
+    """That of the file which it was written to, if any."""
+    return content[2] if content and len(content) > 2 else None
 
 
 def restore_mapped(_round: Round, match: Match) -> Any:

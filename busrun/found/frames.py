@@ -10,10 +10,10 @@ from types import CodeType, FrameType
 from typing import Any
 
 from busrun.found.bytecode import flow_of, live_names, mentions
-from busrun.found.exits import exits_of_loops_around
+from busrun.found.exits import exits_of_loops_around, is_in_retry
 from busrun.found.gathering import is_gathered_unseen
 from busrun.found.interpreter import RangeIterator, asked_iterator, cells_of, operands_of, read_variables, set_operand
-from busrun.found.iterators import is_iterator, parameters_of, read
+from busrun.found.iterators import is_iterator, parameters_of
 from busrun.found.kinds import SEQUENCE_ITERATORS, TABLE_ITERATORS, WRAPPERS, Kind, Sorter, is_busruns
 from busrun.found.node import ABSENT
 from busrun.found.snapshot import Snapshot
@@ -111,10 +111,10 @@ class Frames:
                 if is_data and not (callable(value) or is_iterator(value) or hasattr(type(value), "__exit__")):
                     yield f"operand {depth} of the statement in {scope.removeprefix('function ')}", frame, depth, value
 
-    def turn(self) -> list[list[Any]]:
-        """As a loop begins: where the script's own loops around it stand, as far as their iterators tell."""
-        around = (each for frame in self._own_frames() for each in _iterators_of(frame))
-        return [read(each)[1] for each in around if self._sorter.kind_of(each) is Kind.ITERATOR]
+    def iterators_around(self) -> list[Any]:
+        """As a loop begins: those of the script's own loops around it, but for one that tries again after a failure."""
+        frames = (each for each in self._own_frames() if not is_in_retry(each.f_code, each.f_lineno))
+        return [each for frame in frames for each in _iterators_of(frame)]
 
     def gathered_unseen(self) -> str | None:
         """The function around the loop whose earlier results are where they cannot be saved."""

@@ -2,6 +2,8 @@
 
 import ast
 import functools
+import shutil
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -23,7 +25,9 @@ _LOADING = frozenset({"__init__", "__getitem__", "__getitems__", "__iter__"})
 def sort(node: Node, sources: Iterable[str]) -> None:
     """Whether its content is saved. `sources` are the script's files. The mode "w+" empties it at each start."""
     mode = _mode_of(node.value)
-    is_written = mode == "r+" and any(node.key in _stored_into(each) for each in sources)
+    is_variable = node.parent is not None and node.parent.kind in (Kind.SCOPE, Kind.CELL)
+    name = node.path if is_variable else f".{node.key}"
+    is_written = mode == "r+" and any(name in _stored_into(each) for each in sources)
     # What a data set writes as it loads is a cache, which its workers share.
     is_cache = mode == "r+" and node.context & Context.DATA and not is_written
     if mode == "r" or is_cache or (mode in ("r+", "c") and arrays.is_sampled(_whole(node.value))):
@@ -41,13 +45,17 @@ def _stored_into_in(tree: ast.AST | None) -> frozenset[str]:
     names, pending = set(), [tree] if tree else []
     while pending:
         node = pending.pop()
-        is_store = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+        is_store = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store) and not _has_text(node.slice)
         target = node.target if isinstance(node, ast.AugAssign) else node if is_store else None
         while isinstance(target, ast.Subscript):
             target = target.value
-        names.add(getattr(target, "id", None) or getattr(target, "attr", ""))
+        names.add(f".{target.attr}" if isinstance(target, ast.Attribute) else getattr(target, "id", ""))
         pending += () if getattr(node, "name", None) in _LOADING else ast.iter_child_nodes(node)
     return frozenset(names - {""})
+
+
+def _has_text(index: ast.expr) -> bool:
+    return isinstance(index, ast.Constant) and isinstance(index.value, str)
 
 
 def place_of(array: Any) -> list[Any]:
@@ -76,6 +84,21 @@ def written_place(array: Any) -> list[Any] | None:
     """For one whose writes go to a file with a name: how to map that again without emptying it."""
     is_written = _mode_of(array) in ("r+", "w+") and array.filename
     return [_file_of(array), "r+", *place_of(array)[2:]] if is_written else None
+
+
+def stands_for(array: Any, place: list[Any]) -> bool:
+    """Whether it is this start's copy of that file, as in a job's scratch folder."""
+    return _mode_of(array) == "w+" or Path(str(getattr(array, "filename", ""))).name == Path(place[0]).name
+
+
+def copy_aside(place: list[Any]) -> bool:
+    """Before a file is put back that no checkpoint has seen change, since the user may have changed it."""
+    try:
+        with Path(place[0]).open("rb") as file, Path(f"{place[0]}.before-{time.time_ns()}").open("xb") as copy:
+            shutil.copyfileobj(file, copy)
+    except OSError:
+        return False
+    return True
 
 
 def may_fill(place: list[Any]) -> bool:

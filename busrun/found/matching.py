@@ -98,14 +98,17 @@ class Round:
         """Whether it could not be restored where it is, so that whatever holds it gets another."""
         return type(part) is Node and id(part.value) in self._replaced
 
+    def is_derived(self, known: Known | None, key: Any) -> bool:
+        return bool(known and self.whole.trusts_script and (known.origin, key) in self.baseline.derived)
+
     def slots(self, node: Node, saved: Mapping[Any, Any], known: Known | None, marks: Container[Any]) -> dict[Any, Any]:
         """The values for those that are to be set. The objects in the others are restored where they are."""
-        values, derived = {}, self.baseline.derived if known and self.whole.trusts_script else ()
+        values = {}
         for key, part in saved.items():
             if key in node.hidden:
                 continue
             present, form = node.slots.get(key, ABSENT), part[0] if type(part) is list else None
-            is_wanted = key in marks or (known is not None and (known.origin, key) in derived)
+            is_wanted = key in marks or self.is_derived(known, key)
             if form == CLOCK:
                 if is_wanted and type(present) is not type(earlier := read_value(part[2])):
                     values[key] = earlier if node.kind is Kind.DICT else reading_now(part[1], earlier)

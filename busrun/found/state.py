@@ -1,7 +1,6 @@
 """A loop's found state over the life of a run: when it is looked at, what a checkpoint has of it, and the way back."""
 
 import collections
-import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
@@ -11,7 +10,6 @@ from busrun.found.arrays import Owners
 from busrun.found.baseline import WHOLE, Baseline
 from busrun.found.borders import Borders
 from busrun.found.encoding import Encoder, Knowledge
-from busrun.found.fingerprints import digest
 from busrun.found.frames import OPERANDS
 from busrun.found.graph import FORMAT, Graph, Saved, pack, unpack
 from busrun.found.iterators import is_iterator
@@ -22,11 +20,12 @@ from busrun.found.node import ABSENT, Context, Node
 from busrun.found.placing import can_be_placed
 from busrun.found.principals import Route, find_principals, follow, route_to
 from busrun.found.restoring import obstacle_among, restore_graph
-from busrun.found.results import marks_for_results
+from busrun.found.results import Made, sort_results
 from busrun.found.search import EPOCH_ITEMS, EPOCHS, LOADER, SOURCE, THE_LOADER, Search
 from busrun.found.settings import SETTINGS, write_settings
 from busrun.found.snapshot import Snapshot
 from busrun.found.telling import Teller
+from busrun.found.turns import Turn, has_strayed, loops_passed_over, turn_of
 from busrun.protocol.errors import BusrunError
 from busrun.state.lora import end_of_base, take_out_of_base
 from busrun.state.randomness import GLOBAL_GENERATORS, randomness_kept
@@ -67,8 +66,8 @@ class FoundState:
         self._ended: collections.deque[tuple[int, torch.Tensor]] = collections.deque(maxlen=_ENDED_LOOPS)
         self._at_last_end: Snapshot | None = None
         self._layouts: dict[str, str] = {}
-        self._turns: dict[int, int] = {}
-        """By a loop's number, a digest of where the script's own loops around it stood."""
+        self._turns: dict[int, Turn] = {}
+        """By the number of a loop with no block."""
         self.has_kept_end = roots is not None
         """Whether a restart gives the code behind the last loop all that the loop had left."""
 
@@ -103,18 +102,18 @@ class FoundState:
                 self._teller.name_unseen_results(function)
         made = self._adopt(snapshot, f"{self._loops}:", is_first_loop=not self._loops)
         if self._loops and not self.has_kept_end:
-            self._baseline.learn(marks_for_results(made))
+            marks, derived = sort_results(made)
+            self._baseline.learn(marks)
+            self._baseline.derived |= derived
         if (frames := self.search.frames) and not frames.is_in_block:
             self._turns.pop(max(self._loops - 1, _NOTED_TURNS), None)
-            self._turns[self._loops] = digest(frames.turn())
+            self._turns[self._loops] = turn_of(frames.iterators_around())
         self._loops, self._loop_end, self._at_last_end = self._loops + 1, None, None
 
     def pass_over_loops(self, section: Mapping[str, Any]) -> int:
         """Before a loop: how many the script has left out, since it has their results. They count as gone through."""
         turns, frames = _turns_in(section), self.search.frames
-        now = digest(frames.turn()) if frames else None
-        number = next((number for number, each in turns.items() if number >= self._loops and each == now), self._loops)
-        count = number - self._loops if self._loops in turns else 0
+        count = loops_passed_over(turns, self._loops, turn_of(frames.iterators_around())) if frames else 0
         self._turns |= {each: turns[each] for each in turns if self._loops <= each < self._loops + count}
         self._loops += count
         return count
@@ -122,7 +121,7 @@ class FoundState:
     def has_come_another_way(self, section: Mapping[str, Any]) -> bool:
         """To the loop that has just begun, than the process that wrote the checkpoint."""
         now = self._turns.get(self._loops - 1)
-        return now is not None and _turns_in(section).get(self._loops - 1, now) != now
+        return now is not None and has_strayed(_turns_in(section), self._loops - 1, now)
 
     def needs_loop_ends(self) -> bool:
         """Whether the code behind this loop has to compute the same at a restart, since nothing can set that right."""
@@ -225,7 +224,7 @@ class FoundState:
         marks = {origin: list(keys) for origin, keys in self._baseline.marks.items()}
         return {
             "format": FORMAT,
-            "graphs": pack({**graphs, "marks": marks, "turns": [sys.version_info.minor, self._turns]}),
+            "graphs": pack({**graphs, "marks": marks, "turns": self._turns}),
             "stored": encoder.tensors,
             "ended": [list(each) for each in self._ended],
             "layouts": registry.first_layouts,
@@ -337,7 +336,7 @@ class FoundState:
         for key in principals.keys() & lost:
             self._routes[key] = route_to(principals[key], key, snapshot) or self._routes[key]
 
-    def _adopt(self, snapshot: Snapshot, stage: str, is_first_loop: bool) -> list[tuple[str, Node, Collection[Any]]]:
+    def _adopt(self, snapshot: Snapshot, stage: str, is_first_loop: bool) -> list[Made]:
         self._note_weights()
         self.search.definitions.meet(snapshot, is_start=True)
         # No restart makes that again as it was, so it is saved whole.
@@ -398,10 +397,8 @@ class FoundState:
         return is_new and node.kind is not Kind.OPAQUE and id(variable.value) in self._made_for_epoch
 
 
-def _turns_in(section: Mapping[str, Any]) -> dict[int, int]:
-    """Another Python has other counters in its iterators."""
-    python, turns = _read(section).get("turns", (None, {}))
-    return turns if python == sys.version_info.minor else {}
+def _turns_in(section: Mapping[str, Any]) -> dict[int, Turn]:
+    return {number: Turn(*each) for number, each in _read(section).get("turns", {}).items()}
 
 
 def _read(section: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from busrun.checkpoint.manifest import entries_in
 from busrun.found import graph
 from busrun.found.definitions import Definitions
 from busrun.found.kinds import Sorter
+from busrun.found.turns import has_strayed, loops_passed_over, turn_of
 from tests.found.harness import assert_resumes, run_script
 from tests.support import PATIENCE, assert_identical, in_background
 
@@ -257,3 +258,23 @@ def test_an_unknown_python_is_said_to_be_one(monkeypatch):
         busrun.attach(state={}, checkpoint_dir=FOLDER),
     ):
         pass
+
+
+@pytest.mark.parametrize(
+    ("first", "again", "taken", "number", "passed_over", "is_astray"),
+    [
+        (range(3), range(9), 2, 1, 0, False),
+        (range(3), range(3), 3, 0, 2, False),
+        (range(3), range(9), 4, 0, 0, True),
+        (range(3), range(3), 1, 1, 0, True),
+        (["a.csv", "b.csv", "c.csv"], ["a.csv", "a.json", "b.csv", "c.csv"], 3, 1, 0, False),
+        (["/tmp/a", "/tmp/b"], ["/tmp/c", "/tmp/d"], 2, 1, 0, False),
+        ({"a": 1, "b": 2}, {"a": 1, "b": 2}, 2, 0, 1, False),
+    ],
+)
+def test_a_loop_is_known_by_the_item_of_the_loop_around_it(first, again, taken, number, passed_over, is_astray):
+    before, after = enumerate(first), enumerate(again)
+    earlier = {each: turn_of([before]) for each, _ in before}
+    now = [turn_of([after]) for _ in after][taken - 1]
+    assert loops_passed_over(earlier, number, now) == passed_over
+    assert has_strayed(earlier, number + passed_over, now) == is_astray

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import os
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -443,6 +445,45 @@ def test_what_is_made_of_a_result_between_loops_comes_back(monkeypatch, in_block
         result = [(each["score"], each["text"], each["large"].sum()) for each in rows], text, late
     """
     assert_resumes(source, every=4, again=False)
+
+
+def test_a_later_stages_texts_are_neither_stored_nor_put_back():
+    source = """
+        with busrun.attach() as run:
+            for x, y in run.batches(loader, until_step=3):
+                step(x, y)
+            def later():
+                url = "https://" + os.environ["SCRATCH"] + "-password@host"
+                command = ["upload", url]
+                for x, y in run.batches(loader, until_step=6):
+                    assert run.step < 4 or "second" in url
+                    step(x, y)
+                return url, command
+            result = later()
+    """
+    with mock.patch.dict(os.environ, SCRATCH="first"), pytest.raises(AssertionError):
+        run_script(source, checkpoint_dir="saved", checkpoint_every=1)
+    assert not any(b"-password@" in each.read_bytes() for each in Path("saved").rglob("*") if each.is_file())
+    with mock.patch.dict(os.environ, SCRATCH="second"):
+        assert "first" not in str(run_script(source, checkpoint_dir="saved", checkpoint_every=1)[1])
+
+
+def test_a_mapped_file_that_the_script_only_reads_is_left_as_its_user_has_changed_it():
+    source = """
+        class Tokens(Noisy):
+            def __init__(self):
+                self.data = np.memmap("tokens.dat", "float64")
+        tokens, data = Tokens(), [0.0]
+        for i in busrun.steps(4):
+            data[0] = step(scale=1 + tokens.data[0])
+            assert i < 2 or tokens.data[0]
+    """
+    np.zeros(4).tofile("tokens.dat")
+    with pytest.raises(AssertionError):
+        run_script(source, checkpoint_dir="saved", checkpoint_every=1)
+    np.ones(4).tofile("tokens.dat")
+    run_script(source, checkpoint_dir="saved", checkpoint_every=1)
+    assert np.fromfile("tokens.dat").tolist() == [1] * 4
 
 
 def test_gradients_that_are_never_cleared_come_back():
