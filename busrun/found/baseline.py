@@ -17,7 +17,7 @@ from busrun.found.fingerprints import of_items, of_sealed
 from busrun.found.kinds import ITERATORS, Kind
 from busrun.found.node import ABSENT, Context, Node
 from busrun.found.snapshot import Snapshot
-from busrun.found.values import is_same
+from busrun.found.values import TEXTS, is_same
 from busrun.torch_compat.objects import MODULE_TABLES, wraps
 
 WHOLE: Final = b"whole"
@@ -98,6 +98,14 @@ class Baseline:
                 taken.append((earlier.origin, holder, holder.slots.keys() - earlier.slots.keys()))
                 self._adopt_variables(holder, earlier, is_first_loop)
         return taken
+
+    def adopt_texts(self, snapshot: Snapshot) -> None:
+        """Those that a variable first got between two loops. They may be a password, or this process's folder."""
+        for scope in snapshot.scopes.values():
+            if known := self.of(scope):
+                unset = (key for key in scope.slots if known.slots.get(key, ABSENT) is ABSENT)
+                new = (key for key in unset if key not in self.marks_of(known.origin))
+                known.slots |= {key: text for key in new if isinstance(text := scope.slots[key], TEXTS)}
 
     def _origin_of(self, node: Node, parent: str, stage: str) -> str:
         """A model has the same one whether it is plain, compiled or wrapped for data parallelism."""

@@ -96,6 +96,7 @@ class FoundState:
         snapshot = self.search.look_before_loop(loader)
         self.search.at_loop_head = {name: tuple(each.slots) for name, each in snapshot.scopes.items()}
         if self._loops:
+            self._baseline.adopt_texts(snapshot)
             self._baseline.note_changes([snapshot])
             self._find_principals_again(snapshot)
             if (frames := self.search.frames) and frames.is_in_block and (function := frames.gathered_unseen()):

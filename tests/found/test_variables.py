@@ -459,7 +459,8 @@ def test_a_later_stages_texts_are_neither_stored_nor_put_back():
                     assert run.step < 4 or "second" in url
                     step(x, y)
                 return url, command
-            result = later()
+            token = os.environ["SCRATCH"] + "-password@hub"
+            result = later(), token
     """
     with mock.patch.dict(os.environ, SCRATCH="first"), pytest.raises(AssertionError):
         run_script(source, checkpoint_dir="saved", checkpoint_every=1)
