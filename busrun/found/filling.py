@@ -103,20 +103,9 @@ def _for_unchanged(round: Round, match: Match, source: Any) -> Any:
 
 def _fill_or_make(round: Round, match: Match, source: Any) -> Any:
     present, (description, _, content, *_) = match.present, match.saved.detail
-    if source is not None and (place := _place_in(content)):
-        is_there = mapped.written_place(present) == place or (
-            match.marks is not ALL and mapped.stands_for(present, place)
-        )
-        if not is_there and match.marks is not ALL:
-            round.report.differing.add(match.path())
-            return present
-        array = present if is_there else mapped.open_at(place)
-        is_right = array is not None and arrays.digest_of(array) == arrays.digest_of(source)
-        if is_right or (
-            array is not None and (is_there or mapped.may_fill(place)) and arrays.fill(array, description, source)
-        ):
-            return array
-        round.report.lost.add(f"the file behind {match.path()}")
+    place = _place_in(content) if source is not None else None
+    if place and (array := _fill_file(round, match, source, place)) is not None:
+        return array
     # A new one that merely stands in its place may be a view of something else, such as the data.
     if present is not MISSING and (match.marks is not ALL or source is None or isinstance(present, nn.Parameter)):
         if (source is None and not isinstance(present, torch.Tensor)) or arrays.fill(present, description, source):
@@ -127,6 +116,22 @@ def _fill_or_make(round: Round, match: Match, source: Any) -> Any:
     if not (isinstance(kind, type) and issubclass(kind, torch.Tensor)) or kind is torch.Tensor:
         return value
     return nn.Parameter(value, requires_grad=False) if kind is nn.Parameter else value.as_subclass(kind)
+
+
+def _fill_file(round: Round, match: Match, source: Any, place: list[Any]) -> Any:
+    """The mapped array to go on with. None if only one in memory is to be had."""
+    present, is_scripts = match.present, match.marks is not ALL
+    is_there = mapped.written_place(present) == place or (is_scripts and mapped.stands_for(present, place))
+    if is_scripts and not is_there:
+        round.report.differing.add(match.path())
+        return present
+    if (array := present if is_there else mapped.open_at(place)) is not None:
+        if arrays.digest_of(array) == arrays.digest_of(source):
+            return array
+        if (is_there or mapped.may_fill(place)) and arrays.fill(array, match.saved.detail[0], source):
+            return array
+    round.report.lost.add(f"the file behind {match.path()}")
+    return None
 
 
 def _place_in(content: list[Any] | None) -> Any:
