@@ -50,6 +50,12 @@ def long(*values):
     return pytest.param(*values, marks=pytest.mark.long)
 
 
+def every_other(cases):
+    """The rest are `long`. For variants that take seconds each and share most of their way."""
+    cases = [each if type(each) is tuple else (each,) for each in cases]
+    return [(long if number % 2 else pytest.param)(*each) for number, each in enumerate(cases)]
+
+
 def eventually(condition, what="the condition", patience=PATIENCE):
     deadline = time.monotonic() + patience
     while not (result := condition()):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cli.test_run import write_config
-from tests.support import SCRIPTS, cli, json_lines
+from tests.support import SCRIPTS, cli, every_other, json_lines
 
 
 def test_a_script_is_not_taken_for_the_trainer(live, processes, tmp_path):
@@ -41,7 +41,7 @@ def test_an_evaluator_whose_trainer_never_comes_is_stopped(processes, tmp_path):
     assert "stopping evaluator: evaluator follows 'trainer', but no worker is named 'trainer'" in output
 
 
-@pytest.mark.parametrize("worker", ["trainer", "evaluator"])
+@pytest.mark.parametrize("worker", every_other(["trainer", "evaluator"]))
 def test_a_mistake_in_one_workers_config_stops_them_all(processes, tmp_path, worker):
     config = write_config(tmp_path, **{worker: "params.wieght = 2"}, epochs=10**6)
     assert f"job.toml: [workers.{worker}.params]: unknown param 'wieght'" in processes.busrun("run", config).ends(2)

@@ -17,10 +17,10 @@ from busrun.protocol.errors import NoCoordinator, UsageError, WrongKey
 from busrun.transport.directory import BusDirectory
 from tests.faults import jobs
 from tests.faults.conftest import Workers, checkpoint_steps, paused
-from tests.support import LiveBus, cli, eventually, json_lines
+from tests.support import LiveBus, cli, eventually, every_other, json_lines
 
 
-@pytest.mark.parametrize("size", [0, 2])
+@pytest.mark.parametrize("size", every_other([0, 2]))
 @pytest.mark.parametrize("fate", ["renamed", "deleted"])
 def test_a_run_whose_path_goes_to_another_keeps_to_itself(workers, processes, ranks, tmp_path, fate, size):
     path, first = workers.live.path, workers.held(size)

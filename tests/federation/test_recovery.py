@@ -7,7 +7,7 @@ import pytest
 
 import busrun
 from tests.federation import jobs
-from tests.support import PATIENCE, assert_identical, eventually, in_background
+from tests.support import PATIENCE, assert_identical, eventually, every_other, in_background
 
 PRIVATE = ["1.*", "3.*"]
 
@@ -25,7 +25,7 @@ def test_nan_in_gradients_that_wait_does_not_reach_the_next_round(federation):
     assert federation.column("sites") == [2, 2]
 
 
-@pytest.mark.parametrize(("kind", "size", "dies"), [("loop", 0, 5), ("loop", 0, 4), ("sharded", 2, 4)])
+@pytest.mark.parametrize(("kind", "size", "dies"), every_other([("loop", 0, 5), ("loop", 0, 4), ("sharded", 2, 4)]))
 def test_a_kill_after_a_nan_changes_no_bit(federation, kind, size, dies):
     """The second step has NaN. A restart comes back to the third, or to the round's end."""
     options, job = {"rounds": 2, "steps": 4, "private": PRIVATE}, {"job": jobs.glitchy_site, "size": size, "kind": kind}

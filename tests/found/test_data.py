@@ -3,6 +3,7 @@
 import pytest
 
 from tests.found.harness import assert_goes_back, assert_resumes, run_script
+from tests.support import every_other
 
 pytestmark = pytest.mark.filterwarnings("error::busrun.notices.BusrunWarning")
 
@@ -137,7 +138,9 @@ def test_a_restart_from_any_checkpoint_is_exact(name):
     assert_resumes(SCRIPTS[name], every=3 if "worker" in SCRIPTS[name] else 2, again="cycle" in name)
 
 
-@pytest.mark.parametrize("name", [name for name in SCRIPTS if "worker" not in name or "prefetcher" in name])
+@pytest.mark.parametrize(
+    "name", every_other([name for name in SCRIPTS if "worker" not in name or "prefetcher" in name])
+)
 def test_an_abort_leaves_no_trace(live, name):
     assert_goes_back(live, SCRIPTS[name], [(1, 0), (3, 1), (2, 3)])
 

@@ -11,14 +11,16 @@ from safetensors.torch import load_file
 import busrun
 from busrun.checkpoint.manifest import entries_in
 from tests.going_back import jobs
-from tests.support import PATIENCE, assert_identical, cli, eventually, in_background
+from tests.support import PATIENCE, assert_identical, cli, eventually, every_other, in_background
 
 STOPPING = {"early_stopping": {"metric": "score", "mode": "min", "patience": 9}}
 
 
 @pytest.mark.parametrize(
     ("job", "size", "keywords"),
-    [(jobs.three_lines, 0, STOPPING), (jobs.three_lines, 2, {}), (jobs.block, 0, {}), (jobs.trainer_class, 0, {})],
+    every_other(
+        [(jobs.three_lines, 0, STOPPING), (jobs.three_lines, 2, {}), (jobs.block, 0, {}), (jobs.trainer_class, 0, {})]
+    ),
 )
 def test_a_run_that_is_rolled_back_across_epochs_and_a_kill_never_made_the_later_steps(
     live, start, history, job, size, keywords

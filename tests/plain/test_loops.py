@@ -13,7 +13,7 @@ from busrun.state.registry import Registry
 from busrun.worker.options import resolve_options
 from busrun.worker.origin import describe_start
 from tests.found.harness import assert_goes_back, assert_resumes, run_script
-from tests.support import eventually
+from tests.support import eventually, every_other
 
 pytestmark = pytest.mark.filterwarnings("error::busrun.notices.BusrunWarning")
 
@@ -143,7 +143,7 @@ def without_busrun(source):
     return re.sub(r"busrun\.(epochs|batches|steps)", "", source).replace("busrun.log", "dict")
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", every_other(SCRIPTS))
 def test_a_restart_ends_as_the_script_without_busrun(name):
     every = 3 if "workers" in name else 2
     assert assert_resumes(SCRIPTS[name], every, again=name == "workers") == run_script(without_busrun(SCRIPTS[name]))

@@ -19,6 +19,7 @@ from busrun.protocol.messages import Branch, Read, Records
 from busrun.protocol.records import Mark, pack_rows
 from busrun.transport.directory import BusDirectory
 from tests.pure.records import history
+from tests.support import every_other
 
 PAGE, BATCHES = 4096, 60
 
@@ -66,7 +67,7 @@ def check(directory, whole, most_lost):
     return len(found)
 
 
-@pytest.mark.parametrize("filling", [b"\0", b"\xa5"])
+@pytest.mark.parametrize("filling", every_other([b"\0", b"\xa5"]))
 def test_any_page_loses_its_own_events_only(stored, tmp_path, filling):
     home, whole = stored
     size, kept = (home / "ended" / "journal.sqlite").stat().st_size, []
@@ -80,7 +81,7 @@ def test_any_page_loses_its_own_events_only(stored, tmp_path, filling):
     assert min(kept) < BATCHES
 
 
-@pytest.mark.parametrize(("kind", "name"), [("ended", "journal.sqlite"), ("killed", "journal.sqlite-wal")])
+@pytest.mark.parametrize(("kind", "name"), every_other([("ended", "journal.sqlite"), ("killed", "journal.sqlite-wal")]))
 def test_a_changed_byte_never_gives_a_wrong_value(stored, tmp_path, kind, name):
     (home, whole), choose = stored, random.Random(0)
     for number in range(40):

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from busrun.checkpoint.manifest import entries_in, read_manifest
 from tests.ranks import jobs
 from tests.ranks.test_fence import at_one_step, held
-from tests.support import PATIENCE, assert_identical, cli, eventually, long
+from tests.support import PATIENCE, assert_identical, cli, eventually, every_other, long
 
 
 def model_of(result):
@@ -52,7 +52,7 @@ def test_frozen_weights_are_written_once_for_all_ranks_and_checkpoints(ranks):
 
 
 @pytest.mark.parametrize(
-    ("before", "after"), [((2, "fsdp"), (3, "fsdp")), ((3, "fsdp"), (1, "ddp")), ((2, "ddp"), (3, "fsdp"))]
+    ("before", "after"), every_other([((2, "fsdp"), (3, "fsdp")), ((3, "fsdp"), (1, "ddp")), ((2, "ddp"), (3, "fsdp"))])
 )
 def test_another_number_of_ranks_loads_the_state_and_goes_on_in_the_epoch(live, ranks, before, after):
     bus = live.client

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.resume.experiment import Experiment
 from tests.resume.loaders import INDEXED, LOADERS, SIZE
-from tests.support import PATIENCE, assert_identical, in_background
+from tests.support import PATIENCE, assert_identical, every_other, in_background
 
 pytestmark = pytest.mark.filterwarnings("error::busrun.notices.BusrunWarning", "error:Detected call of `lr_sched")
 
@@ -16,7 +16,7 @@ workers = st.sampled_from([0, 0, 1, 2])
 stops = st.tuples(st.sampled_from(["signal", "terminate", "crash"]), st.integers(1, 18), st.booleans())
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", every_other(LOADERS))
 @settings(max_examples=3, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(
     starts=st.lists(st.tuples(stops, workers), min_size=1, max_size=4),
@@ -46,7 +46,7 @@ def test_any_stops_give_the_unbroken_runs_weights_and_samples(
     assert len(experiment.batches) == count
 
 
-@pytest.mark.parametrize("loader", ["shuffled", "in place", "stream"])
+@pytest.mark.parametrize("loader", every_other(["shuffled", "in place", "stream"]))
 def test_a_stop_at_every_safe_point(loader, tmp_path):
     experiment = Experiment(loader)
     unbroken = experiment.start()
@@ -85,7 +85,7 @@ def test_a_completed_run_with_more_epochs_equals_the_longer_run(loader, tmp_path
         assert_identical(experiment.start(epochs=4, checkpoint_dir=tmp_path), unbroken)
 
 
-@pytest.mark.parametrize("by_steps", [False, True])
+@pytest.mark.parametrize("by_steps", every_other([False, True]))
 @pytest.mark.parametrize("loader", ["shuffled", "in place", "persistent", "stream", "list", "accelerate"])
 def test_holds_and_aborts_leave_no_trace(live, loader, by_steps):
     bus, experiment = live.client, Experiment(loader, by_steps=by_steps)
