@@ -236,7 +236,7 @@ class Encoder:
             return [description, ["view", owner, found[1]], None, gradient]
         if known and is_unchanged:
             return [description, self._unchanged(node, value, known), known.digest, gradient]
-        return [description, [*self._content(value), mapped.written_place(node.value)], None, gradient]
+        return [description, self._content_and_file(node, value), None, gradient]
 
     def _unchanged(self, node: Node, value: Any, known: Known) -> list[Any] | None:
         size, pool = arrays.size_of(value), node.context & Context.WEIGHTS
@@ -244,7 +244,7 @@ class Encoder:
             return self._content(value) if id(node.value) in self._knowledge.end_of_base else None
         if node.context & Context.WRITTEN:
             # After a kill, its file has writes that a checkpoint from before the first of them has to undo.
-            return [*self._content(value), mapped.written_place(node.value)]
+            return self._content_and_file(node, value)
         if size > _INLINE_BYTES and (constant := arrays.constant_in(value)) is not None:
             return ["constant", constant]
         pool = _DERIVED if size > SMALL_BYTES and (known.origin, WHOLE) in self._baseline.derived else pool
@@ -252,6 +252,9 @@ class Encoder:
             return None
         self._room[pool] -= size
         return self._content(value)
+
+    def _content_and_file(self, node: Node, value: Any) -> list[Any]:
+        return [*self._content(value), mapped.written_place(node.value)]
 
     def _content(self, value: Any) -> list[Any]:
         is_on_cpu = not isinstance(value, torch.Tensor) or value.is_cpu

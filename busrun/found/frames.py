@@ -113,8 +113,9 @@ class Frames:
 
     def iterators_around(self) -> list[Any]:
         """As a loop begins: those of the script's own loops around it, but for one that tries again after a failure."""
-        frames = (each for each in self._own_frames() if not is_in_retry(each.f_code, each.f_lineno))
-        return [each for frame in frames for each in _iterators_of(frame)]
+        # Most scripts have none, and their source is then not parsed before the first step.
+        found = ((frame, each) for frame in self._own_frames() for each in _iterators_of(frame))
+        return [each for frame, each in found if not is_in_retry(frame.f_code, frame.f_lineno)]
 
     def gathered_unseen(self) -> str | None:
         """The function around the loop whose earlier results are where they cannot be saved."""

@@ -225,7 +225,9 @@ class FoundState:
         marks = {origin: list(keys) for origin, keys in self._baseline.marks.items()}
         return {
             "format": FORMAT,
-            "graphs": pack({**graphs, "marks": marks, "turns": self._turns}),
+            "graphs": pack({**graphs, "marks": marks}),
+            # Apart from the graphs, since a restart reads them at each loop that it passes over.
+            "turns": pack({"turns": self._turns}),
             "stored": encoder.tensors,
             "ended": [list(each) for each in self._ended],
             "layouts": registry.first_layouts,
@@ -399,7 +401,8 @@ class FoundState:
 
 
 def _turns_in(section: Mapping[str, Any]) -> dict[int, Turn]:
-    return {number: Turn(*each) for number, each in _read(section).get("turns", {}).items()}
+    turns = unpack(section["turns"])["turns"] if "turns" in section else {}
+    return {number: Turn(*each) for number, each in turns.items()}
 
 
 def _read(section: Mapping[str, Any]) -> dict[str, Any]:
