@@ -97,7 +97,8 @@ def test_a_live_workers_later_records_count_in_a_journal_that_has_lost_everythin
     live.client.wait("trainer", state="interrupted", timeout=60)
     live.client.step("trainer", 2)
     steps, told = history(live.path)
-    assert steps == all_of(5)[3:] and "history is incomplete" in told
+    # The worker sends earlier ones again if their receipt has died with the coordinator.
+    assert len(steps) >= 2 and steps == all_of(5)[-len(steps) :] and "history is incomplete" in told
     kill(worker)
 
 
