@@ -1,7 +1,15 @@
 """busrun: the remote control for PyTorch training. The names in `__all__` are public."""
 
+import os
+
 # At once, because a script may start its loader's workers before it attaches.
 from busrun import loader_shield  # noqa: F401
+
+# That is FORK_VARIABLE, whose module takes long to import.
+if "BUSRUN_FORK" in os.environ:
+    from busrun.worker.fork_files import watch_files
+
+    watch_files()
 
 # Importing `typing` would take longer than all the rest.
 TYPE_CHECKING = False

@@ -17,6 +17,7 @@ from busrun.protocol.snapshot import Follower
 
 ALERT_VARIABLE = "BUSRUN_ALERT"
 LAUNCH_VARIABLE = "BUSRUN_LAUNCH"
+FORK_VARIABLE = "BUSRUN_FORK"
 GRACE_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 Resume = Literal["auto", "always", "never"]
 Order = Literal["seeded", "loader"]
@@ -133,6 +134,7 @@ class ForkPlace(Model):
     name: str
     bus: str
     checkpoint_dir: str
+    made: float = 0.0
     earlier_stages: list[str] = []
     """For each stage of the script before the one that is forked, a directory with its last checkpoint."""
 

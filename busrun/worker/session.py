@@ -92,6 +92,10 @@ class Session:
             check_process(options)
             shield_fork_server()
             shield_unforked_workers()
+            if options.launch.fork:
+                from busrun.worker.fork_files import watch_tensor_files
+
+                watch_tensor_files()
             self.worker = worker = Worker(
                 options,
                 registry,

@@ -130,3 +130,42 @@ def test_a_finished_run_of_plain_python_is_forked_with_no_coordinator_unless_its
         [(each["step"], each["values"]) for each in records if each["worker"] == x] for x in ("same", "trainer")
     )
     assert one == other
+
+
+SAVING = """
+    torch.save(model.state_dict(), "last.pth.tmp")
+    os.replace("last.pth.tmp", "last.pth")
+    shutil.copyfile("last.pth", "copy.pth.tar")
+for options in ({}, {"mmap": True}):
+    assert torch.load("copy.pth.tar", **options)["0.weight"].equal(model[0].weight)
+os.makedirs("final", exist_ok=True)
+safetensors.torch.save_file(model.state_dict(), "final/model.safetensors")
+with tempfile.TemporaryDirectory() as folder:
+    torch.save(model.state_dict(), f"{folder}/model.pt")
+    assert os.listdir(folder) == ["model.pt"]
+os.makedirs("samples")
+print(loss.item(), file=open("samples/last", "w"), flush=True)
+print(loss.item(), file=log, flush=True)
+"""
+SETTING_UP = """
+import safetensors.torch, shutil, tempfile
+shutil.rmtree("samples", ignore_errors=True)
+log = open("log.txt", "w")
+"""
+
+
+def test_a_fork_loses_none_of_its_sources_files_and_reads_its_own_weights(processes):
+    loops = SCRIPT.partition("\ntorch.save")[0].replace("import busrun\n", f"import busrun\n{SETTING_UP}")
+    Path("train.py").write_text(loops + SAVING)
+    processes.start("train.py", 2, imported=nursery.WITH_TORCH, MAX_TOKENS=3).ends()
+    weights, others = ("last.pth", "copy.pth.tar"), ("final/model.safetensors", "samples/last", "log.txt")
+    before = {each: Path(each).read_bytes() for each in (*weights, *others)}
+    # It is named like a folder of its source's.
+    output = processes.busrun("fork", "trainer", "final", "lr=0.5", "--at", 2).ends()
+    store = Path("runs/train/overwritten/final")
+    assert {each: Path(each).read_bytes() for each in weights} | {
+        str(path.relative_to(store)): content for path, content in files_in(store).items()
+    } == before
+    assert "saves last.pth.tmp as last-final.pth.tmp" in output and str(store) in output
+    assert torch.load("copy-final.pth.tar")["0.weight"].equal(load_file("final/model.safetensors")["0.weight"])
+    assert all(Path(each).read_bytes() != before[each] for each in others)
