@@ -137,13 +137,3 @@ def sync(path: Path) -> None:
 def syncing(path: Path) -> contextlib.AbstractContextManager[None]:
     """As `sync`, while the block runs."""
     return meanwhile(lambda: sync(path))
-
-
-def allow_many_descriptors() -> None:
-    # Not at the top: the client imports on Windows too.
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,4 +1,4 @@
-"""Options and output that several commands share. `run` loads this before it starts its script, so it loads little."""
+"""Options and output that several commands share. Each of them loads this, so it loads little."""
 
 import functools
 import select

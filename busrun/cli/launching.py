@@ -1,4 +1,4 @@
-"""Commands that start processes. What `run` needs only once its script has started is imported then."""
+"""Commands that start processes."""
 
 import dataclasses
 import os

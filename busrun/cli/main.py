@@ -1,4 +1,4 @@
-"""The `busrun` command. What a command needs is imported when it runs, so that each starts quickly."""
+"""The group of commands. What a command needs is imported when it runs, so that each starts quickly."""
 
 import gc
 import importlib
@@ -45,7 +45,7 @@ def _commands_in(sections: Iterable[str]) -> Iterator[tuple[str, click.Command]]
 
 
 class _Commands(Mapping[str, click.Command]):
-    """Imports no further than to the one that is asked for, so that `run` starts its script sooner."""
+    """Imports no further than to the one that is asked for, so that it starts sooner."""
 
     def __getitem__(self, name: str) -> click.Command:
         for known, command in _commands_in(_SECTIONS):

@@ -1,9 +1,7 @@
-"""Starting a worker's process, reading its log, and leaving nothing behind.
-
-What is needed only once the process runs is imported then, so that it starts sooner.
-"""
+"""Starting a worker's process, reading its log, and leaving nothing behind."""
 
 import contextlib
+import ctypes
 import itertools
 import os
 import signal
@@ -13,20 +11,19 @@ import sys
 import time
 import weakref
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import psutil
 
 from busrun.console.logs import Tail
-from busrun.launch import log_writer
+from busrun.launch import head_start, log_writer
 from busrun.launch.plan import WorkerPlan
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import State
+from busrun.protocol.messages import Launch
 from busrun.protocol.names import new_id
 from busrun.protocol.settings import Resume
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import BusDirectory
-
-if TYPE_CHECKING:
-    from busrun.protocol.messages import Launch
 
 _PR_SET_CHILD_SUBREAPER = 36
 # At one look, so that a flood of output does not keep the launcher from its other work.
@@ -41,7 +38,6 @@ class WorkerProcess:
         self.log = log = logs.log(plan.log_name)
         self.log_hint = f"; its log is {log}"
         """Ends the reason that it announces, for readers who do not see the launcher's output."""
-        self._token = new_id()
         self.signals_sent: set[int] = set()
         self._ended_at: float | None = None
         try:
@@ -51,22 +47,15 @@ class WorkerProcess:
             weakref.finalize(self, file.close)
             # By its descriptor: the path may come to be another run's.
             self._tail = Tail(Path(f"/dev/fd/{file.fileno()}"), file.tell())
-            self._log_writer = subprocess.Popen(
-                [sys.executable, "-I", "-S", log_writer.__file__],
-                stdin=subprocess.PIPE,
-                stdout=file,
-                stderr=subprocess.DEVNULL,
-                process_group=0,
-            )
-            assert self._log_writer.stdin
-            with self._log_writer.stdin as output:
-                self._process = subprocess.Popen(
-                    plan.command_line,
-                    env=plan.environment(os.environ, bus, resume, self._token),
-                    cwd=plan.directory,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=subprocess.STDOUT,
+            self._process, self._token = head_start.take() or _start(plan, bus, resume)
+            assert self._process.stdout
+            with self._process.stdout as output:
+                self._log_writer = subprocess.Popen(
+                    [sys.executable, "-I", "-S", log_writer.__file__],
+                    stdin=output,
+                    stdout=file,
+                    stderr=subprocess.DEVNULL,
+                    process_group=0,
                 )
         except OSError as error:
             raise BusrunError(f"cannot start {plan.name} with its log in {log}: {error.strerror}.") from None
@@ -79,8 +68,6 @@ class WorkerProcess:
         return snapshot.host == self.host and snapshot.pid in self._pids
 
     def look_for_ranks(self) -> None:
-        import psutil
-
         if len(self._pids) <= (self.plan.ranks or 0):
             with contextlib.suppress(psutil.Error):
                 self._pids |= {each.pid for each in psutil.Process(self.pid).children()}
@@ -98,10 +85,8 @@ class WorkerProcess:
             self.signals_sent.add(number)
             self._process.send_signal(number)
 
-    def announcement(self, code: int | None = None) -> "Launch":
+    def announcement(self, code: int | None = None) -> Launch:
         """Of its start, or with a `code` of its exit. The coordinator has to hear of both, however soon that was."""
-        from busrun.protocol.messages import Launch
-
         state: State = "starting" if code is None else "completed" if code == 0 else "lost" if code < 0 else "failed"
         reason = None if code is None else f"its process {describe_exit(code)}{self.log_hint}"
         snapshot = Snapshot(
@@ -123,6 +108,19 @@ class WorkerProcess:
         return []
 
 
+def _start(plan: WorkerPlan, bus: str, resume: Resume | None) -> "head_start.Started":
+    token = new_id()
+    process = subprocess.Popen(
+        plan.command_line,
+        env=plan.environment(os.environ, bus, resume, token),
+        cwd=plan.directory,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    return process, token
+
+
 def describe_exit(code: int) -> str:
     if code < 0:
         return f"was killed by {signal.Signals(-code).name if -code in list(signal.Signals) else f'signal {-code}'}"
@@ -132,14 +130,10 @@ def describe_exit(code: int) -> str:
 def adopt_orphans() -> None:
     """Have what a worker leaves running become this process's child, where `end_descendants` finds it."""
     if sys.platform == "linux":
-        import ctypes
-
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def end_descendants() -> None:
-    import psutil
-
     for number in (signal.SIGTERM, signal.SIGKILL):
         descendants = psutil.Process().children(recursive=True)
         for process in descendants:

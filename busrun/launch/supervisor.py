@@ -5,11 +5,12 @@ import contextlib
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from busrun.coordinator.alert_url import sender_for
-from busrun.files import allow_many_descriptors
+from busrun.descriptors import allow_many_descriptors
 from busrun.launch.exits import Exit, exit_code_of_run, judge_exit
+from busrun.launch.hosting import Hosting
 from busrun.launch.plan import WorkerPlan
 from busrun.launch.processes import WorkerProcess, adopt_orphans, describe_exit, end_descendants
 from busrun.notices import PREFIX
@@ -20,9 +21,6 @@ from busrun.protocol.ranks import by_worker, summary
 from busrun.protocol.settings import DEFAULT_SIGNALS, DUPLICATE_SECONDS, Resume
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import BusDirectory, BusLocation
-
-if TYPE_CHECKING:
-    from busrun.launch.hosting import Hosting
 
 _POLL_SECONDS = 0.1
 _TAIL_LINES = 30
@@ -100,9 +98,7 @@ class Supervisor:
         allow_many_descriptors()
         names = [plan.name for plan in plans if plan.script is None]
 
-        def host() -> "Hosting":
-            from busrun.launch.hosting import Hosting
-
+        def host() -> Hosting:
             hosting = Hosting(self._bus, bind, alerts)
             hosted.callback(lambda: hosting.close(work_is_over=self._signal is None))
             hosting.check_names_are_free(names)
@@ -134,7 +130,7 @@ class Supervisor:
     def _start(self, plan: WorkerPlan, resume: Resume | None) -> WorkerProcess:
         return WorkerProcess(plan, str(self._bus), resume, self._logs)
 
-    def _watch(self, hosting: "Hosting") -> None:
+    def _watch(self, hosting: Hosting) -> None:
         while True:
             exited = [each for each in self._watched if each.code is None and each.process.exit_code() is not None]
             for each in exited:
@@ -208,7 +204,7 @@ class Supervisor:
                 "Start it again with `busrun worker`, or stop with Ctrl-C."
             )
 
-    def _restart_if_allowed(self, watched: Watched, hosting: "Hosting") -> None:
+    def _restart_if_allowed(self, watched: Watched, hosting: Hosting) -> None:
         plan = watched.process.plan
         # One that never got going would fail in the same way again, and may not have put an old run aside yet.
         snapshot = watched.snapshot
@@ -278,7 +274,7 @@ class Supervisor:
         watched.process.send_signal(signal.SIGTERM)
         self._view.tell(f"stopping {watched.name}: {cause}")
 
-    def _is_still_needed(self, hosting: "Hosting", snapshots: Sequence[Snapshot]) -> bool:
+    def _is_still_needed(self, hosting: Hosting, snapshots: Sequence[Snapshot]) -> bool:
         """Whether workers that someone else started are on the bus that this process hosts."""
         others = [each.worker for each in snapshots if each.state in LIVE]
         needed = bool(others) and hosting.is_embedded and self._signal is None

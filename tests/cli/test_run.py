@@ -1,8 +1,10 @@
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -10,6 +12,10 @@ import torch
 from safetensors.torch import load_file
 
 import busrun
+from busrun.cli.launching import run as run_command
+from busrun.launch import head_start
+from busrun.launch.plan import plan_script
+from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote
 from tests.support import PATIENCE, ROOT, SCRIPTS, cli, eventually, is_gone, json_lines, long
 
 QUICKSTART = ROOT / "configs" / "quickstart.toml"
@@ -189,6 +195,42 @@ def test_export_and_load(live, tmp_path):
     assert exported("trainer")["steps"] == 4
     live.kill_coordinator()
     assert exported("trainer")["steps"] == 4
+
+
+@pytest.mark.parametrize(
+    ("line", "resume"),
+    [("train.py", None), ("./sub/../train.py --fresh", "never"), ("./train.py --resume -- --fresh -- 'a b'", "always")],
+)
+def test_a_head_start_gives_a_script_what_the_supervisor_would(tmp_path, line, resume):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "train.py").touch()
+    inherited, words = {"BUSRUN_RESUME": "auto", "OTHER": "1"}, shlex.split(line)
+    given = run_command.make_context("run", list(words)).params
+    planned = plan_script(given["file"], given["arguments"], inherited)
+    wanted = planned.environment(inherited, str(tmp_path / "runs/train"), resume, "token")
+    command, variables = head_start.plan(["run", *words], inherited, "token")
+    assert LaunchNote.from_json(variables.pop(LAUNCH_VARIABLE)) == LaunchNote.from_json(wanted.pop(LAUNCH_VARIABLE))
+    assert ([Path(each) for each in command], variables) == ([Path(each) for each in planned.command_line], wanted)
+
+
+def test_no_script_has_a_head_start_that_may_be_refused_or_sent_elsewhere(tmp_path):
+    for name in ("train.py", "job.toml"):
+        (tmp_path / name).touch()
+    options = ("--help", "--fresh --resume", "--ranks 2", "--bus other", "--lr 1")
+    for line in ("run", "run gone.py", "run job.toml", "verify train.py", *(f"run train.py {x}" for x in options)):
+        assert head_start.plan(line.split(), {}, "token") is None, line
+    assert head_start.plan(["run", "train.py"], {"BUSRUN_BUS": "other"}, "token") is None
+
+
+def test_a_signal_that_comes_before_the_supervisor_is_there_reaches_the_script(processes, tmp_path):
+    (tmp_path / "slow.py").write_text("import signal; open('begun', 'w'); signal.pause()")
+    (tmp_path / "launch.py").write_text(
+        "import os, pathlib, signal, time\nfrom busrun.launch import head_start\nhead_start.begin(['run', 'slow.py'])\n"
+        "while not pathlib.Path('begun').exists(): time.sleep(0.01)\nos.kill(os.getpid(), signal.SIGTERM)\n"
+        "from busrun.cli.main import main\nmain(['run', 'slow.py'])"
+    )
+    processes.start("launch.py").ends(128 + signal.SIGTERM)
+    assert "killed by SIGTERM" in json_lines(cli("status", "--json").stdout)[0]["reason"]
 
 
 def test_a_script_that_ends_before_its_bus_is_open_is_on_record_and_may_open_many_files(processes, tmp_path):
