@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -105,12 +106,17 @@ class Stage:
             if self._directory and ending and ending.state in FINISHED:
                 call_sites.write_note(self._directory, self._note.replace(run=self._run))
 
+    def has_later_one(self, opened: Options) -> bool:
+        directory = self._later(opened, 1).checkpoint_directory()
+        return bool(directory and directory.is_dir())
+
+    def _later(self, this: Options, count: int) -> Options:
+        options = _numbered(self._options, [each + count for each in self._numbers])
+        return structs.replace(options, bus=this.bus, own_bus=this.own_bus) if this.own_bus else options
+
     def _pass_over_stages(self, next_in_order: Options) -> Options:
         """Those that an earlier process has trained, and that the script has left out this time."""
-
-        def after(count: int) -> Options:
-            options, first = _numbered(self._options, [each + count for each in self._numbers]), next_in_order
-            return structs.replace(options, bus=first.bus, own_bus=first.own_bus) if first.own_bus else options
+        after = functools.partial(self._later, next_in_order)
 
         def decide() -> str:
             directories = (after(count).checkpoint_directory() for count in itertools.count())

@@ -88,6 +88,7 @@ class Training:
         session = self._stage.open(
             lambda options: with_own_bus(options, registry, self.found, description=framework.description), open_session
         )
+        framework.has_later_stage = self._stage.has_later_one(session.worker.options)
         self.hosted, self.is_open, self.found = self._adapter.host(session), True, session.worker.found
         self.loop, self.state, self.progress = session.loop, session.loop.state, session.worker.progress
         self._gate, self._has_mail = session.worker.gate, session.worker.has_mail

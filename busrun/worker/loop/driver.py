@@ -43,6 +43,8 @@ class LoopDriver:
     """Whether each step waits for the score of the one before."""
     may_reopen = False
     """Whether another loop may begin after the run has completed."""
+    has_later_stage = False
+    """Whether an earlier process has gone on from this run's end to another."""
 
     def __init__(self) -> None:
         self.passes: Passes | None = None

@@ -9,7 +9,14 @@ from busrun.worker.features.base import Feature
 from busrun.worker.features.going_back import GoingBack
 from busrun.worker.loop.driver import Leave
 from busrun.worker.loop.leaving import came_another_way
-from busrun.worker.loop.limits import Unit, check_is_ahead, has_more_to_do, say_terminated
+from busrun.worker.loop.limits import (
+    Unit,
+    check_is_ahead,
+    has_more_to_do,
+    say_completed,
+    say_stage_has_ended,
+    say_terminated,
+)
 from busrun.worker.run_state import RunState
 from busrun.worker.safe_point import SafePoint
 from busrun.worker.states import Arrived, Ending
@@ -34,7 +41,7 @@ class Loop:
         state.begin_loop(limit, loader)
         if checkpoint and ended_before and ended_before[0] == "terminated":
             state.restore()
-            say_terminated(progress.step, ended_before[1])
+            self._say_ended(progress.step, unit)
             self.stay_ended()
             raise Leave
         if state.has_come_another_way():
@@ -47,6 +54,7 @@ class Loop:
         if checkpoint and state.loop.number == stopped_in:
             has_schedule = bool(self._worker.registry.schedulers)
             if not has_more_to_do(checkpoint, ended_before is not None, unit, limit, has_schedule):
+                self._say_ended(checkpoint.step, unit)
                 state.restore()
                 self.going_back.put_files_back()
                 return False
@@ -92,6 +100,16 @@ class Loop:
         if checkpoint.path and self._worker.ranks.leads and not (quietly or self.control.is_aborting):
             at = self._progress
             say(f"continuing from step {at.step} (epoch {at.epoch}, batch {at.batch}) of {self._worker.checkpoint}.")
+
+    def _say_ended(self, step: int, unit: Unit) -> None:
+        assert self.going_back.ended_before
+        outcome, reason = self.going_back.ended_before
+        if self.point.driver.has_later_stage:
+            say_stage_has_ended(step)
+        elif outcome == "terminated":
+            say_terminated(step, reason)
+        else:
+            say_completed(step, unit)
 
     def stay_ended(self) -> None:
         assert self.going_back.ended_before

@@ -39,13 +39,16 @@ def say_terminated(step: int, reason: str | None) -> None:
     )
 
 
+def say_stage_has_ended(step: int) -> None:
+    say(f"this stage had ended at step {step}, and the script goes on from there.")
+
+
 def has_more_to_do(checkpoint: Checkpoint, completed: bool, unit: Unit, limit: int, has_schedule: bool) -> bool:
-    """For the loop in which the checkpoint was made. Says what the user should know of the answer."""
+    """For the loop in which the checkpoint was made. Says what the user should know of a yes."""
     position = checkpoint.position
     assert position["limit"] is not None
     change = f"from {position['limit']} to {limit} {unit}"
     if completed and limit <= position["limit"]:
-        say_completed(position["step"], unit)
         return False
     if position["limit"] < limit < NEVER and has_schedule:
         warn(
