@@ -12,11 +12,34 @@ from busrun.found.kinds import Kind
 from busrun.found.node import Node
 from busrun.found.snapshot import Snapshot
 from busrun.state.modules import unwrap
+from busrun.state.registry import Registry
 from busrun.state.shards import is_sharded
 from busrun.torch_compat.objects import inner_schedulers
 
 Route = tuple[Any, ...]
 """A scope's name, and the keys from there."""
+
+
+class Followed:
+    """A registered module or optimizer is whichever its variable holds."""
+
+    def __init__(self, registry: Registry, snapshot: Snapshot) -> None:
+        values = {key: registry.pieces[key].value for key in (*registry.modules, *registry.optimizers)}
+        self.routes = {key: route for key, each in values.items() if (route := _route_to(each, key, snapshot))}
+
+    def follow(self, registry: Registry, snapshot: Snapshot) -> bool:
+        """Whether any has been replaced."""
+        before = [id(piece.value) for piece in registry.pieces.values()]
+        for key, route in self.routes.items():
+            registry.replace(key, _follow(route, snapshot))
+        return before != [id(piece.value) for piece in registry.pieces.values()]
+
+    def find_again(self, registry: Registry, snapshot: Snapshot) -> None:
+        """A later loop may be in another function, with a model of its own."""
+        lost = [key for key, route in self.routes.items() if _follow(route, snapshot) is None]
+        principals = find_principals(snapshot)[0] if lost and registry.is_found else {}
+        for key in principals.keys() & lost:
+            self.routes[key] = _route_to(principals[key], key, snapshot) or self.routes[key]
 
 
 def find_principals(snapshot: Snapshot) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -75,7 +98,7 @@ def _by_key(values: list[Any], usual: str, names: Mapping[int, list[str]]) -> di
     return keyed
 
 
-def route_to(value: object, key: str, snapshot: Snapshot) -> Route | None:
+def _route_to(value: object, key: str, snapshot: Snapshot) -> Route | None:
     """By a variable of that name if there is one."""
     routes = [
         (name, slot, *[""] * (part.kind is Kind.CELL))
@@ -93,7 +116,7 @@ def route_to(value: object, key: str, snapshot: Snapshot) -> Route | None:
     return tuple(reversed(keys)) or None
 
 
-def follow(route: Iterable[Any], snapshot: Snapshot) -> Any:
+def _follow(route: Iterable[Any], snapshot: Snapshot) -> Any:
     name, *keys = route
     node = snapshot.scopes.get(name)
     for key in keys:

@@ -18,14 +18,14 @@ from busrun.found.matching import Restoration
 from busrun.found.moments import Moment, fed_by, hold
 from busrun.found.node import ABSENT, Context, Node
 from busrun.found.placing import can_be_placed
-from busrun.found.principals import Route, find_principals, follow, route_to
+from busrun.found.principals import Followed
 from busrun.found.restoring import obstacle_among, restore_graph
 from busrun.found.results import Made, sort_results
 from busrun.found.search import EPOCH_ITEMS, EPOCHS, LOADER, SOURCE, THE_LOADER, Search
 from busrun.found.settings import SETTINGS, write_settings
 from busrun.found.snapshot import Snapshot
 from busrun.found.telling import Teller
-from busrun.found.turns import Turn, has_strayed, loops_passed_over, turn_of
+from busrun.found.turns import Turn, Turns, turn_of
 from busrun.protocol.errors import BusrunError
 from busrun.state.lora import end_of_base, take_out_of_base
 from busrun.state.randomness import GLOBAL_GENERATORS, randomness_kept
@@ -39,7 +39,7 @@ PLACED = "is_placed"
 When = Literal["epoch", "feed", "checkpoint"]
 """The start of the checkpoint's epoch, the start of that epoch's batches, or the checkpoint itself."""
 
-_ENDED_LOOPS, _NOTED_TURNS = 32, 1000
+_ENDED_LOOPS = 32
 MOST_KEPT_LOOPS = 16
 """With no block, the last checkpoint of each of so many is pinned, and the code behind it finds all as it was."""
 
@@ -57,8 +57,8 @@ class FoundState:
         self._teller = Teller()
         self._baseline = Baseline()
         self._knowledge = Knowledge(self._baseline, self.search.definitions, self.search.timed, self.search.opened)
-        self._routes: dict[str, Route] = {}
-        self._loops = 0
+        self._followed: Followed | None = None
+        self._turns = Turns()
         self._epoch: Moment | None = None
         self._feed: Moment | None = None
         self._loop_end: Moment | None = None
@@ -66,8 +66,6 @@ class FoundState:
         self._ended: collections.deque[tuple[int, torch.Tensor]] = collections.deque(maxlen=_ENDED_LOOPS)
         self._at_last_end: Snapshot | None = None
         self._layouts: dict[str, str] = {}
-        self._turns: dict[int, Turn] = {}
-        """By the number of a loop with no block."""
         self.has_kept_end = roots is not None
         """Whether a restart gives the code behind the last loop all that the loop had left."""
 
@@ -83,9 +81,8 @@ class FoundState:
             if id(each) in self.search.rules.opened_up:
                 self.search.rules.sorter.adopt(type(each).__module__)
         snapshot = self.search.look_before_loop()
-        followed = {key: registry.pieces[key].value for key in (*registry.modules, *registry.optimizers)}
-        self._routes = {key: route for key, each in followed.items() if (route := route_to(each, key, snapshot))}
-        if not self._loops:
+        self._followed = Followed(registry, snapshot)
+        if not self._turns.count:
             self._adopt(snapshot, "", is_first_loop=False)
 
     def begin_loop(self, loader: Any = None) -> None:
@@ -95,34 +92,28 @@ class FoundState:
             self.search.frames.note_operands()
         snapshot = self.search.look_before_loop(loader)
         self.search.at_loop_head = {name: tuple(each.slots) for name, each in snapshot.scopes.items()}
-        if self._loops:
+        frames, number = self.search.frames, self._turns.count
+        if number:
             self._baseline.adopt_texts(snapshot)
             self._baseline.note_changes([snapshot])
-            self._find_principals_again(snapshot)
-            if (frames := self.search.frames) and frames.is_in_block and (function := frames.gathered_unseen()):
+            if self._followed and self.search.registry:
+                self._followed.find_again(self.search.registry, snapshot)
+            if frames and frames.is_in_block and (function := frames.gathered_unseen()):
                 self._teller.name_unseen_results(function)
-        made = self._adopt(snapshot, f"{self._loops}:", is_first_loop=not self._loops)
-        if self._loops and not self.has_kept_end:
+        made = self._adopt(snapshot, f"{number}:", is_first_loop=not number)
+        if number and not self.has_kept_end:
             marks, derived = sort_results(made)
             self._baseline.learn(marks)
             self._baseline.derived |= derived
-        if (frames := self.search.frames) and not frames.is_in_block:
-            self._turns.pop(max(self._loops - 1, _NOTED_TURNS), None)
-            self._turns[self._loops] = turn_of(frames.iterators_around())
-        self._loops, self._loop_end, self._at_last_end = self._loops + 1, None, None
+        self._turns.begin(turn_of(frames.iterators_around()) if frames and not frames.is_in_block else None)
+        self._loop_end = self._at_last_end = None
 
     def pass_over_loops(self, section: Mapping[str, Any]) -> int:
-        """Before a loop: how many the script has left out, since it has their results. They count as gone through."""
-        turns, frames = _turns_in(section), self.search.frames
-        count = loops_passed_over(turns, self._loops, turn_of(frames.iterators_around())) if frames else 0
-        self._turns |= {each: turns[each] for each in turns if self._loops <= each < self._loops + count}
-        self._loops += count
-        return count
+        frames = self.search.frames
+        return self._turns.pass_over(_turns_in(section), turn_of(frames.iterators_around())) if frames else 0
 
     def has_come_another_way(self, section: Mapping[str, Any]) -> bool:
-        """To the loop that has just begun, than the process that wrote the checkpoint."""
-        now = self._turns.get(self._loops - 1)
-        return now is not None and has_strayed(_turns_in(section), self._loops - 1, now)
+        return self._turns.has_come_another_way(_turns_in(section))
 
     def needs_loop_ends(self) -> bool:
         """Whether the code behind this loop has to compute the same at a restart, since nothing can set that right."""
@@ -181,17 +172,17 @@ class FoundState:
         self.search.epoch_items = ABSENT
         self._baseline = self._knowledge.baseline = Baseline()
 
-    def follow(self, snapshot: Snapshot | None = None) -> None:
-        """A registered module or optimizer is whichever its variable holds."""
-        if self.search.registry and self._routes:
-            snapshot = snapshot or (self._loop_end.snapshot if self._loop_end else self.search.look(are_waiting=False))
-            for key, route in self._routes.items():
-                self.search.registry.replace(key, follow(route, snapshot))
+    def follow(self, snapshot: Snapshot | None = None) -> bool:
+        """Whether the script has replaced a registered module or optimizer."""
+        registry, followed = self.search.registry, self._followed
+        if not (registry and followed and followed.routes):
+            return False
+        return followed.follow(registry, snapshot or self._between_steps())
 
     def note_trained_base(self) -> None:
         """Before the weights are given out."""
         if self.search.rules.frozen_base:
-            self._note_trained_base(self._loop_end.snapshot if self._loop_end else self.search.look(are_waiting=False))
+            self._note_trained_base(self._between_steps())
 
     # Checkpoints
 
@@ -205,7 +196,7 @@ class FoundState:
         registry, knowledge = self.search.registry, self._knowledge
         assert registry
         snapshot = self._loop_end.snapshot if self._loop_end else self.search.look()
-        if self._follows_another(snapshot) and not self._loop_end:
+        if self.follow(snapshot) and not self._loop_end:
             snapshot = self.search.look()
         if self._note_trained_base(snapshot) and not self._loop_end:
             snapshot = self.search.look()
@@ -227,7 +218,7 @@ class FoundState:
             "format": FORMAT,
             "graphs": pack({**graphs, "marks": marks}),
             # Apart from the graphs, since a restart reads them at each loop that it passes over.
-            "turns": pack({"turns": self._turns}),
+            "turns": pack({"turns": self._turns.noted}),
             "stored": encoder.tensors,
             "ended": [list(each) for each in self._ended],
             "layouts": registry.first_layouts,
@@ -330,14 +321,8 @@ class FoundState:
         nodes = fed_by(snapshot.scopes[LOADER])
         return can_be_placed(nodes, is_made_again, self.search.rules.sorter, self.search.definitions)
 
-    def _find_principals_again(self, snapshot: Snapshot) -> None:
-        """A later loop may be in another function, with a model of its own."""
-        lost = [key for key, route in self._routes.items() if follow(route, snapshot) is None]
-        principals = (
-            find_principals(snapshot)[0] if lost and self.search.registry and self.search.registry.is_found else {}
-        )
-        for key in principals.keys() & lost:
-            self._routes[key] = route_to(principals[key], key, snapshot) or self._routes[key]
+    def _between_steps(self) -> Snapshot:
+        return self._loop_end.snapshot if self._loop_end else self.search.look(are_waiting=False)
 
     def _adopt(self, snapshot: Snapshot, stage: str, is_first_loop: bool) -> list[Made]:
         self._note_weights()
@@ -364,12 +349,6 @@ class FoundState:
             take_out_of_base(node.value)
         return bool(changed)
 
-    def _follows_another(self, snapshot: Snapshot) -> bool:
-        assert self.search.registry
-        before = [id(piece.value) for piece in self.search.registry.pieces.values()]
-        self.follow(snapshot)
-        return before != [id(piece.value) for piece in self.search.registry.pieces.values()]
-
     def _run(self, restoration: Restoration, loader: Any) -> Any:
         present = self.search.look(loader, also=restoration.graph.scopes)
         for name, names in restoration.graph.scopes.items():
@@ -395,7 +374,7 @@ class FoundState:
     def _is_made_again(self, node: Node, variable: Node) -> bool:
         """By the epoch's opening code, or by the code behind an earlier loop."""
         if variable.parent and variable.parent.key == OPERANDS:
-            return self._loops <= MOST_KEPT_LOOPS
+            return self._turns.count <= MOST_KEPT_LOOPS
         is_new = self._epoch is not None and id(node.value) not in self._epoch.snapshot.nodes
         return is_new and node.kind is not Kind.OPAQUE and id(variable.value) in self._made_for_epoch
 

@@ -9,12 +9,41 @@ from busrun.found.kinds import SEQUENCE_ITERATORS, TABLE_ITERATORS
 from busrun.found.values import spelling_of
 from busrun.protocol.model import SCALARS
 
+_MOST_NOTED = 1000
+
 
 class Turn(NamedTuple):
     """Digests. A list of files may grow, and one of temporary paths has other items in each process."""
 
     items: int
     places: int
+
+
+class Turns:
+    """The loops that a process has begun."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.noted: dict[int, Turn] = {}
+        """By the number of a loop with no block."""
+
+    def begin(self, turn: Turn | None) -> None:
+        if turn:
+            self.noted.pop(max(self.count - 1, _MOST_NOTED), None)
+            self.noted[self.count] = turn
+        self.count += 1
+
+    def pass_over(self, earlier: Mapping[int, Turn], now: Turn) -> int:
+        """Before a loop: how many the script has left out, since it has their results. They count as gone through."""
+        count = loops_passed_over(earlier, self.count, now)
+        self.noted |= {each: earlier[each] for each in earlier if self.count <= each < self.count + count}
+        self.count += count
+        return count
+
+    def has_come_another_way(self, earlier: Mapping[int, Turn]) -> bool:
+        """To the loop that has just begun."""
+        now = self.noted.get(self.count - 1)
+        return now is not None and has_strayed(earlier, self.count - 1, now)
 
 
 def turn_of(iterators: Iterable[Any]) -> Turn:

@@ -136,7 +136,7 @@ def test_each_fold_is_trained_and_a_restart_finds_the_right_one(jobs, framework,
     job, [bare] = folds(attach), folds(None).results()
     for result, unbroken in zip(job.results()[0], bare, strict=True):
         assert_identical(result["weights"], unbroken["weights"])
-    assert "this run completed at step 12" in job.output() and "continuing from step 3" in job.output()
+    assert "this stage had ended at step 12" in job.output() and "continuing from step 3" in job.output()
     if has_own_bus:
         assert sorted(each.name for each in Path("runs").glob("*/checkpoints/*")) == ["trainer", "trainer-stage2"]
 
@@ -168,7 +168,7 @@ def test_a_later_stage_starts_over_with_the_one_before_it(jobs):
     assert folds({1: {3: "SIGTERM"}}, resume="never").exit_codes() == [143]
     job = folds({})
     job.results()
-    assert "starting over" in job.output() and "this run completed" not in job.output()
+    assert "starting over" in job.output() and "had ended" not in job.output()
 
 
 @pytest.mark.parametrize(
