@@ -267,7 +267,7 @@ class Bus(PlainCommands):
             if isinstance(event, RecordsEvent):
                 yield from event.records()
 
-    def _command(self, name: str, target: Target, timeout: float | None, **args: Any) -> list[Snapshot]:
+    def _command(self, name: str, target: Target, timeout: float | None, /, **args: Any) -> list[Snapshot]:
         return [outcome.snapshot for outcome in self._give(name, target, Deadline(timeout), **args)]
 
     def _results(

@@ -8,6 +8,8 @@ import warnings
 from pathlib import Path
 
 PREFIX = "busrun:"
+ERROR = "error: "
+"""Begins the notice with which a process gives up."""
 WARNINGS_VARIABLE = "BUSRUN_WARNINGS_FILE"
 """Names a file that also gets each warning, as a line of JSON, for a launcher that does not show the output."""
 

@@ -166,7 +166,7 @@ class TrainerRun(Framework):
             training.hosted.log_news(state.metrics)
         self._window += 1
         training.is_between_steps = ends_step = training.state.updated_in(progress.step + 1)
-        training.loop.end_batch(ends_step)
+        training.loop.count(1, ends_step)
         if not ends_step:
             return
         if self._window > self._last_window:

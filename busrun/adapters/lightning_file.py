@@ -15,6 +15,7 @@ from busrun.state.modules import without_frozen_base
 from busrun.state.randomness import randomness_kept
 from busrun.state.staging import Staging
 from busrun.state.unpickling import Refused
+from busrun.torch_compat.objects import copy_module_versions
 
 FILE = "lightning.ckpt"
 
@@ -40,8 +41,7 @@ class LightningFile:
         staged = {
             key: apply_to_collection(each, torch.Tensor, copy, allow_frozen=True) for key, each in content.items()
         }
-        if versions := getattr(content.get("state_dict"), "_metadata", None):
-            staged["state_dict"]._metadata = versions
+        copy_module_versions(content.get("state_dict"), staged.get("state_dict"))
 
         def write(checkpoint: Path) -> list[Path]:
             try:

@@ -193,7 +193,7 @@ class Fit(Framework):
         if self._updates_before is not None:
             self.log_news()
             training.is_between_steps = ends_step = updates != self._updates_before
-            training.loop.end_batch(ends_step)
+            training.loop.count(1, ends_step)
             self._updates_before = None
         return updates
 

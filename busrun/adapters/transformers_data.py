@@ -127,8 +127,8 @@ class Windows:
         return training.passes
 
     def _count(self) -> None:
-        progress, size, self.size = self._training.progress, self.size, 0
-        progress.step, progress.batch = self._trainer.state.global_step, progress.batch + size
+        training, size, self.size = self._training, self.size, 0
+        training.loop.count(size, self._trainer.state.global_step - training.progress.step)
 
     def _pass_over(self) -> tuple[int, bool]:
         wanted = min(self._accumulation(), left := self._batches_left())

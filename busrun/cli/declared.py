@@ -35,7 +35,8 @@ def command_for(kind: type[Arguments]) -> click.Command:
 def _parameter_for(field: FieldInfo) -> Callable[[Callable[..., None]], object]:
     name, option, annotation = field.name, option_of(field.type), bare_type(field.type)
     # Any other text is converted and checked by the declaration itself.
-    kind = click.IntRange(min=minimum_of(field.type)) if annotation in (int, int | None) else click.STRING
+    kind: Any = click.IntRange(min=minimum_of(field.type)) if annotation in (int, int | None) else click.STRING
+    kind = click.FLOAT if annotation in (float, float | None) else kind
     if field.required:
         return click.argument(name, type=kind, metavar=option.metavar)
     flag = f"-{name}" if len(name) == 1 else f"--{name.replace('_', '-')}"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from busrun.client.session import Deadline, Session
 from busrun.helper_process import helper_command
-from busrun.notices import PREFIX, BusrunWarning, printable, warn
+from busrun.notices import ERROR, PREFIX, BusrunWarning, printable, warn
 from busrun.protocol.arguments import ForkRequest
 from busrun.protocol.errors import BusrunError, NoCoordinator, TimedOut
 from busrun.protocol.lifecycle import FINISHED, LIVE
@@ -22,9 +22,7 @@ from busrun.transport.directory import BusLocation
 
 _POLL_SECONDS = 0.1
 _BEGUN = (LIVE | FINISHED) - {"starting"}
-_NOTICE = re.compile(rf"^{PREFIX}(?:0: {BusrunWarning.__name__}:)?(.*)", re.MULTILINE)
-_DOUBTS = re.compile("came out otherwise|does not match|exact|early stopping")
-"""Its caller does not see its output, and has to hear that it may be another run than its source."""
+_NOTICE = re.compile(rf"^{PREFIX}(0: {BusrunWarning.__name__}:)?(.*)", re.MULTILINE)
 
 
 def start_fork(
@@ -35,9 +33,10 @@ def start_fork(
     log = bus.directory.log(request.name) if bus.directory else Path(os.devnull)
     logged_before = log.stat().st_size if log.exists() else 0
 
-    def notices() -> list[str]:
+    def notices() -> list[tuple[bool, str]]:
+        """Each with whether it is a warning."""
         text = log.read_bytes()[logged_before:].decode(errors="replace") if log.exists() else ""
-        return [printable(each.strip()) for each in _NOTICE.findall(text)]
+        return [(bool(category), printable(each.strip())) for category, each in _NOTICE.findall(text)]
 
     launcher = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True)
     threading.Thread(target=launcher.wait, name="busrun-fork", daemon=True).start()
@@ -51,11 +50,12 @@ def start_fork(
             is_over, ranks = launcher.returncode is not None, _ranks_of(session, request.name)
             has_begun = ranks and all(each.parent and each.state in _BEGUN for each in ranks)
             if has_begun or (is_over and launcher.returncode == 0):
-                for doubt in filter(_DOUBTS.search, notices()):
-                    warn(f"the fork {request.name}: {doubt}")
+                # Its caller does not see its output, and has to hear if it may be another run than its source.
+                for is_warning, text in notices():
+                    (warn if is_warning else tell)(f"the fork {request.name}: {text}")
                 return ranks
             if is_over:
-                causes = [each.removeprefix("error: ") for each in notices() if each.startswith("error: ")]
+                causes = [each.removeprefix(ERROR) for _, each in notices() if each.startswith(ERROR)]
                 cause = next(iter([*causes, *(each.reason for each in ranks if each.reason)]), "it has failed")
                 raise BusrunError(f"the fork {request.name} has ended before it ran: {cause.rstrip('.')}. See {log}.")
             if ranks and ranks[0].state == "running" and (reason := ranks[0].reason) and reason != told:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from busrun.data.fingerprint import fingerprint
 from busrun.state.staging import copy_to_cpu
+from busrun.torch_compat.loaders import has_iterator
 
 
 class OwnPosition:
@@ -41,4 +42,4 @@ class OwnPosition:
 
 def would_begin_if_asked(loader: object) -> bool:
     """torchdata's loader makes its iterator when it is asked for its state, and draws random numbers for that."""
-    return isinstance(loader, DataLoader) and "next_iter_state" in vars(loader) and vars(loader)["_iterator"] is None
+    return isinstance(loader, DataLoader) and "next_iter_state" in vars(loader) and not has_iterator(loader)

@@ -16,6 +16,8 @@ from torch import nn
 from busrun.found.bytecode import codes_in
 from busrun.found.kinds import COMPOSED, Kind, Sorter, is_python_class, name_of
 from busrun.found.snapshot import Snapshot
+from busrun.torch_compat.loaders import COLLATING
+from busrun.torch_compat.pickles import NATIVE_FUNCTIONS
 
 _PLAIN = (
     *(int, float, str, bool, list, dict, set, frozenset, tuple, collections.deque, collections.OrderedDict),
@@ -38,7 +40,7 @@ _TORCHS = tuple(
         *("utils.hooks", "utils.data.dataloader", "utils.data.dataset", "utils.data.sampler", "utils.data.distributed"),
     )
 )
-_COMPUTING = ("torch.nn.functional.", "torch._C._nn.", "torch.utils.data._utils.collate.", "torch.optim.swa_utils.")
+_COMPUTING = ("torch.nn.functional.", f"{NATIVE_FUNCTIONS}.", f"{COLLATING}.", "torch.optim.swa_utils.")
 _PARTS_OF_TRAINING = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 
 Code = tuple[types.CodeType, dict[str, Any]]

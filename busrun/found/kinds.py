@@ -33,6 +33,7 @@ from busrun.found.interpreter import RangeIterator
 from busrun.found.values import spelling_of
 from busrun.protocol.model import SCALARS
 from busrun.torch_compat.loader_iterators import ANY_LOADER_ITERATOR, LOADER_ITERATORS
+from busrun.torch_compat.objects import COMPILER
 
 
 class Kind(enum.StrEnum):
@@ -87,7 +88,7 @@ _OF_THE_PROCESS = (
     *("tqdm", "rich", "loguru", "matplotlib", "IPython", "_pytest", "psutil", "zmq", "busrun", "pygame", "filelock"),
     *("wandb", "mlflow", "tensorboard", "tensorboardX", "comet_ml", "neptune", "clearml", "aim", "optuna", "visdom"),
     *("torch.utils.tensorboard", "torch.profiler", "torch.autograd", "torch.distributed", "torch.cuda.streams"),
-    *("torch.cuda.graphs", "torch.cpu", "torch._dynamo", "torch.amp.autocast_mode"),
+    *("torch.cuda.graphs", "torch.cpu", COMPILER, "torch.amp.autocast_mode"),
     *("accelerate.state", "accelerate.tracking"),
 )
 _LOGGERS = ("logging.", "torch.utils.tensorboard.", "tensorboardX.", "accelerate.tracking.")

@@ -10,7 +10,7 @@ from busrun.client.session import Deadline, Session
 from busrun.federation.federator import Federator
 from busrun.federation.strategies import choose_strategy
 from busrun.launch.plan import FederationCall
-from busrun.notices import say
+from busrun.notices import ERROR, say
 from busrun.protocol.errors import BusrunError
 from busrun.transport.directory import locate
 
@@ -25,7 +25,7 @@ def main() -> None:
         say(report.describe())
         report.check(call.plan)
     except BusrunError as error:
-        say(f"error: {error}")
+        say(f"{ERROR}{error}")
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

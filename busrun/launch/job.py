@@ -13,7 +13,7 @@ from typing import Any, TypeGuard
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from busrun.launch.plan import JobCall
-from busrun.notices import say
+from busrun.notices import ERROR, say
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.protocol.names import unknown
 from busrun.protocol.settings import LAUNCH_VARIABLE, LaunchNote
@@ -95,7 +95,7 @@ def main() -> None:
                 # It has interrupted itself, and writes its checkpoint at the exit.
                 sys.exit(128 + signal.SIGTERM)
     except BusrunError as error:
-        say(f"error: {error}")
+        say(f"{ERROR}{error}")
         sys.exit(error.exit_code)
 
 

@@ -6,11 +6,16 @@ from multiprocessing.process import BaseProcess
 from torch.utils.data import dataloader
 
 IteratorWithWorkers = dataloader._MultiProcessingDataLoaderIter
+COLLATING = "torch.utils.data._utils.collate"
 ITERATION_METHODS = ("__iter__", "_get_iterator")
 
 
 def workers_of(iterator: object) -> Sequence[BaseProcess]:
     return getattr(iterator, "_workers", ())
+
+
+def has_iterator(loader: object) -> bool:
+    return vars(loader)["_iterator"] is not None
 
 
 def is_worker_loop(target: object) -> bool:

@@ -79,7 +79,8 @@ HOOK_TABLES = frozenset(
     {name for name, each in vars(nn.Module()).items() if isinstance(each, dict | set)} - {*MODULE_TABLES}
 )
 """Of each module, and nearly always empty."""
-_WRAPPERS = ("torch.nn.parallel.", "torch._dynamo.", "torch.distributed.")
+COMPILER = "torch._dynamo"
+_WRAPPERS = ("torch.nn.parallel.", f"{COMPILER}.", "torch.distributed.")
 _OPTIMIZERS_OWN = ("step", "_zero_grad_profile_name", "_wrapped_by_lr_sched")
 
 
@@ -139,3 +140,9 @@ def note_hooks(module: nn.Module) -> None:
 def _skip_numbers(keys: Iterable[object]) -> None:
     """A hook that is added later must not take the number of one that was restored."""
     RemovableHandle.next_id = max([RemovableHandle.next_id, *(each + 1 for each in keys if type(each) is int)])
+
+
+def copy_module_versions(state_dict: object, copy: Any) -> None:
+    """`load_state_dict` goes by them."""
+    if versions := getattr(state_dict, "_metadata", None):
+        copy._metadata = versions

@@ -4,7 +4,8 @@ import torch
 from torch import _weights_only_unpickler
 
 FUNCTION_HOLDER = vars(torch._C)["_VariableFunctionsClass"]
-FUNCTION_MODULES = ("torch", "torch._C._nn", "torch.nn.functional")
+NATIVE_FUNCTIONS = "torch._C._nn"
+FUNCTION_MODULES = ("torch", NATIVE_FUNCTIONS, "torch.nn.functional")
 REBUILD_FROM_TYPE = torch._tensor._rebuild_from_type_v2
 WEIGHTS_ONLY = tuple(_weights_only_unpickler._get_allowed_globals().values())
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, Literal
 
-from busrun.notices import say
+from busrun.notices import ERROR, say
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import Role
 from busrun.protocol.settings import DEFAULT_SIGNALS, LAUNCH_VARIABLE, Order, Resume
@@ -110,7 +110,7 @@ def options_from(role: Role, **keywords: Any) -> Options:
 def _report_briefly(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
     """Under `busrun run`, a refusal is a message and a Ctrl-C is no news."""
     if isinstance(error, BusrunError):
-        say(f"error: {error}")
+        say(f"{ERROR}{error}")
         sys.exit(error.exit_code)
     if not isinstance(error, KeyboardInterrupt):
         sys.__excepthook__(kind, error, trace)

@@ -8,6 +8,7 @@ from typing import Any
 from busrun.checkpoint.files import CannotWrite
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
+from busrun.protocol.lifecycle import Fate
 from busrun.protocol.lifecycle import State as Standing
 from busrun.protocol.messages import Outcome
 from busrun.protocol.snapshot import Snapshot
@@ -30,8 +31,6 @@ class Control:
         self.requested_end: str | None = None
         self.obstacle: str | None = None
         """What the worker waits for, as rank 0 last said."""
-        self.activity: str | None = None
-        """What the steps are for, if it does not simply train."""
         self.driver_knows_of_hold = False
         self.hook_error: BusrunError | None = None
         """Raised by the script's own hook, and so no refusal of a command."""
@@ -57,6 +56,9 @@ class Control:
     def must_unwind(self) -> bool:
         return isinstance(self.state.way, s.GoingBack | s.Dropping)
 
+    def task(self, kind: s.TaskKind) -> s.Task | None:
+        return next((each for each in machine.tasks_in(self.state.task) if each.kind == kind), None)
+
     def send(self, event: s.Event, label: str | None = None) -> None:
         self.state, effects = machine.advance(self.state, event)
         self.trace.note(self._worker.progress.step, event, self.state, label)
@@ -65,7 +67,7 @@ class Control:
                 case s.Acknowledge():
                     self.acknowledge(effect.command, effect.result)
                 case s.Refuse():
-                    self.refuse(effect.command, effect.reason)
+                    self.refuse(effect.command, effect.reason, effect.fate)
                 case s.Say():
                     say(effect.text)
                 case s.UndoChange():
@@ -97,9 +99,9 @@ class Control:
         self.show_standing()
         self._worker.answer(command, result=result)
 
-    def refuse(self, command: str, reason: str) -> None:
+    def refuse(self, command: str, reason: str, fate: Fate = "refused") -> None:
         self.show_standing()
-        self._worker.answer(command, "refused", reason)
+        self._worker.answer(command, fate, reason)
 
     def find_obstacle(self) -> str | None:
         return next(filter(None, (feature.obstacle() for feature in self._obstructing)), None)
@@ -110,8 +112,7 @@ class Control:
 
     def standing(self) -> tuple[Standing, str | None]:
         obstacle = self.find_obstacle() if self._worker.ranks.leads else self.obstacle
-        state, reason = machine.standing(self.state, self._driver.why_park, obstacle)
-        return state, reason or self.activity
+        return machine.standing(self.state, self._driver.why_park, obstacle)
 
     def show_standing(self) -> None:
         """In the next snapshot, which the caller sees to."""

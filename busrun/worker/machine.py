@@ -1,6 +1,6 @@
 """What a worker does: a state and an event go in, and a state and effects come out. No I/O, threads or clocks.
 
-An event is offered to each of the state's four parts, and the first row that fits a part moves it. An event among a
+An event is offered to each of the state's five parts, and the first row that fits a part moves it. An event among a
 row's effects is offered next.
 """
 
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
+from busrun.protocol import arguments as commands
 from busrun.protocol.lifecycle import State as Standing
 from busrun.worker import states as s
 from busrun.worker.requests import RankRequests
@@ -35,6 +36,15 @@ def _cut_short(pace: s.Stepping, event: s.Hold | s.Release | s.StopStepping) -> 
 
 def _and_command(way: Any, event: s.GoBack | s.Drop) -> tuple[Any, ...]:
     return ((*getattr(way, "commands", ()), *filter(None, [event.command])),)
+
+
+def _other_tasks(part: s.Free | s.Busy, kind: s.TaskKind) -> tuple[s.Task, ...]:
+    return tuple(each for each in tasks_in(part) if each.kind != kind)
+
+
+def _answer_task(busy: s.Busy, event: s.EndTask) -> list[s.Effect]:
+    waiting = [each.command for each in busy.tasks if each.kind == event.kind and each.command]
+    return [s.Refuse(each, event.refusal, event.fate) if event.refusal else s.Acknowledge(each) for each in waiting]
 
 
 def _hold_after(life: s.Finishing, event: s.EndFailed) -> list[s.Effect | s.Event]:
@@ -89,6 +99,12 @@ TABLE: dict[str, tuple[Row, ...]] = {
         Row(s.GoingBack, s.Arrived, s.Forward),
         Row((s.Forward, s.Dropping), s.Drop, s.Dropping, _and_command),
         Row((s.Back, s.Dropping), s.Settled, s.Forward, effects=lambda w, _: [*map(s.Acknowledge, w.commands)]),
+    ),
+    "task": (
+        Row((s.Free, s.Busy), s.BeginTask, s.Busy, lambda t, e: ((*_other_tasks(t, e.task.kind), e.task),)),
+        Row(s.Busy, s.EndTask, s.Busy, lambda t, e: (_other_tasks(t, e.kind),), _answer_task,
+            when=lambda t, e: bool(_other_tasks(t, e.kind))),
+        Row(s.Busy, s.EndTask, s.Free, effects=_answer_task),
     ),
     "life": (
         Row(_GOING_ON, s.End, s.Finishing, lambda life, e: (e.ending, isinstance(life, s.Blocked)),
@@ -158,7 +174,23 @@ def standing(state: s.State, why_parked: str | None, obstacle: str | None) -> tu
         return "interrupted", state.pace.reason
     if why_parked:
         return "interrupted", f"{why_parked}. Commands wait until its script calls run() again"
-    return ("running", None) if obstacle is None else ("waiting", obstacle)
+    return ("running", activity(state)) if obstacle is None else ("waiting", obstacle)
+
+
+def tasks_in(part: s.Free | s.Busy) -> tuple[s.Task, ...]:
+    return part.tasks if isinstance(part, s.Busy) else ()
+
+
+def activity(state: s.State) -> str | None:
+    return next((each.doing for each in reversed(tasks_in(state.task)) if each.doing), None)
+
+
+def may_begin(state: s.State, command: commands.Arguments) -> bool:
+    """Otherwise it waits in the queue. On the way to where a task wants the loop, only a way out may."""
+    if isinstance(state.task, s.Busy) and any(each.kind != "recover" for each in state.task.tasks):
+        is_held = isinstance(state.pace, s.Held)
+        return isinstance(command, commands.Terminate) or (is_held and isinstance(command, commands.Resume))
+    return not (isinstance(command, commands.Step) and isinstance(state.pace, s.Stepping))
 
 
 def last_answers(state: s.State, step: int) -> dict[str, str | None]:
@@ -176,7 +208,8 @@ def steps_made(pace: s.Stepping, step: int, then: str) -> str:
 
 
 def describe(state: s.State) -> str:
-    return ", ".join(type(part).__name__ for part in state)
+    kinds = " and ".join(each.kind for each in tasks_in(state.task))
+    return ", ".join(f"Busy with {kinds}" if isinstance(part, s.Busy) else type(part).__name__ for part in state)
 
 
 def diagram() -> str:

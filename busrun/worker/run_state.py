@@ -36,7 +36,7 @@ from busrun.torch_compat.objects import version_of
 from busrun.worker.features.base import Feature
 from busrun.worker.identity import describe_run, differences
 from busrun.worker.loop.driver import LoopDriver
-from busrun.worker.loop.place import Loop
+from busrun.worker.loop.place import LoopPlace
 from busrun.worker.signals import Signals
 from busrun.worker.updates import LastUpdate
 from busrun.worker.worker import Worker
@@ -63,7 +63,7 @@ class RunState:
             self.found.open(worker.registry, worker.tuning.params)
         self.description = driver.description = driver.description or describe_run(worker.options, worker.registry)
         note_rnns()
-        self.loop = Loop()
+        self.loop = LoopPlace()
         self.changes = 0
         """How many times `set` and `skip` have been applied."""
         self.returning_to: Checkpoint | None = None
@@ -160,7 +160,7 @@ class RunState:
         if self.found and not self._is_closed:
             self.found.end_loop(self.loop.number, is_left_early)
 
-    def next_loop(self) -> Loop:
+    def next_loop(self) -> LoopPlace:
         """The one that is about to begin, as it had begun if this process is on its way back into it."""
         at, progress = self.returning_to.position if self.returning_to else None, self.worker.progress
         return self.loop.following(at, (progress.step, progress.epoch))

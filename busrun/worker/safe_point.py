@@ -138,7 +138,7 @@ class SafePoint:
         if control.work:
             self._take(None)
             return None
-        # An abort comes before all that is due, since that would save, score or send what it is to discard.
+        # The script's own abort comes before all that is due, which would save, score or send what it discards.
         if self._agreed.command == "abort":
             self._take(s.ScriptAsks("abort"))
             return self._unwind_if_need_be()
@@ -187,7 +187,7 @@ class SafePoint:
             worker.become(*control.standing())
             self._ranks.wait()
             return None
-        worker.become("running", control.activity)
+        worker.become("running", machine.activity(control.state))
         worker.gate.next_stop = min(driver.park_at, next_due)
         self._ranks.end_sync()
         return Answer.GO_ON
@@ -218,9 +218,7 @@ class SafePoint:
 
         def look() -> tuple[Any, str | None, int]:
             nonlocal command
-            command = self.worker.queue.begin_next(
-                lambda arguments: all(each.can_begin(arguments) for each in self._gating)
-            )
+            command = self.worker.queue.begin_next(self._may_begin)
             # Otherwise another round of this sync comes before the next step.
             goes_on = not (command or self._control.held)
             next_due = min(feature.next_due() for feature in self._with_due_step) if goes_on else 0
@@ -231,6 +229,9 @@ class SafePoint:
             command = command or QueuedCommand.described_by(description)
             command.modules = {key: ranks.spread("weights", command.modules[key]) for key in command.modules}
         return command, obstacle, next_due
+
+    def _may_begin(self, command: commands.Arguments) -> bool:
+        return machine.may_begin(self._control.state, command) and all(each.can_begin(command) for each in self._gating)
 
     def _unwind_if_need_be(self) -> Answer | None:
         if not self._control.must_unwind or self._control.ending:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from busrun.notices import say
+from busrun.notices import ERROR, say
 from busrun.protocol.errors import BusrunError
 
 OnEnd = Callable[[BaseException | None], None]
@@ -33,7 +33,7 @@ def at_script_end(on_end: OnEnd) -> None:
             end(None if isinstance(error, SystemExit) and not error.code else error)
         except BusrunError as late_error:
             # Python would print it as ignored, skip the rest of its own shutdown, and exit with 0.
-            say(f"error: {late_error}")
+            say(f"{ERROR}{late_error}")
             _exit_at_last(late_error.exit_code)
 
     if shell := _shell():

@@ -1,7 +1,7 @@
 """What a worker can be doing, what can happen to it, and what it then does. `machine` has the transitions."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -16,13 +16,26 @@ class Ending(NamedTuple):
     keeps: Literal["checkpoint", "note", "nothing"] = "checkpoint"
 
 
-class Change(Protocol):
+class Change(NamedTuple):
     """What a command has done to the saved state. The machine only passes it on."""
 
-    @property
-    def save(self) -> Callable[[], object]: ...
-    @property
-    def undo(self) -> Callable[[], bool]: ...
+    save: Callable[[], object]
+    undo: Callable[[], bool]
+    """Returns whether it could."""
+
+
+TaskKind = Literal["rollback", "skip", "fork", "recover"]
+
+
+class Task(NamedTuple):
+    """Something for which the loop has to move. The feature of that name says when it is done."""
+
+    kind: TaskKind
+    doing: str | None
+    """For its snapshots."""
+    command: str | None = None
+    """The one that waits for it."""
+    hold_before: "Held | None" = None
 
 
 # Whether it makes steps
@@ -85,6 +98,18 @@ class Dropping(Struct, frozen=True):
     commands: tuple[str, ...]
 
 
+# What its steps are for
+
+
+class Free(Struct, frozen=True):
+    pass
+
+
+class Busy(Struct, frozen=True):
+    tasks: tuple[Task, ...]
+    """At most one of each kind. A recovery may come in the middle of another."""
+
+
 # Whether it ends
 
 
@@ -106,11 +131,12 @@ class Ended(Struct, frozen=True):
 
 
 class State(NamedTuple):
-    """Four parts, since they vary independently."""
+    """Five parts, since they vary independently."""
 
     pace: Running | Stepping | Held = Running()
     work: Idle | Applying | Saving = Idle()
     way: Forward | GoingBack | Back | Dropping = Forward()
+    task: Free | Busy = Free()
     life: Live | Finishing | Blocked | Ended = Live()
 
 
@@ -199,6 +225,19 @@ class Settled(Event, frozen=True):
     """Nothing is left of what an abort has discarded."""
 
 
+class BeginTask(Event, frozen=True):
+    """In the place of any of its kind."""
+
+    task: Task
+
+
+class EndTask(Event, frozen=True):
+    kind: TaskKind
+    refusal: str | None = None
+    fate: Literal["refused", "withdrawn"] = "refused"
+    """Of its command, if there is a `refusal`."""
+
+
 class End(Event, frozen=True):
     ending: Ending
 
@@ -238,6 +277,7 @@ class Acknowledge(Struct, frozen=True):
 class Refuse(Struct, frozen=True):
     command: str
     reason: str
+    fate: Literal["refused", "withdrawn"] = "refused"
 
 
 class Say(Struct, frozen=True):

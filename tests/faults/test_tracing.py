@@ -17,7 +17,9 @@ def test_the_log_has_each_transition_of_each_rank(workers):
     workers.bus.terminate("trainer")
     worker.results()
     for rank in (0, 1):
-        assert re.search(rf"trainer rank {rank}, step 2: StepsMade\(\) -> Held, Idle, Forward, Live", worker.output())
+        assert re.search(
+            rf"trainer rank {rank}, step 2: StepsMade\(\) -> Held, Idle, Forward, Free, Live", worker.output()
+        )
 
 
 def test_a_stuck_or_failed_workers_report_has_its_last_transitions(workers):

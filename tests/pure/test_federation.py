@@ -28,7 +28,7 @@ from busrun.state.exchange import ALONE
 from busrun.state.registry import Registry
 from busrun.state.weights import pack_weights
 from busrun.worker.features.site.proximal import Proximal
-from busrun.worker.features.site.recovery import Recovery
+from busrun.worker.features.site.recovery import SiteRecovery
 from busrun.worker.features.spoilt import has_gone_bad, is_spoilt
 from tests.support import assert_identical
 
@@ -301,7 +301,7 @@ def site_after_a_step(kind=torch.optim.Adam, **others):
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
     model[1].register_buffer("mask", torch.tensor([-math.inf]))
     optimizer = kind(model.parameters())
-    recovery = Recovery(Registry({"model": model, "optimizer": optimizer, **others}))
+    recovery = SiteRecovery(Registry({"model": model, "optimizer": optimizer, **others}))
     start = {key: each.clone() for key, each in model[1].state_dict().items()}
     recovery.remember(["1.*"])
     model(torch.randn(4, 2)).pow(3).sum().backward()

@@ -11,13 +11,15 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from busrun.protocol.arguments import Resume, Step, Terminate
 from busrun.worker import machine
 from busrun.worker import states as s
 from busrun.worker.requests import RankRequests, agree
 
 RANKS = range(3)
 ranks = st.sampled_from(RANKS)
-COMMANDS = ["interrupt", "resume", "step", "terminate", "abort", "look", "change", "bad"]
+COMMANDS = ["interrupt", "resume", "step", "terminate", "abort", "skip", "look", "change", "bad"]
+ARGUMENTS = {"resume": Resume(), "step": Step(), "terminate": Terminate()}
 
 
 class Change(NamedTuple):
@@ -44,6 +46,9 @@ class Worker(RuleBasedStateMachine):
     def is_live(self):
         return not isinstance(self.state.life, s.Ended)
 
+    def skip(self):
+        return next((each for each in machine.tasks_in(self.state.task) if each.kind == "skip"), None)
+
     def send(self, event):
         self.states, effects = zip(*(machine.advance(each, event) for each in self.states), strict=True)
         assert all(each == effects[0] for each in effects)
@@ -62,6 +67,7 @@ class Worker(RuleBasedStateMachine):
         if refusal is None:
             assert command in self.on_disk or kind not in ("change", "terminate"), "it is durable first"
             assert kind != "step" or self.step == self.step_goals[command]
+            assert kind != "skip" or self.step == self.step_goals[command] or command in self.on_disk
             assert kind != "abort" or isinstance(self.state.way, s.Forward)
         elif kind == "change":
             assert command in self.undone and command not in self.on_disk
@@ -76,6 +82,7 @@ class Worker(RuleBasedStateMachine):
             "step": [s.Release(kind, step), s.MakeSteps(command, "a test", step, 2), s.Deferred()],
             "terminate": [s.End(s.Ending("terminated", "asked", command)), s.Deferred()],
             "abort": [s.StopStepping(kind, step), s.GoBack(command), s.Hold("back", kind, step, True), s.Deferred()],
+            "skip": [s.BeginTask(s.Task(kind, "it skips", command)), s.Release(kind, step), s.Deferred()],
             "look": [s.Applied(1)],
             "change": [s.Changed(1, Change(command))],
             "bad": [s.Refused("no")],
@@ -85,6 +92,9 @@ class Worker(RuleBasedStateMachine):
 
     def do_work(self):
         while self.work:
+            if isinstance(self.work[0], s.SaveEnding) and (skip := self.skip()):
+                self.on_disk.add(skip.command)
+                self.send(s.EndTask("skip"))
             match self.work.popleft():
                 case s.Apply(command):
                     self.apply(command)
@@ -110,11 +120,13 @@ class Worker(RuleBasedStateMachine):
         is_stepping = isinstance(state.pace, s.Stepping)
         has_stepped = is_stepping and self.step >= state.pace.last
         agreed = agree([each._replace(has_stepped=has_stepped) for each in self.requests])
-        ready = [each for each in self.queue if not (is_stepping and self.kinds[each] == "step")]
+        ready = [each for each in self.queue if machine.may_begin(state, ARGUMENTS.get(self.kinds[each]))]
         if isinstance(state.way, s.GoingBack):
             self.send(s.Arrived())
         elif isinstance(state.way, s.Back):
             self.send(s.Settled())
+        elif (skip := self.skip()) and self.step == self.step_goals[skip.command]:
+            self.send(s.EndTask("skip"))
         elif event := machine.next_event(state, agreed):
             self.send(event)
         elif ready:
@@ -152,6 +164,14 @@ class Worker(RuleBasedStateMachine):
     @rule()
     def checkpoint_fails(self):
         self.send(machine.hold_for("full", "Make room", self.step)[0])
+
+    @precondition(is_live)
+    @rule()
+    def recovery_begins_or_ends(self):
+        before = machine.tasks_in(self.state.task)
+        others = tuple(each for each in before if each.kind != "recover")
+        self.send(s.BeginTask(s.Task("recover", "it recovers")) if others == before else s.EndTask("recover"))
+        assert machine.activity(self.state) == ("it recovers" if others == before else "it skips" if others else None)
 
     @invariant()
     def ranks_are_alike_and_a_command_is_applied_once(self):

@@ -10,7 +10,7 @@ import torch
 from busrun.state.exchange import ALONE
 from busrun.state.registry import Registry
 from busrun.state.staging import copy_to_cpu
-from busrun.worker.features.site.recovery import Recovery
+from busrun.worker.features.site.recovery import SiteRecovery
 
 
 class Holder:
@@ -37,7 +37,7 @@ class Extra(torch.nn.Linear):
 def begin_round(model=None, **others):
     """Its end is as after a restart."""
     registry = Registry({"model": model or torch.nn.Linear(1, 1), **others})
-    first, second = Recovery(registry), Recovery(registry)
+    first, second = SiteRecovery(registry), SiteRecovery(registry)
     first.remember([])
     second.load_state_dict(copy_to_cpu(first.state_dict(), "site"), [])
     return lambda: second.recover(ALONE, [])
@@ -90,6 +90,6 @@ def test_busruns_own_pieces_are_never_taken_back():
 
 def test_a_piece_that_cannot_be_saved_or_an_older_checkpoint_does_not_fail_the_round():
     assert begin_round(odd={"value": object(), "last": math.nan})() == []
-    recovery = Recovery(Registry({"model": torch.nn.Linear(1, 1), "base": {"mean": math.nan}}))
+    recovery = SiteRecovery(Registry({"model": torch.nn.Linear(1, 1), "base": {"mean": math.nan}}))
     recovery.load_state_dict({"tensors": {}, "scalers": {}}, [])
     assert recovery.recover(ALONE, []) == []

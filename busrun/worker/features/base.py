@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from busrun.checkpoint.content import FOUND, Content
 from busrun.checkpoint.files import Checkpoint
 from busrun.gate import NEVER
 from busrun.protocol.arguments import Arguments
@@ -22,6 +23,10 @@ class Feature:
 
     section: str | None = None
     """Its key in a checkpoint."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.section in (FOUND, *Content.__annotations__):
+            raise TypeError(f"every checkpoint has the key {cls.section!r}, so {cls.__name__} needs another section")
 
     def open(self) -> None:
         """Once the name and the checkpoint directory are this process's."""

@@ -6,17 +6,16 @@ import functools
 from busrun.checkpoint.claim import Claim
 from busrun.checkpoint.forks import ForkNote, read_fork_note, write_note
 from busrun.gate import NEVER
-from busrun.notices import say
-from busrun.protocol import arguments as commands
+from busrun.notices import warn
 from busrun.worker.command_line import command_line_of
 from busrun.worker.control import Control
 from busrun.worker.features.base import Feature
 from busrun.worker.features.going_back import GoingBack
-from busrun.worker.features.pacing import is_way_out
 from busrun.worker.features.replay import CommandReplay
 from busrun.worker.features.scoring.stopping import Stopping
 from busrun.worker.link.repeats import check_repeats
 from busrun.worker.requests import RankRequests
+from busrun.worker.states import BeginTask, EndTask, Task
 from busrun.worker.worker import Worker
 
 
@@ -45,14 +44,12 @@ class Forking(Feature):
             return
         worker.tuning.check(note.values)
         if self._stopping and self._stopping.rule.evaluator and worker.ranks.leads:
-            say(f"early stopping goes by {self._stopping.rule.evaluator}, which follows the source and not this fork.")
+            warn(f"early stopping goes by {self._stopping.rule.evaluator}, which follows the source and not this fork.")
         self._ahead, self._first_step = note, worker.progress.step
-        self._control.activity = f"it makes the steps of {note.parent.source} again, up to {note.parent.step}"
+        doing = f"it makes the steps of {note.parent.source} again, up to {note.parent.step}"
+        self._control.send(BeginTask(Task("fork", doing)))
         if self._going_back.ended_before and self._going_back.ended_before[0] == "terminated":
             self._going_back.reopen()
-
-    def can_begin(self, arguments: commands.Arguments) -> bool:
-        return self._ahead is None or is_way_out(arguments, self._control)
 
     def next_due(self) -> int:
         if (note := self._ahead) is None:
@@ -73,7 +70,8 @@ class Forking(Feature):
             self._replay.set(note.values)
         worker.ranks.decide("a fork", lambda: write_note(self._claim.path, note.replace(has_begun=True)))
         check_repeats(worker, note.parent.source, note.lineage, self._first_step)
-        self._ahead, self._control.activity, worker.parent = None, None, note.parent
+        self._ahead, worker.parent = None, note.parent
+        self._control.send(EndTask("fork"))
 
     def begin_finishing(self) -> bool:
         """One of a completed run's last step has none to make."""

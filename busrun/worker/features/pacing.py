@@ -12,11 +12,6 @@ from busrun.worker.features.base import Feature, Handlers
 from busrun.worker.features.offload import Offloading
 
 
-def is_way_out(arguments: commands.Arguments, control: Control) -> bool:
-    """While the loop is on its way to where a command wants it, only these may begin."""
-    return isinstance(arguments, commands.Terminate) or (isinstance(arguments, commands.Resume) and bool(control.held))
-
-
 class Pacing(Feature):
     def __init__(self, control: Control, progress: Progress, offloading: Offloading, save: Callable[[], None]) -> None:
         self._control, self._progress, self._offloading, self._save = control, progress, offloading, save
@@ -28,9 +23,6 @@ class Pacing(Feature):
             commands.Step: self._step,
             commands.Terminate: self._terminate,
         }
-
-    def can_begin(self, arguments: commands.Arguments) -> bool:
-        return not (isinstance(arguments, commands.Step) and isinstance(self._control.state.pace, s.Stepping))
 
     def next_due(self) -> int:
         pace = self._control.state.pace

@@ -20,10 +20,11 @@ from busrun.worker.features.base import Feature
 from busrun.worker.features.checkpoints.feature import Checkpoints
 from busrun.worker.features.going_back import GoingBack
 from busrun.worker.features.replay import CommandReplay
-from busrun.worker.features.soundness import Watch
+from busrun.worker.features.soundness import Section, Watch
 from busrun.worker.features.spoilt import is_spoilt, numbers_in
 from busrun.worker.requests import RankRequests
 from busrun.worker.run_state import RunState
+from busrun.worker.states import BeginTask, EndTask, Task
 from busrun.worker.worker import Worker
 
 # With no bus, nothing else looks at the records.
@@ -72,10 +73,10 @@ class Recovery(Feature):
         self._worker.recorder.listen(self._note)
 
     def capture(self, staging: Staging) -> list[Any]:
-        return self._watch.capture()
+        return list(self._watch.capture())
 
     def restore(self, checkpoint: Checkpoint, is_start: bool) -> None:
-        self._watch.restore(checkpoint.section(self.section))
+        self._watch.restore(Section(*checkpoint.section(self.section) or ()))
         if self._case and not self._is_turning:
             self._close()
 
@@ -169,7 +170,7 @@ class Recovery(Feature):
             self._going_back.retry(case.step - 1)
         finally:
             self._is_turning = False
-        self._control.activity = f"it recovers from step {case.step}, at which {case.what}"
+        self._control.send(BeginTask(Task("recover", f"it recovers from step {case.step}, at which {case.what}")))
         return True
 
     def _give_up(self, case: _Case | None, why: str) -> None:
@@ -192,7 +193,9 @@ class Recovery(Feature):
         return text
 
     def _close(self) -> None:
-        self._case = self._control.activity = None
+        self._case = None
+        if self._control.task("recover"):
+            self._control.send(EndTask("recover"))
 
     def _is_finite(self) -> bool:
         is_finite = self._spoilt_tensors() <= self._spoilt_at_start

@@ -15,7 +15,7 @@ from busrun.worker.commands import QueuedCommand
 from busrun.worker.control import Control
 from busrun.worker.features.base import Feature, Handlers
 from busrun.worker.features.going_back import GoingBack
-from busrun.worker.features.pacing import Pacing, is_way_out
+from busrun.worker.features.pacing import Pacing
 from busrun.worker.link.repeats import check_repeats
 from busrun.worker.requests import RankRequests
 from busrun.worker.worker import Worker
@@ -27,7 +27,6 @@ class _Journey(Struct):
     first_step: int
     left_at: str
     """The name of the discarded checkpoint that has the state from before."""
-    hold_before: s.Held | None
     is_withdrawn: bool = False
 
 
@@ -41,9 +40,6 @@ class Rollback(Feature):
 
     def handlers(self) -> Handlers:
         return {commands.Rollback: self._rollback}
-
-    def can_begin(self, arguments: commands.Arguments) -> bool:
-        return self._journey is None or is_way_out(arguments, self._control)
 
     def hear(self, message: Message) -> bool:
         with self._lock:
@@ -64,34 +60,32 @@ class Rollback(Feature):
         except BusrunError as error:
             self._worker.answer(journey.command.id, "pending", f"it could not be taken back: {error}")
             return False
-        journey.is_withdrawn, self._control.activity = True, "it returns to where it was before a rollback"
-        if journey.hold_before:
-            self._control.hold(journey.hold_before.reason, "rollback")
+        task, journey.is_withdrawn = self._control.task("rollback"), True
+        assert task
+        self._control.send(s.BeginTask(task._replace(doing="it returns to where it was before a rollback")))
+        if task.hold_before:
+            self._control.hold(task.hold_before.reason, "rollback")
         return True
 
     def settle(self, requests: RankRequests) -> None:
         worker, journey = self._worker, self._journey
         if journey is None or not (journey.is_withdrawn or worker.progress.step >= journey.route.step):
             return
-        self._journey = self._control.activity = None
+        self._journey = None
         if journey.is_withdrawn:
-            self._control.show_standing()
-            worker.answer(journey.command.id, "withdrawn", "it is where it was before")
+            self._control.send(s.EndTask("rollback", "it is where it was before", "withdrawn"))
             return
         reason = f"it was rolled back to step {journey.route.step} by {journey.command.by}"
         if doubt := check_repeats(worker, worker.options.name, journey.route.line.lineage, journey.first_step):
             reason = f"{reason}, but {doubt}"
         self._control.hold(reason, "rollback", replaces=True)
-        self._control.acknowledge(journey.command.id)
+        self._control.send(s.EndTask("rollback"))
 
     def begin_saving_end(self, ending: s.Ending) -> None:
-        journey, self._journey, self._control.activity = self._journey, None, None
+        journey, self._journey = self._journey, None
         if journey:
-            self._control.refuse(
-                journey.command.id,
-                f"it went back to step {journey.first_step}, and ended as {ending.state} at step "
-                f"{self._worker.progress.step}. A start goes on from there",
-            )
+            end = f"ended as {ending.state} at step {self._worker.progress.step}. A start goes on from there"
+            self._control.send(s.EndTask("rollback", f"it went back to step {journey.first_step}, and {end}"))
 
     def _is_taken_back(self) -> bool:
         assert self._journey
@@ -116,9 +110,9 @@ class Rollback(Feature):
             raise
         control.send(stop)
         self._pacing.release("rollback")
-        self._journey = _Journey(command, route, worker.progress.step, left_at, hold_before)
-        if route.step > worker.progress.step:
-            control.activity = f"it makes the steps from {worker.progress.step} to {route.step} again, for a rollback"
-            if worker.ranks.leads:
-                say(f"{control.activity}.")
+        self._journey = _Journey(command, route, step := worker.progress.step, left_at)
+        doing = f"it makes the steps from {step} to {route.step} again, for a rollback" if route.step > step else None
+        control.send(s.BeginTask(s.Task("rollback", doing, command.id, hold_before)))
+        if doing and worker.ranks.leads:
+            say(f"{doing}.")
         return s.Deferred()

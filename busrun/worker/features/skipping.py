@@ -19,7 +19,7 @@ from busrun.worker import states as s
 from busrun.worker.commands import QueuedCommand
 from busrun.worker.control import Control
 from busrun.worker.features.base import Feature, Handlers
-from busrun.worker.features.pacing import Pacing, is_way_out
+from busrun.worker.features.pacing import Pacing
 from busrun.worker.features.replay import CommandReplay
 from busrun.worker.requests import RankRequests
 from busrun.worker.run_state import RunState
@@ -30,39 +30,29 @@ class Skipping(Feature):
     def __init__(self, state: RunState, control: Control, replay: CommandReplay, pacing: Pacing) -> None:
         self._state, self._progress = state, state.worker.progress
         self._control, self._replay, self._pacing = control, replay, pacing
-        self._command: str | None = None
-        self._hold_before: s.Held | None = None
 
     def note_failure(self) -> None:
         """The script may have failed on an epoch with no batch, and would at each start."""
-        if self._command:
+        if self._control.task("skip"):
             self._replay.forget_last()
             say("the `skip` that was under way is taken back, so a start goes on without it.")
 
     def handlers(self) -> Handlers:
         return {commands.Skip: self._skip}
 
-    def can_begin(self, arguments: commands.Arguments) -> bool:
-        return self._command is None or is_way_out(arguments, self._control)
-
     def next_due(self) -> int:
-        return 0 if self._progress.to_skip or self._command else NEVER
+        return 0 if self._progress.to_skip or self._control.task("skip") else NEVER
 
     def settle(self, requests: RankRequests) -> None:
-        if self._command and not self._progress.to_skip:
-            if self._hold_before:
-                self._control.hold(self._hold_before.reason, "skip")
-            self._acknowledge()
+        if not self._progress.to_skip and (task := self._control.task("skip")):
+            if task.hold_before:
+                self._control.hold(task.hold_before.reason, "skip")
+            self._control.send(s.EndTask("skip"))
 
     def begin_saving_end(self, ending: s.Ending) -> None:
         # What is left of it is in the checkpoint.
-        self._acknowledge()
-
-    def _acknowledge(self) -> None:
-        command, self._command = self._command, None
-        if command:
-            self._control.activity = None
-            self._control.acknowledge(command)
+        if self._control.task("skip"):
+            self._control.send(s.EndTask("skip"))
 
     def _skip(self, command: QueuedCommand, skip: commands.Skip) -> s.Deferred:
         total, is_counted = self._progress.total_steps, self._state.loop.counts_steps
@@ -70,9 +60,9 @@ class Skipping(Feature):
             raise BusrunError(f"it has only the batches of {left} step(s) left")
         self._pacing.make_ready()
         self._replay.skip(skip.n)
-        self._command, self._hold_before = command.id, self._control.held
-        self._control.activity = f"it passes over the batches of {skip.n} step(s)"
-        if self._hold_before:
+        task = s.Task("skip", f"it passes over the batches of {skip.n} step(s)", command.id, self._control.held)
+        self._control.send(s.BeginTask(task))
+        if task.hold_before:
             self._pacing.release("skip")
         return s.Deferred()
 

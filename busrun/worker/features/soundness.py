@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from busrun.protocol.records import Row
@@ -17,6 +17,16 @@ MOST_OVERFLOWS = 32
 class Bad(NamedTuple):
     step: int
     what: str
+
+
+class Section(NamedTuple):
+    """Of a checkpoint, which has each `Bad` as a list."""
+
+    last_step: int = -1
+    window: Sequence[float] = ()
+    overflows: int = 0
+    overflow: list[Any] | None = None
+    bad: list[Any] | None = None
 
 
 class Watch:
@@ -47,18 +57,14 @@ class Watch:
                 return True
         return False
 
-    def capture(self) -> list[Any]:
-        return [
-            self._last_step,
-            list(self._window),
-            self._overflows,
-            *(each and list(each) for each in (self._overflow, self.bad)),
-        ]
+    def capture(self) -> Section:
+        overflow, bad = (list(each) if each else None for each in (self._overflow, self.bad))
+        return Section(self._last_step, list(self._window), self._overflows, overflow, bad)
 
-    def restore(self, saved: list[Any] | None) -> None:
-        self._last_step, window, self._overflows, overflow, bad = saved or (-1, [], 0, None, None)
-        self._window = collections.deque(window, maxlen=WINDOW)
-        self._overflow, self.bad = overflow and Bad(*overflow), bad and Bad(*bad)
+    def restore(self, saved: Section) -> None:
+        self._last_step, self._overflows = saved.last_step, saved.overflows
+        self._window = collections.deque(saved.window, maxlen=WINDOW)
+        self._overflow, self.bad = (Bad(*each) if each else None for each in (saved.overflow, saved.bad))
 
     def _judge(self, step: int, value: float, spike: float) -> Bad | None:
         window = self._window

@@ -4,7 +4,7 @@ import math
 import queue
 from collections.abc import Iterable, Sequence
 
-from busrun.notices import printable, say
+from busrun.notices import printable, warn
 from busrun.protocol.events import RecordsEvent, parse_events
 from busrun.protocol.messages import Read
 from busrun.protocol.names import measures_the_machine
@@ -51,7 +51,7 @@ def check_repeats(worker: Worker, name: str, lineage: Sequence[Mark], first_step
                     elif event.worker == own and event.basis and worker.recorder.includes(event.basis):
                         again += event.records()
         if doubt := first_difference(before, again, last_step):
-            say(f"{doubt}. So the run is not exactly the one that it was; `busrun verify` helps to find out why.")
+            warn(f"{doubt}. So the run is not exactly the one that it was; `busrun verify` helps to find out why.")
         found.put(doubt)
 
     def ask() -> str | None:

@@ -75,9 +75,10 @@ class Loop:
         progress = self._progress
         progress.step, progress.filing_step, progress.epoch, progress.batch = step, step, epoch, batch
 
-    def end_batch(self, ends_step: bool) -> None:
-        self._progress.batch += 1
-        self._progress.step += ends_step
+    def count(self, batches: int, steps: int) -> None:
+        """Those that have ended. `stepper.py` has these lines inline, since a call is a tenth of an empty step."""
+        self._progress.batch += batches
+        self._progress.step += steps
 
     def end_epoch(self, next_epoch: int) -> None:
         self.state.close_feed()

@@ -7,7 +7,7 @@ from msgspec import Struct
 from busrun.checkpoint.content import SavedPosition
 
 
-class Loop(Struct):
+class LoopPlace(Struct):
     number: int = -1
     limit: int | None = None
     """Its epochs or its `until_step`."""

@@ -1,7 +1,7 @@
 """`call` and `load_weights`, which cannot be made again: all that they change is saved, or none of it stays."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from busrun.protocol import arguments as commands
 from busrun.protocol.errors import BusrunError
@@ -15,7 +15,7 @@ from busrun.worker.features.base import Feature, Handlers
 from busrun.worker.features.changes.calls import call_exposed
 from busrun.worker.features.changes.undo import Undo
 from busrun.worker.features.offload import Offloading
-from busrun.worker.states import Applied, Changed, Deferred
+from busrun.worker.states import Applied, Change, Changed, Deferred
 from busrun.worker.worker import Worker
 
 _UNDONE = ". What it changed was undone"
@@ -28,11 +28,6 @@ class Keeper(Protocol):
     def lend_buffers(self) -> Staging: ...
     def take_back(self, buffers: Staging) -> None: ...
     def keep_state(self, keys: list[str], params: list[str]) -> None: ...
-
-
-class _Change(NamedTuple):
-    save: Callable[[], None]
-    undo: Callable[[], bool]
 
 
 class Changes(Feature):
@@ -90,7 +85,7 @@ class Changes(Feature):
         if not (keys or params):
             keeper.take_back(before.buffers)
         elif not failed:
-            return Changed(result, _Change(save, undo))
+            return Changed(result, Change(save, undo))
         elif (fate := _UNDONE if undo() else _STAYS) and not failure:
             raise BusrunError(f"it has failed on rank {failed[0]}{fate}")
         return Deferred() if failure else Applied(result)

@@ -99,6 +99,12 @@ class Checkpoints(Feature):
         self._begin(Occasion())
         self._finish()
 
+    def save_change(self) -> None:
+        """Likewise, after a command that cannot be made again. No rollback then makes steps across it."""
+        self._begin(Occasion(after_command=True))
+        self._finish()
+        self._command_log.add_break()
+
     def capture_run(self, staging: Staging) -> Content:
         if not torch.distributed.is_initialized() and self._worker.registry.is_sharded():
             raise BusrunError(
@@ -168,9 +174,7 @@ class Checkpoints(Feature):
             self.saver.take_back(buffers)
 
     def keep_state(self, keys: list[str], params: list[str]) -> None:
-        self._begin(Occasion(after_command=True))
-        self._finish()
-        self._command_log.add_break()
+        self.save_change()
 
     def _checkpoint(self, command: QueuedCommand, _checkpoint: commands.Checkpoint) -> Applied | Deferred:
         if command.is_local:

@@ -24,7 +24,7 @@ from busrun.worker.features.site import sharing
 from busrun.worker.features.site.duty import Duty
 from busrun.worker.features.site.handing import Owed
 from busrun.worker.features.site.proximal import Proximal, check_can_pull
-from busrun.worker.features.site.recovery import Recovery, clear_state
+from busrun.worker.features.site.recovery import SiteRecovery, clear_state
 from busrun.worker.features.site.scores import find_scorer, score_aside
 from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.requests import RankRequests
@@ -65,7 +65,7 @@ class Site(Feature):
         self._duty: Duty | None = None
         self._owed: Owed | None = None
         self._proximal = Proximal(worker.registry)
-        self._recovery = Recovery(worker.registry)
+        self._recovery = SiteRecovery(worker.registry)
         self._saved_duty: Duty | None = None
         """As the newest checkpoint on disk has it."""
         self._is_update_withheld = self._has_run_out = False
@@ -74,7 +74,7 @@ class Site(Feature):
 
     def close(self, wait: bool) -> None:
         self._proximal.let_go()
-        self._recovery = Recovery(self._worker.registry)
+        self._recovery = SiteRecovery(self._worker.registry)
 
     # Checkpoints
 

@@ -22,7 +22,7 @@ from busrun.worker.features.spoilt import ARRAY, NAN, has_gone_bad, is_spoilt, m
 _WEIGHTS = "weights"
 
 
-class Recovery:
+class SiteRecovery:
     """It acts between rounds, and only on what a checkpoint holds, so a restart changes nothing about it."""
 
     def __init__(self, registry: Registry) -> None:

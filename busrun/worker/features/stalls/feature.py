@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TypedDict
 
 from busrun.checkpoint.files import Checkpoint
 from busrun.found.kinds import Sorter
@@ -22,6 +22,12 @@ from busrun.worker.worker import Overdue, Worker
 _LONGEST_TICK_SECONDS = 1.0
 
 
+class _Section(TypedDict):
+    rate: list[Any]
+    """Steps in a second, and seconds between two epochs."""
+    pauses: dict[Any, float]
+
+
 class Stalls(Feature):
     section: str = "timing"
 
@@ -35,12 +41,12 @@ class Stalls(Feature):
         self._last_stack: places.Stack = ()
         self._is_in_first_step = True
 
-    def capture(self, staging: Staging) -> object:
+    def capture(self, staging: Staging) -> _Section:
         rate, pauses = self._worker.rate, self._pauses.longest
         return {"rate": [rate.per_second, rate.between_epochs], "pauses": dict(pauses)}
 
     def restore(self, checkpoint: Checkpoint, is_start: bool) -> None:
-        saved: Any = checkpoint.section(self.section)
+        saved: _Section | None = checkpoint.section(self.section)
         if is_start and saved:
             self._worker.rate.inherit(*saved["rate"])
             self._pauses.learn(saved["pauses"])
