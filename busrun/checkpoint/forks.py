@@ -45,7 +45,6 @@ class ForkNote(Model, kw_only=True):
     """The source's, of the steps that the fork makes again with no evaluator."""
     lineage: list[Mark]
     """Of the source's records."""
-    made: float = 0.0
     has_begun: bool = False
 
 

@@ -113,8 +113,8 @@ def fork(
 ) -> None:
     """Start a new trainer here, from another's state and history.
 
-    It runs the source's script again, whose model.pt becomes model-NAME.pt. The same command continues a fork that was
-    stopped.
+    It runs the source's script again, and keeps the files which that replaces. The same command continues a fork that
+    was stopped.
 
     Example: busrun fork trainer gentle lr=1e-4 --at 2000
     """

@@ -14,7 +14,7 @@ from busrun.checkpoint.manifest import EARLIER_BESTS, STAGE, entries_in, read_ma
 from busrun.checkpoint.since import read_since, write_since
 from busrun.checkpoint.waiting import SCORES, WAITING
 from busrun.console.saved import directory_of
-from busrun.files import file_time, link
+from busrun.files import link
 from busrun.history.reader import BusReader
 from busrun.launch.plan import WorkerPlan
 from busrun.notices import say
@@ -27,7 +27,7 @@ from busrun.protocol.names import new_id, stage_name, unknown_worker
 from busrun.protocol.records import Mark, lies_within, pack_rows, unpack_rows
 from busrun.protocol.settings import FORK_VARIABLE, ForkPlace
 from busrun.protocol.snapshot import Parent, Snapshot
-from busrun.transport.directory import BusDirectory, BusLocation
+from busrun.transport.directory import OWN_FILES, BusDirectory, BusLocation
 from busrun.transport.spill import Segment, write_segment
 
 _BATCHES_IN_A_SEGMENT = 64
@@ -53,9 +53,13 @@ def prepare_fork(bus: BusLocation, request: ForkRequest) -> WorkerPlan:
     except BusrunError as error:
         raise type(error)(f"cannot fork {request.source}: {str(error).rstrip('.')}.") from None
     earlier = [str(_earlier_stage(directory, number)) for number in range(len(line.earlier_stages))]
-    made = stored.made if (stored := read_fork_note(directory)) else 0.0
+    others = (each for name, each in workers.items() if name.partition("-stage")[0] != request.name)
     place = ForkPlace(
-        name=request.name, bus=str(bus.directory.path), checkpoint_dir=str(directory), made=made, earlier_stages=earlier
+        name=request.name,
+        bus=str(bus.directory.path),
+        checkpoint_dir=str(directory),
+        has_company=any(each.role == "trainer" and each.state not in FINISHED for each in others),
+        earlier_stages=earlier,
     )
     variables = line.variables | {"BUSRUN_NAME": request.name, FORK_VARIABLE: place.to_json()}
     note = line.note.replace(fork=place)
@@ -148,9 +152,12 @@ def _copy_run(
         note = ForkNote(
             parent=parent, epoch=epoch, at=request.at, values=request.values, scores=scores, lineage=lineage
         )
-        write_note(partial, note.replace(made=file_time()))
+        write_note(partial, note)
         fork = source.replace(worker=request.name, state="starting", reason=None, checkpoint=None)
         _copy_history([each for each in batches if each.worker == source.worker], first_step, fork, bus)
+        with contextlib.suppress(FileNotFoundError):
+            own = (bus.fork_files(each) / OWN_FILES for each in (source.worker, request.name))
+            shutil.copytree(next(own), next(own), dirs_exist_ok=True)
         shutil.rmtree(directory, ignore_errors=True)
         partial.rename(directory)
     finally:

@@ -1,18 +1,18 @@
 """`busrun run SCRIPT.py` starts its script first, and loads all else while that imports torch.
 
-This is only for the plain spellings, in which nothing can be refused. It gives the process what `plan.py` would, and
-imports as little as it can.
+This is only for the plain spellings, in which no argument can be refused. It gives the process what `plan.py` would,
+and imports as little as it can.
 """
 
 import os
 import sys
 
-from busrun.descriptors import allow_many_descriptors
+from busrun.process_setup import adopt_orphans, allow_many_descriptors
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import subprocess
-    from collections.abc import Iterable, Mapping
+    from collections.abc import Mapping
 
     Started = tuple[subprocess.Popen[bytes], str]
     """With the token of its launch. Its output waits in a pipe."""
@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 _MODES = {(): {}, ("--fresh",): {"BUSRUN_RESUME": "never"}, ("--resume",): {"BUSRUN_RESUME": "always"}}
 _MAY_BE_REFUSED = ("BUSRUN_BUS", "BUSRUN_NAME", "BUSRUN_ALERT", "_BUSRUN_COMPLETE")
 
-_waiting: "list[tuple[Started, Iterable[int]]]" = []
-"""With the signals that were blocked before."""
+_started: "list[Started]" = []
+_signals: list[int] = []
+"""They wait for the supervisor, which passes them on."""
 
 
 def plan(words: list[str], inherited: "Mapping[str, str]", token: str) -> tuple[list[str], dict[str, str]] | None:
@@ -52,27 +53,27 @@ def begin(words: list[str]) -> None:
         import signal
         from subprocess import DEVNULL, PIPE, STDOUT, Popen
 
+        os.makedirs(bus := planned[1]["BUSRUN_BUS"], 0o700, exist_ok=True)
+        os.makedirs(os.path.join(bus, "logs"), exist_ok=True)
         allow_many_descriptors()
-        process = Popen(planned[0], env=planned[1], stdin=DEVNULL, stdout=PIPE, stderr=STDOUT)
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGUSR1):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda received, _: _signals.append(received))
+        _started.append((Popen(planned[0], env=planned[1], stdin=DEVNULL, stdout=PIPE, stderr=STDOUT), token))
+        adopt_orphans()
     except OSError:
         # The supervisor meets the same, and says what it is.
         return
-    # They wait for the supervisor, which passes them on.
-    _waiting.append(((process, token), signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())))
 
 
 def take() -> "Started | None":
-    if not _waiting:
-        return None
-    import signal
-
-    started, blocked = _waiting.pop()
-    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-    return started
+    """Once the supervisor has its handlers."""
+    while _signals:
+        os.kill(os.getpid(), _signals.pop(0))
+    return _started.pop() if _started else None
 
 
 def give_up() -> None:
     """If the command has ended before it took the process over."""
-    if _waiting:
-        _waiting[0][0][0].kill()
-        take()
+    for process, _ in _started:
+        process.kill()

@@ -1,7 +1,6 @@
 """Starting a worker's process, reading its log, and leaving nothing behind."""
 
 import contextlib
-import ctypes
 import itertools
 import os
 import signal
@@ -25,7 +24,6 @@ from busrun.protocol.settings import Resume
 from busrun.protocol.snapshot import Snapshot
 from busrun.transport.directory import BusDirectory
 
-_PR_SET_CHILD_SUBREAPER = 36
 # At one look, so that a flood of output does not keep the launcher from its other work.
 _MOST_LINES = 10_000
 # What a worker has left running may keep its output open.
@@ -125,12 +123,6 @@ def describe_exit(code: int) -> str:
     if code < 0:
         return f"was killed by {signal.Signals(-code).name if -code in list(signal.Signals) else f'signal {-code}'}"
     return f"exited with code {code}"
-
-
-def adopt_orphans() -> None:
-    """Have what a worker leaves running become this process's child, where `end_descendants` finds it."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def end_descendants() -> None:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from busrun.coordinator.alert_url import sender_for
-from busrun.descriptors import allow_many_descriptors
 from busrun.launch.exits import Exit, exit_code_of_run, judge_exit
 from busrun.launch.hosting import Hosting
 from busrun.launch.plan import WorkerPlan
-from busrun.launch.processes import WorkerProcess, adopt_orphans, describe_exit, end_descendants
+from busrun.launch.processes import WorkerProcess, describe_exit, end_descendants
 from busrun.notices import PREFIX
+from busrun.process_setup import adopt_orphans, allow_many_descriptors
 from busrun.protocol.errors import UsageError
 from busrun.protocol.lifecycle import FINISHED, LIVE
 from busrun.protocol.names import has_later_stage, listing, unknown_worker
@@ -116,6 +116,8 @@ class Supervisor:
                 for plan in plans:
                     self._watched.append(Watched(self._start(plan, resume)))
                     if self._signal is not None:
+                        # One to the whole job may have ended it already.
+                        self._watched[-1].process.signals_sent.add(self._signal)
                         self._watched[-1].process.send_signal(self._signal)
                 adopt_orphans()
                 hosting = hosting or host()

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from busrun.launch.plan import WorkerPlan
-from busrun.launch.processes import adopt_orphans
 from busrun.launch.trials import Trial, Trials, choose_guard, remove
 from busrun.launch.verdict import Controls, Trace, Verdict, differences, judge, judge_bare, judge_saving, matching
 from busrun.notices import say
+from busrun.process_setup import adopt_orphans
 from busrun.protocol.errors import BusrunError
 from busrun.protocol.probing import Stop
 from busrun.protocol.settings import Probe

@@ -134,7 +134,8 @@ class ForkPlace(Model):
     name: str
     bus: str
     checkpoint_dir: str
-    made: float = 0.0
+    has_company: bool = False
+    """Whether another trainer of the bus has yet to finish, and so may write and read the same files."""
     earlier_stages: list[str] = []
     """For each stage of the script before the one that is forked, a directory with its last checkpoint."""
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 RUNS = Path("runs")
 CONNECTION_FILE = "bus.json"
 SPILL = "spill"
+OWN_FILES = "own"
+"""Among a fork's files."""
 
 
 class BusDirectory:
@@ -93,6 +95,9 @@ class BusDirectory:
 
     def checkpoints(self, worker: str) -> Path:
         return self.path / "checkpoints" / worker
+
+    def fork_files(self, fork: str) -> Path:
+        return self.path / "forks" / fork
 
     def make(self) -> Path:
         """Private, whichever of the bus's processes comes first."""

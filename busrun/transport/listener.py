@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import zmq
 import zmq.utils.z85
 
-from busrun.descriptors import allow_many_descriptors
+from busrun.process_setup import allow_many_descriptors
 from busrun.protocol import codec
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.transport.credentials import Keys

@@ -1,113 +1,184 @@
-"""Keeping a fork's script from its source's files, which it writes under the same names.
+"""Keeping a fork's script from losing its source's files, which it writes under the same names.
 
-A file of weights gets a name of its own, since a live source and other forks may read theirs back. Any other file may
-be meant for another program, so it is written where the script says, once what was there has been copied.
+It writes where it says, once what was there has been copied. Only weights go elsewhere, and only beside another live
+run, which may read its own back. Listings and other programs see no such detour, so it is taken as seldom as can be.
 """
 
+import atexit
 import contextlib
 import functools
 import os
 import re
 import shutil
+import stat
+import tempfile
+import weakref
 from pathlib import Path
 
+from busrun.files import file_time
 from busrun.notices import say, warn
 from busrun.protocol.names import new_id
 from busrun.protocol.settings import FORK_VARIABLE, ForkPlace
+from busrun.transport.directory import OWN_FILES, BusDirectory
 from busrun.worker.file_calls import WRITING, Call, Use, intercept, writing_tensors
 
-OVERWRITTEN = "overwritten"
 _WEIGHTS = re.compile(r"\.(pt|pth|ckpt|pkl)(\.[^/]*)?$")
-_NUMBERED_OR_TEMPORARY = re.compile(r"\d|^tmp")
-_OF_THE_SYSTEM = ("/proc", "/sys", "/dev")
+# As it is before it is routed.
+_lstat = os.lstat
 
 
-def own_name(path: str, fork: str) -> str | None:
-    """Only weights have one."""
-    return f"{path[: found.start()]}-{fork}{found[0]}" if (found := _WEIGHTS.search(path)) else None
+class Written:
+    """The files that are still as one of the fork's processes has left them."""
+
+    def __init__(self, journal: Path) -> None:
+        self._journal, self._read_to, self._stamps = journal, 0, set[bytes]()
+
+    def add(self, path: Path) -> None:
+        with contextlib.suppress(OSError), self._journal.open("ab") as journal:
+            journal.write(_stamp(path) + b"\n")
+
+    def __contains__(self, path: Path) -> bool:
+        with contextlib.suppress(OSError), self._journal.open("rb") as journal:
+            journal.seek(self._read_to)
+            *lines, rest = journal.read().split(b"\n")
+            self._read_to = journal.tell() - len(rest)
+            self._stamps.update(lines)
+        return _stamp(path) in self._stamps
 
 
 class ForkFiles:
     def __init__(self, fork: ForkPlace) -> None:
-        self._fork, self._home = fork, Path.cwd()
-        self._store = Path(fork.bus, OVERWRITTEN, fork.name)
-        self._own = set(map(Path, (fork.bus, fork.checkpoint_dir, *_OF_THE_SYSTEM)))
-        """With the files and directories that this process has made."""
-        self._named = re.compile(rf"(?<![^\W_])({re.escape(fork.name)}|{os.getpid()})(?![^\W_])")
-        self._told: set[Path | None] = set()
+        self._fork, self._home, self._began, self._process = fork, Path.cwd(), file_time(), os.getpid()
+        self._folder = BusDirectory(Path(fork.bus)).fork_files(fork.name)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._apart = [Path(each) for each in (fork.bus, fork.checkpoint_dir, "/proc", "/sys", "/dev")]
+        self._temporary = Path(tempfile.gettempdir())
+        self._written, self._open = Written(self._folder / "written"), list[Path]()
+        self._touched: set[Path] = set()
+        self._told: set[Path] = set()
 
     def route(self, given: str, use: Use) -> str:
-        twin = own_name(given, self._fork.name)
-        if twin and os.path.lexists(twin):
-            return twin
-        if use in ("read", "change") or self._is_own(path := Path(os.path.abspath(given))):  # noqa: PTH100
+        is_weights, is_harmless = _WEIGHTS.search(given), use in ("read", "change", "backdate")
+        if (is_harmless and not is_weights) or not (path := self._of_the_script(given)):
             return given
-        if twin and use == "overwrite":
-            self._tell(
-                None,
-                f"{self._fork.name} saves {given} as {twin}, and other weights likewise, and reads them from there.",
-            )
-            return twin
-        if not os.path.lexists(path):
-            # A live source may yet make a folder of a plain name too.
-            if use != "mkdir" or _NUMBERED_OR_TEMPORARY.search(path.name):
-                self._own.add(path)
-        elif use != "mkdir":
-            for each in path.rglob("*") if use == "rmtree" else [path]:
-                self._keep(each)
+        own = self._folder / OWN_FILES / self._short(path)
+        if is_weights and _is_file(own):
+            return str(own)
+        if use == "rmtree":
+            shutil.rmtree(own, ignore_errors=True)
+        for each in () if is_harmless else path.rglob("*") if use == "rmtree" else [path]:
+            if not self._is_anothers(each, use):
+                continue
+            # No rename leads to another file system.
+            if (
+                each is path
+                and is_weights
+                and self._fork.has_company
+                and _lstat(path).st_dev == _lstat(self._folder).st_dev
+            ):
+                return self._lead_away(path, own, use)
+            self._keep(each)
         return given
 
-    def _is_own(self, path: Path) -> bool:
-        if not self._own.isdisjoint((path, *path.parents)):
-            return True
-        # Libraries have their caches and locks in hidden folders.
-        if any(each.startswith(".") for each in self._short(path).parent.parts):
-            return True
-        # A fork may have been named like a file that is older than it.
-        is_older = os.path.lexists(path) and path.lstat().st_mtime < self._fork.made
-        return not is_older and self._named.search(str(self._short(path))) is not None
+    def note_writing(self, given: str, holder: object) -> None:
+        """The file is whole once its `holder` is gone."""
+        if path := self._of_the_script(given):
+            self._open.append(path)
+            self._touched.add(path)
+            if holder is None:
+                self._note_written(path, os.getpid())
+            else:
+                weakref.finalize(holder, self._note_written, path, os.getpid())
+
+    def save_own(self) -> None:
+        """At the exit, since another run has yet to write its files of those names."""
+        for path in self._touched if self._fork.has_company and os.getpid() == self._process else ():
+            with contextlib.suppress(OSError):
+                if self._fork.name not in path.name and (path in self._open or path in self._written):
+                    _copy(path, self._folder / OWN_FILES / self._short(path))
+
+    def _note_written(self, path: Path, writer: int) -> None:
+        if writer == os.getpid():
+            self._open.remove(path)
+            self._written.add(path)
+
+    def _of_the_script(self, given: str) -> Path | None:
+        path = Path(os.path.abspath(given))  # noqa: PTH100
+        is_temporary = path.is_relative_to(self._temporary) and not path.is_relative_to(self._home)
+        if is_temporary or any(map(path.is_relative_to, self._apart)):
+            return None
+        # Libraries have their caches in hidden folders, and the adapters give a fork folders of its own.
+        folders = self._short(path).parent.parts
+        return None if any(each[0] == "." or each.endswith(f"-{self._fork.name}") for each in folders) else path
+
+    def _is_anothers(self, path: Path, use: Use) -> bool:
+        if not _is_file(path) or not _lstat(path).st_size or path in self._open or path in self._written:
+            return False
+        # A library may have written it in C, as a step on the way to another.
+        is_new = _lstat(path).st_mtime >= self._began
+        return not is_new or use == "overwrite" or (self._fork.has_company and use != "move")
 
     def _short(self, path: Path) -> Path:
         return path.relative_to(self._home if path.is_relative_to(self._home) else path.anchor)
 
+    def _lead_away(self, path: Path, own: Path, use: Use) -> str:
+        own.parent.mkdir(parents=True, exist_ok=True)
+        if use == "overwrite":
+            self._tell(own.parent, f"{self._short(path)} is another run's, so this fork has its own in {own.parent}.")
+        elif use == "move":
+            _copy(path, own)
+        else:
+            own.touch()
+        return str(own)
+
     def _keep(self, path: Path) -> None:
-        copy = self._store / self._short(path)
-        partial = copy.with_name(f".{new_id()}")
+        first = self._folder / "replaced" / self._short(path)
         try:
-            if os.path.lexists(copy) or not (path.is_file() and path.stat().st_size):
-                return
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(path, partial)
-            # Another rank may have been first, and have begun to write.
-            if not os.path.lexists(copy):
-                partial.rename(copy)
+            _copy(path, first.with_name(f"{first.name}.latest") if _is_file(first) else first)
         except OSError as error:
             warn(f"the fork's script overwrites or deletes {path}, which cannot be kept: {error.strerror}.")
         else:
             self._tell(
-                path.parent,
-                f"{self._fork.name} overwrites or deletes {path}. What it has replaced there is in {copy.parent}.",
+                first.parent,
+                f"this fork replaces or deletes {self._short(path)}. Such files are kept in {first.parent}.",
             )
-        finally:
-            with contextlib.suppress(OSError):
-                partial.unlink()
 
-    def _tell(self, subject: Path | None, text: str) -> None:
-        if subject not in self._told:
-            self._told.add(subject)
+    def _tell(self, folder: Path, text: str) -> None:
+        if folder not in self._told:
+            self._told.add(folder)
             say(text)
+
+
+def _is_file(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return stat.S_ISREG(_lstat(path).st_mode)
+    return False
+
+
+def _stamp(path: Path) -> bytes:
+    status = _lstat(path)
+    return b"%d %d %d" % (status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{new_id()}")
+    try:
+        shutil.copy2(source, partial)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @functools.cache
 def watch_files() -> ForkFiles:
     """From `import busrun` on, since a script's set-up writes too."""
     files = ForkFiles(ForkPlace.from_json(os.environ[FORK_VARIABLE]))
-    others = (
-        Call(os, "stat", {"path": "read"}),
-        Call(os, "mkdir", {"path": "mkdir"}),
-        Call(shutil, "rmtree", {"path": "rmtree"}),
-    )
-    intercept((*WRITING, *others), files.route)
+    reading = [Call(os, name, {"path": "read"}) for name in ("stat", "lstat", "chmod")]
+    others = Call(os, "link", {"src": "read"}), Call(shutil, "rmtree", {"path": "rmtree"})
+    copying = Call(shutil, "copystat", {"src": "read", "dst": "backdate"})
+    intercept((*WRITING, *reading, *others, copying), files.route, files.note_writing)
+    atexit.register(files.save_own)
     return files
 
 
@@ -116,5 +187,5 @@ def watch_tensor_files() -> None:
     """Only once the script has imported torch, before which it may set its environment."""
     import torch
 
-    mapping = Call(torch.UntypedStorage, "from_file", {"filename": "read"})
-    intercept((*writing_tensors(), mapping), watch_files().route)
+    mapping, files = Call(torch.UntypedStorage, "from_file", {"filename": "read"}), watch_files()
+    intercept((*writing_tensors(), mapping), files.route, files.note_writing)

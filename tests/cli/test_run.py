@@ -222,11 +222,13 @@ def test_no_script_has_a_head_start_that_may_be_refused_or_sent_elsewhere(tmp_pa
     assert head_start.plan(["run", "train.py"], {"BUSRUN_BUS": "other"}, "token") is None
 
 
-def test_a_signal_that_comes_before_the_supervisor_is_there_reaches_the_script(processes, tmp_path):
+@pytest.mark.parametrize("send", ["", "os.kill(child.pid, 15); child.wait()"], ids=["to the launcher", "to the job"])
+def test_a_signal_that_comes_before_the_supervisor_is_there_preempts_the_script(processes, tmp_path, send):
     (tmp_path / "slow.py").write_text("import signal; open('begun', 'w'); signal.pause()")
     (tmp_path / "launch.py").write_text(
         "import os, pathlib, signal, time\nfrom busrun.launch import head_start\nhead_start.begin(['run', 'slow.py'])\n"
         "while not pathlib.Path('begun').exists(): time.sleep(0.01)\nos.kill(os.getpid(), signal.SIGTERM)\n"
+        f"child = head_start._started[0][0]\n{send}\n"
         "from busrun.cli.main import main\nmain(['run', 'slow.py'])"
     )
     processes.start("launch.py").ends(128 + signal.SIGTERM)

@@ -132,40 +132,56 @@ def test_a_finished_run_of_plain_python_is_forked_with_no_coordinator_unless_its
     assert one == other
 
 
-SAVING = """
-    torch.save(model.state_dict(), "last.pth.tmp")
-    os.replace("last.pth.tmp", "last.pth")
-    shutil.copyfile("last.pth", "copy.pth.tar")
-for options in ({}, {"mmap": True}):
-    assert torch.load("copy.pth.tar", **options)["0.weight"].equal(model[0].weight)
-os.makedirs("final", exist_ok=True)
-safetensors.torch.save_file(model.state_dict(), "final/model.safetensors")
-with tempfile.TemporaryDirectory() as folder:
-    torch.save(model.state_dict(), f"{folder}/model.pt")
-    assert os.listdir(folder) == ["model.pt"]
-os.makedirs("samples")
-print(loss.item(), file=open("samples/last", "w"), flush=True)
-print(loss.item(), file=log, flush=True)
-"""
 SETTING_UP = """
 import safetensors.torch, shutil, tempfile
 shutil.rmtree("samples", ignore_errors=True)
 log = open("log.txt", "w")
 """
+SAVING = """
+    if os.path.exists("last.pth"):
+        os.remove("last.pth")
+    torch.save(model.state_dict(), "last.pth.tmp")
+    os.replace("last.pth.tmp", "last.pth")
+    shutil.copy2("last.pth", "copy.pth.tar")
+for options in ({}, {"mmap": True}):
+    assert torch.load("copy.pth.tar", **options)["0.weight"].equal(model[0].weight)
+os.makedirs("final", exist_ok=True)
+safetensors.torch.save_file(model.state_dict(), "final/model.safetensors")
+with tempfile.NamedTemporaryFile() as file:
+    torch.save(model.state_dict(), file.name)
+os.makedirs("samples")
+print(loss.item(), file=open("samples/last", "w"), flush=True)
+print(loss.item(), file=log, flush=True)
+"""
+SAVER = SCRIPT.partition("\ntorch.save")[0].replace("import busrun\n", f"import busrun\n{SETTING_UP}") + SAVING
+WEIGHTS, OTHERS = ("last.pth", "copy.pth.tar"), ("final/model.safetensors", "samples/last", "log.txt")
 
 
-def test_a_fork_loses_none_of_its_sources_files_and_reads_its_own_weights(processes):
-    loops = SCRIPT.partition("\ntorch.save")[0].replace("import busrun\n", f"import busrun\n{SETTING_UP}")
-    Path("train.py").write_text(loops + SAVING)
+def contents(folder, names=None):
+    names = names or [str(each.relative_to(folder)) for each in files_in(Path(folder))]
+    return {each: Path(folder, each).read_bytes() for each in names}
+
+
+def test_a_fork_keeps_the_files_of_its_sources_that_it_replaces_and_no_others(processes):
+    Path("train.py").write_text(SAVER)
     processes.start("train.py", 2, imported=nursery.WITH_TORCH, MAX_TOKENS=3).ends()
-    weights, others = ("last.pth", "copy.pth.tar"), ("final/model.safetensors", "samples/last", "log.txt")
-    before = {each: Path(each).read_bytes() for each in (*weights, *others)}
-    # It is named like a folder of its source's.
-    output = processes.busrun("fork", "trainer", "final", "lr=0.5", "--at", 2).ends()
-    store = Path("runs/train/overwritten/final")
-    assert {each: Path(each).read_bytes() for each in weights} | {
-        str(path.relative_to(store)): content for path, content in files_in(store).items()
-    } == before
-    assert "saves last.pth.tmp as last-final.pth.tmp" in output and str(store) in output
-    assert torch.load("copy-final.pth.tar")["0.weight"].equal(load_file("final/model.safetensors")["0.weight"])
-    assert all(Path(each).read_bytes() != before[each] for each in others)
+    before = contents(".", WEIGHTS + OTHERS)
+    assert "forks/other/replaced" in processes.busrun("fork", "trainer", "other", "lr=0.5", "--at", 2).ends()
+    assert contents("runs/train/forks/other/replaced") == before
+    assert not before.items() & contents(".", before).items()
+
+
+def test_a_fork_and_its_live_source_each_get_their_own_weights_back(live, processes):
+    Path("train.py").write_text(SAVER)
+    source = processes.start("train.py", 2, imported=nursery.WITH_TORCH, MAX_TOKENS=3, BUSRUN_BUS=live.path)
+    live.joined(source, "trainer", "interrupted")
+    live.client.step("trainer", 7)
+    before = contents(".", WEIGHTS)
+    processes.busrun("fork", "trainer", "other", "lr=0.5", "--at", 2, "--bus", live.path).ends()
+    assert contents(".", WEIGHTS) == before
+    shutil.rmtree("samples")
+    live.client.resume("trainer")
+    source.ends()
+    for worker, folder in (("trainer", Path()), ("other", live.path / "forks/other/own")):
+        for saved in (torch.load(folder / "copy.pth.tar"), load_file(folder / "final/model.safetensors")):
+            assert saved["0.weight"].equal(live.client.weights(worker)["0.weight"])
