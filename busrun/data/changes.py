@@ -23,15 +23,12 @@ class Changes:
     def __init__(self) -> None:
         self._dataset: object = None
         self._heads: dict[str, list[object]] = {}
-        self._settings: dict[str, object] = {}
 
-    def in_data_set(self, dataset: Any, size: int | None, workers_stayed: bool, is_saved: bool) -> str | None:
+    def in_data_set(self, dataset: Any, size: int | None, is_saved: bool) -> str | None:
         attributes: dict[str, Any] = getattr(dataset, "__dict__", {})
         heads = {key: each[:_SAMPLE] for key, each in attributes.items() if type(each) is list and len(each) == size}
-        settings = {key: each for key, each in attributes.items() if type(each) in (bool, int, float, str)}
         same, self._dataset = dataset is self._dataset, dataset
         old_heads, self._heads = self._heads, heads
-        old_settings, self._settings = self._settings, settings
         if not same:
             return None
         for key in () if is_saved else heads.keys() & old_heads.keys():
@@ -44,10 +41,4 @@ class Changes:
                     f"the data set's {key!r} is reordered in place between epochs, and a restart would begin from "
                     "its first order. Leave shuffling to the loader."
                 )
-        changed = [key for key in settings if key in old_settings and repr(settings[key]) != repr(old_settings[key])]
-        if changed and workers_stayed:
-            return (
-                f"the data set's {changed[0]!r} has changed, which persistent loader workers do not see, though new "
-                "ones would after a restart. Set persistent_workers=False."
-            )
         return None

@@ -16,6 +16,7 @@ from busrun.data.own_position import OwnPosition
 from busrun.data.sampler_state import SamplerState
 from busrun.data.samples import IndexSizes, SizeOf, collated_size
 from busrun.data.survey import private_generators, scripts_generators
+from busrun.data.worker_copies import Copies, as_workers_had
 from busrun.notices import warn
 from busrun.state.randomness import Generators, derive_seed
 
@@ -68,6 +69,7 @@ class SeededOrder:
         self._changes = Changes()
         self._last_loader: object = None
         self._persistent: Callable[[Iterator[indexed.Task], int], Iterator[Any]] | None = None
+        self._copies: Copies | None = None
         self._doubts: set[str] = set()
 
     def capture(self, is_placed: bool = False) -> dict[str, Any]:
@@ -102,8 +104,6 @@ class SeededOrder:
         earlier = self.epochs.begin(notes)
         place, self._saved_place = self._saved_place if earlier else {}, {}
         seed = derive_seed(self._seed, epoch)
-        if loader is not self._last_loader:
-            self._persistent = None
 
         size_of: SizeOf | None = None
         if type(loader) in SEQUENCES:
@@ -113,8 +113,10 @@ class SeededOrder:
             source = indexed.index_source(loader)
             owners = {"source": source, "sampler": getattr(source, "sampler", loader.sampler)}
             self._prepare(owners, epoch if set_epoch else None, {"sampler": source}, dataset)
-            stayed = self._persistent is not None
-            self._doubt(self._changes.in_data_set(dataset, notes.samples, stayed, self._has_found_state))
+            # Workers that stayed would have an older data set than those of a restart.
+            if loader is not self._last_loader or (self._copies and self._copies.outdated()):
+                self._persistent = None
+            self._doubt(self._changes.in_data_set(dataset, notes.samples, self._has_found_state))
             sizes = IndexSizes(loader)
             self._draws = indexed.Draws(loader, derive_seed(seed, "order"), derive_seed(self._salt, epoch))
             batches = self._from_indices(loader, seed, _Start(start, notes, earlier, place), sizes)
@@ -151,7 +153,7 @@ class SeededOrder:
     def close(self) -> None:
         """Let go of the user's data, and with it of every loader worker."""
         self.close_feed()
-        self._last_loader = self._persistent = None
+        self._last_loader = self._persistent = self._copies = None
         self._sampler_state, self._changes = SamplerState(), Changes()
 
     def _prepare(self, owners: dict[str, Any], epoch: int | None, roots: dict[str, Any], skip: object) -> None:
@@ -176,6 +178,7 @@ class SeededOrder:
         if code and "get_worker_info" in code.co_names and loader.num_workers:
             self._doubt("the data set asks which loader worker it is in, and a resume deals batches out to other ones.")
         check_first(fingerprint(draws.go_to(at.batch, at.place.get("draws"))), at.notes, at.earlier)
+        self._copies = copies = Copies(loader.dataset, loader.collate_fn) if loader.num_workers else None
         if at.batch:
             yield None
         # The order is seeded alike on all ranks, since a sampler may deal out one shared shuffle. Augmentation is not.
@@ -183,7 +186,10 @@ class SeededOrder:
         tasks = ((derive_seed(seed, number), sizes.note(each)) for number, each in enumerate(draws, at.batch))
         load = self._persistent or indexed.batch_loader(loader)
         self._persistent = load if loader.persistent_workers else None
-        for batch in load(tasks, seed):
+        # On the way back, the data set has meanwhile been put as the checkpoint has it.
+        with as_workers_had(copies.outdated() if copies and at.batch else ()):
+            batches = load(tasks, seed)
+        for batch in batches:
             draws.note_delivery()
             yield batch
 

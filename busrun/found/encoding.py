@@ -18,7 +18,7 @@ from busrun.found.graph import AS_MADE, CLOCK, KEEP, NODE, UNBOUND, Graph, Saved
 from busrun.found.kinds import ITERATORS, Kind, name_of
 from busrun.found.moments import Moment
 from busrun.found.node import ABSENT, Context, Node
-from busrun.found.values import TEXTS, clock_of, write_value
+from busrun.found.values import PROCESS_ID, TEXTS, clock_of, write_value
 from busrun.protocol.model import SCALARS
 from busrun.state.randomness import write_state
 from busrun.state.shards import is_sharded
@@ -107,7 +107,7 @@ class Encoder:
                 saved[key] = [KEEP]
             elif type(part) is Node or type(part) is bool or part is None:
                 saved[key] = self._part(part)
-            elif clock := clock_of(node.spot_of(key), part, timed):
+            elif (clock := clock_of(node.spot_of(key), part, timed)) and (clock != PROCESS_ID or _only_seeds(node)):
                 saved[key] = [CLOCK, clock, write_value(part)]
             else:
                 saved[key] = self._part(part, known is not None and key not in marks)
@@ -231,7 +231,7 @@ class Encoder:
             return [description, None, None, gradient]
         is_unchanged = known and known.digest is not None and WHOLE not in self._baseline.marks_of(known.origin)
         may_be_view = not isinstance(node.value, nn.Parameter) and not (known and node.context)
-        if found := self._find_owner(node.value) if may_be_view else self._find_weight_under(node.value):
+        if found := self._find_owner(node.value) if may_be_view else self._find_weight_under(node):
             owner = self._part(self._moment.snapshot.nodes[id(found[0])])
             return [description, ["view", owner, found[1]], None, gradient]
         if known and is_unchanged:
@@ -263,9 +263,10 @@ class Encoder:
         tensor = value if isinstance(value, torch.Tensor) else arrays.as_tensor(value)
         return ["tensor", self._keep(self._staging.copy(tensor, f"found/{len(self.tensors)}"))]
 
-    def _find_weight_under(self, value: Any) -> tuple[Any, list[Any]] | None:
-        """After `a.data = b.data`, a parameter outside the model trains along with one inside."""
-        if not isinstance(value, nn.Parameter) or id(value) in self._knowledge.weights or self._staging is None:
+    def _find_weight_under(self, node: Node) -> tuple[Any, list[Any]] | None:
+        """After `a.data = b.data`, a parameter or a buffer outside the model changes along with one inside."""
+        value = node.value
+        if not node.is_weight_like or id(value) in self._knowledge.weights or self._staging is None:
             return None
         if self._weights is None:
             nodes = self._moment.snapshot.nodes
@@ -318,6 +319,12 @@ class Encoder:
             case Kind.OBJECT | Kind.DICT | Kind.LIST | Kind.TUPLE if known is None:
                 if not definitions.can_make(type(value)):
                     self.unsaved[node] = f"a {type(value).__qualname__} that the loop has made"
+
+
+def _only_seeds(owner: Node) -> bool:
+    """One that finds itself in another process makes a generator anew, which it must not, or a handle, as it must."""
+    kinds = {each.kind for each in owner.slots.values() if type(each) is Node}
+    return Kind.RANDOM in kinds and kinds.isdisjoint((Kind.PROCESS, Kind.OPAQUE, Kind.FILE))
 
 
 def _is_heavy(node: Node) -> bool:

@@ -45,7 +45,7 @@ def _restore_values(round: Round, match: Match) -> Any:
         return present
     if content and content[0] == "view":
         return _view(round, match)
-    if content and isinstance(present, nn.Parameter) and round.whole.lies_in_a_weight(present):
+    if content and match.node and match.node.is_weight_like and round.whole.lies_in_a_weight(present):
         # It has come to since, and filling it would change that weight.
         present.data = present.data.clone()
     if content:
@@ -70,7 +70,8 @@ def _view(round: Round, match: Match) -> Any:
     if owner is MISSING or not arrays.fits_in(owner, place):
         return present
     view = arrays.view_of(owner, description, place)
-    if isinstance(present, nn.Parameter) and isinstance(owner, nn.Parameter):
+    is_buffer = match.marks is not ALL and match.node and match.node.is_weight_like and isinstance(owner, torch.Tensor)
+    if is_buffer or (isinstance(present, nn.Parameter) and isinstance(owner, nn.Parameter)):
         present.data = view
         return present
     if match.marks is ALL:

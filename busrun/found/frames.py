@@ -11,7 +11,7 @@ from typing import Any
 
 from busrun.found.bytecode import flow_of, live_names, mentions
 from busrun.found.exits import exits_of_loops_around, is_in_retry
-from busrun.found.gathering import is_gathered_unseen
+from busrun.found.gathering import is_gathered_unseen, yielding_unseen
 from busrun.found.interpreter import RangeIterator, asked_iterator, cells_of, operands_of, read_variables, set_operand
 from busrun.found.iterators import is_iterator, parameters_of
 from busrun.found.kinds import SEQUENCE_ITERATORS, TABLE_ITERATORS, WRAPPERS, Kind, Sorter, is_busruns
@@ -121,6 +121,10 @@ class Frames:
         """The function around the loop whose earlier results are where they cannot be saved."""
         pairs = itertools.pairwise(self._own_frames())
         return next((frame.f_code.co_name for caller, frame in pairs if is_gathered_unseen(frame, caller)), None)
+
+    def yielding_unseen(self) -> str | None:
+        """Inside a loop: the generator whose items so far are where they cannot be saved."""
+        return yielding_unseen(self._own_frames()[::-1])
 
     def may_decide_next(self) -> bool:
         """As a loop begins: whether a result may end one of the script's own around it, before the next begins."""

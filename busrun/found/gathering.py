@@ -3,14 +3,43 @@
 import ast
 import functools
 import inspect
+import itertools
 import linecache
 import re
+from collections.abc import Sequence
 from types import CodeType, FrameType
 
 from busrun.found.bytecode import flow_of
 from busrun.found.syntax import nodes_of
 
 _MAP = re.compile(r"\b(star)?map\(")
+_OUR_LOOP = re.compile(r"\b(epochs|batches|steps)\(")
+_KEEPS_NOTHING = re.compile(r"\b(next|send|deque|any|all)\(")
+_HANDING_ON = ("FOR_ITER", "SEND")
+
+
+def yielding_unseen(frames: Sequence[FrameType]) -> str | None:
+    """As in `sum(train())`, where `train` yields each step's loss. The script's functions come innermost first."""
+    is_yielding = False
+    for frame, caller in itertools.pairwise(frames):
+        code = frame.f_code
+        is_generator = bool(code.co_flags & inspect.CO_GENERATOR)
+        is_yielding = is_generator and (is_yielding or _yields_in_loop(code, frame.f_lineno, frame is frames[0]))
+        if is_yielding and flow_of(caller.f_code).operation_at(caller.f_lasti) not in _HANDING_ON:
+            line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
+            return None if _KEEPS_NOTHING.search(line) else code.co_name
+    return None
+
+
+@functools.lru_cache(256)
+def _yields_in_loop(code: CodeType, line: int, is_asking: bool) -> bool:
+    """In one of busrun's. If it `is_asking`, that is the one at this line."""
+    if code.co_name == "<genexpr>":
+        return is_asking
+    loops = (each for each in nodes_of(code.co_filename) if isinstance(each, ast.For))
+    around = (each for each in loops if code.co_firstlineno < each.lineno <= line <= (each.end_lineno or 0))
+    ours = (each for each in around if (is_asking and each.lineno == line) or _OUR_LOOP.search(ast.unparse(each.iter)))
+    return any(isinstance(node, ast.Yield | ast.YieldFrom) for each in ours for node in ast.walk(each))
 
 
 def is_gathered_unseen(frame: FrameType, caller: FrameType) -> bool:

@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct, field
 from torch import nn
 
-from busrun.data import worker_randomness
+from busrun.data import worker_copies, worker_randomness
 from busrun.found import arrays
 from busrun.found.baseline import SMALL_BYTES
 from busrun.found.frames import LOOPS
@@ -19,7 +19,7 @@ from busrun.state.plain import freeze
 from busrun.state.staging import Staging
 from busrun.torch_compat import loader_iterators
 
-WAITING = b"waiting"
+WAITING, OUTDATED = b"waiting", b"outdated"
 _STAND_INS: dict[type, Callable[[], object]] = {
     types.GeneratorType: lambda: (each for each in range(0)),
     enumerate: lambda: enumerate(()),
@@ -119,6 +119,10 @@ def _hold_loader(node: Node, snapshot: Snapshot) -> bool:
     """False if its workers have died, or its batches cannot be copied."""
     iterator = node.value
     is_stream = loader_iterators.reads_stream(iterator)
+    changed = worker_copies.outdated_in(iterator) if loader_iterators.has_workers(iterator) else []
+    owners = (snapshot.nodes.get(id(each[0])) for each in changed)
+    if outdated := [each for each, owner in zip(changed, owners, strict=True) if owner and each[1] in owner.slots]:
+        node.slots[OUTDATED] = snapshot.walk_from(outdated, node, OUTDATED)
     if not loader_iterators.has_workers(iterator) or (is_stream and not node.detail["is_idle"]):
         return True
     ahead = loader_iterators.tasks_ahead(iterator)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, Final
 
+from torch import Tensor, nn
+
 from busrun.found.bytecode import spot
 from busrun.found.kinds import Kind
 
@@ -67,6 +69,12 @@ class Node:
             node._path = node.parent.path_of(node.key)
         assert self._path is not None
         return self._path
+
+    @property
+    def is_weight_like(self) -> bool:
+        """A parameter, or a module's buffer. Its owner holds on to it, so it gets other memory only by its `data`."""
+        is_buffer = type(self.value) is Tensor and self.context & Context.WEIGHTS and not self.value.requires_grad
+        return bool(is_buffer) or isinstance(self.value, nn.Parameter)
 
     def path_of(self, key: Any) -> str:
         if type(key) is bytes:

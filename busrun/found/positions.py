@@ -9,12 +9,12 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from busrun.data import worker_randomness
+from busrun.data import worker_copies, worker_randomness
 from busrun.found import iterators, making
 from busrun.found.kinds import ITERATORS, Kind, name_of
 from busrun.found.making import MISSING
 from busrun.found.matching import ALL, Match, Round, changed
-from busrun.found.moments import WAITING
+from busrun.found.moments import OUTDATED, WAITING
 from busrun.found.node import ABSENT, Node
 from busrun.torch_compat import loader_iterators
 
@@ -103,30 +103,38 @@ def _bind(round: Round, part: Any, present: Any) -> None:
 def restore_loader(round: Round, match: Match) -> Any:
     present, place = match.node.slots if match.node else {}, match.saved.detail
     # Its workers have loaded those already.
-    wanted = {key: each for key, each in match.saved.slots.items() if round.is_first or key != WAITING}
+    wanted = {key: each for key, each in match.saved.slots.items() if round.is_first or key not in (WAITING, OUTDATED)}
     parts = {key: round.part(each, present.get(key, ABSENT), match.path) for key, each in wanted.items()}
+    outdated = parts.pop(OUTDATED, MISSING)
     if any(each is MISSING for each in parts.values()):
         return MISSING
     iterator = match.present if match.node else loader_iterators.empty(place["settings"])
     if round.is_first:
         # Last, since workers that are started get a copy of the data set as it is then.
-        round.to_place.append(functools.partial(_place_loader, iterator, parts, place))
+        round.to_place.append(functools.partial(_place_loader, iterator, parts, place, outdated))
     return iterator
 
 
-def _place_loader(iterator: Any, parts: Mapping[Any, Any], place: Mapping[str, Any]) -> None:
+def _place_loader(iterator: Any, parts: Mapping[Any, Any], place: Mapping[str, Any], copies: Any) -> None:
+    outdated = [each for each in (() if copies is MISSING else copies) if type(each) is tuple]
+
+    def remake(is_empty: bool) -> None:
+        with worker_copies.as_workers_had(outdated):
+            loader_iterators.remake(iterator, parts, place["settings"], place["seed"], is_empty)
+
     is_alike = loader_iterators.is_made_from(iterator, parts, place["settings"])
+    is_alike = is_alike and (not outdated or worker_copies.has_outdated(iterator, outdated))
     is_unseen = loader_iterators.is_stream(parts) and loader_iterators.stream_of(parts) is None
     if is_unseen and not (place["is_idle"] or place["is_over"]):
         # The stream's place is in a worker or in a library, so its pass is gone through again.
         now = loader_iterators.place_of(iterator) if is_alike else None
         if not (now and now["seed"] == place["seed"] and now["given"] <= place["given"]):
-            loader_iterators.remake(iterator, parts, place["settings"], place["seed"], is_empty=False)
+            remake(is_empty=False)
         behind = place["given"] - loader_iterators.place_of(iterator)["given"]
         collections.deque(itertools.islice(iterator, behind), maxlen=0)
         return
     if not is_alike or is_unseen:
-        loader_iterators.remake(iterator, parts, place["settings"], place["seed"], is_empty=True)
+        remake(is_empty=True)
     loader_iterators.set_waiting_batches(iterator, parts.get(WAITING, ()), place["given"])
     loader_iterators.set_parts(iterator, parts)
     if "workers" in place:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from busrun.data import worker_copies
 from busrun.found.arrays import Owners
 from busrun.found.baseline import WHOLE, Baseline
 from busrun.found.borders import Borders
@@ -31,6 +32,7 @@ from busrun.state.lora import end_of_base, take_out_of_base
 from busrun.state.randomness import GLOBAL_GENERATORS, randomness_kept
 from busrun.state.registry import Registry
 from busrun.state.staging import Staging
+from busrun.torch_compat.loader_iterators import after_workers_start
 from busrun.torch_compat.objects import saved_tensors
 
 PLACED = "is_placed"
@@ -73,6 +75,7 @@ class FoundState:
 
     def open(self, registry: Registry, params: object) -> None:
         """Before anything is restored."""
+        after_workers_start(worker_copies.note_start)
         self.search.registry = registry
         registry.note_layouts()
         registry.first_layouts = self._layouts = self._layouts or registry.first_layouts
@@ -212,6 +215,8 @@ class FoundState:
         encoder = Encoder(knowledge, staging)
         graphs = {"checkpoint": (graph := encoder.graph(now))}
         self._teller.name_unsaved(encoder.unsaved, self._is_made_again)
+        if not self._loop_end and self.search.frames and (generator := self.search.frames.yielding_unseen()):
+            self._teller.name_unseen_yields(generator)
         graphs |= {name: encoder.graph(each, graph) for name, each in earlier.items()}
         marks = {origin: list(keys) for origin, keys in self._baseline.marks.items()}
         return {

@@ -64,6 +64,14 @@ class Teller:
                 "loops. Gather that with a `for` loop or a list comprehension."
             )
 
+    def name_unseen_yields(self, generator: str) -> None:
+        if (path := f"what {generator} has yielded") not in self.unsaved:
+            self.unsaved[path] = "a built-in function or a library has it"
+            warn(
+                f"a resume may not be exact: busrun cannot save {path} so far, since a built-in function or a library "
+                "has it. Gather it with a `for` loop or a list comprehension, as in sum([each for each in ...])."
+            )
+
     def doubt_data(self, codes: Iterable[CodeType]) -> None:
         """A generator that a constructor has made is found, and saved, whatever its seed."""
         unseeded = [each.co_qualname for each in codes if each.co_name != "__init__" and mentions(each).draws_entropy]

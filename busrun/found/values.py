@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import fractions
+import os
 import pathlib
 import time
 from collections.abc import Callable, Container
@@ -20,6 +21,8 @@ TEXTS = (str, bytes, pathlib.PurePath)
 _CLOCKS: dict[str, Callable[[], Any]] = {
     each.__name__: each for each in (time.time, time.monotonic, time.time_ns, time.monotonic_ns)
 }
+PROCESS_ID = "getpid"
+"""It is treated as a clock."""
 _SLACK_SECONDS = 60
 _FURTHEST_DEADLINE_SECONDS = 60 * 86400
 _STARTED = psutil.Process().create_time() - _SLACK_SECONDS
@@ -104,6 +107,8 @@ def clock_of(spot: str, value: object, timed: Container[tuple[str, str]]) -> str
         return "datetime" if abs(value.year - time.gmtime().tm_year) < 2 and value.timestamp() > _STARTED else None
     if type(value) is not float and type(value) is not int:
         return None
+    if type(value) is int and "pid" in spot.lower() and value == os.getpid():
+        return PROCESS_ID
     if type(value) is float and _STARTED < value < time.time() + _SLACK_SECONDS:
         return "time"
     for name, read in _CLOCKS.items():
@@ -116,4 +121,6 @@ def clock_of(spot: str, value: object, timed: Container[tuple[str, str]]) -> str
 
 
 def reading_now(clock: str, earlier: Any) -> Any:
+    if clock == PROCESS_ID:
+        return os.getpid()
     return datetime.datetime.now(earlier.tzinfo) if clock == "datetime" else type(earlier)(_CLOCKS[clock]())

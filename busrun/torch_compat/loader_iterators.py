@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import functools
 import itertools
 import queue
 import sys
@@ -40,6 +41,23 @@ def parts_of(iterator: Any) -> dict[str, Any]:
     if reads_stream(iterator) and not iterator._num_workers:
         parts[_STREAM] = iterator._dataset_fetcher.dataset_iter
     return parts
+
+
+def copied_to_workers(iterator: Any) -> tuple[Any, Any]:
+    return iterator._dataset, iterator._collate_fn
+
+
+@functools.cache
+def after_workers_start(listener: Callable[[Any], None]) -> None:
+    """From now on, it gets each iterator that has started some."""
+    kind = dataloader._MultiProcessingDataLoaderIter
+    start_plainly = kind.__init__
+
+    def start(self: Any, loader: Any) -> None:
+        start_plainly(self, loader)
+        listener(self)
+
+    kind.__init__ = start  # type: ignore[method-assign]
 
 
 def stream_of(parts: Mapping[str, Any]) -> Any:

@@ -53,7 +53,34 @@ PREFETCHER = """
                     batch, self.ready = self.ready, next(self.batches, None)
                     yield batch
 """
+OUTDATED = """
+        class Scaled(Noisy):
+            epoch, transform = 0, abs
+            def __getitem__(self, index):
+                x, y = super().__getitem__(index)
+                return self.transform(x) * self.scales[0] + self.epoch + self.shift, y
+        data = Scaled()
+        data.scales, data.shift = [1.0], torch.zeros(1)
+        loader = DataLoader(data, 5, shuffle=True, num_workers=1, persistent_workers={})
+        def change():
+            data.epoch, data.transform, data.scales[0] = data.epoch + 1, torch.tanh, data.scales[0] / 2
+            data.shift += 1
+"""
 SCRIPTS = {
+    **{
+        f"{name}, in the {order} order": script(OUTDATED.format(stays), keywords=f"order={order!r}", **parts)
+        for order in ("loader", "seeded")
+        for name, stays, parts in (
+            ("workers that stay", True, {"opening": "epoch and change()"}),
+            ("workers with the copy of the epoch's start", False, {"body": "step(x, y), change()"}),
+        )
+    },
+    "workers that stay, and that the opening code starts": script(
+        OUTDATED.format(True),
+        "i, (x, y) in run.batches(enumerate(loader))",
+        opening="change()",
+        keywords="order='loader'",
+    ),
     "enumerate": script(line="i, (x, y) in enumerate(run.batches(loader))", body="step(x, y, i + 1)"),
     "enumerate from run.batch": script(
         line="i, (x, y) in enumerate(run.batches(loader), run.batch)", body="step(x, y, i + 1)"
@@ -182,3 +209,29 @@ def test_the_order_does_not_depend_on_a_librarys_unseeded_generator(tmp_path, mo
     setup = "import streaming\nstreaming.names.seed()\nloader = streaming.Shuffled(list(zip(X, Y)))"
     source = script(setup, "x, y in run.batches(loader)")
     assert run_script(source) == run_script(source)
+
+
+YIELDING = """
+def train():
+    for x, y in busrun.batches(loader):
+        yield step(x, y)
+result = []
+for epoch in busrun.epochs(2):
+    {}
+"""
+
+
+@pytest.mark.parametrize(
+    "line", ["result.append(sum([each for each in train()]))", "for each in train(): result += [each]"]
+)
+def test_what_a_generator_has_yielded_to_the_script_is_saved(line):
+    assert_resumes(YIELDING.format(line), every=2, again=False)
+
+
+@pytest.mark.parametrize(
+    "gathered",
+    ["list(train())", "sum(2 * x for x in train())", "[*train()]", "sum(step(*x) for x in busrun.batches(loader))"],
+)
+def test_what_a_generator_has_yielded_to_a_built_in_is_named(gathered):
+    with pytest.warns(UserWarning, match="cannot save what (train|<genexpr>) has yielded"):
+        run_script(YIELDING.format(f"result.append({gathered})"), checkpoint_dir="saved", checkpoint_every=2)

@@ -50,6 +50,16 @@ SCRIPTS = {
                 model[0].weight.data = twin.weight.data
         result = [means[id(each)] for each in model.parameters()], len(means), twin.weight.data
     """,
+    "buffers that come to share the model's memory": """
+        model.append(nn.BatchNorm1d(1))
+        average = copy.deepcopy(model)
+        with busrun.attach() as run:
+            for i in run.batches(range(6)):
+                step()
+                for own, other in zip(average.buffers(), model.buffers()) if i == 2 else ():
+                    own.data = other.data
+        result = average
+    """,
     "functions, closures and classes": """
         class Meter:
             __slots__ = ("sum", "count")

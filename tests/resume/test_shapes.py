@@ -218,14 +218,6 @@ class ShufflesInPlace(Script):
         random.Random(epoch).shuffle(self.loader.dataset.items)
 
 
-class ChangesUnderPersistentWorkers(Script):
-    def set_up(self):
-        self.loader = DataLoader(Items(self.data), 4, num_workers=1, persistent_workers=True)
-
-    def opening(self, epoch):
-        self.loader.dataset.scale = 1.0 + epoch
-
-
 class SlicesOneStream(Script):
     def set_up(self):
         self.stream = (batch for _ in itertools.count() for batch in self.loader)
@@ -251,7 +243,6 @@ class LoadsTheBest(Script):
 @pytest.mark.parametrize(
     ("script", "first", "warning"),
     [
-        (ChangesUnderPersistentWorkers, {}, "'scale' has changed"),
         (SplitsAtRandom, {"stop_at": 2}, "another subset"),
         (SplitsAtRandom, {"epochs": 1}, "another subset"),
         (LoadsTheBest, {"epochs": 1}, "changed the weights after its loop"),
