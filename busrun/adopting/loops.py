@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -19,6 +19,8 @@ _EPOCH = re.compile(r"epoch(?!s)|^(e|ep)$", re.IGNORECASE)
 _PHASE = re.compile(r"\b(phase|split|mode)\b")
 _LOADER = re.compile(r"loader\b|_dl\b|\bdl\b|\bbatches\b", re.IGNORECASE)
 _COLLECTING = re.compile(r"\w*envs?\.step|\w*(rollout|collect)\w*", re.IGNORECASE)
+_GATHERING = frozenset({"sum", "fsum", "list", "tuple", "max", "min", "sorted", "mean", "fmean", "fromiter", "extend"})
+_BACKWARD_OWNER = "accelerator|fabric|engine|self"
 _COUNTERS = frozenset({"range", "count", "trange"})
 
 
@@ -149,14 +151,28 @@ def _looks_like_training(site: Site) -> bool:
     return bool(_TRAINS.search(last_name(site.node)) and site.node.args and "env" not in ast.unparse(site.node.func))
 
 
+def gathered_calls(loops: Collection[Loop], outline: Outline) -> list[Site]:
+    """As `train()` in `sum(train())`, if that yields inside one of the loops. No checkpoint has the sum so far."""
+    generators = {
+        site.function.name
+        for loop, site in outline.loops
+        if loop in loops and site.function and any(isinstance(each, ast.Yield) for each in ast.walk(loop.node))
+    }
+    gathering = (each.node for each in outline.calls if last_name(each.node) in _GATHERING)
+    arguments = {argument for each in gathering for argument in getattr(each, "args", ())[:1]}
+    return [each for each in outline.calls if each.node in arguments and last_name(each.node) in generators]
+
+
 def losses_in(candidate: Candidate, outline: Outline) -> list[tuple[Site, list[str]]]:
     """The statements after which they can be logged, each with its variables."""
     wrapping = (each.node for each in outline.calls if last_name(each.node) in ("compile", "script", "trace"))
     compiled = {last_name(argument) for each in wrapping for argument in getattr(each, "args", ())[:1]}
+    owners = (each for each in outline.calls if last_name(each.node) in ("Accelerator", "Fabric"))
+    accelerators = {last_name(target) for each in owners for target in each.targets}
     backwards = [
         (each, name)
         for each in outline.calls
-        if (name := _loss_of(each, compiled))
+        if (name := _loss_of(each, compiled, accelerators))
         and any(candidate.loop in way for way in outline.ways_to(each) or [each.loops])
     ]
     if not backwards:
@@ -165,7 +181,9 @@ def losses_in(candidate: Candidate, outline: Outline) -> list[tuple[Site, list[s
     if len({name for _, name in backwards}) == 1 and len(backwards) > 1 and (shared := _around(backwards, candidate)):
         return [_place_for(shared, backwards, outline)]
     branches = _branches_around(backwards[-1][0], candidate.loop.node)
-    lasts = {id(each.block): each for each, _ in backwards if any(each.block is branch for branch in branches)}
+    # An actor's and a critic's may each have a block of their own.
+    is_each = len({name for _, name in backwards}) == len(backwards)
+    lasts = {id(each.block): each for each, _ in backwards if is_each or any(each.block is x for x in branches)}
     return [_place_for(each, backwards, outline) for each in lasts.values() or [backwards[-1][0]]]
 
 
@@ -208,7 +226,7 @@ def _is_part_of_update(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and last_name(statement.value) in ("step", "update", "zero_grad")
 
 
-def _loss_of(site: Site, compiled: set[str]) -> str | None:
+def _loss_of(site: Site, compiled: set[str], accelerators: set[str]) -> str | None:
     call, decorators = site.node, getattr(site.function, "decorator_list", ())
     assert isinstance(call, ast.Call)
     is_compiled = any(re.search("compile|jit|script", ast.unparse(each)) for each in decorators)
@@ -216,7 +234,8 @@ def _loss_of(site: Site, compiled: set[str]) -> str | None:
     if last_name(call) != "backward" or is_compiled or not isinstance(call.func, ast.Attribute):
         return None
     # With an argument, either the owner is Accelerate's or the like, or the tensor is no single number.
-    is_owner = re.search("accelerator|fabric|engine|self", ast.unparse(call.func.value)) and call.args
+    owner = call.func.value
+    is_owner = call.args and (last_name(owner) in accelerators or re.search(_BACKWARD_OWNER, ast.unparse(owner)))
     if (call.args and not is_owner) or not isinstance(site.statement, ast.Expr):
         return None
     loss = call.args[0] if is_owner else call.func.value

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from busrun.adopting.frameworks import Job, find_jobs
-from busrun.adopting.loops import Candidate, candidate_at, find_candidates, losses_in
+from busrun.adopting.loops import Candidate, candidate_at, find_candidates, gathered_calls, losses_in
 from busrun.adopting.outline import Outline, last_name
 from busrun.adopting.rewriting import Edits, rewrite
 from busrun.adopting.sources import Source
@@ -99,6 +99,8 @@ def _edit_loops(candidate: Candidate, outline: Outline, edits: dict[Source, Edit
             raise BusrunError(f"the `while` at {loop} has an `else`. Make it `for _ in busrun.steps():` by hand.")
         edits[loop.source].loops[loop.node] = wrapper
         edits[loop.source].imports = ["busrun"]
+    for site in gathered_calls(wrappers, outline):
+        edits[site.source].listed.append(site.node)
     found = losses_in(candidate, outline) if candidate.loop in wrappers else []
     is_one = len({name for _, names in found for name in names}) == 1
     for site, names in found:

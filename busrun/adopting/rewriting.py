@@ -25,6 +25,8 @@ class Edits:
     """A line of code to follow a statement."""
     callbacks: dict[ast.AST, str] = field(default_factory=dict)
     """The code of one to add to a call."""
+    listed: list[ast.AST] = field(default_factory=list)
+    """Calls of generators, whose items are to go into a list comprehension."""
 
 
 def rewrite(source: Source, edits: Edits) -> bytes:
@@ -34,7 +36,7 @@ def rewrite(source: Source, edits: Edits) -> bytes:
         raise UsageError(f"LibCST cannot rewrite {source.path}: {error}. Make the edits by hand.") from None
     changed = MetadataWrapper(module).visit(_Rewriter(source, edits, module))
     needs_count = any(isinstance(node, ast.While) and each == "epochs" for node, each in edits.loops.items())
-    places = (*edits.loops, *edits.after, *edits.callbacks)
+    places = (*edits.loops, *edits.after, *edits.callbacks, *edits.listed)
     first_line = min(getattr(each, "lineno", 0) for each in places)
     return _with_imports(changed, source, first_line, [*["itertools"] * needs_count, *edits.imports]).bytes
 
@@ -76,7 +78,9 @@ class _Rewriter(cst.CSTTransformer):
         iterable = cst.parse_expression("busrun.steps()" if wrapper == "steps" else "busrun.epochs(itertools.count())")
         return cst.For(cst.Name(self._unused), iterable, body, leading_lines=updated_node.leading_lines)
 
-    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
+    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.BaseExpression:
+        if any(self._is_at(original_node, place, to_its_end=True) for place in self._edits.listed):
+            return cst.ListComp(cst.Name("each"), cst.CompFor(cst.Name("each"), updated_node))
         for place, code in self._edits.callbacks.items():
             if self._is_at(original_node, place, to_its_end=True):
                 return _with_callback(updated_node, code)

@@ -37,6 +37,33 @@ CASES = {
                  test(model)
          main()
     ''',
+    "a generator that a built-in sums, and an accelerator of any name": """
+        +import busrun
+         a = Accelerator()
+         def train():
+        -    for x in loader:
+        +    for x in busrun.batches(loader):
+                 a.backward(loss)
+                 optimizer.step()
+        +        busrun.log(loss=loss)
+                 yield loss
+        -for epoch in range(3):
+        -    print(sum(train()))
+        +for epoch in busrun.epochs(range(3)):
+        +    print(sum([each for each in train()]))
+    """,
+    "a critic and an actor": """
+        +import busrun
+        -for step in range(9):
+        +for step in busrun.steps(range(9)):
+             q_loss.backward()
+             q_optimizer.step()
+        +    busrun.log(q_loss=q_loss)
+             if step % 2:
+                 actor_loss.backward()
+                 actor_optimizer.step()
+        +        busrun.log(actor_loss=actor_loss)
+    """,
     "while True": """
         +import busrun
         -while True:
