@@ -6,7 +6,7 @@ from pathlib import Path
 from busrun.protocol.settings import Resume
 from busrun.run_folders.record import RunRecord
 
-SOURCE, LOADERS = "source", "loaders"
+SOURCE, LOADERS, VARIABLES, DATA = "source", "loaders", "variables", "data"
 _MOST_NAMED, _MOST_SHOWN = 3, 60
 
 
@@ -35,8 +35,12 @@ def to_continue(records: Mapping[Path, RunRecord], wanted: RunRecord, mode: Resu
 
 
 def changes(old: RunRecord, new: RunRecord) -> list[str]:
+    # Either alone may differ in a run that goes on: a variable may count its attempts, and data may be drawn unseeded.
+    is_other_data = DATA in old.start and old.start[DATA] != new.start.get(DATA)
     found = []
     for kind, now in new.start.items():
+        if kind == DATA or (kind == VARIABLES and not is_other_data):
+            continue
         before = old.start.get(kind, {})
         # A module may be imported on some days only, and a loader's batches go by the number of ranks.
         for key in before.keys() & now.keys() if kind in (SOURCE, LOADERS) else {**before, **now}:
@@ -64,6 +68,8 @@ def why_new(records: Mapping[Path, RunRecord], wanted: RunRecord, mode: Resume, 
 def _change(kind: str, key: str, before: str | None, now: str | None) -> str:
     if kind == SOURCE:
         return f"the source of {key} was edited"
+    if kind == VARIABLES:
+        return f"${key} changed, and the data with it"
     if max(len(before or ""), len(now or "")) > _MOST_SHOWN or key.endswith(" layers"):
         return f"{key} changed"
     return f"{key} {'were' if key == 'arguments' else 'was'} {before or '(not set)'}, now {now or '(not set)'}"

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from busrun.checkpoint.forks import CommandLine, checksum_of
 from busrun.protocol.names import is_secret
-from busrun.worker.origin import config_files, main_module, own_files, script_file
+from busrun.worker.origin import VARIABLES_OF_THE_PROCESS, config_files, main_module, own_files, script_file
 from busrun.worker.worker import Worker
 
 _CHANGE_THE_BITS = re.compile(r"(OMP|MKL)_NUM_THREADS|PYTHONPATH|PYTHONHASHSEED|CUBLAS_WORKSPACE_CONFIG")
-_OF_THE_PROCESS = re.compile(r"(BUSRUN|SLURM|TORCHELASTIC|MASTER|LOCAL|GROUP|CUDA)_\w+|RANK|WORLD_SIZE|PATH|HOME|PWD|_")
 _URL_WITH_PASSWORD = re.compile(r"://.*@")
 
 
@@ -21,7 +20,7 @@ def command_line_of(worker: Worker) -> CommandLine:
     arguments, directory = _as_given(script) if script else ([], None)
     files = [Path(each).absolute() for each in own_files(script, None) if Path(each).is_file()]
     words = {os.fsdecode(word) for each in files for word in re.findall(rb"""["'](\w+)["']""", each.read_bytes())}
-    named = {each for each in words if not _OF_THE_PROCESS.fullmatch(each)}
+    named = {each for each in words if not VARIABLES_OF_THE_PROCESS.fullmatch(each)}
     variables = {
         key: value
         for key, value in os.environ.items()

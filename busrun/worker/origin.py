@@ -22,12 +22,13 @@ from torch.utils.data import DataLoader, DistributedSampler
 from busrun.data.feed import length_of
 from busrun.data.indexed import index_source
 from busrun.distributed.ranks import is_in_group, launched_ranks, slurm_task
+from busrun.found import arrays
 from busrun.found.kinds import Kind, Sorter
-from busrun.found.node import Node
+from busrun.found.node import Context, Node
 from busrun.found.snapshot import Snapshot
 from busrun.protocol.masking import names_a_secret
 from busrun.protocol.model import clip
-from busrun.run_folders.choosing import LOADERS, SOURCE
+from busrun.run_folders.choosing import DATA, LOADERS, SOURCE, VARIABLES
 from busrun.run_folders.record import RunRecord
 from busrun.state.registry import Registry
 from busrun.worker.identity import Described
@@ -46,6 +47,10 @@ _OF_THE_PROCESS = re.compile(
 _STAMPED = re.compile(r"\d{5}|\d\d[-_:./]\d\d[-_:./]\d\d|(?=[a-f]*\d)[0-9a-f]{8}|/tmp")
 # The copies of a sweep may differ in nothing else.
 _TELLING_VARIABLES = re.compile(r"(\w+_)?(SEED|FOLD|ARRAY_TASK_ID|ARRAY_INDEX|JOBINDEX)|SGE_TASK_ID", re.IGNORECASE)
+VARIABLES_OF_THE_PROCESS = re.compile(
+    r"(BUSRUN|SLURM|TORCHELASTIC|MASTER|LOCAL|GROUP|CUDA)_\w+|RANK|WORLD_SIZE|PATH|HOME|PWD|_"
+)
+_READS_VARIABLE = re.compile(r"""(?:environ(?:\[|\.get\()|getenv\()\s*["'](\w+)""")
 _MOST_SETTINGS = 2000
 
 _runs_opened: collections.Counter[int] = collections.Counter()
@@ -76,12 +81,17 @@ def describe_start(
     settings = {**described["params"], **described["starting"], **dict(_layers(registry))}
     settings |= {f"${key}": text for key, text in os.environ.items() if _TELLING_VARIABLES.fullmatch(key)}
     settings |= dict(_settings_in(snapshot)) if snapshot else {}
+    own = own_files(script, snapshot)
     start = {
         "arguments": {"arguments": shlex.join(arguments) or "(none)"},
         "settings": settings,
         LOADERS: dict(_batches_in(snapshot)) if snapshot else {},
-        SOURCE: {**dict(_sources(script, snapshot)), **dict(config_files(arguments))},
+        SOURCE: {**dict(_sources(script, own, snapshot)), **dict(config_files(arguments))},
     }
+    if snapshot and (names := _variables_read(own)):
+        given = {key: text for key, text in os.environ.items() if key in names and _is_setting(text, key)}
+        start[VARIABLES] = {key: xxhash.xxh3_64_hexdigest(os.fsencode(text)) for key, text in given.items()}
+        start[DATA] = {"arrays": str(_digest_of_data(snapshot))}
     return RunRecord(
         script=script_name(),
         part=", ".join(parts),
@@ -165,8 +175,19 @@ def own_files(script: Path | None, snapshot: Snapshot | None) -> list[str]:
     return sorted(own | ({str(script)} if script else set()))
 
 
-def _sources(script: Path | None, snapshot: Snapshot | None) -> Iterator[tuple[str, str]]:
-    own, home = own_files(script, snapshot), script.absolute().parent if script else Path.cwd()
+def _variables_read(files: list[str]) -> set[str]:
+    texts = ("".join(linecache.getlines(each)) for each in files)
+    names = {name for text in texts for name in _READS_VARIABLE.findall(text)}
+    return {each for each in names if not (_OF_THE_PROCESS.fullmatch(each) or VARIABLES_OF_THE_PROCESS.fullmatch(each))}
+
+
+def _digest_of_data(snapshot: Snapshot) -> int:
+    found = (each for each in snapshot.nodes.values() if each.kind is Kind.ARRAY and not each.context & Context.WEIGHTS)
+    return sum(arrays.digest_of(each.value, may_sample=True) for each in found if arrays.is_readable(each.value))
+
+
+def _sources(script: Path | None, own: list[str], snapshot: Snapshot | None) -> Iterator[tuple[str, str]]:
+    home = script.absolute().parent if script else Path.cwd()
     for file in own:
         with contextlib.suppress(OSError):
             yield os.path.relpath(file, home), xxhash.xxh3_64_hexdigest(Path(file).read_bytes())

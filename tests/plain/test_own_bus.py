@@ -128,6 +128,32 @@ def test_only_an_unfinished_run_of_the_same_settings_and_place_is_continued():
     assert why_new(records, record(lr="3"), "auto", ()).startswith(" other differs: lr was 2, now 3.")
 
 
+@pytest.mark.parametrize(("value", "data", "is_continued"), [("1", "b", True), ("2", "a", True), ("2", "b", False)])
+def test_a_variable_of_the_environment_makes_another_run_only_with_other_data(value, data, is_continued):
+    old, new = (record().replace(start={"variables": {"N": x}, "data": {"": y}}) for x, y in ("1a", (value, data)))
+    assert bool(to_continue({Path("train"): old}, new, "auto")) == is_continued
+
+
+MASKING = """
+class Masking:
+    generator = _generator_pid = None
+    def __call__(self, x):
+        if self._generator_pid != os.getpid():
+            self.generator, self._generator_pid = torch.Generator().manual_seed(3), os.getpid()
+        return x * torch.rand(3, generator=self.generator) * noise
+noise, mask = torch.ones(1) * int(os.environ["NOISE"]), Masking()
+"""
+
+
+def test_other_data_from_the_environment_makes_a_new_run_and_another_process_id_does_not_reseed(python):
+    source = Path("train.py").read_text().replace("\nfor ", f"{MASKING}for ", 1).replace("model(x)", "model(mask(x))")
+    Path("train.py").write_text(source)
+    python(STOP="1 15", NOISE=1).ends(143)
+    assert "$NOISE changed, and the data with it" in python(NOISE=5).ends()
+    assert "continuing the run runs/train." in (output := python(NOISE=1).ends())
+    assert result(output) == result(python(NOISE=1, BUSRUN_DISABLE=1).ends())
+
+
 def train_twice():
     trainer = make(order="loader")
     trainer.run(1)
