@@ -56,6 +56,8 @@ _BORDERS = Borders(
             "is_world_process_zero",
         ),
         "DataLoader": ("__iter__",),
+        # It is made from a set, and so has another order in each process.
+        "RemoveColumnsCollator": ("signature_columns",),
         "PreTrainedModel": ("_require_grads_hook", "_require_grads_hooks"),
     },
 )

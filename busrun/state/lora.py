@@ -64,7 +64,9 @@ def adapter_of(module: nn.Module) -> PeftAdapter | None:
     (prefix, holder), [(name, config)] = holders[0], configs.items()  # type: ignore[union-attr,operator]
     kinds = {each.__name__ for each in type(holder).__mro__}
     stored = "" if "PeftModel" in kinds else "base_model." if "BaseTuner" in kinds else _BASE
-    text = json.dumps({**config.to_dict(), "inference_mode": True}, indent=2, sort_keys=True, default=_as_json)
+    # AdaLoRA's pruned ranks are among the weights, as zeros, and its pattern would have PEFT expect them cut out.
+    whole = {"rank_pattern": None} if type(config).__name__ == "AdaLoraConfig" else {}
+    text = json.dumps({**config.to_dict(), "inference_mode": True, **whole}, indent=2, sort_keys=True, default=_as_json)
     return PeftAdapter(name=name, config=text, prefix=prefix, stored_prefix=stored)
 
 

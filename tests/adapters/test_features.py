@@ -223,6 +223,10 @@ def test_with_lora_a_random_head_is_kept_and_another_base_is_refused(jobs):
     assert_identical(result["weights"], jobs.bare("transformers", lora={}, drawn=(head, 1))["weights"])
 
 
+def test_an_export_with_pruned_ranks_loads(jobs):
+    assert_identical(*jobs.start("export_pruned").results()[0])
+
+
 def test_embeddings_that_were_resized_are_exported_as_peft_does(jobs):
     [(ours, pefts)] = jobs.start("export_resized", folder="base").results()
     assert ours == pefts and any("wte" in key for key in ours)

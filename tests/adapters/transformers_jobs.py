@@ -149,6 +149,24 @@ def export_resized(folder):
     return [sorted(load_file(f"{each}/adapter_model.safetensors")) for each in ("busruns", "pefts")]
 
 
+def export_pruned():
+    """AdaLoRA's logits, and those of its export."""
+    save_pretrained("base")
+    config = peft.AdaLoraConfig(
+        init_r=4, target_r=1, tinit=0, tfinal=1, total_step=2, target_modules=["c_attn"], fan_in_fan_out=True
+    )
+    model, tokens = peft.get_peft_model(GPT2LMHeadModel.from_pretrained("base"), config).eval(), torch.arange(8)[None]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(2):
+        model(tokens).logits.square().sum().backward()
+        optimizer.step()
+        model.base_model.update_and_allocate(step)
+    assert config.rank_pattern
+    Export(weights_of(model), peft_adapter_of(model)).write(Path("export"))
+    loaded = peft.PeftModel.from_pretrained(GPT2LMHeadModel.from_pretrained("base"), "export").eval()
+    return [each(tokens).logits.detach() for each in (model, loaded)]
+
+
 def unfreeze_base_layer(framework, attach, layer):
     model = tiny_gpt({})
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
