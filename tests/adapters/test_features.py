@@ -224,7 +224,8 @@ def test_with_lora_a_random_head_is_kept_and_another_base_is_refused(jobs):
 
 
 def test_an_export_with_pruned_ranks_loads(jobs):
-    assert_identical(*jobs.start("export_pruned").results()[0])
+    [(trained, exported)] = jobs.start("export_pruned").results()
+    assert exported.equal(trained)
 
 
 def test_embeddings_that_were_resized_are_exported_as_peft_does(jobs):
