@@ -89,7 +89,9 @@ class Teller:
         if put_back := report.put_back - told.put_back:
             say(f"{listing(put_back, most=5)} came out otherwise in this start. The run goes on with what it had.")
         if trusts_script and (differing := report.differing - report.other_base - told.differing):
-            say(f"{listing(differing, most=5)} came out otherwise in this start, and the run goes on with that.")
+            say(
+                f"{listing(differing, most=5)} came out otherwise in this start, and is left as the script has made it."
+            )
         told.other_base |= report.other_base
         told.lost |= report.lost
         told.put_back |= report.put_back
