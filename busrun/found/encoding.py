@@ -107,7 +107,9 @@ class Encoder:
                 saved[key] = [KEEP]
             elif type(part) is Node or type(part) is bool or part is None:
                 saved[key] = self._part(part)
-            elif (clock := clock_of(node.spot_of(key), part, timed)) and (clock != PROCESS_ID or _only_seeds(node)):
+            elif (clock := clock_of(node.spot_of(key), part, timed)) and (
+                clock != PROCESS_ID or _only_seeds(node, key)
+            ):
                 saved[key] = [CLOCK, clock, write_value(part)]
             else:
                 saved[key] = self._part(part, known is not None and key not in marks)
@@ -321,10 +323,11 @@ class Encoder:
                     self.unsaved[node] = f"a {type(value).__qualname__} that the loop has made"
 
 
-def _only_seeds(owner: Node) -> bool:
+def _only_seeds(owner: Node, key: object) -> bool:
     """One that finds itself in another process makes a generator anew, which it must not, or a handle, as it must."""
     kinds = {each.kind for each in owner.slots.values() if type(each) is Node}
-    return Kind.RANDOM in kinds and kinds.isdisjoint((Kind.PROCESS, Kind.OPAQUE, Kind.FILE))
+    is_named_so = any(each in str(key).lower() for each in ("generator", "rng", "random", "seed"))
+    return Kind.RANDOM in kinds and (is_named_so or kinds <= {Kind.RANDOM, Kind.ARRAY})
 
 
 def _is_heavy(node: Node) -> bool:

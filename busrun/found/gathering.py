@@ -14,7 +14,7 @@ from busrun.found.syntax import nodes_of
 
 _MAP = re.compile(r"\b(star)?map\(")
 _OUR_LOOP = re.compile(r"\b(epochs|batches|steps)\(")
-_KEEPS_NOTHING = re.compile(r"\b(next|send|deque|any|all)\(")
+_KEEPS_NOTHING = re.compile(r"\b(_*next_*|send|deque|any|all)\(")
 _HANDING_ON = ("FOR_ITER", "SEND")
 
 

@@ -115,13 +115,18 @@ def _hold_owner(node: Node, snapshot: Snapshot, registered: Container[int]) -> b
     return False
 
 
+def _is_found(owner: object, name: str, snapshot: Snapshot) -> bool:
+    """Or has been deleted."""
+    node = snapshot.nodes.get(id(owner))
+    return node is not None and (name in node.slots or name not in vars(owner))
+
+
 def _hold_loader(node: Node, snapshot: Snapshot) -> bool:
     """False if its workers have died, or its batches cannot be copied."""
     iterator = node.value
     is_stream = loader_iterators.reads_stream(iterator)
     changed = worker_copies.outdated_in(iterator) if loader_iterators.has_workers(iterator) else []
-    owners = (snapshot.nodes.get(id(each[0])) for each in changed)
-    if outdated := [each for each, owner in zip(changed, owners, strict=True) if owner and each[1] in owner.slots]:
+    if outdated := [each for each in changed if _is_found(each[0], each[1], snapshot)]:
         node.slots[OUTDATED] = snapshot.walk_from(outdated, node, OUTDATED)
     if not loader_iterators.has_workers(iterator) or (is_stream and not node.detail["is_idle"]):
         return True

@@ -35,8 +35,10 @@ def to_continue(records: Mapping[Path, RunRecord], wanted: RunRecord, mode: Resu
 
 
 def changes(old: RunRecord, new: RunRecord) -> list[str]:
-    # Either alone may differ in a run that goes on: a variable may count its attempts, and data may be drawn unseeded.
-    is_other_data = DATA in old.start and old.start[DATA] != new.start.get(DATA)
+    # Either alone may differ in a run that goes on: a variable may count its attempts, and data may be drawn with no
+    # seed, as other weights then show.
+    then, data = old.start.get(DATA, {}), new.start.get(DATA, {})
+    is_other_data = bool(then) and then != data and then.get("weights") == data.get("weights")
     found = []
     for kind, now in new.start.items():
         if kind == DATA or (kind == VARIABLES and not is_other_data):

@@ -23,8 +23,8 @@ from busrun.transport.directory import OWN_FILES, BusDirectory
 from busrun.worker.file_calls import WRITING, Call, Use, intercept, writing_tensors
 
 _WEIGHTS = re.compile(r"\.(pt|pth|ckpt|pkl)(\.[^/]*)?$")
-# As it is before it is routed.
-_lstat = os.lstat
+# As they are before they are routed.
+_lstat, _unlink = os.lstat, os.unlink
 
 
 class Written:
@@ -63,19 +63,15 @@ class ForkFiles:
             return given
         own = self._folder / OWN_FILES / self._short(path)
         if is_weights and _is_file(own):
+            if use in ("move", "remove") and _is_file(path) and path in self._written:
+                _unlink(path)
             return str(own)
         if use == "rmtree":
             shutil.rmtree(own, ignore_errors=True)
         for each in () if is_harmless else path.rglob("*") if use == "rmtree" else [path]:
             if not self._is_anothers(each, use):
                 continue
-            # No rename leads to another file system.
-            if (
-                each is path
-                and is_weights
-                and self._fork.has_company
-                and _lstat(path).st_dev == _lstat(self._folder).st_dev
-            ):
+            if each is path and self._has_own_place(path):
                 return self._lead_away(path, own, use)
             self._keep(each)
         return given
@@ -101,6 +97,15 @@ class ForkFiles:
         if writer == os.getpid():
             self._open.remove(path)
             self._written.add(path)
+            # The other run has yet to write its file of that name.
+            with contextlib.suppress(OSError):
+                if self._has_own_place(path) and self._fork.name not in path.name:
+                    _copy(path, self._folder / OWN_FILES / self._short(path))
+
+    def _has_own_place(self, path: Path) -> bool:
+        is_wanted = self._fork.has_company and _WEIGHTS.search(path.name) and _is_file(path)
+        # No rename leads to another file system.
+        return bool(is_wanted) and _lstat(path).st_dev == _lstat(self._folder).st_dev
 
     def _of_the_script(self, given: str) -> Path | None:
         path = Path(os.path.abspath(given))  # noqa: PTH100

@@ -50,6 +50,7 @@ _TELLING_VARIABLES = re.compile(r"(\w+_)?(SEED|FOLD|ARRAY_TASK_ID|ARRAY_INDEX|JO
 VARIABLES_OF_THE_PROCESS = re.compile(
     r"(BUSRUN|SLURM|TORCHELASTIC|MASTER|LOCAL|GROUP|CUDA)_\w+|RANK|WORLD_SIZE|PATH|HOME|PWD|_"
 )
+_COUNTS_STARTS = re.compile(r"\w*(attempt|retr[yi]|restart|requeue)\w*", re.IGNORECASE)
 _READS_VARIABLE = re.compile(r"""(?:environ(?:\[|\.get\()|getenv\()\s*["'](\w+)""")
 _MOST_SETTINGS = 2000
 
@@ -91,7 +92,7 @@ def describe_start(
     if snapshot and (names := _variables_read(own)):
         given = {key: text for key, text in os.environ.items() if key in names and _is_setting(text, key)}
         start[VARIABLES] = {key: xxhash.xxh3_64_hexdigest(os.fsencode(text)) for key, text in given.items()}
-        start[DATA] = {"arrays": str(_digest_of_data(snapshot))}
+        start[DATA] = _digests_of_data(snapshot)
     return RunRecord(
         script=script_name(),
         part=", ".join(parts),
@@ -178,12 +179,16 @@ def own_files(script: Path | None, snapshot: Snapshot | None) -> list[str]:
 def _variables_read(files: list[str]) -> set[str]:
     texts = ("".join(linecache.getlines(each)) for each in files)
     names = {name for text in texts for name in _READS_VARIABLE.findall(text)}
-    return {each for each in names if not (_OF_THE_PROCESS.fullmatch(each) or VARIABLES_OF_THE_PROCESS.fullmatch(each))}
+    apart = _OF_THE_PROCESS, VARIABLES_OF_THE_PROCESS, _COUNTS_STARTS
+    return {each for each in names if not any(pattern.fullmatch(each) for pattern in apart)}
 
 
-def _digest_of_data(snapshot: Snapshot) -> int:
-    found = (each for each in snapshot.nodes.values() if each.kind is Kind.ARRAY and not each.context & Context.WEIGHTS)
-    return sum(arrays.digest_of(each.value, may_sample=True) for each in found if arrays.is_readable(each.value))
+def _digests_of_data(snapshot: Snapshot) -> dict[str, str]:
+    found = [each for each in snapshot.nodes.values() if each.kind is Kind.ARRAY and arrays.is_readable(each.value)]
+    # The first may be a norm's constants, and the last a new head on a pretrained model.
+    weights = [each for each in found if each.context & Context.WEIGHTS and isinstance(each.value, nn.Parameter)]
+    parts = {"arrays": [x for x in found if not x.context & Context.WEIGHTS], "weights": weights[:2] + weights[-2:]}
+    return {key: str(sum(arrays.digest_of(x.value, may_sample=True) for x in each)) for key, each in parts.items()}
 
 
 def _sources(script: Path | None, own: list[str], snapshot: Snapshot | None) -> Iterator[tuple[str, str]]:

@@ -58,12 +58,12 @@ OUTDATED = """
             epoch, transform = 0, abs
             def __getitem__(self, index):
                 x, y = super().__getitem__(index)
-                return self.transform(x) * self.scales[0] + self.epoch + self.shift, y
+                return self.transform(x) * self.scales["x"][0] + self.epoch + self.shift, y
         data = Scaled()
-        data.scales, data.shift = [1.0], torch.zeros(1)
+        data.scales, data.shift = {{"x": [1.0]}}, torch.zeros(1)
         loader = DataLoader(data, 5, shuffle=True, num_workers=1, persistent_workers={})
         def change():
-            data.epoch, data.transform, data.scales[0] = data.epoch + 1, torch.tanh, data.scales[0] / 2
+            data.epoch, data.transform, data.scales["x"][0] = data.epoch + 1, torch.tanh, data.epoch / 2
             data.shift += 1
 """
 SCRIPTS = {
@@ -209,6 +209,19 @@ def test_the_order_does_not_depend_on_a_librarys_unseeded_generator(tmp_path, mo
     setup = "import streaming\nstreaming.names.seed()\nloader = streaming.Shuffled(list(zip(X, Y)))"
     source = script(setup, "x, y in run.batches(loader)")
     assert run_script(source) == run_script(source)
+
+
+def test_the_workers_copies_keep_no_earlier_workers_alive():
+    setup = """
+        import multiprocessing, types
+        data, result, before = Noisy(), [], {each.pid for each in multiprocessing.active_children()}
+        data.owner = types.SimpleNamespace()
+        def restart():
+            data.owner.other = types.SimpleNamespace(batches=iter(DataLoader(data, num_workers=1)))
+            result.append(sum(each.pid not in before for each in multiprocessing.active_children()))
+    """
+    source = script(setup, body="step(x, y), restart()", keywords="order='loader', ignore=['data']")
+    assert max(map(int, run_script(f"{source}del data.owner", checkpoint_dir="saved")[1])) <= 2
 
 
 YIELDING = """

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import busrun
 from tests import nursery
-from tests.support import PATIENCE, assert_identical, cli, eventually, is_gone, json_lines
+from tests.support import PATIENCE, assert_identical, cli, eventually, is_gone, json_lines, long
 
 SCRIPT = """
 import os, sys, time
@@ -171,14 +171,15 @@ def test_a_fork_keeps_the_files_of_its_sources_that_it_replaces_and_no_others(pr
     assert not before.items() & contents(".", before).items()
 
 
-def test_a_fork_and_its_live_source_each_get_their_own_weights_back(live, processes):
+@pytest.mark.parametrize("steps", [7, long(3)], ids=["the source saves first", "the fork saves first"])
+def test_a_fork_and_its_live_source_each_get_their_own_weights_back(live, processes, steps):
     Path("train.py").write_text(SAVER)
     source = processes.start("train.py", 2, imported=nursery.WITH_TORCH, MAX_TOKENS=3, BUSRUN_BUS=live.path)
     live.joined(source, "trainer", "interrupted")
-    live.client.step("trainer", 7)
-    before = contents(".", WEIGHTS)
+    live.client.step("trainer", steps)
+    before = {each: each.read_bytes() for each in Path().glob("*.pth*")}
     processes.busrun("fork", "trainer", "other", "lr=0.5", "--at", 2, "--bus", live.path).ends()
-    assert contents(".", WEIGHTS) == before
+    assert {each: each.read_bytes() for each in before} == before and len(before) == 2 * (steps > 5)
     shutil.rmtree("samples")
     live.client.resume("trainer")
     source.ends()
