@@ -44,7 +44,7 @@ class RoundLoop(Feature):
 
     def count_round(self, values: dict[str, float]) -> None:
         self._loop.begin_step()
-        self.worker.recorder.log(values)
+        self.worker.recorder.log(dict(values))
         self._loop.count(batches=1, steps=1)
         self._loop.end_epoch(self.worker.progress.step)
 

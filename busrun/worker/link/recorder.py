@@ -60,6 +60,14 @@ class Recorder:
 
     def log(self, values: dict[str, Any]) -> None:
         """Takes `values` over."""
+        if len(values) == 1:
+            # For one float, the loop below would be a tenth of an empty step.
+            key, value = values.popitem()
+            if type(value) is float and key in self.keys and not (self._watched_key or self.muted):
+                append = self._append
+                append((self._progress.filing_step, time(), key, value))
+                return None
+            values[key] = value
         for key in values:
             value = values[key]
             if key not in self.keys:
