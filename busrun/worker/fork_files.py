@@ -90,8 +90,8 @@ class ForkFiles:
         """At the exit, since another run has yet to write its files of those names."""
         for path in self._touched if self._fork.has_company and os.getpid() == self._process else ():
             with contextlib.suppress(OSError):
-                if self._fork.name not in path.name and (path in self._open or path in self._written):
-                    _copy(path, self._folder / OWN_FILES / self._short(path))
+                if path in self._open or path in self._written:
+                    self._copy_to_own(path)
 
     def _note_written(self, path: Path, writer: int) -> None:
         if writer == os.getpid():
@@ -99,8 +99,14 @@ class ForkFiles:
             self._written.add(path)
             # The other run has yet to write its file of that name.
             with contextlib.suppress(OSError):
-                if self._has_own_place(path) and self._fork.name not in path.name:
-                    _copy(path, self._folder / OWN_FILES / self._short(path))
+                if self._has_own_place(path):
+                    self._copy_to_own(path)
+
+    def _copy_to_own(self, path: Path) -> None:
+        """Weights that are there already are written there, and so are up to date."""
+        own = self._folder / OWN_FILES / self._short(path)
+        if self._fork.name not in path.name and not (_WEIGHTS.search(path.name) and _is_file(own)):
+            _copy(path, own)
 
     def _has_own_place(self, path: Path) -> bool:
         is_wanted = self._fork.has_company and _WEIGHTS.search(path.name) and _is_file(path)
