@@ -17,7 +17,6 @@ from busrun.adapters.stages import Stage
 from busrun.checkpoint.files import Checkpoint
 from busrun.data.passes import Passes, Replay, Source
 from busrun.data.samples import SizeOf
-from busrun.found.node import ABSENT
 from busrun.found.state import PLACED
 from busrun.notices import say, warn
 from busrun.protocol.errors import UsageError
@@ -26,13 +25,12 @@ from busrun.state.randomness import global_states, restore_global_states
 from busrun.state.registry import Registry
 from busrun.worker.finding import find_frameworks_state, found_registry
 from busrun.worker.loop.driver import Answer, Leave
+from busrun.worker.loop.interface import PassOver, before_step
 from busrun.worker.loop.limits import Unit
+from busrun.worker.loop.opening import iterator_at_checkpoint
 from busrun.worker.options import Options
 from busrun.worker.own_bus import with_own_bus
 from busrun.worker.session import Session
-
-PassOver = Callable[[], tuple[int, bool]]
-"""Drops one step's batches. Says how many there were, and whether the epoch has any more."""
 
 
 class Unwind(BaseException):
@@ -49,7 +47,7 @@ class Training:
         self._adapter, self._framework = adapter, framework
         self.options = options = adapter.options()
         self.found = find_frameworks_state(options, framework.roots, framework.borders)
-        self.passes = framework.passes = Passes(lenient=options.resume == "always")
+        self.passes = Passes(lenient=options.resume == "always")
         self.is_open = self.logs_step_loss = False
         self.is_between_steps = True
         self._will_be_saved = bool(options.checkpoint_directory() or options.wants_own_bus)
@@ -83,7 +81,7 @@ class Training:
         framework.lacks = frozenset({*framework.lacks, *(() if self._stage.knows_earlier_ones else {"fork"})})
 
         def open_session(options: Options) -> Session:
-            return Session(options, registry, framework, found=self.found)
+            return Session(options, registry, framework, found=self.found, passes=self.passes)
 
         session = self._stage.open(
             lambda options: with_own_bus(options, registry, self.found, description=framework.description), open_session
@@ -160,30 +158,21 @@ class Training:
 
     def next_epoch(self, is_done: Callable[[], bool]) -> bool:
         """Between two epochs. True if the framework is to open one, and False at its end or the run's."""
-        state = self.state
-        while not self.hosted.has_left:
-            try:
-                if state.returning_to and not state.returning_to.position["mid_epoch"]:
-                    self._arrive()
-                if not state.returning_to:
-                    if self.is_between_steps:
-                        self._reach(is_sync=True)
-                    if is_done():
-                        return False
-            except Unwind:
-                continue
-            except Leave as end:
-                self.hosted.leave(end)
-            else:
-                self.loop.begin_epoch()
-                return True
-        return False
+        if self.hosted.has_left:
+            return False
+        state, is_safe_point = self.state, self.is_between_steps or bool(self.state.returning_to)
+        try:
+            answer = self.loop.next_epoch(lambda: not state.returning_to and is_done(), is_safe_point, self._restore)
+        except Leave as end:
+            self.hosted.leave(end)
+            return False
+        return answer is Answer.GO_ON
 
     def enter_batches(self) -> None:
         """After the epoch's opening hooks."""
         self.passes.enter_epoch()
         if self.state.returning_to:
-            self._arrive()
+            self.loop.arrive(self._restore)
             self.hosted.worker.ranks.schedule()
             self._gate.attention = True
 
@@ -196,13 +185,11 @@ class Training:
     def before_batch(self, pass_over: PassOver) -> bool:
         """The safe point, if a step has ended. False if a `skip` has used the epoch up. Raises Unwind or Leave."""
         gate, progress = self._gate, self.progress
-        while self.is_between_steps and (gate.attention or self._has_mail[0] or progress.step >= gate.next_stop):
-            self._reach(is_sync=False)
-            if not progress.to_skip:
-                break
-            count, has_more = pass_over()
-            progress.batch, progress.to_skip = progress.batch + count, progress.to_skip - bool(count)
-            if not has_more:
+        if self.is_between_steps and (gate.attention or self._has_mail[0] or progress.step >= gate.next_stop):
+            answer = before_step(self.loop.point, pass_over)
+            if answer is Answer.UNWIND:
+                raise Unwind
+            if answer is Answer.RAN_OUT:
                 return False
         progress.filing_step = progress.step + 1
         return True
@@ -212,12 +199,6 @@ class Training:
             self.samples.add(size_of(batch))
         if self.verify:
             self.verify.note_batch(batch)
-
-    def _reach(self, is_sync: bool) -> None:
-        if is_sync:
-            self.hosted.worker.ranks.schedule()
-        if self.hosted.session.point.reach() is Answer.UNWIND:
-            raise Unwind
 
     # Passes over the data
 
@@ -258,7 +239,7 @@ class Training:
             self._before_closing = saved["before_closing"]
             self._framework.restore(saved["own"])
 
-    def _arrive(self) -> None:
+    def _restore(self) -> None:
         state, checkpoint, upgrade = self.state, self.state.returning_to, self._upgrade
         assert checkpoint and self.found
         if not checkpoint.position["mid_epoch"]:
@@ -283,7 +264,6 @@ class Training:
             self._before_closing = None
             self._undo_closing(before)
         self.is_between_steps = True
-        self.loop.arrive(restore=False)
 
     def _undo_closing(self, before: Mapping[str, Any]) -> None:
         restore_global_states(before["random"])
@@ -301,18 +281,13 @@ class Training:
         is_placed = framework.can_place() and bool(state.found_in(checkpoint)[PLACED])
         is_placed = all(self.hosted.worker.ranks.gather("the way back", is_placed))
 
-        def place(replay: Replay) -> Source:
-            if is_placed:
-                with framework.placing() as found.search.source:
-                    state.restore("checkpoint", loader, places_source=True)
-                if found.search.source is not ABSENT:
-                    return framework.source(found.search.source)
-                state.restore("feed", loader)
+        def go_through(replay: Replay) -> Iterator[Any]:
             with self.hosted.session.signals.leaving_at_once():
-                iterator = framework.iterate() if self._place_resumable() else replay(framework.iterate)
-            state.restore("checkpoint", loader)
-            found.search.source = iterator
-            return framework.source(iterator)
+                return framework.iterate() if self._place_resumable() else replay(framework.iterate)
+
+        def place(replay: Replay) -> Source:
+            placing = framework.placing() if is_placed else None
+            return framework.source(iterator_at_checkpoint(state, loader, lambda: go_through(replay), placing))
 
         self.passes.go_back(loader, framework.length(), place)
 

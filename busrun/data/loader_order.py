@@ -18,8 +18,8 @@ from busrun.torch_compat.loader_iterators import LOADER_ITERATORS
 _END = object()
 
 
-PutInPlace = Callable[[], Iterator[Any] | None]
-"""Gives the loader's iterator as the checkpoint has it, or None if that has none."""
+Place = Callable[[Callable[[], Iterator[Any]]], Iterator[Any]]
+"""Gives the loader's iterator as the checkpoint has it. It gets a function that goes through the batches again."""
 
 
 class LoaderOrder:
@@ -39,7 +39,7 @@ class LoaderOrder:
         self.epochs.restore(saved)
         self._retracing = Retracing(saved["random"]) if saved["mid_epoch"] and saved["random"] else None
 
-    def open(self, loader: Any, start: int, put_in_place: PutInPlace) -> tuple[Feed, Iterator[Any] | None]:
+    def open(self, loader: Any, start: int, place: Place) -> tuple[Feed, Iterator[Any] | None]:
         """With the loader's iterator. It goes to batch `start` at once. The caller restores the random state."""
         if self.feed:
             self.close_feed()
@@ -48,15 +48,17 @@ class LoaderOrder:
         notes = Notes.of(loader, last.length if last else wrappers.length_through(loader))
         # A longer range begins as the shorter one did.
         earlier = self.epochs.begin(notes, must_match=type(loader) is not range)
+
+        def replay() -> Iterator[Any]:
+            self._retracing = self._retracing or Retracing()
+            with self._replaying():
+                return self._retracing.replay(lambda: iter(loader), start, notes, earlier)
+
         source = None
         if type(loader) in SEQUENCES:
             batches = from_sequence(loader, start, notes, earlier)
         else:
-            source = put_in_place() if earlier else self._begin(loader)
-            if source is None:
-                self._retracing = self._retracing or Retracing()
-                with self._replaying():
-                    source = self._retracing.replay(lambda: iter(loader), start, notes, earlier)
+            source = place(replay) if earlier else self._begin(loader)
             batches = self._from(source, start, notes)
         self.feed = Feed(loader, notes, batches, collated_size(loader))
         return self.feed, source

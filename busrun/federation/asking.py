@@ -1,11 +1,13 @@
 """Giving sites one command each, and gathering their answers until the rules say that it is enough."""
 
 import functools
+import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple, TypeVar
 
-from busrun.federation.line import Answer, Line
+from busrun.client.pipeline import Answer, Pipeline
 from busrun.federation.quorum import Quorum, Rules, Sites, Verdict
+from busrun.federation.roster import Roster
 from busrun.protocol.arguments import Arguments, Enlist, Round
 from busrun.protocol.errors import BusrunError, NoCoordinator, WrongKey, WrongVersion
 from busrun.protocol.lifecycle import LIVE, describe_ending
@@ -30,7 +32,8 @@ Take = Callable[[str, Outcome], bool]
 class Asking:
     def __init__(
         self,
-        line: Line,
+        pipeline: Pipeline,
+        roster: Roster,
         show: Callable[[str | None], None],
         tell: Callable[[str], None],
         late: Callable[[Answer], None],
@@ -43,7 +46,7 @@ class Asking:
         self._pause = pause
         self.terms: Enlist | None = None
         """While set, each site that comes is enlisted."""
-        self.line = line
+        self.pipeline, self.roster = pipeline, roster
         self._show, self._tell, self._late = show, tell, late
         self._enlisted: dict[str, tuple[str, int]] = {}
         self._refusals: dict[str, str] = {}
@@ -51,10 +54,10 @@ class Asking:
 
     def sites(self) -> Sites:
         """As they are now."""
-        self.line.look_again()
+        self.pipeline.look_again()
         for answer in self._listen():
             self._set_aside(answer)
-        return self.line.sites()
+        return self.roster.sites()
 
     def gather(
         self,
@@ -66,33 +69,33 @@ class Asking:
         number: int | None = None,
     ) -> Verdict:
         """`view` may narrow the sites down. `number` is for a round, whose updates an abort takes back."""
-        line, began = self.line, self.line.seconds
+        pipeline, roster, began = self.pipeline, self.roster, self.roster.seconds
         asked: dict[str, Arguments] = {}
         next_notice = began + _QUIET_SECONDS
         while True:
-            sites, seconds = view(line.sites()), line.seconds - began
+            sites, seconds = view(roster.sites()), roster.seconds - began
             self._enlist_newcomers(sites)
             for site in quorum.to_ask(sites, seconds):
                 asked[site] = self.persist(functools.partial(order_for, site))
-                line.give(site, asked[site])
+                pipeline.give(site, asked[site])
             verdict = quorum.verdict(sites, seconds)
             if verdict.kind != "wait":
                 break
             self._show(text := self._describe(what, verdict))
-            if line.seconds > next_notice and self._is_held_up(verdict):
-                next_notice = line.seconds + 6 * _QUIET_SECONDS
+            if roster.seconds > next_notice and self._is_held_up(verdict):
+                next_notice = roster.seconds + 6 * _QUIET_SECONDS
                 self._tell(text)
             answers = self._listen()
             for answer in answers:
-                if asked.get(answer.site) is answer.order:
+                if asked.get(answer.worker) is answer.command:
                     self._judge(answer, quorum, take)
                 else:
                     self._set_aside(answer)
             for site in sorted(quorum.counted) if number else ():
-                snapshot = line.snapshots.get(site)
+                snapshot = roster.snapshots.get(site)
                 if snapshot and snapshot.state in LIVE - {"starting"} and snapshot.round != number:
                     quorum.leave_out(site, "it was aborted", is_aborted=True)
-        line.withdraw_all()
+        pipeline.withdraw_all()
         self._show(None)
         return verdict
 
@@ -108,16 +111,16 @@ class Asking:
 
         def view(sites: Sites) -> Sites:
             # A preempted one may be away for long, and is not needed for this.
-            away = {name for name, each in self.line.snapshots.items() if each.state == "preempted"}
+            away = {name for name, each in self.roster.snapshots.items() if each.state == "preempted"}
             return {name: "gone" if name in away else each for name, each in sites.items() if name in names}
 
-        quorum = Quorum(Rules(minimum=0, deadline=deadline), 0, view(self.line.sites()))
+        quorum = Quorum(Rules(minimum=0, deadline=deadline), 0, view(self.roster.sites()))
         self.gather(what, quorum, order_for, take, view)
-        missing = [name for name, each in view(self.line.sites()).items() if each != "left"]
+        missing = [name for name, each in view(self.roster.sites()).items() if each != "left"]
         return {name: self.why_missing(name, quorum) for name in missing if name not in quorum.counted}
 
     def why_missing(self, site: str, quorum: Quorum) -> Missing:
-        snapshot = self.line.snapshots.get(site)
+        snapshot = self.roster.snapshots.get(site)
         if site in quorum.out:
             return Missing(quorum.out[site])
         if snapshot is None:
@@ -136,29 +139,33 @@ class Asking:
     def _listen(self) -> list[Answer]:
         while True:
             self._pause()
+            began = time.monotonic()
             try:
-                answers = self.line.listen()
+                news = self.pipeline.listen()
             except NoCoordinator as error:
                 if not self._is_cut_off:
                     self._tell(f"{error} The rounds go on when it is back.")
                 self._is_cut_off = True
                 continue
-            if answers is not None:
+            self.roster.seconds += time.monotonic() - began
+            if news:
+                snapshots, answers = news
+                self.roster.note(snapshots)
                 self._is_cut_off = False
                 # A signal that has preempted the sites may be this process's too.
                 self._pause()
                 return answers
 
     def _enlist_newcomers(self, sites: Sites) -> None:
-        for name, snapshot in self.line.snapshots.items():
+        for name, snapshot in self.roster.snapshots.items():
             if sites.get(name) != "here":
                 self._enlisted.pop(name, None)
             elif self.terms and self._enlisted.get(name) != (snapshot.host, snapshot.pid):
                 self._enlisted[name] = snapshot.host, snapshot.pid
-                self.line.give(name, self.terms)
+                self.pipeline.give(name, self.terms)
 
     def _judge(self, answer: Answer, quorum: Quorum, take: Take) -> None:
-        site, failure = answer.site, answer.failure
+        site, failure = answer.worker, answer.failure
         if answer.outcomes and failure is None:
             try:
                 if take(site, answer.outcomes[0]):
@@ -177,27 +184,27 @@ class Asking:
         elif failure.result == ABORTED:
             quorum.leave_out(site, "it was aborted", is_aborted=True)
         else:
-            cause = self._refusals.pop(site, None) if isinstance(answer.order, Round) else None
+            cause = self._refusals.pop(site, None) if isinstance(answer.command, Round) else None
             quorum.refused(site, (cause or failure.message or "it refused").rstrip("."))
 
     def _set_aside(self, answer: Answer) -> None:
         failure = answer.failure
-        if not isinstance(answer.order, Enlist):
+        if not isinstance(answer.command, Enlist):
             self._late(answer)
         elif failure and failure.fate == "refused" and failure.snapshot.state in LIVE:
-            self._refusals[answer.site] = failure.message or ""
+            self._refusals[answer.worker] = failure.message or ""
         elif failure or not answer.outcomes:
-            self._enlisted.pop(answer.site, None)
+            self._enlisted.pop(answer.worker, None)
 
     def _is_held_up(self, verdict: Verdict) -> bool:
-        snapshots = self.line.snapshots
+        snapshots = self.roster.snapshots
         return bool(verdict.shortfall) or any(
             name not in snapshots or snapshots[name].state != "running" for name in verdict.awaited
         )
 
     def _describe(self, what: str, verdict: Verdict) -> str:
         def label(name: str) -> str:
-            state = self.line.snapshots[name].state if name in self.line.snapshots else "not on the bus"
+            state = self.roster.snapshots[name].state if name in self.roster.snapshots else "not on the bus"
             return name if state in ("running", "waiting") else f"{name} ({state})"
 
         if verdict.shortfall:

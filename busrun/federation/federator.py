@@ -5,8 +5,9 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
+from busrun.client.pipeline import Pipeline
 from busrun.client.session import Deadline, Session
-from busrun.federation.line import Line
+from busrun.federation.roster import Roster
 from busrun.federation.round_loop import RoundLoop
 from busrun.federation.rounds import Rounds, shortfall_in
 from busrun.federation.state import FederationState
@@ -149,11 +150,12 @@ class Federator:
         if plan.rounds or self._is_new:
             state.essence = essence
             state.forget_saved_strategy()
-        line = resources.enter_context(contextlib.closing(Line(self._session.bus, self._target, plan.name)))
+        pipeline = resources.enter_context(contextlib.closing(Pipeline(self._session.bus)))
+        roster = Roster(self._target, plan.name)
         updates = UpdateStore(self._session, self._directory / "updates", lambda: pack_weights(state.model.weights))
         resources.callback(updates.clear)
         resources.callback(updates.withdraw_global)
-        return Rounds(plan, state, loop, line, updates, _tell, lambda: self._pause(loop, deadline))
+        return Rounds(plan, state, loop, pipeline, roster, updates, _tell, lambda: self._pause(loop, deadline))
 
     def _drive(self, rounds: Rounds, loop: RoundLoop) -> None:
         state, plan = self._state, self._plan
@@ -181,7 +183,7 @@ class Federator:
                 raise _Stopped
             return
         if deadline.left() == 0:
-            loop.driver.why_leave = "its time-out has passed"
+            loop.driver.asked.leave = "its time-out has passed"
             loop.worker.gate.attention = True
         loop.attend()
 
@@ -190,7 +192,7 @@ class Federator:
         try:
             rounds.end(self._out, ends_sites=self._of_config)
         except _Stopped:
-            rounds.asking.line.withdraw_before_leaving()
+            rounds.asking.pipeline.withdraw_before_leaving()
             return Ending("preempted", "it was stopped while it dismissed its sites")
         self._state.shortfall = rounds.shortfall
         notes = [rounds.shortfall, *rounds.left_out]

@@ -37,7 +37,7 @@ class RoundLoop(Feature):
     def go_on(self, is_new: bool) -> None:
         """Past the checkpoint that it started from, and past that one's ending."""
         self._loop.state.begin_loop(None)
-        self._loop.arrive(restore=False, quietly=True)
+        self._loop.arrive(quietly=True)
         self._loop.going_back.forget_earlier_ending()
         if is_new and self._scoring.stopping:
             self._scoring.stopping.restore(None, (), be_patient=False)

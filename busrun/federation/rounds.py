@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from busrun.checkpoint.exports import write_safetensors
+from busrun.client.pipeline import Answer, Pipeline
 from busrun.federation.accounts import read_account, samples_of, training_samples
 from busrun.federation.asking import Asking, Missing
 from busrun.federation.averaging import Update
-from busrun.federation.line import Answer, Line
 from busrun.federation.quorum import Quorum, Rules, Sites, Verdict
+from busrun.federation.roster import Roster
 from busrun.federation.round_loop import RoundLoop
 from busrun.federation.state import FederationState
 from busrun.federation.stored import StoredWeights, read_places
@@ -33,12 +34,13 @@ class Rounds:
         plan: Plan,
         state: FederationState,
         loop: RoundLoop,
-        line: Line,
+        pipeline: Pipeline,
+        roster: Roster,
         store: UpdateStore,
         tell: Callable[[str], None],
         pause: Callable[[], None],
     ) -> None:
-        self.asking = Asking(line, self._show, tell, self._release_late, pause)
+        self.asking = Asking(pipeline, roster, self._show, tell, self._release_late, pause)
         self.shortfall: str | None = None
         """Why the rounds have ended early, if that is because sites have left."""
         self.left_out: collections.deque[str] = collections.deque(maxlen=5)
@@ -61,7 +63,7 @@ class Rounds:
             for site in sorted(quorum.counted):
                 missing = self.asking.gather_from("the start", [site], None, lambda _: order, self._adopt)
                 causes = {name: each.cause for name, each in missing.items()}
-                if self._state.model.weights or self.asking.line.sites().get(site) == "here":
+                if self._state.model.weights or self.asking.roster.sites().get(site) == "here":
                     break
         if not self._state.model.weights:
             self._dismiss(quorum.counted, None)
@@ -87,14 +89,14 @@ class Rounds:
         """Leave the last average in a file, and with every site."""
         self._count_round(with_scores=False)
         self.asking.terms = None
-        self.asking.line.withdraw_all()
+        self.asking.pipeline.withdraw_all()
         weights = self._state.model.weights
         if weights:
             write_safetensors(weights, out, {"round": str(self._progress.step)})
         sites = set(self.asking.sites())
         if self._state.has_only_first_weights:
             # With no average to give, a site that has begun no round must not lose its own weights to the first site's.
-            untouched = {name for name, each in self.asking.line.snapshots.items() if each.round is None}
+            untouched = {name for name, each in self.asking.roster.snapshots.items() if each.round is None}
             self._dismiss(untouched, None)
             sites -= untouched
         self._dismiss(sites, self._store.global_blob if weights else None)
@@ -233,7 +235,7 @@ class Rounds:
 
         missing = dismiss(sites, blob)
         # A straggler, or one whose disk is full, stays a site, so that it can still be given the average.
-        sites_now = self.asking.line.sites()
+        sites_now = self.asking.roster.sites()
         can_wait = {site for site, each in missing.items() if each.is_late or each.cause.startswith(UNSAVED)}
         refusing = [site for site in missing if sites_now.get(site) == "here" and site not in can_wait]
         if blob and refusing:
@@ -250,9 +252,11 @@ class Rounds:
 
     def _release_late(self, answer: Answer) -> None:
         weights = answer.outcomes[0].weights if answer.outcomes else None
-        if weights and isinstance(answer.order, Round):
+        if weights and isinstance(answer.command, Round):
             self._store.release(weights.modules.get("model"))
-            self._tell(f"{answer.site}'s update is left out: it is for round {answer.order.number}, which has closed.")
+            self._tell(
+                f"{answer.worker}'s update is left out: it is for round {answer.command.number}, which has closed."
+            )
 
     def _show(self, text: str | None) -> None:
         self._loop.worker.ranks.waiting_for = text

@@ -81,7 +81,7 @@ class Lifecycle:
             ending = control.ending
             assert ending
             if ending.state == "preempted":
-                control.tell_driver(holds=True)
+                control.tell_of_hold()
                 raise
             state.runner.outcome, state.runner.reason = "terminated", ending.reason
             with self.driver.aside():
@@ -159,7 +159,7 @@ class TrainingSession:
     def aim(self, limit: tuple[int, int], steps: int | None) -> None:
         """End at `limit`, and park after `steps` more steps."""
         self.set_limits(*limit)
-        self._loop.point.driver.park_at = NEVER if steps is None else self.progress.step + steps
+        self._loop.point.driver.asked.park_at = NEVER if steps is None else self.progress.step + steps
         self._loop.point.worker.gate.attention = True
 
     def is_cut_short(self) -> bool:

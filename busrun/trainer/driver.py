@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from busrun.found.state import FoundState
 from busrun.gate import NEVER
-from busrun.protocol.errors import UsageError
+from busrun.protocol.errors import BusrunError, UsageError
 from busrun.state.randomness import global_states, randomness_kept, restore_global_states
 from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.options import Options
@@ -34,6 +34,7 @@ class Driver(LoopDriver):
         fire: Callable[[str], None],
         surroundings: Callable[[], contextlib.AbstractContextManager[None]],
         at_safe_point: Callable[[], None],
+        scorer: Callable[[str, int], Callable[[], object] | None],
     ) -> None:
         """`surroundings` is entered whenever the loop runs: a generator must not yield inside a `with` of torch's."""
         super().__init__()
@@ -41,7 +42,7 @@ class Driver(LoopDriver):
         self.session: Session | None = None
         self.found: FoundState | None = None
         """It outlasts a run, since the next one goes on with what this one has changed."""
-        self._at_safe_point = at_safe_point
+        self._at_safe_point, self._scorer = at_safe_point, scorer
         self.is_at_safe_point = False
         self._fire = fire
         self._surroundings = surroundings
@@ -51,6 +52,10 @@ class Driver(LoopDriver):
         self._thread: threading.Thread | None = None
         self._requests: collections.deque[tuple[Callable[[], object], bool]] = collections.deque()
         self._random: dict[str, Any] | None = None
+        self._refusal: BusrunError | None = None
+        self._hook_error: BusrunError | None = None
+        self._has_fired_interrupt = False
+        """And not yet "resume"."""
         _drivers.add(self)
 
     @property
@@ -64,7 +69,7 @@ class Driver(LoopDriver):
                 if self._is_running or self.is_on_this_thread:
                     raise UsageError("run() is under way already. From a hook or another thread, interrupt() ends it.")
                 self._lock.wait()
-            self._thread, self._is_running, self.why_park = threading.current_thread(), True, None
+            self._thread, self._is_running, self.asked.park = threading.current_thread(), True, None
         with self._letting_go():
             yield
 
@@ -88,14 +93,14 @@ class Driver(LoopDriver):
             _parked.update(dict.fromkeys(_places(session.worker.options), self))
             if session.signals.received:
                 self.advance()
-        refusal, self.refusal = self.refusal, None
+        refusal, self._refusal = self._refusal, None
         if refusal:
             raise refusal
 
     def interrupt(self) -> None:
         with self._lock:
             if self._is_running:
-                self.why_park = self.why_park or "it was interrupted by its script"
+                self.asked.park = self.asked.park or "it was interrupted by its script"
         self._knock()
 
     def request(self, function: Callable[[], object], is_abort: bool = False) -> None:
@@ -128,7 +133,7 @@ class Driver(LoopDriver):
     def leave(self, reason: str) -> None:
         """End a parked loop as a preemption would. For the thread that drives."""
         if self.loop:
-            self.why_leave, self.park_at = reason, NEVER
+            self.asked.leave, self.asked.park_at = reason, NEVER
             with randomness_kept():
                 self.advance()
 
@@ -143,7 +148,7 @@ class Driver(LoopDriver):
         return bool(self._requests)
 
     def serve_requests(self) -> None:
-        while self._requests and not self.command:
+        while self._requests and not self.asked.command:
             with self.aside():
                 self._requests.popleft()[0]()
 
@@ -152,13 +157,30 @@ class Driver(LoopDriver):
         if any(is_abort for _, is_abort in list(self._requests)):
             self.serve_requests()
 
-    def hold_begins(self) -> None:
-        with self.aside():
-            self._fire("interrupt")
+    def note_refusal(self, error: BusrunError) -> None:
+        # Raised once the loop has parked, so that it does not fail the run.
+        self._refusal, self.asked.park = error, f"its script's {error}"
 
-    def hold_ends(self) -> None:
-        with self.aside():
-            self._fire("resume")
+    def note_restart(self) -> None:
+        self._has_fired_interrupt = True
+
+    def note_hold(self, holds: bool) -> bool:
+        if holds == self._has_fired_interrupt:
+            return False
+        self._has_fired_interrupt = holds
+        try:
+            with self.aside():
+                self._fire("interrupt" if holds else "resume")
+        except BusrunError as error:
+            self._hook_error = error
+            raise
+        return True
+
+    def has_raised(self, error: BusrunError) -> bool:
+        return error is self._hook_error
+
+    def scorer(self, split: str, steps: int) -> Callable[[], object] | None:
+        return self._scorer(split, steps)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -192,21 +214,22 @@ class Driver(LoopDriver):
                 with self._surroundings():
                     self.serve_requests()
                 # Only then, since it takes all ranks.
-                if self.command or self.why_leave or self.session.control.requested_end is not None:
-                    self.why_park = self.why_park or "it was interrupted by its script"
+                if self.asked.command or self.asked.leave or self.asked.end is not None:
+                    self.asked.park = self.asked.park or "it was interrupted by its script"
                     self.advance()
 
     def _give_way(self, reason: str) -> None:
         def ask() -> None:
-            self.why_leave = reason if self.loop else None
+            self.asked.leave = reason if self.loop else None
 
         # One that another thread has set going again keeps its place.
         if self._thread is None:
             self.request(ask)
 
     def _forget_loop(self) -> None:
-        self.loop = self.session = self._random = self.why_leave = self.command = None
-        self.park_at, self.is_parked = NEVER, False
+        self.loop = self.session = self._random = self._hook_error = None
+        self.asked.end = self.asked.leave = self.asked.command = None
+        self.asked.park_at, self._has_fired_interrupt = NEVER, False
         for place in [place for place, driver in _parked.items() if driver is self]:
             del _parked[place]
 

@@ -74,7 +74,7 @@ class Evaluator(Runner):
             ):
                 raise UsageError("an evaluation is interrupted. Finish it with run(), or drop it with abort().")
             done = self._loop_state.progress.step if self._lifecycle.is_attached else 0
-            self._driver.park_at = NEVER if steps is None else done + steps
+            self._driver.asked.park_at = NEVER if steps is None else done + steps
             with progress_bar(self._shows_progress, self._loop_state):
                 self._driver.advance()
         return self.metrics

@@ -94,7 +94,9 @@ class Runner:
         self._splits = Splits(data, lambda: self.build_data(), "train" if trains else "val", loading)
         self._loop_state = LoopState(self, self._hooks, name_metrics(metrics), _PRECISIONS[precision], timers, measure)
         self._evaluation = EvaluationLoop(self._loop_state, self._splits, self._place)
-        self._driver = Driver(self._loop_state.fire_main, self._surroundings, self._loop_state.at_safe_point)
+        self._driver = Driver(
+            self._loop_state.fire_main, self._surroundings, self._loop_state.at_safe_point, self._scorer
+        )
         self._lifecycle = Lifecycle(self._loop_state, self._driver, self._release)
         self._place()
 
@@ -249,7 +251,10 @@ class Runner:
 
     def _abort(self) -> None:
         if self._lifecycle.is_attached:
-            self._driver.command = "abort"
+            self._driver.asked.command = "abort"
+
+    def _scorer(self, split: str, steps: int) -> Callable[[], object] | None:
+        return None
 
     def _pieces(self) -> dict[str, Any]:
         return dict(self.models)

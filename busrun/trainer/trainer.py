@@ -1,7 +1,6 @@
 """`Trainer`: its methods and hooks, and how its parts are put together."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -87,7 +86,6 @@ class Trainer(Runner):
         self._tuner = FineTuner(self._training, self._splits)
         self._runs = Runs(self._fit, self._lifecycle, self._options, self._place)
         self._driver.found = find_state(self._options(), False, self._roots, {id(self): _NOT_CARRIED})
-        self._driver.scorer = functools.partial(make_scorer, self, self._driver, self._tuner)
         self._place()
 
     def build_optimizer(self) -> Any:
@@ -197,7 +195,7 @@ class Trainer(Runner):
 
         def make() -> None:
             if self._lifecycle.is_attached:
-                self._driver.command = "checkpoint"
+                self._driver.asked.command = "checkpoint"
             elif self.outcome:
                 raise BusrunError("this run has ended, and has its last checkpoint. save_model keeps later changes.")
 
@@ -269,6 +267,9 @@ class Trainer(Runner):
         with torch.enable_grad():
             yield
         self._modes = modes_of(self.models.values())
+
+    def _scorer(self, split: str, steps: int) -> Callable[[], object]:
+        return make_scorer(self, self._driver, self._tuner, split, steps)
 
     def _pieces(self) -> dict[str, Any]:
         pieces: dict[str, Any] = dict(self.models)

@@ -216,7 +216,7 @@ class BlocklessRun(Run):
             return
         self.outcome = "completed" if ending else None
         # What the code after the loops logs takes the place of what it logged in an earlier process.
-        session.loop.arrive(restore=False, quietly=True)
+        session.loop.arrive(quietly=True)
         worker.become("running", "its loop has ended, and commands wait for another")
         # No safe point may come again, so a signal is the script's own.
         session.signals.release()

@@ -3,10 +3,10 @@
 import contextlib
 import threading
 
+from busrun.checkpoint.claim import Claim
 from busrun.checkpoint.files import CannotWrite
-from busrun.checkpoint.manifest import Damaged
+from busrun.checkpoint.manifest import Damaged, entries_in
 from busrun.checkpoint.since import SINCE, SPARE, Change, Since, read_since, write_since, write_spare
-from busrun.checkpoint.store import CheckpointStore
 from busrun.gate import NEVER
 from busrun.notices import warn
 from busrun.protocol.errors import START_OVER, BusrunError
@@ -16,16 +16,15 @@ from busrun.worker.worker import Worker
 class CommandLog:
     """All ranks have the same. What it is given is on disk when it returns, or it raises on all and is as before."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, claim: Claim | None) -> None:
         self.since = Since()
-        self.store: CheckpointStore | None = None
-        self._worker = worker
+        self._worker, self._claim = worker, claim
         self._writing = threading.RLock()
         self._is_as_stored = False
 
     def read(self) -> None:
-        assert self.store
-        ranks, path = self._worker.ranks, self.store.path
+        assert self._claim
+        ranks, path = self._worker.ranks, self._claim.path
 
         def read() -> str:
             try:
@@ -48,10 +47,10 @@ class CommandLog:
         """Once the run is certain to go on: whatever the file had that is not this run's goes."""
 
         def write() -> None:
-            if self.store and (self.store.path / SINCE).exists() and not self._is_as_stored:
+            if self._claim and (self._claim.path / SINCE).exists() and not self._is_as_stored:
                 self._write(self.since, may_use_spare=True)
-            elif self.store:
-                write_spare(self.store.path, self.since)
+            elif self._claim:
+                write_spare(self._claim.path, self.since)
 
         self._worker.ranks.decide("the commands", write)
 
@@ -64,15 +63,15 @@ class CommandLog:
 
     def add_break(self) -> None:
         """After the checkpoint of a command that cannot be made again, which is what counts."""
-        if store := self.store:
-            serial, step = self._worker.ranks.decide("a change", lambda: store.entries()[-1][:2])
+        if claim := self._claim:
+            serial, step = self._worker.ranks.decide("a change", lambda: entries_in(claim.path)[-1][:2])
             with contextlib.suppress(CannotWrite):
                 self._store(self.since.replace(breaks=[*self.since.breaks, (serial, step)]))
 
     def _store(self, since: Since) -> None:
         def write() -> int:
             # No restart and no abort goes back further than the oldest checkpoint.
-            oldest = min((entry.step for entry in self.store.entries()), default=0) if self.store else 0
+            oldest = min((entry.step for entry in entries_in(self._claim.path)), default=0) if self._claim else 0
             # The spare room is for the terminate that is the way out of a full disk.
             self._write(since.from_step(oldest), may_use_spare=False)
             return oldest
@@ -96,14 +95,14 @@ class CommandLog:
     def put_back(self) -> None:
         """For any thread, should its file have been deleted with the checkpoints."""
         with self._writing, contextlib.suppress(BusrunError):
-            if self.store and self._worker.ranks.leads and not (self.store.path / SPARE).exists():
+            if self._claim and self._worker.ranks.leads and not (self._claim.path / SPARE).exists():
                 self._write(self.since, may_use_spare=False)
 
     def _write(self, since: Since, may_use_spare: bool) -> None:
-        if self.store and self._worker.ranks.leads:
+        if self._claim and self._worker.ranks.leads:
             with self._writing:
                 try:
-                    write_since(self.store.path, since, may_use_spare)
+                    write_since(self._claim.path, since, may_use_spare)
                     self.since = since
                 except OSError as error:
-                    raise CannotWrite(f"cannot write {self.store.path / SINCE}: {error.strerror}") from error
+                    raise CannotWrite(f"cannot write {self._claim.path / SINCE}: {error.strerror}") from error

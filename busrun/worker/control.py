@@ -2,12 +2,12 @@
 
 import collections
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
-from busrun.checkpoint.files import CannotWrite
+from busrun.checkpoint.files import CannotWrite, Checkpoint
 from busrun.notices import say
-from busrun.protocol.errors import BusrunError
 from busrun.protocol.lifecycle import Fate
 from busrun.protocol.lifecycle import State as Standing
 from busrun.protocol.messages import Outcome
@@ -28,12 +28,8 @@ class Control:
         self.work: collections.deque[s.Work] = collections.deque()
         """For the safe point to do."""
         self.trace = Trace(worker.options.name, worker.ranks.rank)
-        self.requested_end: str | None = None
-        self.obstacle: str | None = None
-        """What the worker waits for, as rank 0 last said."""
-        self.driver_knows_of_hold = False
-        self.hook_error: BusrunError | None = None
-        """Raised by the script's own hook, and so no refusal of a command."""
+        self.parking = threading.Lock()
+        """Held to park or unpark, and by another thread that sends an event while the loop is parked."""
         self._worker, self._driver, self._features = worker, driver, features
         if worker.options.settings.start_interrupted and worker.can_be_resumed:
             self.state = s.State(pace=s.Held("it was started interrupted", is_initial=True))
@@ -43,6 +39,15 @@ class Control:
     @property
     def held(self) -> s.Held | None:
         return self.state.pace if isinstance(self.state.pace, s.Held) else None
+
+    @property
+    def is_waiting(self) -> bool:
+        return isinstance(self.state.loop, s.Waiting)
+
+    @property
+    def returning_to(self) -> Checkpoint | None:
+        """From a restart or an abort, until the loop stands where that checkpoint was made."""
+        return way.checkpoint if isinstance(way := self.state.way, s.GoingBack) else None
 
     @property
     def ending(self) -> s.Ending | None:
@@ -89,19 +94,24 @@ class Control:
 
     def request_end(self, reason: str) -> None:
         """For any thread. Code that runs only on the way back to a checkpoint is undone, and so is its request."""
-        if self.requested_end is None and not isinstance(self.state.way, s.GoingBack):
-            self.requested_end = reason
+        if self._driver.asked.end is None and not self.returning_to:
+            self._driver.asked.end = reason
             self._worker.gate.knock()
 
     def acknowledge(self, command: str, result: Any = None) -> None:
         if self.held:
-            self.tell_driver(holds=True)
+            self.tell_of_hold()
         self.show_standing()
         self._worker.answer(command, result=result)
 
     def refuse(self, command: str, reason: str, fate: Fate = "refused") -> None:
         self.show_standing()
         self._worker.answer(command, fate, reason)
+
+    def wait_for(self, obstacle: str | None) -> None:
+        """One that rank 0 has found, or none."""
+        if event := machine.wait_for(self.state, obstacle):
+            self.send(event)
 
     def find_obstacle(self) -> str | None:
         return next(filter(None, (feature.obstacle() for feature in self._obstructing)), None)
@@ -111,24 +121,20 @@ class Control:
         return overriding(self._features, "obstacle")
 
     def standing(self) -> tuple[Standing, str | None]:
-        obstacle = self.find_obstacle() if self._worker.ranks.leads else self.obstacle
-        return machine.standing(self.state, self._driver.why_park, obstacle)
+        state = self.state
+        # An acknowledgement comes before the ranks have heard of the obstacle that its command has made or removed.
+        is_ahead = self._worker.ranks.leads and not isinstance(state.loop, s.Parked)
+        if is_ahead and (event := machine.wait_for(state, self.find_obstacle())):
+            state, _ = machine.advance(state, event)
+        return machine.standing(state, self._driver.asked.park)
 
     def show_standing(self) -> None:
         """In the next snapshot, which the caller sees to."""
         self._worker.standing = self.standing()
 
-    def tell_driver(self, holds: bool) -> bool:
-        """True if that was news, on which the script may have asked for something."""
-        if holds == self.driver_knows_of_hold:
-            return False
-        self.driver_knows_of_hold = holds
-        try:
-            (self._driver.hold_begins if holds else self._driver.hold_ends)()
-        except BusrunError as error:
-            self.hook_error = error
-            raise
-        return True
+    def tell_of_hold(self) -> None:
+        """Before anything that the script's hooks for a hold are to come ahead of."""
+        self._driver.note_hold(True)
 
     def last_outcomes(self, snapshot: Snapshot) -> dict[str, Outcome]:
         """The answers that go with the goodbye."""

@@ -1,6 +1,6 @@
 """What a worker does: a state and an event go in, and a state and effects come out. No I/O, threads or clocks.
 
-An event is offered to each of the state's five parts, and the first row that fits a part moves it. An event among a
+An event is offered to each of the state's six parts, and the first row that fits a part moves it. An event among a
 row's effects is offered next.
 """
 
@@ -82,6 +82,12 @@ TABLE: dict[str, tuple[Row, ...]] = {
         Row((s.Running, s.Held), s.Release, s.Running),
         Row(s.Running, s.StopStepping, s.Running),
     ),
+    "loop": (
+        Row((s.Looping, s.Waiting), s.Wait, s.Waiting, lambda _, e: (e.obstacle,)),
+        Row(s.Waiting, s.GoOn, s.Looping),
+        Row((s.Looping, s.Waiting), s.Park, s.Parked, lambda _, e: (e.reason,)),
+        Row(s.Parked, s.Unpark, s.Looping),
+    ),
     "work": (
         Row(s.Idle, s.Begin, s.Applying, lambda _, e: (e.command,), lambda _, e: [s.Apply(e.command)]),
         Row(s.Idle, s.ScriptAsks, s.Idle, effects=lambda _, e: [s.ServeScript(e.command)]),
@@ -94,9 +100,10 @@ TABLE: dict[str, tuple[Row, ...]] = {
         Row(s.Saving, s.Refused, s.Idle, effects=lambda w, e: [s.UndoChange(w.change, w.command, e.reason)]),
     ),
     "way": (
-        Row(_ANY_WAY, s.GoBack, s.GoingBack, _and_command),
-        Row(s.GoingBack, s.Arrived, s.Back, _same, when=lambda w, _: bool(w.commands)),
+        Row(_ANY_WAY, s.GoBack, s.GoingBack, lambda w, e: (*_and_command(w, e), e.checkpoint)),
+        Row(s.GoingBack, s.Arrived, s.Back, lambda w, _: (w.commands,), when=lambda w, _: bool(w.commands)),
         Row(s.GoingBack, s.Arrived, s.Forward),
+        Row(s.GoingBack, s.GiveUp, s.Forward),
         Row((s.Forward, s.Dropping), s.Drop, s.Dropping, _and_command),
         Row((s.Back, s.Dropping), s.Settled, s.Forward, effects=lambda w, _: [*map(s.Acknowledge, w.commands)]),
     ),
@@ -168,13 +175,22 @@ def next_event(state: s.State, requests: RankRequests) -> s.Event | None:
     return None
 
 
-def standing(state: s.State, why_parked: str | None, obstacle: str | None) -> tuple[Standing, str | None]:
-    """What its snapshot says."""
-    if isinstance(state.pace, s.Held):
-        return "interrupted", state.pace.reason
-    if why_parked:
-        return "interrupted", f"{why_parked}. Commands wait until its script calls run() again"
-    return ("running", activity(state)) if obstacle is None else ("waiting", obstacle)
+def standing(state: s.State, will_park: str | None = None) -> tuple[Standing, str | None]:
+    """What its snapshot says. It `will_park` before its next step if its script has asked for that."""
+    pace, loop = state.pace, state.loop
+    if isinstance(pace, s.Held):
+        is_parked = isinstance(loop, s.Parked)
+        return "interrupted", f"{pace.reason}, and its script has yet to call run() again" if is_parked else pace.reason
+    if reason := loop.reason if isinstance(loop, s.Parked) else will_park:
+        return "interrupted", f"{reason}. Commands wait until its script calls run() again"
+    return ("waiting", loop.obstacle) if isinstance(loop, s.Waiting) else ("running", activity(state))
+
+
+def wait_for(state: s.State, obstacle: str | None) -> s.Wait | s.GoOn | None:
+    """The event for what rank 0 has found in the way, if that is news."""
+    if obstacle == (state.loop.obstacle if isinstance(state.loop, s.Waiting) else None):
+        return None
+    return s.GoOn() if obstacle is None else s.Wait(obstacle)
 
 
 def tasks_in(part: s.Free | s.Busy) -> tuple[s.Task, ...]:

@@ -1,7 +1,22 @@
 """What each rank brings to a sync at a safe point, and what they come to together."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct
+
+from busrun.gate import NEVER
+
+
+class ScriptRequests(Struct):
+    """What this rank's own code has asked for, on any thread. The machine hears of it once the ranks have agreed."""
+
+    end: str | None = None
+    leave: str | None = None
+    """As a signal would have it."""
+    park: str | None = None
+    park_at: int = NEVER
+    command: Literal["abort", "checkpoint"] | None = None
 
 
 class RankRequests(NamedTuple):

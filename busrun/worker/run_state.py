@@ -33,21 +33,30 @@ from busrun.state.staging import Staging
 from busrun.state.state_adapters import ModuleAdapter
 from busrun.torch_compat.loader_iterators import holding_first_tasks
 from busrun.torch_compat.objects import version_of
+from busrun.worker.control import Control
 from busrun.worker.features.base import Feature
 from busrun.worker.identity import describe_run, differences
 from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.loop.place import LoopPlace
 from busrun.worker.signals import Signals
+from busrun.worker.states import Arrived
 from busrun.worker.updates import LastUpdate
 from busrun.worker.worker import Worker
 
 
 class RunState:
     def __init__(
-        self, worker: Worker, driver: LoopDriver, signals: Signals, features: Sequence[Feature], resumable: bool
+        self,
+        worker: Worker,
+        control: Control,
+        driver: LoopDriver,
+        signals: Signals,
+        features: Sequence[Feature],
+        passes: Passes | None,
+        resumable: bool,
     ) -> None:
         makes_steps = driver.makes_steps
-        self._features = features
+        self._control, self._features = control, features
         self.worker = worker
         lenient, replaying = worker.options.resume == "always", signals.leaving_at_once
         is_found = worker.found is not None
@@ -55,8 +64,8 @@ class RunState:
             "seeded": SeededOrder(worker.registry.holds, resumable, lenient, worker.ranks.rank, replaying, is_found),
             "loader": LoaderOrder(resumable or makes_steps, lenient, replaying),
         }
-        self._passes = driver.passes
-        self.data: SeededOrder | LoaderOrder | Passes = driver.passes or self._orders[worker.options.settings.order]
+        self._passes = passes
+        self.data: SeededOrder | LoaderOrder | Passes = passes or self._orders[worker.options.settings.order]
         self.way_back = contextlib.ExitStack()
         self.found = worker.found
         if self.found:
@@ -66,8 +75,6 @@ class RunState:
         self.loop = LoopPlace()
         self.changes = 0
         """How many times `set` and `skip` have been applied."""
-        self.returning_to: Checkpoint | None = None
-        """Set from a restart or an abort until the loop stands where that checkpoint was made."""
         self.samples = SampleCount()
         self._makes_steps = makes_steps
         self._resumable = resumable or makes_steps
@@ -79,6 +86,10 @@ class RunState:
         self._other_loaders = OtherLoaders()
         self._is_closed = False
         self.last_update = LastUpdate(worker.progress, is_watched=not makes_steps)
+
+    @property
+    def returning_to(self) -> Checkpoint | None:
+        return self._control.returning_to
 
     def position(self) -> Position:
         return self.worker.progress.step, self.worker.progress.epoch, self.data.feed is not None
@@ -146,9 +157,8 @@ class RunState:
 
     def skip_loop(self, at_its_end: Checkpoint | None) -> None:
         if at_its_end:
-            head, self.returning_to, self.loop.limit = self.returning_to, at_its_end, at_its_end.position["limit"]
-            self.restore()
-            self.returning_to = head
+            self.loop.limit = at_its_end.position["limit"]
+            self._restore(at_its_end, "checkpoint")
         elif self.found and self.returning_to and (section := self.found_in(self.returning_to)):
             self.found.skip_loop(section, self.loop.number)
 
@@ -239,7 +249,6 @@ class RunState:
         """Restore, and drop what is logged until `arrive`."""
         recorder = self.worker.recorder
         recorder.muted = True
-        self.returning_to = checkpoint
         self.restore(None)
         recorder.branch_from(thaw(checkpoint.content["records"]))
         data = thaw(checkpoint.content["data"])
@@ -255,14 +264,19 @@ class RunState:
         Returns the loader to use.
         """
         assert self.returning_to
-        worker, progress, content = self.worker, self.worker.progress, self.returning_to.content
-        position, is_found = content["position"], self.found_in(self.returning_to) is not None
+        return self._restore(self.returning_to, when, loader, places_source)
+
+    def _restore(
+        self, checkpoint: Checkpoint, when: When | None, loader: Any = None, places_source: bool = False
+    ) -> Any:
+        worker, progress, content = self.worker, self.worker.progress, checkpoint.content
+        position, is_found = content["position"], self.found_in(checkpoint) is not None
         # A model may get the checkpoint's layers only from the opening code, or from found state after that.
         pieces = content["state"] | (content.get("epoch_weights", {}) if when == "epoch" else {})
         restore_pieces = functools.partial(worker.registry.restore, pieces, is_found and when in (None, "epoch"))
         if is_found and when:
-            loader = self.restore_found(when, restore_pieces, loader, places_source)
-            if self.found and self.found.is_data_as_before and self._is_unedited():
+            loader = self.restore_found(checkpoint, when, restore_pieces, loader, places_source)
+            if self.found and self.found.is_data_as_before and self._is_unedited(checkpoint):
                 self.data.epochs.allow_change()
         else:
             restore_pieces()
@@ -282,7 +296,7 @@ class RunState:
         worker.registry.generators.restore(random["registered"])
         if self.found and when == "epoch":
             self.found.begin_epoch()
-        if when == "epoch" and self.is_placed(self.returning_to):
+        if when == "epoch" and self.is_placed(checkpoint):
             # As in `batches(enumerate(loader))`, the opening code may start the loader before busrun sees it.
             self.way_back.enter_context(holding_first_tasks())
         return loader
@@ -294,8 +308,8 @@ class RunState:
     def arrive(self) -> None:
         self.way_back.close()
         self.announce_branch()
-        self.returning_to = None
         self.worker.recorder.muted = False
+        self._control.send(Arrived())
 
     def announce_branch(self) -> None:
         """From now on, history leaves out what came after the checkpoint."""
@@ -314,7 +328,7 @@ class RunState:
         if self.found and not self._makes_steps:
             self.found.close()
         self._other_loaders.close()
-        self.returning_to = self._epoch_random = self._loop_end_random = None
+        self._epoch_random = self._loop_end_random = None
 
     def _pin_modes(self, pinned: bool) -> None:
         for piece in self.worker.registry.pieces.values():
@@ -350,15 +364,20 @@ class RunState:
         return bool(section and section.get(PLACED) and checkpoint.position["mid_epoch"])
 
     def restore_found(
-        self, when: When, restore_pieces: Callable[[], None], loader: Any, places_source: bool = False
+        self,
+        checkpoint: Checkpoint,
+        when: When,
+        restore_pieces: Callable[[], None],
+        loader: Any,
+        places_source: bool = False,
     ) -> Any:
-        assert self.found and self.returning_to
-        section = self.found_in(self.returning_to)
-        ranks, old_ranks = self.worker.ranks, self.returning_to.ranks
+        assert self.found
+        section, is_unedited = self.found_in(checkpoint), self._is_unedited(checkpoint)
+        ranks, old_ranks = self.worker.ranks, checkpoint.ranks
         with (
             contextlib.nullcontext() if old_ranks == ranks.size else fitting_samplers(ranks.rank, ranks.size, old_ranks)
         ):
-            loader = self.found.restore(section, when, self._is_unedited(), restore_pieces, loader, places_source)
+            loader = self.found.restore(section, when, is_unedited, restore_pieces, loader, places_source)
         if self.found.other_base and self.worker.options.resume != "always":
             raise BusrunError(
                 f"the adapter was trained on another frozen base: {listing(self.found.other_base, most=3)} came out "
@@ -369,24 +388,25 @@ class RunState:
 
     def pass_over_loops(self) -> None:
         """On the way back, before a loop of a script with no block."""
-        section = self.returning_to and self.found_in(self.returning_to)
-        if self.found and section and self._is_same_script():
+        if self.found and (section := self._found_by_same_script()):
             self.loop.number += self.found.pass_over_loops(section)
 
     def has_come_another_way(self) -> bool:
         """To the loop that has just begun, on the way back."""
-        section = self.returning_to and self.found_in(self.returning_to)
-        return bool(self.found and section and self._is_same_script() and self.found.has_come_another_way(section))
+        return bool(
+            self.found and (section := self._found_by_same_script()) and self.found.has_come_another_way(section)
+        )
 
-    def _is_unedited(self) -> bool:
+    def _found_by_same_script(self) -> Any:
         checkpoint = self.returning_to
-        assert checkpoint
-        is_alike = checkpoint.position["limit"] == self.loop.limit and checkpoint.ranks == self.worker.ranks.size
-        return is_alike and self._is_same_script()
+        return self.found_in(checkpoint) if checkpoint and self._is_same_script(checkpoint) else None
 
-    def _is_same_script(self) -> bool:
-        assert self.returning_to
-        edits = differences(self.returning_to.content["description"], self.description, "given", "params", "source")
+    def _is_unedited(self, checkpoint: Checkpoint) -> bool:
+        is_alike = checkpoint.position["limit"] == self.loop.limit and checkpoint.ranks == self.worker.ranks.size
+        return is_alike and self._is_same_script(checkpoint)
+
+    def _is_same_script(self, checkpoint: Checkpoint) -> bool:
+        edits = differences(checkpoint.content["description"], self.description, "given", "params", "source")
         return not edits and self.worker.options.resume != "always"
 
 

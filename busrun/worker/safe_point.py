@@ -74,10 +74,18 @@ class SafePoint:
         if is_sync:
             self._ranks.schedule()
         while (answer := self.reach()) is Answer.PARK:
-            yield PARKED
-            with self.driver.parking:
-                self.driver.is_parked = False
+            yield from self.park()
         return answer is Answer.GO_ON
+
+    def park(self) -> Iterator[Any]:
+        """After that answer. The driver then asks again."""
+        yield PARKED
+        self.unpark()
+
+    def unpark(self) -> None:
+        with self._control.parking:
+            self._control.send(s.Unpark())
+        self.worker.gate.attention = True
 
     def watched(self, batches: Iterator[Any]) -> Iterator[Any]:
         for feature in self._watching:
@@ -142,7 +150,7 @@ class SafePoint:
         if self._agreed.command == "abort":
             self._take(s.ScriptAsks("abort"))
             return self._unwind_if_need_be()
-        if not isinstance(control.state.way, s.GoingBack):
+        if not control.returning_to:
             if any(feature.turns_back(self._agreed) for feature in self._turning):
                 return self._unwind_if_need_be()
             self._do_what_is_due()
@@ -153,7 +161,8 @@ class SafePoint:
             # An abort is under way, and no hold must keep it from its end.
             self._ranks.end_sync()
             return Answer.GO_ON
-        self._command, control.obstacle, next_due = self._ask_leader()
+        self._command, obstacle, next_due = self._ask_leader()
+        control.wait_for(obstacle)
         if command := self._command:
             self._take(s.Begin(command.id), f"{commands.name_of(command.arguments)} from {command.by}")
             return self._unwind_if_need_be()
@@ -174,44 +183,43 @@ class SafePoint:
     def _wait_or_go_on(self, next_due: int) -> Answer | None:
         worker, control, driver = self.worker, self._control, self.driver
         if self._agreed.park and self._agreed.may_park:
-            driver.why_park = self._agreed.park
-            control.tell_driver(holds=True)
-            state, reason = control.standing()
-            worker.become(state, f"{reason}, and its script has yet to call run() again" if control.held else reason)
-            with driver.parking:
-                driver.is_parked = True
+            driver.asked.park = self._agreed.park
+            driver.note_hold(True)
+            with control.parking:
+                control.send(s.Park(self._agreed.park))
+                worker.become(*control.standing())
             return Answer.PARK
-        if control.tell_driver(holds=control.held is not None):
+        if driver.note_hold(control.held is not None):
             return None
-        if control.held or control.obstacle is not None:
+        if control.held or control.is_waiting:
             worker.become(*control.standing())
             self._ranks.wait()
             return None
         worker.become("running", machine.activity(control.state))
-        worker.gate.next_stop = min(driver.park_at, next_due)
+        worker.gate.next_stop = min(driver.asked.park_at, next_due)
         self._ranks.end_sync()
         return Answer.GO_ON
 
     def _requests(self) -> RankRequests:
-        driver, step = self.driver, self.worker.progress.step
+        asked, step = self.driver.asked, self.worker.progress.step
         received, pace = self._signals.received, self._control.state.pace
-        has_made_its_steps = "it has made the steps that its script asked for" if step >= driver.park_at else None
+        has_made_its_steps = "it has made the steps that its script asked for" if step >= asked.park_at else None
         return RankRequests(
-            end=self._control.requested_end,
+            end=asked.end,
             signal=received and int(received),
-            leave=driver.why_leave,
-            park=driver.why_park or has_made_its_steps,
+            leave=asked.leave,
+            park=asked.park or has_made_its_steps,
             may_park=self._may_park,
             has_stepped=isinstance(pace, s.Stepping) and step >= pace.last,
             at_barrier=self._at_barrier,
             score=self.worker.recorder.watched_share(),
-            command=driver.command,
-            has_requests=driver.has_requests(),
+            command=asked.command,
+            has_requests=self.driver.has_requests(),
         )
 
     def _agreed_end(self) -> str | None:
         """A lone rank need not wait for a sync to agree with itself."""
-        return self._agreed.end if self._ranks.size > 1 else self._control.requested_end
+        return self._agreed.end if self._ranks.size > 1 else self.driver.asked.end
 
     def _ask_leader(self) -> tuple[QueuedCommand | None, str | None, int]:
         ranks, command = self._ranks, None
@@ -279,7 +287,7 @@ class SafePoint:
             assert self._command
             return self.handlers[type(self._command.arguments)](self._command, self._command.arguments)
         except BusrunError as error:
-            if error is self._control.hook_error:
+            if self.driver.has_raised(error):
                 raise
             return s.Refused(str(error))
 
@@ -307,16 +315,14 @@ class SafePoint:
         if name is None:
             driver.serve_requests()
             return
-        if driver.command == name:
-            driver.command = None
+        if driver.asked.command == name:
+            driver.asked.command = None
         if name == "abort":
-            driver.why_park = "it was aborted by its script"
+            driver.asked.park = "it was aborted by its script"
         command = QueuedCommand(
             new_id(), commands.Abort() if name == "abort" else commands.Checkpoint(), "its script", is_local=True
         )
         try:
             self.handlers[type(command.arguments)](command, command.arguments)
         except BusrunError as error:
-            # Raised once the loop has parked, so that it does not fail the run.
-            driver.refusal = BusrunError(f"{name} failed: {error}")
-            driver.why_park = f"its script's {driver.refusal}"
+            driver.note_refusal(BusrunError(f"{name} failed: {error}"))

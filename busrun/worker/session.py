@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from busrun.checkpoint.claim import Claim
 from busrun.data.loader_workers import shield_unforked_workers
+from busrun.data.passes import Passes
 from busrun.found.state import FoundState
 from busrun.inspection.secrets import secrets_around
 from busrun.loader_shield import shield_fork_server
@@ -84,8 +85,9 @@ class Session:
         extras: Sequence[Feature] = (),
         found: FoundState | None = None,
         params: dict[str, Any] | None = None,
+        passes: Passes | None = None,
     ) -> None:
-        """`params` becomes the worker's live ones."""
+        """`params` becomes the worker's live ones. `passes` are those of a framework, which loads by itself."""
         is_resumable = options.checkpoint_directory() or (driver and driver.makes_steps and not options.launch.probe)
         is_saved = options.role == "trainer" and is_resumable
         try:
@@ -120,11 +122,11 @@ class Session:
                 features.append(
                     Inspecting(worker.ranks, found, None if is_saved else "an evaluator has no checkpoints")
                 )
-            self.loops = self._build_trainer() if options.role == "trainer" else self._build_evaluator()
+            self.loops = self._build_trainer(passes) if options.role == "trainer" else self._build_evaluator()
             if link := worker.link:
                 kinds = {*self.point.handlers, Stack}
                 commands = [name for name, kind in BY_COMMAND.items() if kind in kinds and name not in driver.lacks]
-                inbox = Inbox(worker, self.control, driver, features, commands, self._departing)
+                inbox = Inbox(worker, self.control, features, commands, self._departing)
                 worker.ranks.together("joining the bus", lambda: link.start(inbox))
         except BaseException as error:
             worker.ranks.fail(repr(error))
@@ -150,12 +152,13 @@ class Session:
             options.own_bus.note_start()
         note_start(worker, self.loop.state.description if options.role == "trainer" else {})
 
-    def _build_trainer(self) -> Training:
+    def _build_trainer(self, passes: Passes | None) -> Training:
         worker, control, driver = self.worker, self.control, self._driver
         features, offloading = self._features, self.offloading
-        options, commands = worker.options, CommandLog(worker)
+        options = worker.options
         claim = Claim(options.prepare_checkpoint_directory) if options.checkpoint_directory() else None
-        state = RunState(worker, driver, self.signals, features, resumable=claim is not None)
+        commands = CommandLog(worker, claim)
+        state = RunState(worker, control, driver, self.signals, features, passes, resumable=claim is not None)
         self.checkpoints = checkpoints = Checkpoints(worker, control, driver, state, claim, commands, features)
         mirror = self._mirror((lambda: claim.path) if claim else None, checkpoints.wait_for_writes)
         going_back = GoingBack(worker, control, driver, state, checkpoints, commands, offloading, features, mirror)

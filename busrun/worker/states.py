@@ -1,11 +1,14 @@
 """What a worker can be doing, what can happen to it, and what it then does. `machine` has the transitions."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from msgspec import Struct
 
 from busrun.protocol.lifecycle import State as Standing
+
+if TYPE_CHECKING:
+    from busrun.checkpoint.files import Checkpoint
 
 
 class Ending(NamedTuple):
@@ -58,6 +61,25 @@ class Held(Struct, frozen=True):
     """It was started so, and nobody has held it on purpose."""
 
 
+# What else keeps its loop at a safe point
+
+
+class Looping(Struct, frozen=True):
+    pass
+
+
+class Waiting(Struct, frozen=True):
+    """Unlike a hold, `resume` does not end it."""
+
+    obstacle: str
+
+
+class Parked(Struct, frozen=True):
+    """A Trainer's script has its thread back."""
+
+    reason: str
+
+
 # The command that it is applying
 
 
@@ -86,6 +108,8 @@ class GoingBack(Struct, frozen=True):
     """To a checkpoint, after a restart or an abort. What the script does on the way is undone."""
 
     commands: tuple[str, ...]
+    checkpoint: "Checkpoint"
+    """This rank's part of it. The machine only passes it on."""
 
 
 class Back(Struct, frozen=True):
@@ -131,9 +155,10 @@ class Ended(Struct, frozen=True):
 
 
 class State(NamedTuple):
-    """Five parts, since they vary independently."""
+    """Six parts, since they vary independently."""
 
     pace: Running | Stepping | Held = Running()
+    loop: Looping | Waiting | Parked = Looping()
     work: Idle | Applying | Saving = Idle()
     way: Forward | GoingBack | Back | Dropping = Forward()
     task: Free | Busy = Free()
@@ -176,6 +201,22 @@ class StopStepping(Event, frozen=True):
     step: int
 
 
+class Wait(Event, frozen=True):
+    obstacle: str
+
+
+class GoOn(Event, frozen=True):
+    pass
+
+
+class Park(Event, frozen=True):
+    reason: str
+
+
+class Unpark(Event, frozen=True):
+    pass
+
+
 class Begin(Event, frozen=True):
     command: str
 
@@ -210,11 +251,16 @@ class ScriptAsks(Event, frozen=True):
 
 
 class GoBack(Event, frozen=True):
+    checkpoint: "Checkpoint"
     command: str | None = None
 
 
 class Arrived(Event, frozen=True):
     pass
+
+
+class GiveUp(Event, frozen=True):
+    """It has ended on the way back."""
 
 
 class Drop(Event, frozen=True):

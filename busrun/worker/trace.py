@@ -24,12 +24,11 @@ class Trace:
         _configure(self._level)
 
     def note(self, step: int, event: states.Event, state: states.State, label: str | None = None) -> None:
-        # A result or a change may be large, and must not be kept alive.
-        is_heavy = isinstance(event, states.Applied | states.Changed)
+        # A result, a change or a checkpoint may be large, and must not be kept alive.
+        is_heavy = isinstance(event, states.Applied | states.Changed | states.GoBack)
         shown = label or (type(event).__name__ if is_heavy else event)
-        self._last.append(
-            (time.time(), step, shown, describe(state) if isinstance(state.work, states.Saving) else state)
-        )
+        has_heavy_part = isinstance(state.work, states.Saving) or isinstance(state.way, states.GoingBack)
+        self._last.append((time.time(), step, shown, describe(state) if has_heavy_part else state))
         # `dictConfig` disables every logger that it does not name.
         logger.disabled &= not self._level
         if logger.isEnabledFor(logging.DEBUG):

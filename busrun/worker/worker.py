@@ -70,6 +70,7 @@ class Worker:
         self.transfers = WeightTransfers(options.bus) if options.bus else None
         self.recorder = Recorder(
             self.progress,
+            self.gate,
             self.link.outbox.add if self.link else None,
             branches=options.role == "trainer" and ranks.leads,
         )

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import busrun
+from busrun.client.pipeline import Answer
 from busrun.federation import FedAdam, FedAvg, FedAvgM, Strategy, Update, average
 from busrun.federation.accounts import read_account, samples_of, training_samples
 from busrun.federation.asking import Asking
 from busrun.federation.federator import check_against_target
-from busrun.federation.line import Answer
 from busrun.federation.model import GlobalModel
 from busrun.federation.quorum import Quorum, Rules
 from busrun.federation.rounds import shortfall_in
@@ -242,9 +242,9 @@ def test_a_refused_connection_is_no_fault_of_the_disk_or_of_a_site(kind, tmp_pat
             store.global_blob()
 
     sites, order = {"site": "here"}, Mock()
-    line = Mock(seconds=0.0, snapshots={}, sites=lambda: sites)
-    line.listen.return_value = [Answer("site", order, [Mock(fate="applied")])]
-    asking = Asking(line, Mock(), Mock(), Mock(), Mock())
+    pipeline, roster = Mock(), Mock(seconds=0.0, snapshots={}, sites=lambda: sites)
+    pipeline.listen.return_value = [], [Answer("site", order, [Mock(fate="applied")])]
+    asking = Asking(pipeline, roster, Mock(), Mock(), Mock(), Mock())
     with pytest.raises(kind):
         asking.gather("a round", Quorum(Rules(), 1, sites), lambda _: order, Mock(side_effect=kind()))
 

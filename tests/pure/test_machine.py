@@ -37,7 +37,7 @@ class Worker(RuleBasedStateMachine):
         self.queue, self.work = collections.deque(), collections.deque()
         self.kinds, self.answers = {}, {}
         self.applied, self.on_disk, self.undone = [], set(), set()
-        self.step_goals = {}
+        self.step_goals, self.obstacle = {}, None
 
     @property
     def state(self):
@@ -81,7 +81,12 @@ class Worker(RuleBasedStateMachine):
             "resume": [s.Release(kind, step), s.Applied()],
             "step": [s.Release(kind, step), s.MakeSteps(command, "a test", step, 2), s.Deferred()],
             "terminate": [s.End(s.Ending("terminated", "asked", command)), s.Deferred()],
-            "abort": [s.StopStepping(kind, step), s.GoBack(command), s.Hold("back", kind, step, True), s.Deferred()],
+            "abort": [
+                s.StopStepping(kind, step),
+                s.GoBack("step 0", command),
+                s.Hold("back", kind, step, True),
+                s.Deferred(),
+            ],
             "skip": [s.BeginTask(s.Task(kind, "it skips", command)), s.Release(kind, step), s.Deferred()],
             "look": [s.Applied(1)],
             "change": [s.Changed(1, Change(command))],
@@ -127,14 +132,20 @@ class Worker(RuleBasedStateMachine):
             self.send(s.Settled())
         elif (skip := self.skip()) and self.step == self.step_goals[skip.command]:
             self.send(s.EndTask("skip"))
-        elif event := machine.next_event(state, agreed):
+        elif (event := machine.next_event(state, agreed)) or (event := machine.wait_for(state, self.obstacle)):
             self.send(event)
         elif ready:
             self.queue.remove(ready[0])
             self.send(s.Begin(ready[0]))
-        elif isinstance(state.pace, s.Held):
+        elif agreed.park:
+            self.send(s.Park(agreed.park))
+            assert machine.standing(self.state)[0] == "interrupted" and "run() again" in machine.standing(self.state)[1]
+            self.requests = [each._replace(park=None) for each in self.requests]
+            self.send(s.Unpark())
+        elif isinstance(state.pace, s.Held) or isinstance(state.loop, s.Waiting):
             return False
         else:
+            assert self.obstacle is None
             self.step += 1
         self.do_work()
         return True
@@ -154,6 +165,14 @@ class Worker(RuleBasedStateMachine):
     @rule(rank=ranks)
     def disk_fills_or_is_cleared(self, rank):
         self.full_disks ^= {rank}
+
+    @rule(obstacle=st.sampled_from([None, "a round", "a score"]))
+    def rank_0_finds(self, obstacle):
+        self.obstacle = obstacle
+
+    @rule(rank=ranks)
+    def one_script_interrupts(self, rank):
+        self.requests[rank] = self.requests[rank]._replace(park="its script has asked")
 
     @precondition(lambda self: len(self.kinds) > 3)
     @rule(rank=ranks, wish=st.sampled_from([{"signal": signal.SIGTERM}, {"end": "enough"}]))
@@ -183,12 +202,12 @@ class Worker(RuleBasedStateMachine):
         if isinstance(self.state.life, s.Blocked):
             assert isinstance(self.state.pace, s.Held), "it must not train past an end that could not be saved"
         if self.is_live() and isinstance(self.state.pace, s.Held):
-            assert machine.standing(self.state, None, None) == ("interrupted", self.state.pace.reason)
+            assert machine.standing(self.state) == ("interrupted", self.state.pace.reason)
             released, _ = machine.advance(self.state, s.Release("resume", self.step))
             assert (released.pace, released.life) == (s.Running(), s.Live())
 
     def teardown(self):
-        self.full_disks.clear()
+        self.full_disks, self.obstacle = set(), None
         self.give("terminate")
         for _ in range(4 * len(self.queue) + 8):
             if self.is_live():
@@ -202,7 +221,7 @@ TestWorker.settings = settings(max_examples=150, stateful_step_count=30)
 
 
 def test_an_event_out_of_place_is_named_with_the_state():
-    with pytest.raises(RuntimeError, match=r"ChangeSaved\(\) cannot happen to a worker that is Running, Idle"):
+    with pytest.raises(RuntimeError, match=r"ChangeSaved\(\) cannot happen to a worker that is Running, Looping"):
         machine.advance(s.State(), s.ChangeSaved())
 
 

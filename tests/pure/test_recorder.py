@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from busrun.gate import Gate
 from busrun.protocol.records import unpack_rows
 from busrun.state.progress import Progress
 from busrun.worker.link.recorder import Recorder
@@ -11,7 +12,7 @@ from busrun.worker.link.recorder import Recorder
 def rows_of(logs, through, has_listener):
     """A listener needs each row as an object, and so turns the quick way for a series off."""
     progress, batches = Progress(), []
-    recorder = Recorder(progress, batches.append, branches=True)
+    recorder = Recorder(progress, Gate(), batches.append, branches=True)
     if has_listener:
         recorder.listen(lambda _: None)
     for progress.filing_step, values in logs:

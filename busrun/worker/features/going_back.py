@@ -32,7 +32,7 @@ from busrun.worker.loop.driver import LoopDriver
 from busrun.worker.reading import read_together
 from busrun.worker.resuming import choose_checkpoint
 from busrun.worker.run_state import RunState
-from busrun.worker.states import Deferred, GoBack, StopStepping
+from busrun.worker.states import Deferred, GiveUp, GoBack, StopStepping
 from busrun.worker.worker import Worker
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class GoingBack(Feature):
         self._start = carried = self._driver.carried
         if self._ranks.size > 1:
             settle_buckets(self._worker.registry.modules.values())
-        self._command_log.store = store = self._checkpoints.take_directory()
+        store = self._checkpoints.take_directory()
         if self._mirror:
             self._mirror.fetch(store)
         if store and (not carried or self._mode == "never"):
@@ -83,7 +83,8 @@ class GoingBack(Feature):
         else:
             self._return_to(checkpoint, None)
             self._note_earlier_ending(checkpoint)
-            self._control.driver_knows_of_hold = not (carried or checkpoint.outcome)
+            if not (carried or checkpoint.outcome):
+                self._driver.note_restart()
         self._command_log.open()
         # At once, it shows that the state can be saved, and gives abort somewhere to return to.
         if checkpoint is None or carried or self._mode == "always" or checkpoint.ranks != self._ranks.size:
@@ -93,6 +94,8 @@ class GoingBack(Feature):
         self.put_files_back()
         note_leaving(self._worker.registry, self._state.description)
         self._state.close()
+        if self._control.returning_to:
+            self._control.send(GiveUp())
 
     def reopen(self) -> None:
         self.forget_earlier_ending()
@@ -217,7 +220,7 @@ class GoingBack(Feature):
             self.ended_before = checkpoint.outcome, checkpoint.reason
 
     def _return_to(self, checkpoint: Checkpoint, command: str | None) -> None:
-        self._control.send(GoBack(command))
+        self._control.send(GoBack(checkpoint, command))
         self._state.return_to(checkpoint)
         for feature in self._features:
             feature.restore(checkpoint, is_start=command is None)

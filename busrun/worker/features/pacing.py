@@ -44,7 +44,7 @@ class Pacing(Feature):
         self._control.hold(f"it was interrupted by {command.by}", "interrupt")
         if interrupt.offload:
             # The script's hooks expect their model where it was.
-            self._control.tell_driver(holds=True)
+            self._control.tell_of_hold()
             self._offloading.move_out()
         return s.Applied()
 

@@ -117,8 +117,8 @@ class Verify(Feature):
                 self._stop(stop)
             self._stopped_at = place
         if self._has_seen_enough() and requests.end is None:
-            self._control.requested_end = "busrun verify has seen enough"
-            return requests._replace(end=self._control.requested_end)
+            self._control.request_end(reason := "busrun verify has seen enough")
+            return requests._replace(end=reason)
         return requests
 
     def review_ending(self, ending: Ending) -> Ending:

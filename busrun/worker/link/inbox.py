@@ -20,7 +20,7 @@ from busrun.worker.control import Control
 from busrun.worker.features.base import Feature, overriding
 from busrun.worker.link.stuck import describe_stacks, end_by_force
 from busrun.worker.link.transfers import download_modules
-from busrun.worker.loop.driver import LoopDriver
+from busrun.worker.states import Parked
 from busrun.worker.worker import Worker
 
 
@@ -29,13 +29,12 @@ class Inbox:
         self,
         worker: Worker,
         control: Control,
-        driver: LoopDriver,
         features: Sequence[Feature],
         offered: list[str],
         departing: threading.Lock,
     ) -> None:
         """Whoever takes `departing` first says the worker's goodbye."""
-        self._worker, self._control, self._driver, self._features = worker, control, driver, features
+        self._worker, self._control, self._features = worker, control, features
         self._hearing = overriding(features, "hear")
         self._offered, self._departing = offered, departing
         self._incarnation = worker.ranks.decide("the start", new_id)
@@ -125,8 +124,8 @@ class Inbox:
         """It is the one command that touches nothing of the script's."""
         worker = self._worker
         is_simple = command.arguments == commands.Interrupt() and worker.ranks.size == 1 and worker.queue.is_empty()
-        with self._driver.parking:
-            if is_answered := self._driver.is_parked and is_simple:
+        with self._control.parking:
+            if is_answered := isinstance(self._control.state.loop, Parked) and is_simple:
                 self._control.hold(f"it was interrupted by {command.by}", "interrupt")
                 worker.answer(command.id)
         return is_answered

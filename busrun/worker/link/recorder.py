@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from busrun.gate import Gate
 from busrun.notices import warn
 from busrun.protocol.messages import Branch, Records
 from busrun.protocol.model import is_unicode
@@ -27,14 +28,16 @@ _ROWS_PER_BATCH = 2000
 
 
 class Recorder:
-    def __init__(self, progress: Progress, deliver: Callable[[Records], None] | None, branches: bool) -> None:
+    def __init__(
+        self, progress: Progress, gate: Gate, deliver: Callable[[Records], None] | None, branches: bool
+    ) -> None:
         """With no way to `deliver`, values are checked and dropped. Only a trainer's history has `branches`."""
         self.latest: dict[str, float] = {}
         self.muted = False
         """While code runs for the second time, or is about to be undone."""
         self.basis: Mark | None = None
         """Where in a trainer's history the records belong, unless this is that trainer's rank 0."""
-        self._progress = progress
+        self._progress, self._gate = progress, gate
         self._deliver = deliver
         self._branches = branches
         self._logged: list[Any] = []
@@ -55,7 +58,6 @@ class Recorder:
         self._warned: set[str] = set()
         self._watched_key: str | None = None
         self._watched: list[Number | Share] = []
-        self._on_watched: Callable[[], None] = lambda: None
         self._unreported: dict[str, float] = {}
 
     def log(self, values: dict[str, Any]) -> None:
@@ -101,7 +103,7 @@ class Recorder:
         if not self.muted:
             if self._watched_key and self._watched_key in values:
                 self._watched.append(values[self._watched_key])
-                self._on_watched()
+                self._gate.knock()
             self._append((self._progress.filing_step, time(), values, all_floats))
 
     def mean(self, name: str, total: Any, count: Any) -> None:
@@ -121,8 +123,9 @@ class Recorder:
         self._listeners.append(listener)
         self._append = self._logged.extend
 
-    def watch(self, key: str, notify: Callable[[], None]) -> None:
-        self._watched_key, self._on_watched = key, notify
+    def watch(self, key: str) -> None:
+        """Each of its values asks for a safe point."""
+        self._watched_key = key
 
     def watched_share(self) -> tuple[float, float] | None:
         """The total and the weight of the watched key's values."""

@@ -1,17 +1,15 @@
 """Whoever runs a worker's loop: the script itself, a Trainer or an Evaluator, a framework, or a federation."""
 
 import enum
-import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Final, Literal
+from typing import Any, Final
 
 from busrun.checkpoint.files import Checkpoint, Enclose
-from busrun.data.passes import Passes
-from busrun.gate import NEVER
 from busrun.protocol.errors import BusrunError
 from busrun.state.staging import Staging
 from busrun.worker.identity import Described
+from busrun.worker.requests import ScriptRequests
 
 PARKED: Final = object()
 """Comes in place of an epoch or a batch when the loop is to hand its thread back. Ask again to go on."""
@@ -24,6 +22,8 @@ class Answer(enum.Enum):
     UNWIND = enum.auto()
     """Leave the loop, to go back to a checkpoint or to drop an evaluation."""
     PARK = enum.auto()
+    RAN_OUT = enum.auto()
+    """There is no further epoch, or a `skip` has used this one's batches up."""
 
 
 class Leave(BaseException):
@@ -47,38 +47,40 @@ class LoopDriver:
     """Whether an earlier process has gone on from this run's end to another."""
 
     def __init__(self) -> None:
-        self.passes: Passes | None = None
-        """A framework's, which loads by itself."""
+        self.asked = ScriptRequests()
         self.carried: Checkpoint | None = None
         """Where an earlier loop of this process left off. It takes the place of the checkpoints on disk."""
         self.description: dict[str, Described] | None = None
         """Of its first run. What the script changes between runs is no edit."""
-        self.command: Literal["abort", "checkpoint"] | None = None
-        self.refusal: BusrunError | None = None
-        self.why_park: str | None = None
-        self.why_leave: str | None = None
-        """Set to end the loop as a signal would."""
-        self.scorer: Callable[[str, int], Callable[[], object]] | None = None
-        """Makes a site's local evaluation, from the name of a split and the steps of fine-tuning before it."""
-        self.park_at = NEVER
-        self.is_parked = False
-        self.parking = threading.Lock()
-        """Held to change `is_parked`, and to act on it from another thread."""
+
+    # For a Trainer, whose script calls on it while it runs
 
     def has_requests(self) -> bool:
         return False
 
     def serve_requests(self) -> None:
-        """In order, up to the first that sets `command`."""
+        """In order, up to the first that asks for a command."""
 
     def catch_up_to_abort(self) -> None:
         """At the start of each round: serve requests now if an abort is among them."""
 
-    def hold_begins(self) -> None:
-        pass
+    def note_refusal(self, error: BusrunError) -> None:
+        """Of the command that it has asked for."""
 
-    def hold_ends(self) -> None:
-        pass
+    def note_restart(self) -> None:
+        """It goes on where an earlier process was stopped."""
+
+    def note_hold(self, holds: bool) -> bool:
+        """True if it has run hooks for that, in which the script may have asked for something."""
+        return False
+
+    def has_raised(self, error: BusrunError) -> bool:
+        """Whether that came out of such a hook, and so is no refusal of a command."""
+        return False
+
+    def scorer(self, split: str, steps: int) -> Callable[[], object] | None:
+        """A site's local evaluation, after that many steps of fine-tuning."""
+        return None
 
     # For a framework that has checkpoints of its own
 

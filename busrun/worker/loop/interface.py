@@ -1,13 +1,13 @@
 """What a driver tells a trainer of its loop. Steps and epochs are counted here, and the way back is found here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from busrun.notices import say
 from busrun.protocol.errors import BusrunError
 from busrun.worker.control import Control
 from busrun.worker.features.base import Feature
 from busrun.worker.features.going_back import GoingBack
-from busrun.worker.loop.driver import Leave
+from busrun.worker.loop.driver import Answer, Leave
 from busrun.worker.loop.leaving import came_another_way
 from busrun.worker.loop.limits import (
     Unit,
@@ -19,7 +19,21 @@ from busrun.worker.loop.limits import (
 )
 from busrun.worker.run_state import RunState
 from busrun.worker.safe_point import SafePoint
-from busrun.worker.states import Arrived, Ending
+from busrun.worker.states import Ending
+
+PassOver = Callable[[], tuple[int, bool]]
+"""Drops one step's batches. Says how many there were, and whether the epoch has any more."""
+
+
+def before_step(point: SafePoint, pass_over: PassOver) -> Answer:
+    """The safe point, and the batches that a `skip` has asked to pass over. Raises Leave at the end."""
+    progress = point.worker.progress
+    while (answer := point.reach()) is Answer.GO_ON and progress.to_skip:
+        count, has_more = pass_over()
+        progress.batch, progress.to_skip = progress.batch + count, progress.to_skip - bool(count)
+        if not has_more:
+            return Answer.RAN_OUT
+    return answer
 
 
 class Loop:
@@ -60,12 +74,31 @@ class Loop:
                 return False
         return True
 
-    def begin_epoch(self) -> None:
-        """Before its opening code. On the way back that runs again, and must draw what it drew the first time."""
-        if self.state.returning_to:
-            self.state.restore("epoch")
+    def next_epoch(self, is_done: Callable[[], bool], is_safe_point: bool, restore: Callable[[], object]) -> Answer:
+        """Between two epochs. On GO_ON the driver runs the next one's opening code. Raises Leave at the end.
+
+        It arrives at a checkpoint that was made here, and opens the epoch of one that was made among its batches.
+        """
+        state = self.state
+        while True:
+            if state.returning_to and not state.returning_to.position["mid_epoch"]:
+                self.arrive(restore)
+                is_safe_point |= self.control.is_aborting
+            if state.returning_to or not is_safe_point:
+                break
+            self._worker.ranks.schedule()
+            if (answer := self.point.reach()) is Answer.PARK:
+                return answer
+            if answer is Answer.GO_ON:
+                break
+        if is_done():
+            return Answer.RAN_OUT
+        # On the way back the opening code runs again, and must draw what it drew the first time.
+        if state.returning_to:
+            state.restore("epoch")
         else:
-            self.state.begin_epoch()
+            state.begin_epoch()
+        return Answer.GO_ON
 
     def begin_step(self) -> None:
         self._progress.filing_step = self._progress.step + 1
@@ -86,18 +119,17 @@ class Loop:
         for feature in self._features:
             feature.note_epoch_end()
 
-    def arrive(self, restore: bool, quietly: bool = False) -> None:
+    def arrive(self, restore: Callable[[], object] | None = None, quietly: bool = False) -> None:
         """The loop stands where the checkpoint was made, if it was on its way to one.
 
-        `restore` undoes what the script's code has done on the way.
+        `restore` undoes what the driver's code has done on the way.
         """
         if (checkpoint := self.state.returning_to) is None:
             return
         if restore:
-            self.state.restore()
+            restore()
         self.state.arrive()
         self.going_back.put_files_back()
-        self.control.send(Arrived())
         if checkpoint.path and self._worker.ranks.leads and not (quietly or self.control.is_aborting):
             at = self._progress
             say(f"continuing from step {at.step} (epoch {at.epoch}, batch {at.batch}) of {self._worker.checkpoint}.")

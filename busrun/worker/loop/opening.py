@@ -1,8 +1,9 @@
 """Opening an epoch's batches at the place that the loop has come to, with its variables restored on the way."""
 
+import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
 from busrun.data.feed import Feed
 from busrun.data.loader_order import LoaderOrder
@@ -25,6 +26,31 @@ def open_feed(state: RunState, loader: Any, set_epoch: bool) -> Feed:
     return _open_seeded(state, state.data, loader, set_epoch)
 
 
+def iterator_at_checkpoint(
+    state: RunState,
+    loader: Any,
+    replay: Callable[[], Iterator[Any]],
+    placing: contextlib.AbstractContextManager[Any] | None,
+) -> Iterator[Any]:
+    """The loader's iterator as it stood among the epoch's batches, with all else restored.
+
+    Found state puts it in place inside `placing`, which gives the iterator to set if no other will do. With none, or
+    where that fails, `replay` goes through the batches again, from the state that they had begun with.
+    """
+    found = state.found
+    if found and placing:
+        with placing as found.search.source:
+            state.restore("checkpoint", loader, places_source=True)
+        if found.search.source is not ABSENT:
+            return cast(Iterator[Any], found.search.source)
+        state.restore("feed", loader)
+    iterator = replay()
+    state.restore("checkpoint", loader)
+    if found:
+        found.search.source = iterator
+    return iterator
+
+
 def _open_seeded(state: RunState, data: SeededOrder, loader: Any, set_epoch: bool) -> Feed:
     found, progress, has_opening_code = state.found, state.worker.progress, state.loop.kind == "epochs"
     is_found = state.returning_to is not None and state.found_in(state.returning_to) is not None
@@ -35,9 +61,9 @@ def _open_seeded(state: RunState, data: SeededOrder, loader: Any, set_epoch: boo
         found.begin_feed(loader, has_opening_code)
     reset = functools.partial(state.restore, "feed", loader) if is_found else None
     feed = data.open(loader, progress.epoch, progress.batch, set_epoch, reset)
-    if is_found and progress.batch:
+    if state.returning_to and is_found and progress.batch:
         # What the loop's body, and not the loader itself, has changed in the loader.
-        state.restore_found("checkpoint", lambda: None, loader)
+        state.restore_found(state.returning_to, "checkpoint", lambda: None, loader)
     return feed
 
 
@@ -50,16 +76,14 @@ def _open_in_loaders_order(state: RunState, data: LoaderOrder, loader: Any) -> F
     if found:
         found.begin_feed(loader, has_opening_code)
 
-    def put_in_place() -> Iterator[Any] | None:
+    def place(replay: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         nonlocal is_unrestored
-        if not (found and checkpoint and state.is_placed(checkpoint)):
-            return None
-        state.restore("checkpoint", loader, places_source=True)
-        if is_unrestored := found.search.source is ABSENT:
-            state.restore("feed", loader)
-        return None if is_unrestored else found.search.source
+        if not (checkpoint and is_unrestored):
+            return replay()
+        is_unrestored, placing = False, contextlib.nullcontext(ABSENT) if state.is_placed(checkpoint) else None
+        return iterator_at_checkpoint(state, loader, replay, placing)
 
-    feed, source = data.open(loader, state.worker.progress.batch, put_in_place)
+    feed, source = data.open(loader, state.worker.progress.batch, place)
     if is_unrestored:
         state.restore("checkpoint", loader)
     if found and source is not None:
@@ -77,7 +101,7 @@ def _open_reshared(state: RunState, loader: Any, set_epoch: bool, seen: Seen) ->
         progress.batch = 0
         data.forget_loader()
         if isinstance(data, LoaderOrder):
-            return data.open(loader, 0, lambda: None)[0]
+            return data.open(loader, 0, lambda replay: replay())[0]
         assert isinstance(data, SeededOrder)
         return data.open(loader, progress.epoch, 0, set_epoch)
     feed, progress.batch = rest

@@ -1,11 +1,14 @@
 """The inner loop that every kind of worker runs: a safe point, then one step's batches."""
 
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
 from busrun.gate import NEVER
 from busrun.protocol.errors import UsageError
+from busrun.worker.loop.driver import Answer
+from busrun.worker.loop.interface import before_step
 from busrun.worker.safe_point import SafePoint
 
 Item = TypeVar("Item", covariant=True)
@@ -58,7 +61,6 @@ class Stepper:
         self.looks_ahead = True
         """Otherwise only `look_ahead` does, since a loader may draw from the same generators as the step."""
         self.has_skipped = False
-        self.after_skip: Callable[[int], None] = lambda _passes: None
         self._source: Iterator[Any] | None = None
         self._following: Any = _UNKNOWN
         self._point = point
@@ -66,23 +68,28 @@ class Stepper:
         self._pass_counts = pass_counts
         self._before_break: tuple[int, int] | None = None
 
-    def run(self, batches: Iterator[Any], length: int | None, accumulate: int) -> Generator[Any, None, bool]:
+    def run(
+        self,
+        batches: Iterator[Any],
+        length: int | None,
+        accumulate: int,
+        after_skip: Callable[[int], None] | None = None,
+    ) -> Generator[Any, None, bool]:
         """Returns True if the batches ran out, and False at step `until` or when the safe point wants the loop left."""
         point, files_by_step = self._point, self._files_by_step
         gate, progress, has_mail = point.worker.gate, point.worker.progress, point.worker.has_mail
         batch: Any = _END
         self.has_skipped, source = False, point.watched(batches)
+        pass_over = functools.partial(self._pass_over, batches, accumulate, after_skip)
         try:
             while True:
                 # Before the fetch, so that holding neither consumes nor loses a batch.
                 if gate.attention or has_mail[0] or progress.step >= gate.next_stop:
-                    if not (yield from point.pass_through()):
-                        return False
+                    while (answer := before_step(point, pass_over)) is Answer.PARK:
+                        yield from point.park()
+                    if answer is not Answer.GO_ON:
+                        return answer is Answer.RAN_OUT and progress.step < self.until
                     source = point.watched(batches)
-                    if progress.to_skip and progress.step < self.until:
-                        if self._skip(source, accumulate):
-                            continue
-                        return True
                 if progress.step >= self.until:
                     return False
                 batch = next(source, _END)
@@ -90,20 +97,18 @@ class Stepper:
                     return True
                 if files_by_step:
                     progress.filing_step = progress.step + 1
-                if accumulate == 1:
-                    yield batch
-                    progress.batch += 1
-                else:
-                    yield from self._window(batch, source, length, accumulate)
+                try:
+                    if accumulate == 1:
+                        yield batch
+                        progress.batch += 1
+                    else:
+                        yield from self._window(batch, source, length, accumulate)
+                except GeneratorExit:
+                    self._note_break()
+                    raise
                 progress.step += 1
                 # A held worker must not keep its last batch alive.
                 batch = None
-        except GeneratorExit:
-            self._before_break = progress.step, progress.batch
-            if not point.driver.is_parked and self._pass_counts():
-                progress.batch += 1
-                progress.step += 1
-            raise
         finally:
             self.has_made_a_pass = batch is not _END
             progress.ends_step, self._source, self._following = True, None, _UNKNOWN
@@ -126,14 +131,22 @@ class Stepper:
             self._following = next(self._source, _END)
             progress.ends_step = self._following is _END
 
-    def _skip(self, source: Iterator[Any], accumulate: int) -> bool:
-        """One step's batches. False if there are none left."""
+    def _note_break(self) -> None:
         progress = self._point.worker.progress
-        if count := sum(1 for _ in itertools.islice(source, accumulate)):
-            progress.batch, progress.to_skip = progress.batch + count, progress.to_skip - 1
-            self.has_skipped = True
-            self.after_skip(count)
-        return bool(count)
+        self._before_break = progress.step, progress.batch
+        if self._pass_counts():
+            progress.batch += 1
+            progress.step += 1
+
+    def _pass_over(
+        self, batches: Iterator[Any], accumulate: int, after_skip: Callable[[int], None] | None
+    ) -> tuple[int, bool]:
+        wanted = accumulate if self._point.worker.progress.step < self.until else 0
+        count = sum(1 for _ in itertools.islice(self._point.watched(batches), wanted))
+        self.has_skipped |= count > 0
+        if count and after_skip:
+            after_skip(count)
+        return count, count > 0
 
     def _window(self, batch: Any, source: Iterator[Any], length: int | None, accumulate: int) -> Iterator[Any]:
         progress = self._point.worker.progress

@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 from busrun.checkpoint.content import SavedPosition
@@ -18,7 +18,7 @@ from busrun.notices import warn
 from busrun.protocol.errors import BusrunError, UsageError
 from busrun.worker.features.skipping import draw_anew
 from busrun.worker.loop import leaving
-from busrun.worker.loop.driver import Leave
+from busrun.worker.loop.driver import Answer, Leave
 from busrun.worker.loop.interface import Loop
 from busrun.worker.loop.limits import Unit, planned_steps
 from busrun.worker.loop.opening import open_feed
@@ -69,29 +69,28 @@ class Training:
             return
         point, state, progress = self._point, self._state, self._progress
         self._state.loop.kind, self._epochs_line = "epochs", asking.asking_line() if state.found else None
+        has_closed_one = False
         try:
             while True:
-                if state.returning_to and not state.returning_to.position["mid_epoch"]:
-                    self._loop.arrive(restore=True)
-                    if self._control.is_aborting and not (yield from point.pass_through(is_sync=True)):
-                        continue
-                at_last_step = progress.step >= self._stepper.until and not state.returning_to
-                if progress.epoch >= (state.loop.limit or 0) or at_last_step or self._is_verified():
+                answer = self._loop.next_epoch(self._is_done, has_closed_one, state.restore)
+                if answer is Answer.PARK:
+                    has_closed_one = True
+                    yield from point.park()
+                    continue
+                if answer is Answer.RAN_OUT:
                     break
                 if state.returning_to:
                     self._loop.going_back.put_files_back()
                     # A file that has not changed since the checkpoint is right. Any other will be written once more.
                     self._loop.going_back.keep_files(state.returning_to.content.get("time", 0))
-                self._loop.begin_epoch()
                 self._has_had_batches = False
                 yield progress.epoch
                 self._close_inner()
                 self._stepper.confirm_break()
-                if not (state.returning_to and self._control.is_aborting):
+                if has_closed_one := not (state.returning_to and self._control.is_aborting):
                     if self.is_cut_short():
                         break
                     self._end_epoch()
-                    yield from point.pass_through(is_sync=True)
         except GeneratorExit:
             # Settled later, since this may be an exception and not a `break`.
             self._left_epochs_early = True
@@ -122,7 +121,7 @@ class Training:
             self._is_one_pass = self._has_had_batches = False
             self._settle()
             if state.returning_to and state.returning_to.position["loop"] <= state.loop.number:
-                self._loop.arrive(restore=False, quietly=True)
+                self._loop.arrive(quietly=True)
             if not state.returning_to and (state.data.feed or self._progress.batch):
                 self._end_epoch()
             if not state.returning_to and state.loop.number >= 0:
@@ -189,7 +188,7 @@ class Training:
         self._close_inner()
         self._has_had_batches, self._progress.batch = False, 0
         self._state.data.forget_loader()
-        self._point.driver.is_parked, self._point.worker.gate.attention = False, True
+        self._point.unpark()
 
     def finish(self) -> None:
         """The block has come to its end with no exception."""
@@ -241,7 +240,7 @@ class Training:
             source = self._source(feed, accumulate, None)
             epoch, step, first_batch = self._progress.epoch, self._progress.step, self._progress.batch
             self._has_made_no_pass = False
-            if (yield from stepper.run(*source, accumulate)):
+            if (yield from stepper.run(*source, accumulate, self._after_skip(feed))):
                 self._has_made_no_pass = self._progress.step == step and self._progress.batch > 0
                 return
             if not state.returning_to:
@@ -272,7 +271,7 @@ class Training:
                 and state.returning_to.position["epoch"] >= (state.loop.limit or 0)
             ):
                 # It had come to the end of these batches.
-                self._loop.arrive(restore=True)
+                self._loop.arrive(state.restore)
             while until_step is not None or progress.epoch < (state.loop.limit or 0):
                 feed = state.data.feed
                 if feed is None or feed.loader is not loader:
@@ -286,7 +285,8 @@ class Training:
                     until_step = self._verify.last_step(until_step)
                 self._stepper.until = NEVER if until_step is None else until_step
                 source, length = self._source(feed, accumulate, until_step)
-                ran_out = yield from self._stepper.run(source, NEVER if self._counts_steps else length, accumulate)
+                length = NEVER if self._counts_steps else length
+                ran_out = yield from self._stepper.run(source, length, accumulate, self._after_skip(feed))
                 if state.returning_to:
                     continue
                 if not ran_out or self._is_one_pass:
@@ -316,7 +316,7 @@ class Training:
         self._signals.install()
         feed = open_feed(state, loader, set_epoch)
         progress.epoch_length = feed.notes.length if feed.notes.length != NEVER else None
-        self._loop.arrive(restore=False)
+        self._loop.arrive()
         return feed
 
     def _source(self, feed: Feed, accumulate: int, until_step: int | None) -> tuple[Iterator[Any], int | None]:
@@ -339,15 +339,20 @@ class Training:
         return self._verify.filter_batches(counted, length, accumulate, may_cut) if self._verify else (counted, length)
 
     def _batches_of(self, feed: Feed) -> tuple[Iterator[Any], int | None]:
-        worker, progress, first_step = self._point.worker, self._progress, self._state.loop.start[0]
-        self._stepper.after_skip = (
-            functools.partial(draw_anew, worker) if wrappers.only_counts(feed.loader) else lambda _: None
-        )
+        progress, first_step = self._progress, self._state.loop.start[0]
         if self._counts_steps:
             # It goes by the steps that were made, whatever was skipped.
             steps = map(operator.attrgetter("step"), itertools.repeat(progress))
             return map(operator.sub, steps, itertools.repeat(first_step)) if first_step else steps, feed.exact_length
         return feed.batches, feed.exact_length
+
+    def _after_skip(self, feed: Feed) -> Callable[[int], None] | None:
+        return functools.partial(draw_anew, self._point.worker) if wrappers.only_counts(feed.loader) else None
+
+    def _is_done(self) -> bool:
+        state, progress = self._state, self._progress
+        at_last_step = progress.step >= self._stepper.until and not state.returning_to
+        return progress.epoch >= (state.loop.limit or 0) or at_last_step or self._is_verified()
 
     def _is_verified(self) -> bool:
         return bool(self._verify and not self._state.returning_to and self._verify.ends_loop())
@@ -360,7 +365,7 @@ class Training:
         return is_step
 
     def _end_epoch(self) -> None:
-        self._loop.arrive(restore=False)
+        self._loop.arrive()
         self._loop.end_epoch(self._progress.epoch + 1)
         self._has_made_no_pass = False
         # Otherwise a sync is at hand.

@@ -270,7 +270,7 @@ class Checkpoints(Feature):
             self.saver.watch()
 
     def _would_repeat(self) -> bool:
-        is_still = (self._control.held or self._control.obstacle) and self._saved_at == self._moment()
+        is_still = (self._control.held or self._control.is_waiting) and self._saved_at == self._moment()
         return bool(is_still and not (self.saver and self.saver.has_lost_all))
 
     def _moment(self) -> object:

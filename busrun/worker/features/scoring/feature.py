@@ -118,7 +118,7 @@ class Scoring(Feature):
     def act(self, news: Sequence[Any], requests: RankRequests) -> RankRequests:
         self._worker.recorder.forget_watched()
         if (verdict := self._take(news)) and requests.end is None:
-            self._control.requested_end = verdict
+            self._control.request_end(verdict)
             return requests._replace(end=verdict)
         return requests
 

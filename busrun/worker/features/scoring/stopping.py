@@ -75,7 +75,7 @@ class Stopping:
         self._count = Count()
         self._has_warned = False
         if rule.evaluator is None:
-            worker.recorder.watch(rule.metric, worker.gate.knock)
+            worker.recorder.watch(rule.metric)
 
     def verdict(self) -> str | None:
         return verdict(self.rule, self._count)

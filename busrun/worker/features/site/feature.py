@@ -263,7 +263,7 @@ class Site(Feature):
         return bool(self._control.held and self._control.held.is_initial)
 
     def _show_wait(self) -> None:
-        self._control.obstacle = self._control.find_obstacle()
+        self._control.wait_for(self._ranks.decide("an obstacle", self._control.find_obstacle))
         self._control.show_standing()
 
     def _enlist(self, command: QueuedCommand, terms: commands.Enlist) -> Applied | Deferred:
@@ -364,7 +364,8 @@ class Site(Feature):
         leaves = self._has_run_out or (self._duty is not None and self._duty.is_last)
         self._drop_duty("the federation has ended")
         self._control.stop_stepping("the federation's end")
-        self._federation = self._terms = self._control.obstacle = None
+        self._federation = self._terms = None
+        self._control.wait_for(None)
         if leaves and self._waits_since_start():
             self._pacing.release("the federation's end")
         if not leaves:

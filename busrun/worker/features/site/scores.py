@@ -19,8 +19,8 @@ def find_scorer(worker: Worker, driver: LoopDriver, terms: Enlist) -> Callable[[
     name, functions = terms.evaluate or "", worker.options.functions
     if name in functions and not terms.fine_tune:
         return functools.partial(call_exposed, functions, name, {})
-    if driver.scorer:
-        return functools.partial(call_exposed, {name: driver.scorer(name, terms.fine_tune)}, name, {})
+    if scorer := driver.scorer(name, terms.fine_tune):
+        return functools.partial(call_exposed, {name: scorer}, name, {})
     if terms.fine_tune:
         raise BusrunError("fine-tuning takes a busrun.Trainer")
     raise BusrunError(
