@@ -1,11 +1,13 @@
 """What exact resuming costs: checkpoints, seeded loading, and finding the position again."""
 
+import collections
 import contextlib
+import itertools
 import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +16,14 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import busrun
-from benchmarks.harness import Row, against_first, medians, timed
+from benchmarks.harness import Row, medians, timed
 from busrun.protocol.settings import Order
 
 _ORDERS: tuple[tuple[Order, str, float], ...] = (
     ("loader", "the loader's order", 1.05),
     ("seeded", "the seeded order", 1.1),
 )
+_TURN = 50
 
 
 class Images(Dataset[tuple[torch.Tensor, int]]):
@@ -62,22 +65,30 @@ def checkpoint_stall() -> Iterator[Row]:
 def exact_loading() -> Iterator[Row]:
     loader = DataLoader(Images(16_000), batch_size=32, shuffle=True, num_workers=2)
 
-    def consume(batches: Any) -> float:
-        return timed(lambda: sum(1 for _ in batches)) / len(loader)
-
     for order, name, most in _ORDERS:
+        turns: list[list[float]] = []
         with (
             tempfile.TemporaryDirectory() as directory,
             busrun.attach(state={}, order=order, bus=False, checkpoint_dir=directory) as run,
         ):
-            plain, exact = _beside_plain(
-                lambda: consume(loader), (consume(run.batches(loader)) for _ in run.epochs(11))
-            )
+            for epoch in run.epochs(16):
+                turns.append(_epochs_in_turns([loader, run.batches(loader)], len(loader), first=epoch % 2))
+        plain = statistics.median(each[0] for each in turns) / len(loader)
+        exact = plain * statistics.median(each[1] / each[0] for each in turns)
         yield Row(f"A batch in {name}, 2 workers", exact, "Plain DataLoader", plain, f"{most}x", exact <= most * plain)
 
 
-def _beside_plain(plain: Callable[[], float], epochs: Iterator[float]) -> list[float]:
-    return against_first([plain, lambda: next(epochs)], rounds=11)
+def _epochs_in_turns(loaders: list[Iterable[Any]], length: int, first: int) -> list[float]:
+    """The time for an epoch of each. Two whole epochs in a row differ by a fifth, with the machine's other work."""
+    seconds, iterators = [0.0, 0.0], {}
+    for _ in range(length // _TURN + 1):
+        for number in (first, 1 - first):
+            start = time.perf_counter()
+            if number not in iterators:
+                iterators[number] = iter(loaders[number])
+            collections.deque(itertools.islice(iterators[number], _TURN), maxlen=0)
+            seconds[number] += time.perf_counter() - start
+    return seconds
 
 
 def resume_position() -> Iterator[Row]:

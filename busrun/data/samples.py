@@ -81,7 +81,8 @@ class SampleCount:
             return batches
 
         def count(batch: Any) -> Any:
-            self.add(size_of(batch))
+            if self.is_wanted:
+                self.add(size_of(batch))
             return batch
 
         # Not a generator, which would keep the last batch alive during a hold.

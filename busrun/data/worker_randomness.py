@@ -41,7 +41,7 @@ class _Noting:
         self._fetch, self._generators = fetcher.fetch, _generators_of(fetcher)
 
     def __call__(self, indices: Any) -> Any:
-        self.notes.append((indices, self._generators.states()))
+        self.notes.append((indices, self._generators.noted_states()))
         return self._fetch(indices)
 
 
@@ -60,7 +60,9 @@ def state_before(fetcher: Any, count: int) -> bytes | None:
     if len(notes) < count or notes[0][1].keys() != generators.states().keys():
         return None
     try:
-        return pack({"states": notes[0][1], "tasks": [indices for indices, _ in notes]})
+        return pack(
+            {"states": {name: read() for name, read in notes[0][1].items()}, "tasks": [indices for indices, _ in notes]}
+        )
     except BusrunError:
         return None
 

@@ -1,7 +1,8 @@
 """The random generators of torch, NumPy and Python behind one interface."""
 
 import contextlib
-import ctypes
+import copy
+import functools
 import hashlib
 import random
 import weakref
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from busrun.state import twisters
 from busrun.state.accelerators import backend_in_use, devices_in_use, is_present
 from busrun.state.instances import instances_of
 from busrun.torch_compat.rnn_dropout import read_dropout_state, write_dropout_state
@@ -114,6 +116,13 @@ class Generators:
     def states(self, only: Container[str] | None = None) -> dict[str, Any]:
         return {name: kind.get(each) for name, each, kind in self._members if only is None or name in only}
 
+    def noted_states(self) -> dict[str, Callable[[], Any]]:
+        """For states that are taken at each batch, and seldom used."""
+        return {
+            name: twisters.note_state(each) or functools.partial(copy.copy, kind.get(each))
+            for name, each, kind in self._members
+        }
+
     def restore(self, states: Mapping[str, Any]) -> None:
         for name, generator, kind in self._members:
             if name in states:
@@ -134,9 +143,6 @@ class Generators:
 
 
 _GLOBALS = Generators(GLOBAL_GENERATORS)
-# 624 words, and the place among them.
-_TWISTER_BYTES = 625 * 4
-_PYTHONS_TWISTER = id(random.random.__self__) + object.__basicsize__, _TWISTER_BYTES  # type: ignore[attr-defined]
 _RNN_DROPOUT = "cuDNN's RNN dropout"
 _rnns: weakref.WeakSet[torch.nn.RNNBase] = weakref.WeakSet()
 
@@ -152,10 +158,8 @@ def generator_marks() -> dict[str, bytes]:
     is_twister = type(bits) is np.random.MT19937
     return {
         "torch": torch.default_generator.get_state().numpy().tobytes(),
-        "numpy": ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
-        if is_twister
-        else ascii(bits.state).encode(),
-        "python": ctypes.string_at(*_PYTHONS_TWISTER),
+        "numpy": twisters.numpys_words(bits) if is_twister else ascii(bits.state).encode(),
+        "python": twisters.pythons_words(random.random.__self__),  # type: ignore[attr-defined]
         **{name: each.numpy().tobytes() for name, each in _states_on_gpus(None).items()},
     }
 
