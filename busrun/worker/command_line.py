@@ -8,7 +8,8 @@ from pathlib import Path
 
 from busrun.checkpoint.forks import CommandLine, checksum_of
 from busrun.protocol.names import is_secret
-from busrun.worker.origin import VARIABLES_OF_THE_PROCESS, config_files, main_module, own_files, script_file
+from busrun.worker.environment import names_quoted
+from busrun.worker.origin import config_files, main_module, own_files, script_file
 from busrun.worker.worker import Worker
 
 _CHANGE_THE_BITS = re.compile(r"(OMP|MKL)_NUM_THREADS|PYTHONPATH|PYTHONHASHSEED|CUBLAS_WORKSPACE_CONFIG")
@@ -19,8 +20,7 @@ def command_line_of(worker: Worker) -> CommandLine:
     script, launch = script_file(), worker.options.launch
     arguments, directory = _as_given(script) if script else ([], None)
     files = [Path(each).absolute() for each in own_files(script, None) if Path(each).is_file()]
-    words = {os.fsdecode(word) for each in files for word in re.findall(rb"""["'](\w+)["']""", each.read_bytes())}
-    named = {each for each in words if not VARIABLES_OF_THE_PROCESS.fullmatch(each)}
+    named = names_quoted([str(each) for each in files])
     variables = {
         key: value
         for key, value in os.environ.items()

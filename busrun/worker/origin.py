@@ -31,6 +31,7 @@ from busrun.protocol.model import clip
 from busrun.run_folders.choosing import DATA, LOADERS, SOURCE, VARIABLES
 from busrun.run_folders.record import RunRecord
 from busrun.state.registry import Registry
+from busrun.worker import environment
 from busrun.worker.identity import Described
 from busrun.worker.options import Options
 
@@ -47,11 +48,7 @@ _OF_THE_PROCESS = re.compile(
 _STAMPED = re.compile(r"\d{5}|\d\d[-_:./]\d\d[-_:./]\d\d|(?=[a-f]*\d)[0-9a-f]{8}|/tmp")
 # The copies of a sweep may differ in nothing else.
 _TELLING_VARIABLES = re.compile(r"(\w+_)?(SEED|FOLD|ARRAY_TASK_ID|ARRAY_INDEX|JOBINDEX)|SGE_TASK_ID", re.IGNORECASE)
-VARIABLES_OF_THE_PROCESS = re.compile(
-    r"(BUSRUN|SLURM|TORCHELASTIC|MASTER|LOCAL|GROUP|CUDA)_\w+|RANK|WORLD_SIZE|PATH|HOME|PWD|_"
-)
 _COUNTS_STARTS = re.compile(r"\w*(attempt|retr[yi]|restart|requeue)\w*", re.IGNORECASE)
-_READS_VARIABLE = re.compile(r"""(?:environ(?:\[|\.get\()|getenv\()\s*["'](\w+)""")
 _MOST_SETTINGS = 2000
 
 _runs_opened: collections.Counter[int] = collections.Counter()
@@ -83,14 +80,16 @@ def describe_start(
     settings |= {f"${key}": text for key, text in os.environ.items() if _TELLING_VARIABLES.fullmatch(key)}
     settings |= dict(_settings_in(snapshot)) if snapshot else {}
     own = own_files(script, snapshot)
+    names = _variables_read(own)
+    given = {key: text for key, text in os.environ.items() if key in names and _is_setting(text, key)}
+    settings |= {f"${key}": given[key] for key in environment.computed_with(given, own)}
     start = {
         "arguments": {"arguments": shlex.join(arguments) or "(none)"},
         "settings": settings,
         LOADERS: dict(_batches_in(snapshot)) if snapshot else {},
         SOURCE: {**dict(_sources(script, own, snapshot)), **dict(config_files(arguments))},
     }
-    if snapshot and (names := _variables_read(own)):
-        given = {key: text for key, text in os.environ.items() if key in names and _is_setting(text, key)}
+    if snapshot and names:
         start[VARIABLES] = {key: xxhash.xxh3_64_hexdigest(os.fsencode(text)) for key, text in given.items()}
         start[DATA] = _digests_of_data(snapshot)
     return RunRecord(
@@ -177,10 +176,8 @@ def own_files(script: Path | None, snapshot: Snapshot | None) -> list[str]:
 
 
 def _variables_read(files: list[str]) -> set[str]:
-    texts = ("".join(linecache.getlines(each)) for each in files)
-    names = {name for text in texts for name in _READS_VARIABLE.findall(text)}
-    apart = _OF_THE_PROCESS, VARIABLES_OF_THE_PROCESS, _COUNTS_STARTS
-    return {each for each in names if not any(pattern.fullmatch(each) for pattern in apart)}
+    names = environment.names_quoted(files, only_read=True)
+    return {each for each in names if not (_OF_THE_PROCESS.fullmatch(each) or _COUNTS_STARTS.fullmatch(each))}
 
 
 def _digests_of_data(snapshot: Snapshot) -> dict[str, str]:

@@ -12,6 +12,7 @@ import pytest
 import busrun
 from busrun.run_folders.choosing import to_continue, why_new
 from busrun.run_folders.record import RunRecord
+from busrun.worker.environment import computed_with
 from tests import nursery
 from tests.support import PATIENCE, SCRIPTS, assert_identical, cli, eventually, is_gone, json_lines
 from tests.trainer.parts import make
@@ -132,6 +133,33 @@ def test_only_an_unfinished_run_of_the_same_settings_and_place_is_continued():
 def test_a_variable_of_the_environment_makes_another_run_only_with_other_data(value, data, is_continued):
     old, new = (record().replace(start={"variables": {"N": x}, "data": {"": y}}) for x, y in ("1a", (value, data)))
     assert bool(to_continue({Path("train"): old}, new, "auto")) == is_continued
+
+
+@pytest.mark.parametrize(
+    ("use", "is_setting"),
+    [
+        ("N = float(os.environ['N']); loss = loss + N * penalty", True),
+        ("self.n: float = float(os.getenv('N', '0.1')); smooth(x, self.n)", True),
+        ("cross_entropy(x, y, label_smoothing=float(os.environ.get('N', 0)))", True),
+        ("N = int(os.environ['N']); loss /= N", True),
+        ("N = int(os.environ.get('N', -1))\nif step == N * 2: os.kill(os.getpid(), 9)", False),
+        ("N = int(os.environ['N']); maybe(step, N); last = N + 1", False),
+        ("N = float(os.environ['N']); time.sleep(N / 1000); print(f'{N * 2}'); join(timeout=N)", False),
+        ("N = float(os.environ['MAX_HOURS']); end = started + N * 3600", False),
+        ("N = float(os.environ['M']); loss * N", False),
+    ],
+)
+def test_a_number_from_the_environment_is_a_setting_if_the_script_computes_with_it(tmp_path, use, is_setting):
+    (script := tmp_path / "train.py").write_text(use)
+    assert computed_with({"N", "MAX_HOURS"}, [str(script)]) == ({"N"} if is_setting else set())
+
+
+def test_another_such_number_makes_a_new_run(python):
+    source = Path("train.py").read_text().replace("model(x)", "model(x * float(os.environ['GAIN']))")
+    Path("train.py").write_text(source)
+    python(STOP="1 15", GAIN=1).ends(143)
+    assert "$GAIN was 1, now 2" in python(GAIN=2).ends()
+    assert "continuing the run runs/train." in python(GAIN=1).ends()
 
 
 MASKING = """
