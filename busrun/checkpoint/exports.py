@@ -76,7 +76,7 @@ def read_best(folder: Path) -> dict[str, dict[str, torch.Tensor]]:
 
 def _adapter_beside(best: Path, weights: Mapping[str, Any]) -> PeftAdapter | None:
     """Best weights have no note of it, and the checkpoints of their run do."""
-    is_adapted = any(".lora_" in key for key in weights)
+    is_adapted = any(".lora_" in key or "prompt_encoder." in key for key in weights)
     homes = [each for each in best.absolute().parents[:2] if entries_in(each)] if is_adapted else []
     return weights_in_checkpoint(homes[0]).peft if homes else None
 

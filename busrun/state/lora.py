@@ -27,7 +27,7 @@ def frozen_base(module: nn.Module) -> dict[str, nn.Parameter]:
         names = ((each, name.partition(".")[0]) for each in holder.modules() for name in _adapters_in(each))
         parts = (getattr(each, name, None) for each, name in names)
         adapters = {id(each) for part in parts if isinstance(part, nn.Module) for each in part.parameters()}
-        adapters |= _resized_embeddings(holder)
+        adapters |= _resized_embeddings(holder) | {id(each) for each in _prompt_parameters(holder).values()}
         for name, each in holder.named_parameters(prefix.rstrip("."), remove_duplicate=False):
             if not (_is_trained(each) or id(each) in adapters or is_sharded(each) or is_flattened(each)):
                 base[name] = each
@@ -62,6 +62,9 @@ def adapter_of(module: nn.Module) -> PeftAdapter | None:
     if len(holders) != 1 or len(configs := holders[0][1].peft_config) != 1:  # type: ignore[arg-type]
         return None
     (prefix, holder), [(name, config)] = holders[0], configs.items()  # type: ignore[union-attr,operator]
+    # PEFT's file has what an encoder makes of its prompt, from which the encoder cannot be trained on.
+    if _prompt_parameters(holder).keys() - {f"{name}.embedding.weight"}:
+        return None
     kinds = {each.__name__ for each in type(holder).__mro__}
     stored = "" if "PeftModel" in kinds else "base_model." if "BaseTuner" in kinds else _BASE
     # AdaLoRA's pruned ranks are among the weights, as zeros, and its pattern would have PEFT expect them cut out.
@@ -76,6 +79,8 @@ def stored_name(key: str, adapter: PeftAdapter) -> str:
         return key
     name, key = re.escape(adapter.name), key.removeprefix(adapter.prefix)
     key = re.sub(rf"\.lora_magnitude_vector\.{name}\.weight$", ".lora_magnitude_vector", key)
+    if re.fullmatch(rf"prompt_encoder\.{name}\.embedding\.weight", key):
+        return "prompt_embeddings"
     own_names = rf"\.modules_to_save\.{name}(?=\.)|\.{name}(?=(\.[^.]+)?$)"
     return adapter.stored_prefix + re.sub(own_names, "", key)
 
@@ -86,11 +91,17 @@ def _holders(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modu
     if (layer := getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTunerLayer", None)) is None:
         return
     if isinstance(getattr(module, "peft_config", None), dict):
-        if any(isinstance(each, layer) for each in module.modules()):
+        if _prompt_parameters(module) or any(isinstance(each, layer) for each in module.modules()):
             yield prefix, module
         return
     for name, child in module.named_children():
         yield from _holders(child, f"{prefix}{name}.")
+
+
+def _prompt_parameters(holder: nn.Module) -> dict[str, nn.Parameter]:
+    """With prompt or prefix tuning, which adapt no layer."""
+    encoders = dict(holder.named_children()).get("prompt_encoder")
+    return {} if encoders is None else dict(encoders.named_parameters())
 
 
 def _resized_embeddings(holder: Any) -> set[int]:

@@ -228,6 +228,13 @@ def test_an_export_with_pruned_ranks_loads(jobs):
     assert exported.equal(trained)
 
 
+@pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig"])
+def test_a_tuned_prompt_is_all_of_the_weights_and_its_export_loads_with_peft(jobs, kind):
+    [(keys, trained, exported)] = jobs.start("export_prompt", kind=kind).results()
+    assert keys == ["prompt_encoder.default.embedding.weight"]
+    assert exported.equal(trained)
+
+
 def test_embeddings_that_were_resized_are_exported_as_peft_does(jobs):
     [(ours, pefts)] = jobs.start("export_resized", folder="base").results()
     assert ours == pefts and any("wte" in key for key in ours)

@@ -149,6 +149,17 @@ def export_resized(folder):
     return [sorted(load_file(f"{each}/adapter_model.safetensors")) for each in ("busruns", "pefts")]
 
 
+def export_prompt(kind):
+    """The keys of its weights, its logits, and those of its export."""
+    save_pretrained("base")
+    config = getattr(peft, kind)(num_virtual_tokens=3, task_type="CAUSAL_LM")
+    model, tokens = peft.get_peft_model(GPT2LMHeadModel.from_pretrained("base"), config).eval(), torch.arange(8)[None]
+    Export(weights_of(model), peft_adapter_of(model)).write(Path("export"))
+    loaded = peft.PeftModel.from_pretrained(GPT2LMHeadModel.from_pretrained("base"), "export").eval()
+    load_weights(model, load_file("export/adapter_model.safetensors"))
+    return list(weights_of(model)), *(each(tokens).logits.detach() for each in (model, loaded))
+
+
 def export_pruned():
     """AdaLoRA's logits, and those of its export."""
     save_pretrained("base")
