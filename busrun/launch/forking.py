@@ -191,7 +191,8 @@ def _earlier_stage(directory: Path, number: int) -> Path:
 def _link_end_of_stage(home: Path, target: Path) -> None:
     """The fork's script goes through it as a restarted one does."""
     last, since = entries_in(home)[-1:], read_since(home)
-    if not last or not (read_manifest(last[0].path).outcome or since.terminated is not None):
+    # One that has failed in its first step, as with too large a batch, does so again.
+    if not last or not (read_manifest(last[0].path).outcome or since.terminated is not None or last[0].step == 0):
         raise BusrunError(
             f"an earlier stage of its script has no checkpoint of its end in {home}. Let the script train that again"
         )

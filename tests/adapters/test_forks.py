@@ -116,6 +116,16 @@ def fork(processes, live, *arguments):
     return processes.start("-m", "busrun", "fork", *arguments, "--bus", live.path)
 
 
+def test_a_job_that_finds_its_batch_size_is_forked_and_verified(live, processes):
+    script = SCRIPTS["transformers"].replace("size=4,", "size=5, auto_find_batch_size=True,")
+    failing = '        if len(inputs) > 4: raise RuntimeError("CUDA out of memory.")\n        return {'
+    Path("train.py").write_text(START + script.replace("        return {", failing))
+    assert processes.start("train.py", BUSRUN_BUS=live.path).wait(150) == 0
+    assert fork(processes, live, "trainer-stage2", "twin", "--at", 6).wait(150) == 0
+    assert_identical(live.client.weights("twin"), live.client.weights("trainer-stage2"))
+    assert (verify := processes.start("-m", "busrun", "verify", "train.py")).wait(300) == 0, verify.output
+
+
 def test_a_fork_of_lightnings_chooses_its_best_among_its_own_files(live, processes):
     script = SCRIPTS["lightning"].replace('"output")', '"output", monitor="score", save_top_k=2)')
     logging = 'self.log("score", [5, 3, 4 if "BUSRUN_NAME" in __import__("os").environ else 1][self.current_epoch])'

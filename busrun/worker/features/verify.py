@@ -32,7 +32,8 @@ _MOST_LOOPS = 3
 _LATER_LOOPS = 1, MOST_KEPT_LOOPS + 1
 _TIMED_FROM_STEP, _TIMED_STEPS = 2, 5
 _COPY_ATTEMPTS = 3
-_blocks = itertools.count()
+_blocks: list[int] = []
+"""For each run of this process, how long the trace was as it began."""
 
 
 class Verify(Feature):
@@ -41,7 +42,9 @@ class Verify(Feature):
         assert worker.options.launch.probe
         self._probe = probe = worker.options.launch.probe
         self._state, self._control, self._progress, self._checkpoints = state, control, worker.progress, checkpoints
-        self._directory, self._block, self._seed = Path(probe.directory), next(_blocks), torch.initial_seed()
+        self._directory, self._block, self._seed = Path(probe.directory), len(_blocks), torch.initial_seed()
+        self._trace_file = self._directory / TRACES / f"{worker.ranks.rank}.jsonl"
+        _blocks.append(self._trace_file.stat().st_size if self._trace_file.exists() else 0)
         self._carried = Carried(state, driver)
         self._stops = Stops(probe.epochs) if probe.makes_stops and self._block == 0 else None
         self._stopped_at: Place | None = None
@@ -128,6 +131,11 @@ class Verify(Feature):
             self._exit()
         return ending
 
+    def note_failure(self) -> None:
+        # The script may try again, as with a smaller batch, and that is then the run to look at.
+        if self._progress.step == 0 and self._trace_file.exists():
+            os.truncate(self._trace_file, _blocks.pop())
+
     def close(self, wait: bool) -> None:
         if self._probe.to_the_end and self._worker.ranks.leads:
             with contextlib.suppress(OSError, ValueError):
@@ -163,7 +171,7 @@ class Verify(Feature):
         return place
 
     def _write(self, look: Look) -> None:
-        with (self._directory / TRACES / f"{self._worker.ranks.rank}.jsonl").open("a") as trace:
+        with self._trace_file.open("a") as trace:
             print(look.to_json(), file=trace)
         self._last = look
 
