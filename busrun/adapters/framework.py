@@ -24,37 +24,8 @@ class Upgrade(NamedTuple):
     """Once the epoch's opening hooks have run, if it is."""
 
 
-class Framework(LoopDriver):
-    """One call of the framework's. Its state is found from `roots`, but for what it has to `capture` by itself."""
-
-    borders: Borders
-
-    def roots(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def capture(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        """Is repeated on the way back."""
-        raise NotImplementedError
-
-    def before_arriving(self, checkpoint: Checkpoint) -> None:
-        """Its state is about to be restored for the last time."""
-
-    def arrive(self, checkpoint: Checkpoint) -> None:
-        """Its state is restored, and nothing that is logged counts yet."""
-
-    def stay_ended(self, checkpoint: Path) -> None:
-        """The run had ended there, and its state is restored. The script may go on to load its best files."""
-
-    def reopen(self) -> None:
-        """It goes on after its closing hooks."""
-
-    def upgrade(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> Upgrade:
-        raise NotImplementedError
-
-    # Its data
+class TrainingData:
+    """How a framework goes through its loader."""
 
     def loader(self) -> Any:
         """Several as a tuple."""
@@ -82,6 +53,38 @@ class Framework(LoopDriver):
     def placing(self) -> contextlib.AbstractContextManager[Any]:
         """Around that. It gives the iterator to set, if no other will do."""
         return contextlib.nullcontext(ABSENT)
+
+
+class Framework(LoopDriver):
+    """One call of the framework's. Its state is found from `roots`, but for what it has to `capture` by itself."""
+
+    borders: Borders
+    data: TrainingData
+
+    def roots(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def capture(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Is repeated on the way back."""
+        raise NotImplementedError
+
+    def before_arriving(self, checkpoint: Checkpoint) -> None:
+        """Its state is about to be restored for the last time."""
+
+    def arrive(self, checkpoint: Checkpoint) -> None:
+        """Its state is restored, and nothing that is logged counts yet."""
+
+    def stay_ended(self, checkpoint: Path) -> None:
+        """The run had ended there, and its state is restored. The script may go on to load its best files."""
+
+    def reopen(self) -> None:
+        """It goes on after its closing hooks."""
+
+    def upgrade(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> Upgrade:
+        raise NotImplementedError
 
 
 def folder_of_fork(sources: str, fork: str) -> str:

@@ -2,24 +2,22 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from ignite.engine import DeterministicEngine, Events
+from ignite.engine import Events
 
 from busrun.adapters import first_release, ignite_folders
 from busrun.adapters.framework import Framework, Upgrade
 from busrun.adapters.hosted import Adapter, is_number
+from busrun.adapters.ignite_data import EngineData
 from busrun.adapters.ignite_engine import BORDERS, Handlers, roots_of
 from busrun.adapters.ignite_files import HandlerFiles
 from busrun.adapters.training import Training, Unwind
 from busrun.checkpoint.files import Checkpoint, Enclose
-from busrun.data import wrappers
-from busrun.data.feed import length_of
-from busrun.data.passes import Source
 from busrun.protocol.errors import BusrunError
 from busrun.state.staging import Staging
 from busrun.worker.loop.driver import Leave
@@ -45,7 +43,7 @@ class TrainerRun(Framework):
         self._window = self._last_window = 0
         """The batches of this step so far, and those of the last whole one, by which a `skip` goes."""
         self._output: Any = None
-        self._plain_iterate = engine._setup_dataloader_iter
+        self.data: EngineData = EngineData(engine, self._training)
         self._patches = self._handlers.add(
             {
                 Events.STARTED: self._start,
@@ -58,12 +56,8 @@ class TrainerRun(Framework):
         replacements: dict[str, Any] = {
             "interrupt_resume_enabled": True,
             "_run_once_on_dataset_as_gen": functools.partial(self._run_batches, engine._run_once_on_dataset_as_gen),
-            "_setup_dataloader_iter": self.begin_pass,
-            "set_data": functools.partial(self._set_data, engine.set_data),
+            **self.data.replacements(),
         }
-        if isinstance(engine, DeterministicEngine):
-            replacements["_setup_seed"] = functools.partial(self._seed_pass, engine._setup_seed)
-            replacements["_setup_engine"] = functools.partial(self._set_up, engine._setup_engine)
         self._patches.enter_context(patch.multiple(engine, **replacements))
 
     def drive(self, run_engine: Callable[[], Any]) -> Any:
@@ -204,7 +198,7 @@ class TrainerRun(Framework):
                 if left is None:
                     break
                 engine._fire_event(Events.DATALOADER_STOP_ITERATION)
-                self.begin_pass()
+                self.data.begin_pass()
                 next(engine._dataloader_iter, None)
             count += 1
         state.iteration += count
@@ -261,46 +255,7 @@ class TrainerRun(Framework):
         return self._files.enclose(self._training.has_closed) if self._training.state.worker.ranks.leads else None
 
     def upgrade(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> Upgrade:
-        return first_release.ignite(self._engine, self._training, self.begin_pass, checkpoint, saved)
-
-    # Its data
-
-    def loader(self) -> Any:
-        return self._engine.state.dataloader
-
-    def length(self) -> int | None:
-        return length_of(self.loader())
-
-    def iterate(self) -> Iterator[Any]:
-        self._plain_iterate()
-        return self._engine._dataloader_iter  # type: ignore[no-any-return]
-
-    def source(self, iterator: Iterator[Any]) -> Source:
-        loader, parts = self.loader(), wrappers.parts_of(iterator)
-        is_plain = loader is None or wrappers.is_plain(iterator)
-        return Source(iterator, self.length(), is_plain, wrappers.is_stream(loader), lambda: parts)
-
-    def begin_pass(self) -> None:
-        self._training.prepare_pass(self.loader())
-        self._plain_iterate()
-        self._take_pass()
-
-    def _set_data(self, set_plainly: Callable[[Any], None], data: Any) -> None:
-        self._training.prepare_pass(data)
-        set_plainly(data)
-        self._take_pass()
-
-    def _seed_pass(self, seed_plainly: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
-        seed_plainly(*arguments, **keywords)
-        self._training.prepare_pass(self.loader())
-
-    def _set_up(self, set_up_plainly: Callable[[], None]) -> None:
-        set_up_plainly()
-        self._take_pass()
-
-    def _take_pass(self) -> None:
-        self._training.take_pass(self._engine._dataloader_iter)
-        self._engine._dataloader_iter = self._training.passes
+        return first_release.ignite(self._engine, self._training, self.data.begin_pass, checkpoint, saved)
 
 
 def _numbers_in(output: Any) -> Any:

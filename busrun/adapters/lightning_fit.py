@@ -6,10 +6,9 @@ Only there are the last step's validation and the other callbacks all done.
 import contextlib
 import inspect
 import itertools
-import operator
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -18,18 +17,15 @@ from busrun.adapters import best_files, first_release
 from busrun.adapters import lightning_state as state
 from busrun.adapters.framework import NO_DEEPSPEED, STEP_LOSS, Framework, Upgrade
 from busrun.adapters.hosted import Adapter
+from busrun.adapters.lightning_data import Fetcher, FitData
 from busrun.adapters.lightning_file import FILE, LightningFile
 from busrun.adapters.lightning_versions import OwnFiles
-from busrun.adapters.loader import ResumableLoader
 from busrun.adapters.training import Training, Unwind
 from busrun.checkpoint.files import Checkpoint, Enclose
 from busrun.checkpoint.manifest import entries_in
-from busrun.data import wrappers
-from busrun.data.passes import Source
 from busrun.gate import NEVER
 from busrun.protocol.errors import UsageError
 from busrun.state.plain import thaw
-from busrun.state.randomness import global_states, randomness_kept, restore_global_states
 from busrun.state.staging import Staging
 from busrun.torch_compat.loader_iterators import holding_first_tasks
 from busrun.worker.identity import describe_run
@@ -49,27 +45,15 @@ class Fit(Framework):
         self._best_files = best_files.BestFiles()
         self._own_files: OwnFiles | None = None
         self._first_loaders: dict[str, Any] = {}
-        self._reload: dict[str, Any] | None = None
-        """The epoch for which the loaders in hand were made, and the random state before that."""
+        self.data: FitData = FitData(trainer, self._training)
         self._chosen: str | None = None
         """The checkpoint of this run's that the script has named."""
-        self._wanted_reload: Mapping[str, Any] | None = None
-        self._has_new_pass = self._is_in_batches = self._is_stopped = self._has_restored = False
+        self._is_in_batches = self._is_stopped = self._has_restored = False
         self._updates_before: int | None = None
         """Before the batch that has yet to be counted."""
         self._patches, self._holding = contextlib.ExitStack(), contextlib.ExitStack()
-        loop = self._loop
-        self._plain_run, self._set_up_plainly, self._load_states = (
-            loop.run,
-            loop.setup_data,
-            loop._load_combined_loader_states,
-        )
-        replacements: dict[str, Any] = {
-            "run": self._run,
-            "setup_data": self._set_up_data,
-            "_load_combined_loader_states": self._prepare,
-        }
-        self._patches.enter_context(patch.multiple(loop, **replacements))
+        self._plain_run = self._loop.run
+        self._patches.enter_context(patch.multiple(self._loop, run=self._run, **self.data.replacements()))
         # Its first pass begins before it is known whether a checkpoint's takes its place.
         self._holding.enter_context(holding_first_tasks())
         if (probe := self._training.options.launch.probe) and probe.epoch_steps:
@@ -116,13 +100,11 @@ class Fit(Framework):
             training.finish("Lightning has stopped it early" if is_early else None)
 
     def _open(self) -> bool:
-        trainer, loop, training = self._trainer, self._loop, self._training
+        trainer, training = self._trainer, self._training
         if trainer.lightning_module.automatic_optimization:
             training.watch_step_loss()
-        if not training.passes.is_under_way:
-            training.prepare_pass(self.loader())
-        training.take_pass(loop._data_fetcher)
-        self._first_loaders, self._has_new_pass = state.loaders(trainer), False
+        self.data.take_first_pass()
+        self._first_loaders = state.loaders(trainer)
         # Lightning's own handler for SIGTERM begins a collective, in which ranks that have ended would not join.
         if "SIGTERM" in training.options.settings.signals and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._sigterm_handler or signal.SIG_DFL)
@@ -139,19 +121,18 @@ class Fit(Framework):
         return training.begin(unit, limit, (trainer.global_step, trainer.current_epoch, 0), trainer.ckpt_path)  # type: ignore[arg-type]
 
     def _plan(self) -> None:
-        progress, total, length = self._training.progress, self._trainer.estimated_stepping_batches, self.length()
+        progress, total, length = self._training.progress, self._trainer.estimated_stepping_batches, self.data.length()
         progress.total_steps, progress.epoch_length = int(total) if 0 <= total < NEVER else None, length
 
     def _run_epoch(self) -> None:
         loop, training = self._loop, self._training
         self._is_in_batches = False
         try:
-            self._make_loaders_again()
+            self.data.make_loaders_again()
             loop.on_advance_start()
-            if self._has_new_pass or not training.passes.is_under_way:
-                self._take_new_pass()
+            self.data.take_new_pass()
             with self._trainer.profiler.profile("run_training_epoch"):
-                loop.epoch_loop.run(_Fetcher(loop._data_fetcher, self.begin_pass, self._next_batch))
+                loop.epoch_loop.run(Fetcher(loop._data_fetcher, self.data.begin_pass, self._next_batch))
             self._count_batch()
             loop.on_advance_end()
         except Unwind:
@@ -177,7 +158,7 @@ class Fit(Framework):
             if not training.state.returning_to:
                 training.progress.batch = self._loop.epoch_loop.batch_progress.current.ready
             training.enter_batches()
-            training.progress.epoch_length = self.length()
+            training.progress.epoch_length = self.data.length()
         updates = self._count_batch()
         if not training.before_batch(self._pass_over):
             raise StopIteration
@@ -191,7 +172,7 @@ class Fit(Framework):
         """Here and not in a hook, which a batch of None does not get. Returns the number of updates so far."""
         training, updates = self._training, state.updates_in(self._loop.epoch_loop)
         if self._updates_before is not None:
-            self.log_news()
+            training.hosted.log_news(self._trainer._logger_connector._callback_metrics)
             training.is_between_steps = ends_step = updates != self._updates_before
             training.loop.count(1, ends_step)
             self._updates_before = None
@@ -229,11 +210,11 @@ class Fit(Framework):
         return {**state.roots(self._trainer), **self._first_loaders}
 
     def capture(self) -> dict[str, Any]:
-        return {**state.capture(self._trainer), "reload": self._reload, "chosen": self._chosen}
+        return {**state.capture(self._trainer), "reload": self.data.reload, "chosen": self._chosen}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         state.restore(self._trainer, saved, is_first=not self._has_restored)
-        self._wanted_reload, self._has_restored = saved["reload"], True
+        self.data.wanted_reload, self._has_restored = saved["reload"], True
 
     def verified_state(self) -> dict[str, Any]:
         return state.best_scores(self._trainer)
@@ -242,7 +223,7 @@ class Fit(Framework):
         assert self._file
         self._file.call_load_hooks(checkpoint)
         if not checkpoint.position["mid_epoch"]:
-            self._make_loaders_again(even_if_due=bool(self._training.passes.wanted))
+            self.data.make_loaders_again(even_if_due=bool(self._training.passes.wanted))
 
     def arrive(self, checkpoint: Checkpoint) -> None:
         trainer, loop, fetcher = self._trainer, self._loop, self._loop._data_fetcher
@@ -303,95 +284,9 @@ class Fit(Framework):
     def upgrade(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> Upgrade:
         assert self._file
         file = self._file
-        return first_release.lightning(self._trainer, lambda: file.load(checkpoint), self.begin_pass, checkpoint, saved)
-
-    # Its data
-
-    def loader(self) -> Any:
-        loaders = self._loop._combined_loader.flattened
-        return loaders[0] if len(loaders) == 1 else tuple(loaders)
-
-    def length(self) -> int | None:
-        return batches if isinstance(batches := self._loop.max_batches, int) else None
-
-    def iterate(self) -> Iterator[Any]:
-        fetcher: Iterator[Any] = iter(self._loop._data_fetcher)
-        return fetcher
-
-    def source(self, iterator: Any) -> Source:
-        # A length does not tell: `limit_train_batches` gives a stream one. With none, the fetcher is a batch ahead.
-        is_stream = any(map(wrappers.is_stream, iterator.combined_loader.flattened))
-        is_plain = iterator.length is not None and not is_stream
-        return Source(
-            iterator, self.length(), is_plain, is_stream, lambda: iterator.combined_loader._iterator.iterators
+        return first_release.lightning(
+            self._trainer, lambda: file.load(checkpoint), self.data.begin_pass, checkpoint, saved
         )
-
-    def batches_ahead(self) -> int:
-        return len(self._loop._data_fetcher.batches) if self._training.passes.is_under_way else 0
-
-    def placing(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext(self._loop._data_fetcher)
-
-    def begin_pass(self) -> None:
-        self._training.prepare_pass(self.loader())
-        self._training.take_pass(self.iterate())
-
-    def _set_up_data(self) -> None:
-        loop = self._loop
-        if loop._combined_loader is None or loop._should_reload_train_dl:
-            self._reload = {"epoch": self._trainer.current_epoch, "random": global_states()}
-        self._set_up_plainly()
-
-    def _prepare(self) -> None:
-        """It has made its loaders, and begins on them next."""
-        if isinstance(loader := self.loader(), ResumableLoader):
-            loader.place_at(self._trainer.current_epoch)
-        self._load_states()
-        self._training.prepare_pass(loader)
-        self._has_new_pass = True
-
-    def _take_new_pass(self) -> None:
-        if self._has_new_pass:
-            self._training.take_pass(self._loop._data_fetcher)
-        elif self._trainer.current_epoch == 0:
-            # On another number of ranks. Lightning takes it that the first epoch's pass has begun.
-            self.begin_pass()
-        self._has_new_pass = False
-
-    def _make_loaders_again(self, even_if_due: bool = False) -> None:
-        """On the way back, those that Lightning had made for an earlier epoch and was still using."""
-        loop, wanted = self._loop, self._wanted_reload
-        if not (self._training.state.returning_to and wanted and self._trainer.reload_dataloaders_every_n_epochs):
-            return
-        if (self._reload and self._reload["epoch"] == wanted["epoch"]) or (
-            loop._should_reload_train_dl and not even_if_due
-        ):
-            return
-        with randomness_kept(), patch.object(loop.epoch_progress.current, "completed", wanted["epoch"]):
-            restore_global_states(wanted["random"])
-            loop._combined_loader = None
-            loop.setup_data()
-        self._has_new_pass = False
-
-
-class _Fetcher:
-    """Stands in for Lightning's in its loop over batches."""
-
-    # Both are used at each step, and so go through no Python.
-    __next__, done = property(operator.attrgetter("_fetch")), property(operator.attrgetter("_fetcher.done"))
-
-    def __init__(self, fetcher: Any, begin: Callable[[], None], fetch: Callable[[], Any]) -> None:
-        vars(self).update(_fetcher=fetcher, _begin=begin, _fetch=fetch)
-
-    def __iter__(self) -> "_Fetcher":
-        self._begin()
-        return self
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._fetcher, name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._fetcher, name, value)
 
 
 def _check_can_host(trainer: Any, is_bare: bool) -> None:

@@ -212,12 +212,12 @@ class Training:
 
     def take_pass(self, iterator: Iterator[Any]) -> None:
         is_final = not (self.is_open and self.state.returning_to)
-        self.passes.take(self._framework.source(iterator), is_final)
+        self.passes.take(self._framework.data.source(iterator), is_final)
         if self.found:
             self.found.search.source = iterator
 
     def end_pass(self) -> None:
-        if isinstance(loader := self._framework.loader(), ResumableLoader):
+        if isinstance(loader := self._framework.data.loader(), ResumableLoader):
             loader.move_on()
         self.passes.end()
         if self.found:
@@ -226,9 +226,9 @@ class Training:
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
-        loader, resumable = self._framework.loader(), None
+        loader, resumable = self._framework.data.loader(), None
         if isinstance(loader, ResumableLoader):
-            resumable = loader.state_at(loader.batch - self._framework.batches_ahead())
+            resumable = loader.state_at(loader.batch - self._framework.data.batches_ahead())
         elif isinstance(loader, tuple) and any(isinstance(each, ResumableLoader) for each in loader[:16]):
             warn("a resume may not be exact: one of several loaders is wrapped in resumable(). Leave that out.")
         return {"own": self._framework.capture(), "resumable": resumable, "before_closing": self._before_closing}
@@ -275,24 +275,24 @@ class Training:
     def _return_to_pass(self, checkpoint: Checkpoint) -> None:
         state, found, framework = self.state, self.found, self._framework
         assert found
-        state.restore("feed", framework.loader())
-        found.begin_feed(loader := framework.loader(), has_opening_code=True)
+        state.restore("feed", framework.data.loader())
+        found.begin_feed(loader := framework.data.loader(), has_opening_code=True)
         # A rank that replays may need the others in its loader's collectives.
-        is_placed = framework.can_place() and bool(state.found_in(checkpoint)[PLACED])
+        is_placed = framework.data.can_place() and bool(state.found_in(checkpoint)[PLACED])
         is_placed = all(self.hosted.worker.ranks.gather("the way back", is_placed))
 
         def go_through(replay: Replay) -> Iterator[Any]:
             with self.hosted.session.signals.leaving_at_once():
-                return framework.iterate() if self._place_resumable() else replay(framework.iterate)
+                return framework.data.iterate() if self._place_resumable() else replay(framework.data.iterate)
 
         def place(replay: Replay) -> Source:
-            placing = framework.placing() if is_placed else None
-            return framework.source(iterator_at_checkpoint(state, loader, lambda: go_through(replay), placing))
+            placing = framework.data.placing() if is_placed else None
+            return framework.data.source(iterator_at_checkpoint(state, loader, lambda: go_through(replay), placing))
 
-        self.passes.go_back(loader, framework.length(), place)
+        self.passes.go_back(loader, framework.data.length(), place)
 
     def _place_resumable(self) -> bool:
-        loader, saved = self._framework.loader(), self._saved.get("resumable")
+        loader, saved = self._framework.data.loader(), self._saved.get("resumable")
         if saved and isinstance(loader, ResumableLoader):
             loader.load_state_dict(saved)
             return True

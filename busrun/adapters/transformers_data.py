@@ -16,6 +16,7 @@ from accelerate import skip_first_batches
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.utils import find_batch_size
 
+from busrun.adapters.framework import TrainingData
 from busrun.adapters.training import Training
 from busrun.data import wrappers
 from busrun.data.feed import length_of
@@ -33,12 +34,12 @@ class Resumed(NamedTuple):
     batch: int
 
 
-class Windows:
+class Windows(TrainingData):
     def __init__(self, trainer: Any, training: Training) -> None:
         """Before `take` has replaced the Trainer's `get_batch_samples`."""
         self._trainer, self._training, self._get_batches = trainer, training, trainer.get_batch_samples
         self._whole: Any = None
-        self.loader: Any = None
+        self._loader: Any = None
         """This epoch's. It lacks the batches that came before a checkpoint of the Trainer's own."""
         self.resumed: Resumed | None = None
         self.size = 0
@@ -47,19 +48,19 @@ class Windows:
         self._is_in_batches = self._is_over = False
 
     def begin(self, loader: Any, per_epoch: int, resumed: Resumed | None) -> None:
-        self._whole = self.loader = loader
+        self._whole = self._loader = loader
         self._per_epoch, self.resumed = per_epoch, resumed
 
     def open_epoch(self, epoch: int) -> dict[str, Any]:
         """Returns the arguments of the Trainer's `_run_epoch` that concern its data."""
-        self.loader, self._is_in_batches, self.size = self._loader_for(epoch), False, 0
+        self._loader, self._is_in_batches, self.size = self._loader_for(epoch), False, 0
         steps_left = math.ceil((self._per_epoch - self._training.progress.batch) / self._accumulation())
-        return {"train_dataloader": Batches(self.loader, self._begin_pass), "num_update_steps_per_epoch": steps_left}
+        return {"train_dataloader": Batches(self._loader, self._begin_pass), "num_update_steps_per_epoch": steps_left}
 
     def close_epoch(self) -> None:
         self._count()
         self._training.end_pass()
-        self.loader = self._whole
+        self._loader = self._whole
 
     def take(self, _batches: Iterator[Any], _count: int, device: Any) -> tuple[list[Any], Any]:
         """In place of `get_batch_samples`: the next step's."""
@@ -85,6 +86,9 @@ class Windows:
         self.size, self._is_over = len(batches), not batches
         return batches, items
 
+    def loader(self) -> Any:
+        return self._loader
+
     def length(self) -> int | None:
         return length_of(self._whole)
 
@@ -93,19 +97,19 @@ class Windows:
             frame = iterator.gi_frame if inspect.isgenerator(iterator) else None
             return list(read_variables(frame).values()) if frame else [iterator]
 
-        return Source(iterator, self.length(), False, wrappers.is_stream(self.loader), inner)
+        return Source(iterator, self.length(), False, wrappers.is_stream(self._loader), inner)
 
     def can_place(self) -> bool:
         """On several ranks, that one's generator has collectives."""
-        return not issubclass(type(self.loader), DataLoaderDispatcher) or self._trainer.args.world_size == 1
+        return not issubclass(type(self._loader), DataLoaderDispatcher) or self._trainer.args.world_size == 1
 
     @contextlib.contextmanager
     def placing(self) -> Iterator[Any]:
         """Accelerate's generator has to be run to its first `yield`, and is not to load two batches for that."""
         with contextlib.ExitStack() as stack:
-            if issubclass(type(self.loader), DataLoaderShard | DataLoaderDispatcher):
+            if issubclass(type(self._loader), DataLoaderShard | DataLoaderDispatcher):
                 stand_ins = [torch.zeros(1)] * 2
-                stack.enter_context(patch.object(self.loader.base_dataloader, "__iter__", lambda: iter(stand_ins)))
+                stack.enter_context(patch.object(self._loader.base_dataloader, "__iter__", lambda: iter(stand_ins)))
             yield ABSENT
 
     def _loader_for(self, epoch: int) -> Any:
@@ -122,8 +126,8 @@ class Windows:
     def _begin_pass(self) -> Iterator[Any]:
         training, self._is_over = self._training, False
         if not training.state.returning_to:
-            training.prepare_pass(self.loader)
-            training.take_pass(iter(self.loader))
+            training.prepare_pass(self._loader)
+            training.take_pass(iter(self._loader))
         return training.passes
 
     def _count(self) -> None:

@@ -17,7 +17,6 @@ from busrun.adapters.hosted import Adapter, is_number
 from busrun.adapters.training import Training, Unwind
 from busrun.adapters.transformers_data import Resumed, Windows, frame_of
 from busrun.checkpoint.files import Checkpoint, Enclose
-from busrun.data.passes import Source
 from busrun.found.borders import Borders
 from busrun.found.interpreter import read_variables
 from busrun.protocol.errors import UsageError
@@ -74,7 +73,7 @@ class Train(Framework):
         self.lacks = frozenset({"skip"} if _trains_from_a_buffer(trainer.args) else ())
         self._given: dict[str, Any] = {}
         """What the Trainer calls each epoch with."""
-        self._windows = Windows(trainer, self._training)
+        self.data = self._windows = Windows(trainer, self._training)
         self._early_logs: list[Mapping[str, Any]] = []
         self._was_stopped_early = self._is_closing = False
         self._first_numbers = _numbers_in(trainer.args)
@@ -174,7 +173,7 @@ class Train(Framework):
         self.description = describe_run(training.options, registry) | {"starting": starting}
         training.open(registry)
         training.progress.total_steps = state.max_steps
-        training.progress.epoch_length = self.length() and given["steps_in_epoch"]
+        training.progress.epoch_length = self.data.length() and given["steps_in_epoch"]
         if not training.begin("steps", state.max_steps, start, path):
             self._has_ended_before = training.hosted.outcome == "completed" and self._is_restored
             return False
@@ -285,23 +284,6 @@ class Train(Framework):
         path, position = first_release.transformers(self._trainer, checkpoint, saved), checkpoint.position
         self._windows.resumed = Resumed(path, position["epoch"], position["batch"]) if path else None
         return Upgrade(is_mid_epoch=False, finish=lambda: None)
-
-    # Its data
-
-    def loader(self) -> Any:
-        return self._windows.loader
-
-    def length(self) -> int | None:
-        return self._windows.length()
-
-    def source(self, iterator: Any) -> Source:
-        return self._windows.source(iterator)
-
-    def can_place(self) -> bool:
-        return self._windows.can_place()
-
-    def placing(self) -> contextlib.AbstractContextManager[Any]:
-        return self._windows.placing()
 
 
 def give_folder_of_its_own(arguments: Any, options: Options) -> None:

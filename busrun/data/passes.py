@@ -1,8 +1,10 @@
 """A framework's passes over its loader. It begins them by itself, and one may last for any number of epochs."""
 
+import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 from torch.utils.data import DataLoader
@@ -11,6 +13,7 @@ from busrun.data.feed import EpochNotes, Feed, Notes, length_of
 from busrun.data.retracing import Retracing
 from busrun.data.samples import collated_size
 from busrun.data.worker_randomness import have_it_noted
+from busrun.gate import NEVER
 from busrun.torch_compat.loader_iterators import LOADER_ITERATORS
 
 ORDER = "framework"
@@ -36,28 +39,30 @@ class Passes:
         self.feed: Feed | None = None
         """An empty one, for as long as the framework is inside an epoch."""
         self.epochs = EpochNotes(lenient)
-        self.given = 0
-        """How many batches this pass has given."""
         self.wanted: Mapping[str, Any] | None = None
         """On the way back: the pass that was under way at the checkpoint."""
         self._loader: Any = None
         self._retracing: Retracing | None = None
-        self._batches: Iterator[Any] = iter(())
-        self._inner: Callable[[], Iterable[Any]] | None = None
+        self._numbers = iter(range(1, NEVER))
+        """Of the batches to come."""
+        self._fetch: Callable[[], Any] = iter(()).__next__
         self._size: Callable[[Any], int | None] | None = None
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
-    def __next__(self) -> Any:
-        batch = next(self._batches)
-        self.given += 1
-        if self._inner:
-            for each in self._inner():
-                if type(each) in LOADER_ITERATORS:
-                    have_it_noted(each)
-            self._inner = None
-        return batch
+    if TYPE_CHECKING:
+
+        def __next__(self) -> Any: ...
+
+    else:
+        # With no call of Python, of which each costs a small step a quarter of a percent.
+        __next__ = property(operator.attrgetter("_fetch"))
+
+    @property
+    def given(self) -> int:
+        """How many batches this pass has given."""
+        return NEVER - 1 - operator.length_hint(self._numbers)
 
     @property
     def is_under_way(self) -> bool:
@@ -69,7 +74,7 @@ class Passes:
 
     def prepare(self, loader: Any) -> None:
         """Just before `iter`."""
-        self._loader, self._retracing, self.given = loader, Retracing(), 0
+        self._loader, self._retracing, self._numbers = loader, Retracing(), iter(range(1, NEVER))
 
     def take(self, source: Source, is_final: bool) -> None:
         """Just after it. One that is not final is about to give way to the checkpoint's."""
@@ -81,14 +86,15 @@ class Passes:
     def go_back(self, loader: Any, length: int | None, place: Callable[[Replay], Source]) -> None:
         """`place` puts the framework's iterator where the wanted pass stood."""
         assert self.wanted
-        self._loader, self._retracing, self.given = loader, Retracing(self.wanted["random"]), self.wanted["given"]
+        self._loader, self._retracing = loader, Retracing(self.wanted["random"])
+        self._numbers = iter(range(self.wanted["given"] + 1, NEVER))
         notes, retracing = Notes.of(loader, length), self._retracing
         earlier = self.epochs.begin(notes)
         self._draw_from(place(lambda begin: retracing.replay(begin, self.given, notes, earlier)), notes)
 
     def end(self) -> None:
-        self._loader = self._retracing = self._inner = self._size = None
-        self._batches = iter(())
+        self._loader = self._retracing = self._size = None
+        self._fetch = iter(()).__next__
 
     def enter_epoch(self) -> None:
         self.feed = Feed((), Notes(None, None), (each for each in range(0)), None)
@@ -117,8 +123,19 @@ class Passes:
 
     def _draw_from(self, source: Source, notes: Notes) -> None:
         assert self._retracing
-        self._inner, loader = source.inner, self._loader
-        self._batches = self._retracing.noting(source.iterator, self.given, notes, source.is_plain, source.is_stream)
+        noted = self._retracing.noting(source.iterator, self.given, notes, source.is_plain, source.is_stream)
+
+        def fetch_first() -> Any:
+            batch = next(itertools.compress(noted, self._numbers))
+            for each in source.inner():
+                if type(each) in LOADER_ITERATORS:
+                    have_it_noted(each)
+            # Of a plain one there is nothing more to note. It must not be given to `iter`, which may begin it anew.
+            rest = itertools.starmap(source.iterator.__next__, itertools.repeat(())) if source.is_plain else noted
+            self._fetch = itertools.compress(rest, self._numbers).__next__
+            return batch
+
+        self._fetch, loader = fetch_first, self._loader
         is_counted = isinstance(loader, DataLoader) and not source.is_stream
         if is_counted and (size := loader.batch_size) and (samples := length_of(loader.sampler)):
             self._size = lambda _: min(size, samples - (self.given - 1) % math.ceil(samples / size) * size)
