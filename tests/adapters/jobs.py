@@ -21,6 +21,7 @@ from tests.adapters.ignite_jobs import evaluate, ignite_job, monai_job  # noqa: 
 from tests.adapters.lightning_jobs import Module, lightning_job, train_drawing  # noqa: F401
 from tests.adapters.parts import Points, network
 from tests.adapters.transformers_jobs import (  # noqa: F401
+    export_prompt,
     export_pruned,
     export_resized,
     merge_into_base,
