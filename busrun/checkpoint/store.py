@@ -55,6 +55,13 @@ _SHARING_SECONDS = 3.0
 _DAMAGED = "damaged"
 
 
+def directory_of(claim: Claim) -> Path:
+    try:
+        return claim.path
+    except OSError as error:
+        raise CannotWrite(f"the checkpoint directory is gone, and cannot be made again: {error}") from error
+
+
 class CheckpointStore:
     def __init__(self, claim: Claim, keep: int, keep_every: int | None, ranks: Exchange) -> None:
         """Each rank has one and writes its own part of a checkpoint. All else is rank 0's to do."""
@@ -81,10 +88,7 @@ class CheckpointStore:
 
     @property
     def path(self) -> Path:
-        try:
-            return self._claim.path
-        except OSError as error:
-            raise CannotWrite(f"the checkpoint directory is gone, and cannot be made again: {error}") from error
+        return directory_of(self._claim)
 
     def prepare(self, is_sharded: bool) -> None:
         if self._ranks.size > 1:

@@ -84,6 +84,10 @@ class EpochNotes:
         self.last = saved["notes"] and Notes(**saved["notes"])
         self._restored = "mid-epoch" if saved["mid_epoch"] else "between epochs"
 
+    def is_as_long_as(self, saved: Mapping[str, Any]) -> bool:
+        then, now = saved["notes"], self.last
+        return not (then and now) or (then["samples"], then["length"]) == (now.samples, now.length)
+
     def allow_change(self) -> None:
         """Between epochs, for data that the loop itself is known to have changed."""
         self._varies |= self._restored == "between epochs"

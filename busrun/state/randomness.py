@@ -159,7 +159,7 @@ def generator_marks() -> dict[str, bytes]:
     return {
         "torch": torch.default_generator.get_state().numpy().tobytes(),
         "numpy": twisters.numpys_words(bits) if is_twister else ascii(bits.state).encode(),
-        "python": twisters.pythons_words(random.random.__self__),  # type: ignore[attr-defined]
+        "python": twisters.pythons_words(twisters.PYTHONS_GLOBAL),
         **{name: each.numpy().tobytes() for name, each in _states_on_gpus(None).items()},
     }
 

@@ -13,6 +13,7 @@ import numpy as np
 _BYTES = 625 * 4
 # Whether NumPy has a normal deviate left over, and that.
 _SPARE = struct.Struct("id")
+PYTHONS_GLOBAL: random.Random = vars(random)["_inst"]
 
 
 def pythons_words(generator: random.Random) -> bytes:
@@ -25,7 +26,11 @@ def numpys_words(bits: Any) -> bytes:
 
 def note_state(generator: Any) -> Callable[[], Any] | None:
     """What later gives the state that it has now. None for any other kind of generator."""
-    own = generator.random.__self__ if generator is random or generator is np.random else generator
+    return _note(generator) if _is_laid_out_so() else None
+
+
+def _note(generator: Any) -> Callable[[], Any] | None:
+    own = PYTHONS_GLOBAL if generator is random else np.random.mtrand._rand if generator is np.random else generator
     if type(own) is random.Random:
         return functools.partial(_pythons_state, pythons_words(own), vars(own)["gauss_next"])
     if type(own) is np.random.RandomState and type(bits := own._bit_generator) is np.random.MT19937:
@@ -44,6 +49,20 @@ def _numpys_state(words: bytes, spare: bytes) -> dict[str, Any]:
     numbers, (has_gauss, gauss) = np.frombuffer(words, np.uint32), _SPARE.unpack(spare)
     state = {"key": numbers[:-1].copy(), "pos": int(numbers[-1])}
     return {"bit_generator": "MT19937", "state": state, "has_gauss": has_gauss, "gauss": gauss}
+
+
+@functools.cache
+def _is_laid_out_so() -> bool:
+    """Neither promises that, and a wrong state would show only in the run's result."""
+    pythons, numpys = random.Random(0), np.random.RandomState(0)
+    pythons.gauss(), numpys.normal()
+    try:
+        noted = [read() for read in map(_note, (pythons, numpys)) if read]
+    except ValueError:
+        return False
+    copy = np.random.RandomState()
+    copy.set_state(noted[1])
+    return noted[0] == pythons.getstate() and np.array_equal(copy.normal(size=3), numpys.normal(size=3))
 
 
 @functools.cache

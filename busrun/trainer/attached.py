@@ -162,6 +162,9 @@ class TrainingSession:
         self._loop.point.driver.asked.park_at = NEVER if steps is None else self.progress.step + steps
         self._loop.point.worker.gate.attention = True
 
+    def note_other_data(self) -> None:
+        self._loop.state.other_data_at = self.progress.step
+
     def is_cut_short(self) -> bool:
         """Whether the batches have ended before their epoch did."""
         return bool(self._loop.state.returning_to) or self._loops.is_cut_short()

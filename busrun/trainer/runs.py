@@ -49,6 +49,8 @@ class Runs:
             self._driver.leave("its script counts from 0 again")
         self._place()
         if session := TrainingSession.of(self._driver):
+            if data is not None:
+                session.note_other_data()
             session.aim(limit, steps)
         else:
             self._driver.loop = self._begin(steps, restart)

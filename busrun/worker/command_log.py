@@ -2,11 +2,13 @@
 
 import contextlib
 import threading
+from pathlib import Path
 
 from busrun.checkpoint.claim import Claim
 from busrun.checkpoint.files import CannotWrite
 from busrun.checkpoint.manifest import Damaged, entries_in
 from busrun.checkpoint.since import SINCE, SPARE, Change, Since, read_since, write_since, write_spare
+from busrun.checkpoint.store import directory_of
 from busrun.gate import NEVER
 from busrun.notices import warn
 from busrun.protocol.errors import START_OVER, BusrunError
@@ -22,9 +24,13 @@ class CommandLog:
         self._writing = threading.RLock()
         self._is_as_stored = False
 
-    def read(self) -> None:
+    @property
+    def _path(self) -> Path:
         assert self._claim
-        ranks, path = self._worker.ranks, self._claim.path
+        return directory_of(self._claim)
+
+    def read(self) -> None:
+        ranks, path = self._worker.ranks, self._path
 
         def read() -> str:
             try:
@@ -47,10 +53,10 @@ class CommandLog:
         """Once the run is certain to go on: whatever the file had that is not this run's goes."""
 
         def write() -> None:
-            if self._claim and (self._claim.path / SINCE).exists() and not self._is_as_stored:
+            if self._claim and (self._path / SINCE).exists() and not self._is_as_stored:
                 self._write(self.since, may_use_spare=True)
             elif self._claim:
-                write_spare(self._claim.path, self.since)
+                write_spare(self._path, self.since)
 
         self._worker.ranks.decide("the commands", write)
 
@@ -63,15 +69,15 @@ class CommandLog:
 
     def add_break(self) -> None:
         """After the checkpoint of a command that cannot be made again, which is what counts."""
-        if claim := self._claim:
-            serial, step = self._worker.ranks.decide("a change", lambda: entries_in(claim.path)[-1][:2])
+        if self._claim:
+            serial, step = self._worker.ranks.decide("a change", lambda: entries_in(self._path)[-1][:2])
             with contextlib.suppress(CannotWrite):
                 self._store(self.since.replace(breaks=[*self.since.breaks, (serial, step)]))
 
     def _store(self, since: Since) -> None:
         def write() -> int:
             # No restart and no abort goes back further than the oldest checkpoint.
-            oldest = min((entry.step for entry in entries_in(self._claim.path)), default=0) if self._claim else 0
+            oldest = min((entry.step for entry in entries_in(self._path)), default=0) if self._claim else 0
             # The spare room is for the terminate that is the way out of a full disk.
             self._write(since.from_step(oldest), may_use_spare=False)
             return oldest
@@ -95,14 +101,14 @@ class CommandLog:
     def put_back(self) -> None:
         """For any thread, should its file have been deleted with the checkpoints."""
         with self._writing, contextlib.suppress(BusrunError):
-            if self._claim and self._worker.ranks.leads and not (self._claim.path / SPARE).exists():
+            if self._claim and self._worker.ranks.leads and not (self._path / SPARE).exists():
                 self._write(self.since, may_use_spare=False)
 
     def _write(self, since: Since, may_use_spare: bool) -> None:
         if self._claim and self._worker.ranks.leads:
             with self._writing:
                 try:
-                    write_since(self._claim.path, since, may_use_spare)
+                    write_since(self._path, since, may_use_spare)
                     self.since = since
                 except OSError as error:
-                    raise CannotWrite(f"cannot write {self._claim.path / SINCE}: {error.strerror}") from error
+                    raise CannotWrite(f"cannot write {self._path / SINCE}: {error.strerror}") from error

@@ -75,6 +75,8 @@ class RunState:
         self.loop = LoopPlace()
         self.changes = 0
         """How many times `set` and `skip` have been applied."""
+        self.other_data_at = -1
+        """The step at which a Trainer's script last gave it other data, which no abort takes back."""
         self.samples = SampleCount()
         self._makes_steps = makes_steps
         self._resumable = resumable or makes_steps
@@ -101,7 +103,9 @@ class RunState:
         """Why the loop could not find its way back there."""
         if self.loop.kind is None or checkpoint.position["loop"] != self.loop.number:
             return "that checkpoint is from a loop that the script has left."
-        section, feed = self.found_in(checkpoint), self.data.feed
+        section, feed, other_at = self.found_in(checkpoint), self.data.feed, self.other_data_at
+        if checkpoint.step <= other_at and not self.data.epochs.is_as_long_as(thaw(checkpoint.content["data"])):
+            return f"its script gave it data of another length at step {other_at}."
         if self._passes and not section:
             return "an earlier release of busrun wrote that checkpoint, and a framework's job can only start from it."
         if (

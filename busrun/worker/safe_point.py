@@ -85,6 +85,7 @@ class SafePoint:
     def unpark(self) -> None:
         with self._control.parking:
             self._control.send(s.Unpark())
+        # The sync has yet to end.
         self.worker.gate.attention = True
 
     def watched(self, batches: Iterator[Any]) -> Iterator[Any]:

@@ -87,6 +87,17 @@ def test_checkpoints_that_are_deleted_are_made_up_for_at_once(workers):
     assert [(each.step, each.params["a"]) for each in workers.bus.status()] == [(2, 4)]
 
 
+def test_with_no_place_for_its_checkpoints_a_worker_refuses_what_has_to_be_written(workers, tmp_path):
+    worker = workers.held(checkpoint_dir=tmp_path / "disk" / "own")
+    shutil.rmtree(tmp_path / "disk")
+    (tmp_path / "disk").touch()
+    with pytest.raises(busrun.BusrunError, match="the checkpoint directory is gone"):
+        workers.bus.terminate("trainer", checkpoint=False)
+    with pytest.raises(busrun.BusrunError, match="have ended, but a restart would continue the run"):
+        workers.bus.terminate("trainer", force=True)
+    worker.exit_codes()
+
+
 def test_a_forced_end_on_a_full_disk_stays(workers, disk):
     first = workers.held(checkpoint_dir=disk.path / "own")
     with disk.full():

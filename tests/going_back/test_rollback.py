@@ -186,6 +186,14 @@ def test_skips_and_an_optimizers_numbers_are_as_by_hand_also_after_a_kill(live, 
     assert_identical(ranks.alone(jobs.three_lines, bus=live.path).results()[0], by_hand.results()[0])
 
 
+def test_what_a_skip_has_passed_over_is_not_left_for_the_next(live, start):
+    bus, _ = live.client, start(jobs.three_lines)
+    bus.step("trainer", 3)
+    assert bus.skip("trainer", 2)[0].total_steps == 22
+    with pytest.raises(busrun.BusrunError, match="only the batches of 19 step"):
+        bus.skip("trainer", 20)
+
+
 def test_a_skip_that_cannot_be_or_that_fails_the_script_leaves_nothing(live, start, ranks):
     bus, started = live.client, start(jobs.three_lines)
     bus.step("trainer", 3)

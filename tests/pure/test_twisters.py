@@ -5,11 +5,16 @@ import pytest
 import torch
 
 from busrun.state.randomness import GLOBAL_GENERATORS, Generators, randomness_kept
+from busrun.state.twisters import note_state
 
 
 class Loaded(random.Random):
     def getstate(self):
         return "its own"
+
+
+def test_the_twisters_are_read_from_memory_on_this_python():
+    assert all(map(note_state, (random, np.random)))
 
 
 @pytest.mark.parametrize("draws", [0, 1, 2, 701])

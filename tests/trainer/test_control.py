@@ -121,6 +121,16 @@ def test_abort_discards_the_updates_since_the_restore_point(directory, point, at
         trainer.abort()
 
 
+def test_an_abort_to_before_data_of_another_length_is_refused_and_the_run_goes_on():
+    trainer, data = make(), parts()[3]
+    trainer.run(3, steps=2)
+    trainer.run(steps=1, data=torch.utils.data.Subset(data, range(12)))
+    with pytest.raises(busrun.BusrunError, match="data of another length at step 2"):
+        trainer.abort()
+    trainer.run(steps=1)
+    assert trainer.step == 4
+
+
 def test_an_evaluator_is_interrupted_and_aborted():
     expected, evaluator = make_evaluator().run(), make_evaluator()
     trace = traced(evaluator, ["fit_start", "epoch_start", "batch_end", "epoch_end"])

@@ -25,10 +25,10 @@ PassOver = Callable[[], tuple[int, bool]]
 """Drops one step's batches. Says how many there were, and whether the epoch has any more."""
 
 
-def before_step(point: SafePoint, pass_over: PassOver) -> Answer:
+def before_step(point: SafePoint, pass_over: PassOver | None) -> Answer:
     """The safe point, and the batches that a `skip` has asked to pass over. Raises Leave at the end."""
     progress = point.worker.progress
-    while (answer := point.reach()) is Answer.GO_ON and progress.to_skip:
+    while (answer := point.reach()) is Answer.GO_ON and progress.to_skip and pass_over:
         count, has_more = pass_over()
         progress.batch, progress.to_skip = progress.batch + count, progress.to_skip - bool(count)
         if not has_more:

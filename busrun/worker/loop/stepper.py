@@ -85,10 +85,13 @@ class Stepper:
             while True:
                 # Before the fetch, so that holding neither consumes nor loses a batch.
                 if gate.attention or has_mail[0] or progress.step >= gate.next_stop:
-                    while (answer := before_step(point, pass_over)) is Answer.PARK:
+                    # After the last step there is nothing to skip.
+                    answer = before_step(point, pass_over if progress.step < self.until else None)
+                    if answer is Answer.PARK:
                         yield from point.park()
+                        continue
                     if answer is not Answer.GO_ON:
-                        return answer is Answer.RAN_OUT and progress.step < self.until
+                        return answer is Answer.RAN_OUT
                     source = point.watched(batches)
                 if progress.step >= self.until:
                     return False
@@ -141,8 +144,7 @@ class Stepper:
     def _pass_over(
         self, batches: Iterator[Any], accumulate: int, after_skip: Callable[[int], None] | None
     ) -> tuple[int, bool]:
-        wanted = accumulate if self._point.worker.progress.step < self.until else 0
-        count = sum(1 for _ in itertools.islice(self._point.watched(batches), wanted))
+        count = sum(1 for _ in itertools.islice(self._point.watched(batches), accumulate))
         self.has_skipped |= count > 0
         if count and after_skip:
             after_skip(count)

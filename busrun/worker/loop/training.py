@@ -1,6 +1,6 @@
 """A script's own loops, `epochs` and `batches`, which a Trainer runs too."""
 
-import functools
+import dataclasses
 import itertools
 import operator
 import weakref
@@ -69,12 +69,13 @@ class Training:
             return
         point, state, progress = self._point, self._state, self._progress
         self._state.loop.kind, self._epochs_line = "epochs", asking.asking_line() if state.found else None
-        has_closed_one = False
+        # The first comes among the first epoch's batches.
+        is_safe_point = False
         try:
             while True:
-                answer = self._loop.next_epoch(self._is_done, has_closed_one, state.restore)
+                answer = self._loop.next_epoch(self._is_done, is_safe_point, state.restore)
                 if answer is Answer.PARK:
-                    has_closed_one = True
+                    is_safe_point = True
                     yield from point.park()
                     continue
                 if answer is Answer.RAN_OUT:
@@ -87,7 +88,7 @@ class Training:
                 yield progress.epoch
                 self._close_inner()
                 self._stepper.confirm_break()
-                if has_closed_one := not (state.returning_to and self._control.is_aborting):
+                if is_safe_point := not (state.returning_to and self._control.is_aborting):
                     if self.is_cut_short():
                         break
                     self._end_epoch()
@@ -240,7 +241,7 @@ class Training:
             source = self._source(feed, accumulate, None)
             epoch, step, first_batch = self._progress.epoch, self._progress.step, self._progress.batch
             self._has_made_no_pass = False
-            if (yield from stepper.run(*source, accumulate, self._after_skip(feed))):
+            if (yield from stepper.run(*source, accumulate, self._after_skip(feed, accumulate, None))):
                 self._has_made_no_pass = self._progress.step == step and self._progress.batch > 0
                 return
             if not state.returning_to:
@@ -286,7 +287,9 @@ class Training:
                 self._stepper.until = NEVER if until_step is None else until_step
                 source, length = self._source(feed, accumulate, until_step)
                 length = NEVER if self._counts_steps else length
-                ran_out = yield from self._stepper.run(source, length, accumulate, self._after_skip(feed))
+                ran_out = yield from self._stepper.run(
+                    source, length, accumulate, self._after_skip(feed, accumulate, until_step)
+                )
                 if state.returning_to:
                     continue
                 if not ran_out or self._is_one_pass:
@@ -331,8 +334,7 @@ class Training:
                 evened, length = self._equalizer.ask_each_time(batches), None
             else:
                 self._ranks_roll_alone = True
-        limits = self._state.loop.limit, until_step, self._stepper.until
-        self._progress.total_steps = planned_steps(self._progress, accumulate, *limits)
+        self._plan(accumulate, until_step)
         counted = self._state.samples.through(evened, feed.size_of)
         counted = wrappers.moving_bars(counted, self._bars, self._progress.batch) if self._bars else counted
         may_cut = until_step is None or not (self._is_one_pass or isinstance(feed.loader, Iterator))
@@ -346,8 +348,18 @@ class Training:
             return map(operator.sub, steps, itertools.repeat(first_step)) if first_step else steps, feed.exact_length
         return feed.batches, feed.exact_length
 
-    def _after_skip(self, feed: Feed) -> Callable[[int], None] | None:
-        return functools.partial(draw_anew, self._point.worker) if wrappers.only_counts(feed.loader) else None
+    def _plan(self, accumulate: int, until_step: int | None, skipped: int = 0) -> None:
+        progress = dataclasses.replace(self._progress, batch=self._progress.batch + skipped)
+        limits = self._state.loop.limit, until_step, self._stepper.until
+        self._progress.total_steps = planned_steps(progress, accumulate, *limits)
+
+    def _after_skip(self, feed: Feed, accumulate: int, until_step: int | None) -> Callable[[int], None]:
+        def follow(passes: int) -> None:
+            if wrappers.only_counts(feed.loader):
+                draw_anew(self._point.worker, passes)
+            self._plan(accumulate, until_step, skipped=passes)
+
+        return follow
 
     def _is_done(self) -> bool:
         state, progress = self._state, self._progress
