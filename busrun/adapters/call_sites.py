@@ -10,35 +10,14 @@ from pathlib import Path
 from types import FrameType
 
 from busrun.checkpoint.manifest import STAGE
+from busrun.checkpoint.stage_note import Site, StageNote, read_stage_note
 from busrun.files import write_atomically
 from busrun.found.fingerprints import digest
 from busrun.found.interpreter import read_variables
 from busrun.found.kinds import Sorter
 from busrun.found.syntax import name_called, nodes_of
-from busrun.protocol.model import Invalid, Model
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-
-
-class Site(Model):
-    """Hashes of what a call is known by."""
-
-    lines: str
-    """Those that led to it."""
-    counters: str
-    """The variables of the loops around those that are the same in every process, as of a `range`."""
-    values: str
-    """All their variables."""
-
-
-class StageNote(Model):
-    """In its checkpoint directory."""
-
-    site: Site
-    sources: dict[str, str]
-    """The hashes of the files with those lines."""
-    run: str | None = None
-    """Which run of it has ended, if one has."""
 
 
 def stages_to_pass(site: Site, notes: Sequence[StageNote | None]) -> int:
@@ -66,10 +45,8 @@ def note_of_caller() -> StageNote:
 
 def read_note(directory: Path) -> StageNote | None:
     """None also if the script has been edited, since its lines are then others."""
-    with contextlib.suppress(OSError, Invalid):
-        note = StageNote.from_json((directory / STAGE).read_bytes())
-        return note if all(_source(file) == text for file, text in note.sources.items()) else None
-    return None
+    note = read_stage_note(directory)
+    return note if note and all(_source(file) == text for file, text in note.sources.items()) else None
 
 
 def write_note(directory: Path, note: StageNote) -> None:

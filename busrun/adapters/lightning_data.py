@@ -1,6 +1,7 @@
 """The training loaders of one `fit` of Lightning's, which it may make anew for an epoch, and its passes over them."""
 
 import contextlib
+import copy
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -11,13 +12,16 @@ from busrun.adapters.loader import ResumableLoader
 from busrun.adapters.training import Training
 from busrun.data import wrappers
 from busrun.data.passes import Source
-from busrun.state.randomness import global_states, randomness_kept, restore_global_states
+from busrun.protocol.model import SCALARS
+from busrun.state.randomness import Generators, global_states, randomness_kept, restore_global_states
+
+_MOST_ITEMS = 10_000
 
 
 class FitData(TrainingData):
     def __init__(self, trainer: Any, training: Training) -> None:
         self.reload: dict[str, Any] | None = None
-        """The epoch for which the loaders in hand were made, and the random state before that."""
+        """The epoch for which the loaders in hand were made, and the random state and the maker's own before that."""
         self.wanted_reload: Mapping[str, Any] | None = None
         """The same of the checkpoint."""
         self._trainer, self._loop, self._training = trainer, trainer.fit_loop, training
@@ -60,7 +64,9 @@ class FitData(TrainingData):
     def _set_up_data(self) -> None:
         loop = self._loop
         if loop._combined_loader is None or loop._should_reload_train_dl:
-            self.reload = {"epoch": self._trainer.current_epoch, "random": global_states()}
+            is_repeated = self._trainer.reload_dataloaders_every_n_epochs
+            maker = _small_state_of(loop._data_source.instance) if is_repeated else None
+            self.reload = {"epoch": self._trainer.current_epoch, "random": global_states(), "maker": maker}
         self._set_up_plainly()
 
     def _prepare(self) -> None:
@@ -98,9 +104,34 @@ class FitData(TrainingData):
             return
         with randomness_kept(), patch.object(loop.epoch_progress.current, "completed", wanted["epoch"]):
             restore_global_states(wanted["random"])
-            loop._combined_loader = None
+            now, loop._combined_loader = _small_state_of(maker := loop._data_source.instance), None
+            _put_back(maker, wanted.get("maker"))
             loop.setup_data()
+            _put_back(maker, now)
         self._has_new_pass = False
+
+
+def _small_state_of(maker: object) -> dict[str, Any] | None:
+    """What its `train_dataloader` may count with, take from or draw from. Found state has that only of this epoch."""
+
+    def is_small(value: Any) -> bool:
+        items = value if type(value) is list and len(value) <= _MOST_ITEMS else [value]
+        return all(type(each) in SCALARS for each in items)
+
+    if not hasattr(maker, "train_dataloader"):
+        return None
+    values = {name: copy.copy(each) for name, each in vars(maker).items() if is_small(each)}
+    return {"values": values, "random": Generators(vars(maker)).states()}
+
+
+def _put_back(maker: object, saved: Mapping[str, Any] | None) -> None:
+    for name, value in saved["values"].items() if saved else ():
+        if type(value) is list and type(own := vars(maker).get(name)) is list:
+            own[:] = value
+        else:
+            vars(maker)[name] = copy.copy(value)
+    if saved:
+        Generators(vars(maker)).restore(saved["random"])
 
 
 class Fetcher:

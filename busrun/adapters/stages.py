@@ -58,6 +58,8 @@ class Stage:
         self._bus = str(options.bus)
         before = before if before and before._bus == self._bus else None
         self._run, self._was_stopped = "", False
+        self.follows_untried_one = bool(before and before._fails_again)
+        """Then this process lacks what that had changed before it failed."""
         self._keys = _keys_of(options)
         layers = (each for module in registry.modules.values() for each in module.modules())
         self._layers = weakref.WeakValueDictionary({id(each): each for each in layers if list(each.parameters(False))})
@@ -70,6 +72,9 @@ class Stage:
         self._is_counted_here = not (numbers or is_again)
         self._note = call_sites.note_of_caller()
         self._directory: Path | None = None
+        self._failure: str | None = None
+        """In an earlier process."""
+        self._fails_again: bool = False
 
     def open(self, with_own_bus: Callable[[Options], Options], open_session: Callable[[Options], Session]) -> Session:
         options, shared = _numbered(self._options, self._numbers), self._script.with_bus
@@ -85,7 +90,8 @@ class Stage:
         directory = own if self._goes_on or not _is_first(self._options, self._numbers) else None
         if directory and decided_by_rank_0(lambda: "stale" if self._is_stale(directory / _AFTER) else None):
             options = structs.replace(options, resume="never")
-        session = open_session(options)
+        note = call_sites.read_note(own) if own and options.resume != "never" else None
+        self._failure, session = note.failure if note else None, open_session(options)
         if options.own_bus:
             options.own_bus.is_shared, self._script.with_bus = True, options
         if session.worker.ranks.leads:
@@ -102,9 +108,17 @@ class Stage:
         ending, worker = session.control.ending, session.worker
         self._was_stopped = bool(ending and (ending.command or ending.state == "preempted"))
         if worker.ranks.leads:
-            self._run = f"{worker.recorder.run_id()} at step {worker.progress.step}"
+            run = f"{worker.recorder.run_id()} at step {worker.progress.step}"
+            self._run = self._failure if self._failure and self._fails_again else run
+            if self._directory and ending and ending.state == "failed":
+                call_sites.write_note(self._directory, self._note.replace(failure=self._run))
             if self._directory and ending and ending.state in FINISHED:
                 call_sites.write_note(self._directory, self._note.replace(run=self._run))
+
+    def repeat_failure(self) -> bool:
+        """Whether it had failed. The caller then fails it at once, and the next stage goes on as it would have."""
+        self._fails_again = self._failure is not None
+        return self._fails_again
 
     def has_later_one(self, opened: Options) -> bool:
         directory = self._later(opened, 1).checkpoint_directory()

@@ -104,7 +104,7 @@ class Training:
                 )
             self.loop.move_to(*start)
         elif self.found and (section := state.found_in(checkpoint)):
-            if loaded:
+            if loaded or (self._stage and self._stage.follows_untried_one):
                 self.found.distrust_start(section)
         else:
             self._upgrade = self._framework.upgrade(checkpoint, self._saved)
@@ -120,6 +120,11 @@ class Training:
         else:
             self._stay_ended(checkpoint, None)
         return False
+
+    def has_failed_before_later_stage(self) -> bool:
+        """For a framework that tries again by itself, and now has to fail this attempt as an earlier process did."""
+        assert self._stage
+        return self._framework.has_later_stage and self._stage.repeat_failure()
 
     def _stay_ended(self, checkpoint: Checkpoint | None, end: Leave | None) -> None:
         if checkpoint and checkpoint.path:

@@ -172,6 +172,9 @@ class Train(Framework):
         starting = {name: repr(getattr(args, name, None)) for name in _ESSENTIAL_ARGUMENTS}
         self.description = describe_run(training.options, registry) | {"starting": starting}
         training.open(registry)
+        if args.auto_find_batch_size and training.has_failed_before_later_stage():
+            # By these words Accelerate goes on to the batch size that has the run's progress.
+            raise RuntimeError("an earlier start has tried this batch size, and ran out of memory.")
         training.progress.total_steps = state.max_steps
         training.progress.epoch_length = self.data.length() and given["steps_in_epoch"]
         if not training.begin("steps", state.max_steps, start, path):

@@ -12,6 +12,7 @@ from busrun.checkpoint.forks import CommandLine, ForkNote, checksum_of, read_com
 from busrun.checkpoint.lines import LINE, Route, present_line, read_reach
 from busrun.checkpoint.manifest import EARLIER_BESTS, STAGE, entries_in, read_manifest
 from busrun.checkpoint.since import read_since, write_since
+from busrun.checkpoint.stage_note import read_stage_note
 from busrun.checkpoint.waiting import SCORES, WAITING
 from busrun.console.saved import directory_of
 from busrun.files import link
@@ -191,8 +192,9 @@ def _earlier_stage(directory: Path, number: int) -> Path:
 def _link_end_of_stage(home: Path, target: Path) -> None:
     """The fork's script goes through it as a restarted one does."""
     last, since = entries_in(home)[-1:], read_since(home)
-    # One that has failed in its first step, as with too large a batch, does so again.
-    if not last or not (read_manifest(last[0].path).outcome or since.terminated is not None or last[0].step == 0):
+    # One that has failed, as with too large a batch, does so again.
+    has_failed = (note := read_stage_note(home)) is not None and note.failure is not None
+    if not last or not (read_manifest(last[0].path).outcome or since.terminated is not None or has_failed):
         raise BusrunError(
             f"an earlier stage of its script has no checkpoint of its end in {home}. Let the script train that again"
         )

@@ -206,7 +206,7 @@ def holding_first_tasks() -> Iterator[None]:
     So one that is then put at a later place has loaded nothing in vain.
     """
     kind = dataloader._MultiProcessingDataLoaderIter
-    put_index = kind._try_put_index
+    put_index, reset_plainly = kind._try_put_index, kind._reset
     try_get_data: Any = kind._try_get_data
 
     def hold(self: Any) -> None:
@@ -223,11 +223,16 @@ def holding_first_tasks() -> Iterator[None]:
         _send_held_tasks(self)
         return try_get_data(self, *arguments)
 
-    kind._try_put_index, kind._try_get_data = hold, get  # type: ignore[method-assign]
+    def reset(self: Any, *arguments: Any, **keywords: Any) -> None:
+        # Persistent workers have to get the tasks of one pass before they hear of the next.
+        _send_held_tasks(self)
+        reset_plainly(self, *arguments, **keywords)
+
+    kind._try_put_index, kind._try_get_data, kind._reset = hold, get, reset  # type: ignore[method-assign]
     try:
         yield
     finally:
-        kind._try_put_index, kind._try_get_data = put_index, try_get_data  # type: ignore[method-assign]
+        kind._try_put_index, kind._try_get_data, kind._reset = put_index, try_get_data, reset_plainly  # type: ignore[method-assign]
         for iterator in list(_held_tasks):
             _send_held_tasks(iterator)
 

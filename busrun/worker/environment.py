@@ -7,14 +7,17 @@ from collections.abc import Collection, Iterator, Sequence
 
 from busrun.found.syntax import name_called, nodes_of
 
-OF_THE_PROCESS = re.compile(r"(BUSRUN|SLURM|TORCHELASTIC|MASTER|LOCAL|GROUP|CUDA)_\w+|RANK|WORLD_SIZE|PATH|HOME|PWD|_")
+OF_THE_PROCESS = re.compile(
+    r"(BUSRUN|SLURM|TORCHELASTIC|MASTER|CUDA)_\w+|((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|PATH|HOME|PWD|_"
+)
 _QUOTED = re.compile(r"""(environ(?:\[|\.get\()\s*|getenv\(\s*)?["'](\w+)["']""")
 # Of a variable, a function or an argument: it is about when the script stops or what it says, and not about its steps.
 _WAITS_OR_TELLS = re.compile(
-    r"\w*(sleep|wait|delay|pause|time(?!step)|hours|minutes|seconds|alarm|kill|exit|crash|stop|fail)\w*|die\w*|"
-    r"print|log|write",
+    r"(\w*_)?(sleep|wait|delay|pause|time_?(out|r|limit|budget)|(max|wall)_?time|hours|minutes|seconds|alarm|kill|exit|"
+    r"crash|stop|fail|die)(_\w*)?|print|log|write",
     re.IGNORECASE,
 )
+_CLOCKS, _DRAWS = ("time", "monotonic", "perf_counter"), ("random", "rand", "uniform")
 
 
 def names_quoted(files: Sequence[str], only_read: bool = False) -> set[str]:
@@ -59,10 +62,12 @@ def _is_computed_with(use: ast.AST, parents: dict[ast.AST, ast.AST], is_float: b
         around.append(node)
         node = parents.get(node)
     words = [name_called(each) or getattr(each, "arg", None) or "" for each in around]
-    if any(isinstance(each, ast.Compare | ast.JoinedStr) for each in around) or any(
-        map(_WAITS_OR_TELLS.fullmatch, words)
-    ):
+    beside = {name_called(each) for each in ast.walk(around[-1])} if around else set()
+    if any(map(_WAITS_OR_TELLS.fullmatch, words)) or not beside.isdisjoint(_CLOCKS):
         return False
+    if any(isinstance(each, ast.Compare | ast.JoinedStr) for each in around):
+        # As a probability.
+        return is_float and not beside.isdisjoint(_DRAWS)
     nearest = around[0] if around else node
     if isinstance(nearest, ast.BinOp | ast.AugAssign):
         return is_float or isinstance(nearest.op, ast.Mult | ast.Div | ast.Pow)

@@ -49,6 +49,7 @@ _STAMPED = re.compile(r"\d{5}|\d\d[-_:./]\d\d[-_:./]\d\d|(?=[a-f]*\d)[0-9a-f]{8}
 # The copies of a sweep may differ in nothing else.
 _TELLING_VARIABLES = re.compile(r"(\w+_)?(SEED|FOLD|ARRAY_TASK_ID|ARRAY_INDEX|JOBINDEX)|SGE_TASK_ID", re.IGNORECASE)
 _COUNTS_STARTS = re.compile(r"\w*(attempt|retr[yi]|restart|requeue)\w*", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?[\d_.]+([eE][-+]?\d+)?")
 _MOST_SETTINGS = 2000
 
 _runs_opened: collections.Counter[int] = collections.Counter()
@@ -81,8 +82,8 @@ def describe_start(
     settings |= dict(_settings_in(snapshot)) if snapshot else {}
     own = own_files(script, snapshot)
     names = _variables_read(own)
-    given = {key: text for key, text in os.environ.items() if key in names and _is_setting(text, key)}
-    settings |= {f"${key}": given[key] for key in environment.computed_with(given, own)}
+    numbers = {key: text for key, text in os.environ.items() if key in names and _NUMBER.fullmatch(text)}
+    settings |= {f"${key}": numbers[key] for key in environment.computed_with(numbers, own)}
     start = {
         "arguments": {"arguments": shlex.join(arguments) or "(none)"},
         "settings": settings,
@@ -90,6 +91,7 @@ def describe_start(
         SOURCE: {**dict(_sources(script, own, snapshot)), **dict(config_files(arguments))},
     }
     if snapshot and names:
+        given = {key: text for key, text in os.environ.items() if key in names and _is_setting(text, key)}
         start[VARIABLES] = {key: xxhash.xxh3_64_hexdigest(os.fsencode(text)) for key, text in given.items()}
         start[DATA] = _digests_of_data(snapshot)
     return RunRecord(

@@ -89,6 +89,19 @@ class Reloading(Module):
         return DataLoader(Points(13 + self.current_epoch, noise=random.random()), 2, shuffle=True)
 
 
+class Growing(Module):
+    """Each loader has more samples than the last, and workers that persist."""
+
+    def __init__(self, events=None):
+        super().__init__(events)
+        self.size, self.noises = 11, random.Random(0)
+
+    def train_dataloader(self):
+        self.size += 2
+        points = Points(self.size, noise=self.noises.random())
+        return DataLoader(points, 2, shuffle=True, num_workers=1, persistent_workers=True)
+
+
 class Sharded(Module):
     def configure_model(self):
         sharded(self.network)

@@ -116,11 +116,16 @@ def fork(processes, live, *arguments):
     return processes.start("-m", "busrun", "fork", *arguments, "--bus", live.path)
 
 
-def test_a_job_that_finds_its_batch_size_is_forked_and_verified(live, processes):
+def test_a_job_that_finds_its_batch_size_goes_on_with_that_and_is_forked_and_verified(live, processes):
     script = SCRIPTS["transformers"].replace("size=4,", "size=5, auto_find_batch_size=True,")
-    failing = '        if len(inputs) > 4: raise RuntimeError("CUDA out of memory.")\n        return {'
-    Path("train.py").write_text(START + script.replace("        return {", failing))
-    assert processes.start("train.py", BUSRUN_BUS=live.path).wait(150) == 0
+    failing = """        self.steps = getattr(self, "steps", 0) + 1
+        if self.steps == 3 and len(inputs) > 4 and "ROOMY" not in os.environ: raise RuntimeError("CUDA out of memory.")
+        if self.steps == 8 and "STOP" in os.environ: os.kill(os.getpid(), 15)
+        return {"""
+    Path("train.py").write_text(f"import os{START}{script.replace('        return {', failing)}")
+    assert processes.start("train.py", BUSRUN_BUS=live.path, STOP=1).wait(150) == 143
+    again = processes.start("train.py", BUSRUN_BUS=live.path, ROOMY=1)
+    assert again.wait(150) == 0 and "continuing from step 5" in again.output
     assert fork(processes, live, "trainer-stage2", "twin", "--at", 6).wait(150) == 0
     assert_identical(live.client.weights("twin"), live.client.weights("trainer-stage2"))
     assert (verify := processes.start("-m", "busrun", "verify", "train.py")).wait(300) == 0, verify.output

@@ -32,6 +32,8 @@ CASES = [
     long("lightning", {"scales": True}),
     long("lightning", {"kind": "Reloading", "data": "own", "reload_dataloaders_every_n_epochs": 1}),
     long("lightning", {"kind": "Reloading", "data": "own", "reload_dataloaders_every_n_epochs": 2}),
+    long("lightning", {"kind": "Growing", "data": "own", "reload_dataloaders_every_n_epochs": 1}),
+    ("lightning", {"kind": "Growing", "data": "own", "reload_dataloaders_every_n_epochs": 2, "epochs": 4}),
     long("lightning", {"patience": 3, "epochs": 9, "min_epochs": 1}),
     ("transformers", {"dataloader_num_workers": 2, "dataloader_persistent_workers": True, "logging_steps": 5}),
     ("transformers", {"streams": True, "max_steps": 12}),

@@ -18,7 +18,7 @@ def test_the_log_has_each_transition_of_each_rank(workers):
     worker.results()
     for rank in (0, 1):
         assert re.search(
-            rf"trainer rank {rank}, step 2: StepsMade\(\) -> Held, Idle, Forward, Free, Live", worker.output()
+            rf"trainer rank {rank}, step 2: StepsMade\(\) -> Held, Looping, Idle, Forward, Free, Live", worker.output()
         )
 
 

@@ -147,19 +147,22 @@ def test_a_variable_of_the_environment_makes_another_run_only_with_other_data(va
         ("N = float(os.environ['N']); time.sleep(N / 1000); print(f'{N * 2}'); join(timeout=N)", False),
         ("N = float(os.environ['MAX_HOURS']); end = started + N * 3600", False),
         ("N = float(os.environ['M']); loss * N", False),
+        ("N = float(os.environ['N']); deadline = time.time() + N", False),
+        ("N = float(os.environ['N'])\nif random.random() < N: x = x.flip(0)", True),
+        ("N = float(os.environ['SENTIMENT_WEIGHT']); loss * N", True),
     ],
 )
 def test_a_number_from_the_environment_is_a_setting_if_the_script_computes_with_it(tmp_path, use, is_setting):
     (script := tmp_path / "train.py").write_text(use)
-    assert computed_with({"N", "MAX_HOURS"}, [str(script)]) == ({"N"} if is_setting else set())
+    assert bool(computed_with({"N", "MAX_HOURS", "SENTIMENT_WEIGHT"}, [str(script)])) == is_setting
 
 
 def test_another_such_number_makes_a_new_run(python):
-    source = Path("train.py").read_text().replace("model(x)", "model(x * float(os.environ['GAIN']))")
+    source = Path("train.py").read_text().replace("model(x)", "model(x * float(os.environ['GROUP_GAIN']))")
     Path("train.py").write_text(source)
-    python(STOP="1 15", GAIN=1).ends(143)
-    assert "$GAIN was 1, now 2" in python(GAIN=2).ends()
-    assert "continuing the run runs/train." in python(GAIN=1).ends()
+    python(STOP="1 15", GROUP_GAIN=1.00001).ends(143)
+    assert "$GROUP_GAIN was 1.00001, now 2" in python(GROUP_GAIN=2).ends()
+    assert "continuing the run runs/train." in python(GROUP_GAIN=1.00001).ends()
 
 
 MASKING = """

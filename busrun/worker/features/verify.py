@@ -34,6 +34,8 @@ _TIMED_FROM_STEP, _TIMED_STEPS = 2, 5
 _COPY_ATTEMPTS = 3
 _blocks: list[int] = []
 """For each run of this process, how long the trace was as it began."""
+_failed: list[int] = []
+"""The last of those, if that run has failed."""
 
 
 class Verify(Feature):
@@ -42,9 +44,15 @@ class Verify(Feature):
         assert worker.options.launch.probe
         self._probe = probe = worker.options.launch.probe
         self._state, self._control, self._progress, self._checkpoints = state, control, worker.progress, checkpoints
-        self._directory, self._block, self._seed = Path(probe.directory), len(_blocks), torch.initial_seed()
+        self._directory, self._seed = Path(probe.directory), torch.initial_seed()
         self._trace_file = self._directory / TRACES / f"{worker.ranks.rank}.jsonl"
-        _blocks.append(self._trace_file.stat().st_size if self._trace_file.exists() else 0)
+        self._trace_file.touch()
+        if _failed:
+            # The script tries again, as with a smaller batch, and this is then the run to look at.
+            os.truncate(self._trace_file, _failed.pop())
+            _blocks.pop()
+        self._block = len(_blocks)
+        _blocks.append(self._trace_file.stat().st_size)
         self._carried = Carried(state, driver)
         self._stops = Stops(probe.epochs) if probe.makes_stops and self._block == 0 else None
         self._stopped_at: Place | None = None
@@ -132,9 +140,7 @@ class Verify(Feature):
         return ending
 
     def note_failure(self) -> None:
-        # The script may try again, as with a smaller batch, and that is then the run to look at.
-        if self._progress.step == 0 and self._trace_file.exists():
-            os.truncate(self._trace_file, _blocks.pop())
+        _failed.append(_blocks[-1])
 
     def close(self, wait: bool) -> None:
         if self._probe.to_the_end and self._worker.ranks.leads:
