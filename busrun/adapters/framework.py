@@ -80,6 +80,10 @@ class Framework(LoopDriver):
     def stay_ended(self, checkpoint: Path) -> None:
         """The run had ended there, and its state is restored. The script may go on to load its best files."""
 
+    def tries_again(self, error: BaseException) -> bool:
+        """Whether it follows that with another attempt, which is the next stage."""
+        return False
+
     def reopen(self) -> None:
         """It goes on after its closing hooks."""
 

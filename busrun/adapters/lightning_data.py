@@ -104,10 +104,9 @@ class FitData(TrainingData):
             return
         with randomness_kept(), patch.object(loop.epoch_progress.current, "completed", wanted["epoch"]):
             restore_global_states(wanted["random"])
-            now, loop._combined_loader = _small_state_of(maker := loop._data_source.instance), None
-            _put_back(maker, wanted.get("maker"))
-            loop.setup_data()
-            _put_back(maker, now)
+            loop._combined_loader = None
+            with _as_it_was(loop._data_source.instance, wanted.get("maker") or {"values": {}, "random": {}}):
+                loop.setup_data()
         self._has_new_pass = False
 
 
@@ -124,14 +123,18 @@ def _small_state_of(maker: object) -> dict[str, Any] | None:
     return {"values": values, "random": Generators(vars(maker)).states()}
 
 
-def _put_back(maker: object, saved: Mapping[str, Any] | None) -> None:
-    for name, value in saved["values"].items() if saved else ():
-        if type(value) is list and type(own := vars(maker).get(name)) is list:
-            own[:] = value
-        else:
-            vars(maker)[name] = copy.copy(value)
-    if saved:
-        Generators(vars(maker)).restore(saved["random"])
+@contextlib.contextmanager
+def _as_it_was(maker: object, saved: Mapping[str, Any]) -> Iterator[None]:
+    own = vars(maker) if saved["values"] or saved["random"] else {}
+    generators, now = Generators(own), {name: own[name] for name in saved["values"] if name in own}
+    states = generators.states()
+    own.update(copy.deepcopy(saved["values"]))
+    generators.restore(saved["random"])
+    try:
+        yield
+    finally:
+        own.update(now)
+        generators.restore(states)
 
 
 class Fetcher:

@@ -104,20 +104,26 @@ class Stage:
                     write_atomically(directory / _AFTER, self._follows.encode())
         return session
 
-    def note_end(self, session: Session) -> None:
+    def note_end(self, session: Session, is_tried_again: bool) -> None:
         ending, worker = session.control.ending, session.worker
         self._was_stopped = bool(ending and (ending.command or ending.state == "preempted"))
         if worker.ranks.leads:
             run = f"{worker.recorder.run_id()} at step {worker.progress.step}"
             self._run = self._failure if self._failure and self._fails_again else run
-            if self._directory and ending and ending.state == "failed":
+            if self._directory and is_tried_again:
                 call_sites.write_note(self._directory, self._note.replace(failure=self._run))
             if self._directory and ending and ending.state in FINISHED:
                 call_sites.write_note(self._directory, self._note.replace(run=self._run))
 
-    def repeat_failure(self) -> bool:
-        """Whether it had failed. The caller then fails it at once, and the next stage goes on as it would have."""
-        self._fails_again = self._failure is not None
+    def repeat_failure(self, opened: Options) -> bool:
+        """Whether an earlier process has gone on from this attempt to one that did not fail.
+
+        The caller then fails it at once, and that one is continued.
+        """
+        directories = (self._later(opened, count).checkpoint_directory() for count in itertools.count(1))
+        notes = (call_sites.read_note(each) if each else None for each in directories)
+        if self._failure is not None:
+            self._fails_again = next(each for each in notes if not (each and each.failure)) is not None
         return self._fails_again
 
     def has_later_one(self, opened: Options) -> bool:

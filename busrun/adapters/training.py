@@ -121,10 +121,10 @@ class Training:
             self._stay_ended(checkpoint, None)
         return False
 
-    def has_failed_before_later_stage(self) -> bool:
-        """For a framework that tries again by itself, and now has to fail this attempt as an earlier process did."""
+    def has_to_fail_again(self) -> bool:
+        """For a framework that tries again by itself, as it has done in an earlier process."""
         assert self._stage
-        return self._framework.has_later_stage and self._stage.repeat_failure()
+        return self._stage.repeat_failure(self.hosted.worker.options)
 
     def _stay_ended(self, checkpoint: Checkpoint | None, end: Leave | None) -> None:
         if checkpoint and checkpoint.path:
@@ -156,7 +156,7 @@ class Training:
                 self._adapter.let_go(error)
             finally:
                 assert self._stage
-                self._stage.note_end(self.hosted.session)
+                self._stage.note_end(self.hosted.session, error is not None and self._framework.tries_again(error))
         self.passes.end()
 
     # Epochs

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import transformers
 from accelerate.utils import TensorInformation
+from accelerate.utils.memory import should_reduce_batch_size
 
 from busrun.adapters import best_files, first_release
 from busrun.adapters.framework import NO_DEEPSPEED, STEP_LOSS, Framework, Upgrade, by_class, folder_of_fork
@@ -172,7 +173,7 @@ class Train(Framework):
         starting = {name: repr(getattr(args, name, None)) for name in _ESSENTIAL_ARGUMENTS}
         self.description = describe_run(training.options, registry) | {"starting": starting}
         training.open(registry)
-        if args.auto_find_batch_size and training.has_failed_before_later_stage():
+        if args.auto_find_batch_size and training.has_to_fail_again():
             # By these words Accelerate goes on to the batch size that has the run's progress.
             raise RuntimeError("an earlier start has tried this batch size, and ran out of memory.")
         training.progress.total_steps = state.max_steps
@@ -183,6 +184,9 @@ class Train(Framework):
         for values in self._early_logs:
             self.log(values)
         return True
+
+    def tries_again(self, error: BaseException) -> bool:
+        return bool(self._trainer.args.auto_find_batch_size and should_reduce_batch_size(error))
 
     def _is_done(self) -> bool:
         trainer = self._trainer

@@ -25,7 +25,7 @@ class StageNote(Model):
     run: str | None = None
     """Which run of it has ended, if one has."""
     failure: str | None = None
-    """Likewise, if one has failed."""
+    """Likewise, if one has failed and its framework has tried again."""
 
 
 def read_stage_note(directory: Path) -> StageNote | None:

@@ -13,8 +13,8 @@ OF_THE_PROCESS = re.compile(
 _QUOTED = re.compile(r"""(environ(?:\[|\.get\()\s*|getenv\(\s*)?["'](\w+)["']""")
 # Of a variable, a function or an argument: it is about when the script stops or what it says, and not about its steps.
 _WAITS_OR_TELLS = re.compile(
-    r"(\w*_)?(sleep|wait|delay|pause|time_?(out|r|limit|budget)|(max|wall)_?time|hours|minutes|seconds|alarm|kill|exit|"
-    r"crash|stop|fail|die)(_\w*)?|print|log|write",
+    r"(\w*_)?(sleep|wait|delay|pause|hours|minutes|seconds|alarm|kill|exit|crash|stop|fail|die|preempt|chaos|"
+    r"time(?!step|_?weight))\w*|\w*time(r|_\w*left)?|print|log|write",
     re.IGNORECASE,
 )
 _CLOCKS, _DRAWS = ("time", "monotonic", "perf_counter"), ("random", "rand", "uniform")
@@ -55,6 +55,11 @@ def _name_of(node: ast.AST) -> str | None:
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
 
 
+def _may_stop(statement: ast.AST | None) -> bool:
+    inside = list(ast.walk(statement)) if statement else []
+    return any(isinstance(each, ast.Raise) or _WAITS_OR_TELLS.fullmatch(name_called(each) or "") for each in inside)
+
+
 def _is_computed_with(use: ast.AST, parents: dict[ast.AST, ast.AST], is_float: bool) -> bool:
     """A whole number that is merely passed on, or added to, is as likely to be such a step."""
     around, node = [], parents.get(use)
@@ -67,7 +72,7 @@ def _is_computed_with(use: ast.AST, parents: dict[ast.AST, ast.AST], is_float: b
         return False
     if any(isinstance(each, ast.Compare | ast.JoinedStr) for each in around):
         # As a probability.
-        return is_float and not beside.isdisjoint(_DRAWS)
+        return is_float and not beside.isdisjoint(_DRAWS) and not _may_stop(node)
     nearest = around[0] if around else node
     if isinstance(nearest, ast.BinOp | ast.AugAssign):
         return is_float or isinstance(nearest.op, ast.Mult | ast.Div | ast.Pow)

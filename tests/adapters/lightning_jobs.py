@@ -94,7 +94,14 @@ class Growing(Module):
 
     def __init__(self, events=None):
         super().__init__(events)
-        self.size, self.noises = 11, random.Random(0)
+        self.size, self.noises, self.teacher = 11, random.Random(0), None
+
+    def on_train_epoch_start(self):
+        # It was None when the loader was made.
+        self.teacher = self.teacher + 1 if self.current_epoch % 2 else torch.zeros(())
+
+    def on_train_epoch_end(self):
+        self.teacher = None if self.current_epoch % 2 else self.teacher
 
     def train_dataloader(self):
         self.size += 2

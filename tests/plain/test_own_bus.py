@@ -149,12 +149,14 @@ def test_a_variable_of_the_environment_makes_another_run_only_with_other_data(va
         ("N = float(os.environ['M']); loss * N", False),
         ("N = float(os.environ['N']); deadline = time.time() + N", False),
         ("N = float(os.environ['N'])\nif random.random() < N: x = x.flip(0)", True),
+        ("N = float(os.environ['N'])\nif random.random() < N: os._exit(1)", False),
+        ("N = float(os.environ['MAX_RUNTIME']); signal.setitimer(0, N); end = N * 60", False),
         ("N = float(os.environ['SENTIMENT_WEIGHT']); loss * N", True),
     ],
 )
 def test_a_number_from_the_environment_is_a_setting_if_the_script_computes_with_it(tmp_path, use, is_setting):
     (script := tmp_path / "train.py").write_text(use)
-    assert bool(computed_with({"N", "MAX_HOURS", "SENTIMENT_WEIGHT"}, [str(script)])) == is_setting
+    assert bool(computed_with({"N", "MAX_HOURS", "MAX_RUNTIME", "SENTIMENT_WEIGHT"}, [str(script)])) == is_setting
 
 
 def test_another_such_number_makes_a_new_run(python):
