@@ -107,6 +107,7 @@ _STANDARD_WITH_STATE = (
     *("hashlib", "hmac", "md5", "sha1", "sha2", "sha256", "sha512", "sha3", "blake2"),
 )
 _HEAP_TYPE = 1 << 9
+_FRAMEWORKS = ("torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "ignite", "monai")
 _LIBRARY_FOLDERS = tuple(
     f"{each}/" for each in (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 )
@@ -236,7 +237,11 @@ def is_busruns(file: str) -> bool:
 def _is_librarys(file: str) -> bool:
     if file.startswith(_OWN_FOLDER):
         return is_busruns(file)
-    return file.startswith((*_LIBRARY_FOLDERS, "<frozen ")) or "/site-packages/" in file or "/dist-packages/" in file
+    if file.startswith((*_LIBRARY_FOLDERS, "<frozen ")) or "/site-packages/" in file or "/dist-packages/" in file:
+        return True
+    # These are often installed from a checkout, and all that their code leads to would take minutes to go through.
+    homes = (getattr(sys.modules.get(name), "__path__", ()) for name in _FRAMEWORKS if f"/{name}/" in file)
+    return any(file.startswith(f"{folder}/") for each in homes for folder in each)
 
 
 def name_of(definition: typing.Any) -> str:

@@ -1,7 +1,9 @@
 """What is left to the process, what is named as unsaved, and what a checkpoint may not do."""
 
 import signal
+import sys
 import time
+import types
 import warnings
 import weakref
 from pathlib import Path
@@ -48,6 +50,12 @@ def test_clocks_stay_with_the_process_and_durations_do_not():
     body = "assert lap >= began[0] and wall >= began[1]; spent += 1 + (time.perf_counter() - lap) / 1000; "
     body += "lap = time.perf_counter(); wall = time.time()"
     assert stop_and_restart(before, body, "result = int(spent)") == "6"
+
+
+def test_a_framework_that_is_installed_from_a_checkout_is_not_the_scripts_own(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ignite", types.SimpleNamespace(__path__=["/checkout/ignite"]))
+    assert not Sorter().is_own_file("/checkout/ignite/engine.py")
+    assert Sorter().is_own_file("/project/ignite/train.py")
 
 
 def test_a_sum_that_happens_to_equal_the_uptime_is_no_clock():
