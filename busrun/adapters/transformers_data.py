@@ -132,7 +132,10 @@ class Windows(TrainingData):
 
     def _count(self) -> None:
         training, size, self.size = self._training, self.size, 0
-        training.loop.count(size, self._trainer.state.global_step - training.progress.step)
+        training.loop.count(size, steps := self._trainer.state.global_step - training.progress.step)
+        if size:
+            # Transformers 5.3 makes no step of a stream's last few batches, and keeps their gradients for the next.
+            training.is_between_steps = steps > 0
 
     def _pass_over(self) -> tuple[int, bool]:
         wanted = min(self._accumulation(), left := self._batches_left())
