@@ -133,7 +133,7 @@ class Control:
         self._worker.standing = self.standing()
 
     def tell_of_hold(self) -> None:
-        """Before anything that the script's hooks for a hold are to come ahead of."""
+        """Now, so that the script's hooks for it run before an acknowledgement or an offload."""
         self._driver.note_hold(True)
 
     def last_outcomes(self, snapshot: Snapshot) -> dict[str, Outcome]:
