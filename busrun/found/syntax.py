@@ -4,6 +4,8 @@ import ast
 import functools
 import linecache
 
+from busrun.garbage import collection_paused
+
 
 def nodes_of(file: str) -> list[ast.AST]:
     """Outer ones first. None for a file whose source is not to be had."""
@@ -13,7 +15,9 @@ def nodes_of(file: str) -> list[ast.AST]:
 @functools.lru_cache(16)
 def _nodes_in(source: str) -> list[ast.AST]:
     try:
-        return list(ast.walk(ast.parse(source)))
+        # Python 3.11 fails a parse during which a finalizer begins another.
+        with collection_paused():
+            return list(ast.walk(ast.parse(source)))
     except SyntaxError:
         return []
 

@@ -29,7 +29,14 @@ def names_quoted(files: Sequence[str], only_read: bool = False) -> set[str]:
 def computed_with(variables: Collection[str], files: Sequence[str]) -> set[str]:
     """As `loss + ALPHA * penalty`. One that is only compared with, as a step to stop at, may differ at a restart."""
     variables = {each for each in variables if not _WAITS_OR_TELLS.fullmatch(each)}
-    nodes = [each for file in files for each in nodes_of(file)] if variables else []
+    if not variables:
+        return set()
+    # A project may have hundreds of files, and each takes milliseconds to parse.
+    texts, names = {file: "".join(linecache.getlines(file)) for file in files}, "|".join(variables)
+    conversion = re.compile(rf"""\b(?:int|float)\([^"']{{0,80}}["']({names})["']""")
+    converted = {name for text in texts.values() for name in conversion.findall(text)}
+    mention = re.compile(rf"\b({'|'.join(converted)})\b", re.IGNORECASE)
+    nodes = [each for file in files if converted and mention.search(texts[file]) for each in nodes_of(file)]
     parents = {child: each for each in nodes for child in ast.iter_child_nodes(each)}
     found = set()
     for number in (each for each in nodes if name_called(each) in ("int", "float")):
