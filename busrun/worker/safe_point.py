@@ -69,10 +69,9 @@ class SafePoint:
         worker.gate.attention = True
         raise Leave
 
-    def pass_through(self, is_sync: bool = False) -> Generator[Any, None, bool]:
-        """As `reach`, in a generator that can park. False if the loop has to unwind."""
-        if is_sync:
-            self._ranks.schedule()
+    def pass_through(self) -> Generator[Any, None, bool]:
+        """A sync of all ranks, in a generator that can park. False if the loop has to unwind."""
+        self._ranks.schedule()
         while (answer := self.reach()) is Answer.PARK:
             yield from self.park()
         return answer is Answer.GO_ON
@@ -97,7 +96,7 @@ class SafePoint:
         """Stay at a safe point until all ranks have come this far. False if the loop has to unwind first."""
         self._at_barrier = after
         try:
-            while (yield from self.pass_through(is_sync=True)):
+            while (yield from self.pass_through()):
                 if self._agreed.at_barrier == after:
                     return True
             return False

@@ -47,7 +47,7 @@ class Evaluating:
     def own_weights(self) -> Iterator[int]:
         """One evaluation, of the weights that it has."""
         self._evaluation.job = job = Job(None, {})
-        yield from self._point.pass_through(is_sync=True)
+        yield from self._point.pass_through()
         yield self._begin(job)
         self._conclude()
 
@@ -82,7 +82,7 @@ class Evaluating:
         evaluation = self._evaluation
         evaluation.job, evaluation.is_idle = None, True
         try:
-            yield from self._point.pass_through(is_sync=True)
+            yield from self._point.pass_through()
         finally:
             evaluation.is_idle = False
         evaluation.job = evaluation.job or evaluation.take_offer()
